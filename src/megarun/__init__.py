@@ -1,0 +1,37 @@
+"""Generate, score and serve from Megatron-LM and NeMo checkpoints, as training left them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError, PromptError
+from megarun.options import Options
+from megarun.results import Choice, Delta, Result, Score
+
+if TYPE_CHECKING:
+    from megarun.llm import LLM
+    from megarun.loading import load
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Choice",
+    "Delta",
+    "EngineError",
+    "MegarunError",
+    "OptionError",
+    "Options",
+    "PromptError",
+    "Result",
+    "Score",
+    "load",
+]
+
+# Imported on first use, so that `import megarun` does not wait for torch.
+_HEAVY_NAMES = {"LLM": "megarun.llm", "load": "megarun.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HEAVY_NAMES:
+        return getattr(import_module(_HEAVY_NAMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from megarun.cli import main
+
+main()

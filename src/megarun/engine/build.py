@@ -1,0 +1,129 @@
+"""Assembles an engine from a checkpoint and its settings."""
+
+import logging
+
+import torch
+
+from megarun.checkpoint.types import Checkpoint
+from megarun.engine.blocks import BlockPool
+from megarun.engine.cache import bytes_per_block
+from megarun.engine.loop import StepLoop
+from megarun.engine.memory import free_bytes
+from megarun.engine.messages import Limits
+from megarun.engine.runner import Runner
+from megarun.engine.scheduler import Policy, Scheduler
+from megarun.errors import OptionError
+from megarun.model.config import ModelConfig
+from megarun.model.decoder import Decoder
+from megarun.model.weights import Weights
+from megarun.ops.reference import Ops
+from megarun.progress import Advance, ignore_progress
+from megarun.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# A CPU's cache takes memory only as it is written, so finished prompts may not fill all of it.
+_CPU_MAX_IDLE_TOKENS = 8192
+# What a step on a GPU needs besides its activations: slices of logits, and the graphs' memory.
+_GPU_WORKSPACE_BYTES = 3 << 29
+
+
+def choose_ops(settings: Settings, saved_dtype: torch.dtype) -> Ops:
+    name = settings.device
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        from megarun.ops.cpu.backend import CpuOps
+
+        return CpuOps()
+
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise OptionError(f"device={name!r}, but PyTorch finds {torch.cuda.device_count()} GPUs")
+    from megarun.ops.cuda.backend import CudaOps
+
+    return CudaOps(torch.device("cuda", index), _chosen_dtype(settings) or saved_dtype)
+
+
+def build_engine(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    advance: Advance = ignore_progress,
+    ops: Ops | None = None,
+) -> StepLoop:
+    """`advance` is told how many weights have been read. `ops` overrides the device's own."""
+    config = checkpoint.config
+    max_length = _max_length(config, settings)
+    ops = ops or choose_ops(settings, checkpoint.dtype)
+    _check_weights_fit(checkpoint, settings, ops)
+    dtype = ops.dtype if ops.is_asynchronous else _chosen_dtype(settings)
+    decoder = Decoder(Weights(config, checkpoint.weights, ops, dtype, advance))
+
+    num_blocks = _num_blocks(decoder, settings, max_length)
+    max_length = _fit_length(max_length, num_blocks * ops.block_size, settings)
+    limits = Limits(config.vocab_size, max_length, settings.max_batch_size)
+    runner = Runner(decoder, num_blocks, limits)
+    max_idle = None if ops.device.type == "cuda" else _CPU_MAX_IDLE_TOKENS // ops.block_size
+    policy = Policy(
+        settings.max_batch_size,
+        _max_step_tokens(settings, ops),
+        settings.prefix_cache,
+        run_ahead=runner.resolves_tokens,
+    )
+    pool = BlockPool(num_blocks, ops.block_size, max_idle)
+    return StepLoop(Scheduler(pool, policy), runner, limits)
+
+
+def _chosen_dtype(settings: Settings) -> torch.dtype | None:
+    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+
+
+def _max_step_tokens(settings: Settings, ops: Ops) -> int:
+    return settings.max_step_tokens or (8192 if ops.device.type == "cuda" else 512)
+
+
+def _max_length(config: ModelConfig, settings: Settings) -> int:
+    max_length = settings.max_length or config.context_length
+    if config.learned_positions and max_length > config.context_length:
+        raise OptionError(
+            f"max_length={max_length}, but the model has only {config.context_length} positions"
+        )
+    return max_length
+
+
+def _check_weights_fit(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> None:
+    needed = checkpoint.num_parameters * (_chosen_dtype(settings) or checkpoint.dtype).itemsize
+    if needed > (free := free_bytes(ops.device)):
+        raise OptionError(
+            f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB free"
+        )
+
+
+def _num_blocks(decoder: Decoder, settings: Settings, max_length: int) -> int:
+    ops, config = decoder.ops, decoder.config
+    block_bytes = bytes_per_block(ops, decoder.layers[0].attention.spec, len(decoder.layers))
+    free = free_bytes(ops.device)
+    if settings.cache_tokens:
+        num_blocks = -(-settings.cache_tokens // ops.block_size)
+        if num_blocks * block_bytes > free:
+            raise OptionError(
+                f"cache_tokens={settings.cache_tokens} needs {num_blocks * block_bytes / 1e9:.1f} "
+                f"GB, but {ops.device} has {free / 1e9:.1f} GB free"
+            )
+        return num_blocks
+    fraction = settings.memory_fraction or (0.9 if ops.device.type == "cuda" else 0.5)
+    if ops.device.type == "cuda":
+        fan_out = config.experts.routing.top_k if config.experts else 1
+        floats_per_token = (6 + fan_out) * config.hidden_size + config.mlp_size
+        free -= _GPU_WORKSPACE_BYTES + 4 * floats_per_token * _max_step_tokens(settings, ops)
+    most_useful = settings.max_batch_size * -(-max_length // ops.block_size)
+    return max(1, min(int(free * fraction) // block_bytes, most_useful))
+
+
+def _fit_length(max_length: int, cache_tokens: int, settings: Settings) -> int:
+    """One sequence must always fit the cache, or it could never finish."""
+    if max_length <= cache_tokens:
+        return max_length
+    if settings.max_length:
+        raise OptionError(f"max_length={max_length}, but the cache holds {cache_tokens} tokens")
+    if not settings.cache_tokens:
+        logger.warning("Free memory limits the context to %d tokens.", cache_tokens)
+    return cache_tokens

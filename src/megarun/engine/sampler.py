@@ -1,0 +1,202 @@
+"""From hidden states to tokens and log-probs, a bounded number of logit rows at a time.
+
+Besides the kernels, this uses only PyTorch operations that are exact (indexing, comparison, one
+rounding of + - * /), and so cannot depend on the batch.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarun.engine.inputs import Inputs
+from megarun.engine.messages import Reading, Report
+from megarun.engine.plan import NO_TOKEN, Candidate, Draw, Drawn, Outcome, Plan, Readout
+from megarun.engine.transfer import download, upload
+from megarun.model.decoder import Decoder
+from megarun.ops.types import Filters
+
+# Each returns what a slice of rows gave, and may be called once the device has finished.
+_Readings = Callable[[], list[Reading | None]]
+_Draws = Callable[[], list[Drawn]]
+
+_CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 23, 1 << 26
+
+
+def is_plain(plan: Plan) -> bool:
+    """Whether `Sampler.draw_plainly` is all that a plan needs."""
+    return not plan.readouts and not any(
+        draw.edits or draw.report or draw.num_candidates for draw in plan.draws
+    )
+
+
+class Sampler:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._ops = decoder.ops
+        budget = _GPU_LOGITS_AT_ONCE if self._ops.device.type == "cuda" else _CPU_LOGITS_AT_ONCE
+        self.rows_at_once = max(1, budget // decoder.config.vocab_size)
+
+    def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        """A token for each draw. Reads nothing from the host, so it can be part of a graph."""
+        tokens = []
+        for rows in self._slices(len(inputs.draw_rows)):
+            logits = self._decoder.logits(hidden, inputs.draw_rows[rows])
+            self._ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
+            self._ops.add_noise(logits, inputs.noise_keys[rows])
+            tokens.append(self._pick(logits))
+        return _join(tokens, hidden)
+
+    def run(
+        self, hidden: Tensor, inputs: Inputs, plan: Plan
+    ) -> tuple[Tensor, Callable[[], Outcome]]:
+        """A token for each draw, and a function that collects the whole outcome."""
+        draws = [
+            self._draw(hidden, inputs, plan.draws[rows], rows)
+            for rows in self._slices(len(plan.draws))
+        ]
+        readouts = [
+            self._read_out(hidden, plan.readouts[rows]) for rows in self._slices(len(plan.readouts))
+        ]
+
+        def collect() -> Outcome:
+            return Outcome(
+                [drawn for _, part in draws for drawn in part()],
+                [reading for part in readouts for reading in part() if reading],
+            )
+
+        return _join([tokens for tokens, _ in draws], hidden), collect
+
+    def _slices(self, count: int) -> Iterator[slice]:
+        for start in range(0, count, self.rows_at_once):
+            yield slice(start, min(start + self.rows_at_once, count))
+
+    def _read_out(self, hidden: Tensor, readouts: Sequence[Readout]) -> _Readings:
+        rows, token_ids, reports = zip(*readouts, strict=True)
+        logits = self._decoder.logits(hidden, self._upload(rows))
+        return self._read(logits, self._upload(token_ids), reports)
+
+    def _draw(
+        self, hidden: Tensor, inputs: Inputs, draws: Sequence[Draw], rows: slice
+    ) -> tuple[Tensor, _Draws]:
+        ops = self._ops
+        raw = self._decoder.logits(hidden, inputs.draw_rows[rows])
+        reports = [draw.report for draw in draws]
+        beams = [index for index, draw in enumerate(draws) if draw.num_candidates]
+        logits = raw.clone() if beams or any(reports) else raw
+        self._edit(logits, draws)
+        ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
+        beam_rows = self._upload(beams)
+        filtered = logits.index_select(0, beam_rows)
+        ops.add_noise(logits, inputs.noise_keys[rows])
+        tokens = self._pick(logits)
+
+        host_tokens = download(tokens)
+        readings = self._read(raw, tokens.clamp(min=0), reports) if any(reports) else None
+        offers = None
+        if beams:
+            count = max(draw.num_candidates for draw in draws)
+            noisy, plain = (values.index_select(0, beam_rows) for values in (logits, raw))
+            offers = self._candidates(filtered, noisy, plain, count)
+
+        def collect() -> list[Drawn]:
+            found = readings() if readings else [None] * len(draws)
+            drawn = list(map(Drawn, host_tokens.tolist(), found))
+            for index, offer in zip(beams, offers() if offers else (), strict=True):
+                wanted = offer[: draws[index].num_candidates]
+                drawn[index] = drawn[index]._replace(candidates=tuple(wanted))
+            return drawn
+
+        return tokens, collect
+
+    def _edit(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        edited = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
+        if not edited:
+            return
+        width = logits.shape[1]
+        at = self._upload([row * width + token for row, edits in edited for token in edits])
+        numbers = [number for _, edits in edited for edit in edits.values() for number in edit]
+        if_positive, if_negative, shift = self._upload(numbers, torch.float32).view(-1, 3).T
+        before = logits.view(-1)[at]
+        logits.view(-1)[at] = before / torch.where(before > 0, if_positive, if_negative) + shift
+
+    def _pick(self, logits: Tensor) -> Tensor:
+        tokens = self._ops.argmax(logits)
+        is_finite = logits.gather(1, tokens[:, None])[:, 0].abs() < math.inf
+        return tokens.int().where(is_finite, NO_TOKEN)
+
+    def _candidates(
+        self, filtered: Tensor, noisy: Tensor, raw: Tensor, count: int
+    ) -> Callable[[], list[list[Candidate]]]:
+        token_ids = _top_ids(noisy, count)
+        total, raw_total = (self._ops.log_sum_exp(values)[:, None] for values in (filtered, raw))
+        columns = [
+            download(token_ids),
+            download(filtered.gather(1, token_ids) - total),
+            download(noisy.gather(1, token_ids) - total),
+            download(raw.gather(1, token_ids) - raw_total),
+        ]
+        return lambda: [
+            [candidate for candidate in map(Candidate, *row) if candidate.logprob > -math.inf]
+            for row in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+
+    def _read(
+        self, logits: Tensor, token_ids: Tensor, reports: Sequence[Report | None]
+    ) -> _Readings:
+        """Every row gets as many columns as the greediest wants: token, picked, top."""
+        wanted = [report or Report() for report in reports]
+        num_picked = max(len(report.token_ids) for report in wanted)
+        num_top = max(report.num_top for report in wanted)
+        columns = [token_ids.long()[:, None]]
+        if num_picked:
+            padded = [(*r.token_ids, *[0] * (num_picked - len(r.token_ids))) for r in wanted]
+            columns.append(self._upload(padded))
+        if num_top:
+            columns.append(_top_ids(logits, num_top))
+        ids = torch.cat(columns, dim=1)
+        totals = self._ops.log_sum_exp(logits)[:, None]
+        host_ids, host_logprobs = download(ids), download(logits.gather(1, ids) - totals)
+        whole_rows = {
+            row: download(logits[row] - (totals[row] if report.vocabulary == "logprobs" else 0))
+            for row, report in enumerate(wanted)
+            if report.vocabulary
+        }
+
+        def collect() -> list[Reading | None]:
+            readings: list[Reading | None] = []
+            for row, report in enumerate(reports):
+                if report is None:
+                    readings.append(None)
+                    continue
+                end = 1 + num_picked + report.num_top
+                logprobs = host_logprobs[row, :end].tolist()
+                top_ids = host_ids[row, 1 + num_picked : end].tolist()
+                top = dict(zip(top_ids, logprobs[1 + num_picked :], strict=True))
+                picked = logprobs[1 : 1 + len(report.token_ids)]
+                whole = whole_rows[row].numpy() if row in whole_rows else None
+                readings.append(Reading(logprobs[0], top, picked, whole))
+            return readings
+
+        return collect
+
+    def _upload(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return upload(values, dtype, self._ops.device)
+
+
+def _top_ids(logits: Tensor, count: int) -> Tensor:
+    """The ids of the largest logits, largest first and then by id.
+
+    `topk` orders ties as it likes, so it is given keys that have none.
+    """
+    bits = logits.view(torch.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()
+    keys <<= 32
+    keys -= torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(min(count, logits.shape[1])).indices
+
+
+def _join(tokens: list[Tensor], like: Tensor) -> Tensor:
+    return torch.cat(tokens) if tokens else like.new_empty(0, dtype=torch.int32)

@@ -1,0 +1,1 @@
+"""One decoder, and the configuration that makes it any of the supported architectures."""

@@ -1,0 +1,197 @@
+"""The operations, on the Numba kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from megarun.ops.cpu import attention, experts, linear, norm, sampling
+from megarun.ops.cpu.jit import Array
+from megarun.ops.cpu.memory import WeightArena
+from megarun.ops.cpu.simd import PANEL, TILE_ROWS
+from megarun.ops.reference import Ops
+from megarun.ops.types import (
+    AttentionSpec,
+    Epilogue,
+    Filters,
+    LayerCache,
+    Matrices,
+    Norm,
+    Paging,
+    Routing,
+)
+from megarun.tensors import LazyTensor, Shape, common_dtype
+
+# The types that the kernels read, each with the integer type that stands for it in Numba.
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+# Below this many multiplications, waking other threads costs more than it saves.
+_MIN_PARALLEL_PRODUCTS = 1 << 16
+
+_NO_VECTOR = np.empty(0, np.float32)
+_NO_MATRIX = np.empty((0, 0), np.float32)
+_NO_BOUNDS = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class _Panels(Matrices):
+    """Matrices as [groups, panels, inputs, PANEL], with the kernel's arguments made ready."""
+
+    arrays: tuple[Array, Array]  # weight and bias
+    finish: tuple[int, bool, float]
+
+
+class CpuOps(Ops):
+    block_size = attention.BLOCK_SIZE
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.num_threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        self._arena = WeightArena()
+
+    def pack(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        dtype: torch.dtype | None,
+    ) -> Matrices:
+        dtype = dtype or common_dtype(weights)
+        num_rows, depth = weights[0].shape
+        padding = -num_rows % PANEL
+        shape = (len(weights), (num_rows + padding) // PANEL, depth, PANEL)
+        packed = self._arena.zeros(shape, dtype if dtype in _CARRIERS else torch.float32)
+        for panels, weight in zip(packed, weights, strict=True):
+            for start, rows in weight.slabs(PANEL):
+                if len(rows) % PANEL:
+                    rows = functional.pad(rows, (0, 0, 0, padding))
+                target = panels[start // PANEL :][: len(rows) // PANEL]
+                target.copy_(rows.reshape(-1, PANEL, depth).transpose(1, 2))
+        bias = None
+        if biases:
+            bias = functional.pad(torch.stack([self.vector(b) for b in biases]), (0, padding))
+        arrays = packed.view(_CARRIERS[packed.dtype]).numpy(), _array(bias, _NO_MATRIX)
+        finish = int(epilogue.activation), epilogue.gated, float(epilogue.softcap)
+        return _Panels(packed, bias, num_rows, epilogue, arrays, finish)
+
+    def embed(self, ids: Tensor, table: Matrices) -> Tensor:
+        return table.weight[0, ids // PANEL, :, ids % PANEL].float()
+
+    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
+        assert isinstance(matrices, _Panels)
+        inputs = _array(x)
+        y = np.empty((len(inputs), matrices.num_outputs), np.float32)
+        is_small = inputs.size * matrices.num_rows < _MIN_PARALLEL_PRODUCTS
+        groups, num_threads = _array(bounds, _NO_BOUNDS), 1 if is_small else self.num_threads
+        linear.linear(y, inputs, *matrices.arrays, groups, *matrices.finish, num_threads)
+        return torch.from_numpy(y)
+
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        inputs = _array(x)
+        out = np.empty_like(inputs)
+        _normalize(out, inputs, _array(add, _NO_MATRIX), norm)
+        return torch.from_numpy(out)
+
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        inputs = _array(x)
+        _normalize(inputs, inputs, _NO_MATRIX, norm)
+
+    def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
+        # The two products need different layouts, so even a latent value is stored apart.
+        value_width = spec.value_size + -spec.value_size % PANEL
+        return [
+            (spec.num_groups, spec.key_size, self.block_size),
+            (spec.num_groups, self.block_size, value_width),
+        ]
+
+    def tile_tokens(self, spec: AttentionSpec) -> int:
+        return 4 * TILE_ROWS
+
+    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = np.empty((positions.shape[0], 2 * frequencies.shape[0]), np.float32)
+        attention.rotations(out, _array(positions), _array(frequencies), float(scale))
+        return torch.from_numpy(out)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        paging: Paging,
+        spec: AttentionSpec,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = _array(qkv)
+        out = np.empty((len(inputs), spec.num_heads * spec.value_size), np.float32)
+        log_sum_exp = np.empty((len(inputs), spec.num_heads), np.float32)
+        attention.attend(
+            out,
+            log_sum_exp,
+            inputs,
+            _array(rotations, _NO_MATRIX),
+            cache.keys.numpy(),
+            cache.values.numpy(),
+            paging.slots.numpy(),
+            paging.tiles.numpy(),
+            paging.blocks.numpy(),
+            float(spec.scale),
+            float(spec.softcap),
+            spec.window,
+            self.num_threads,
+        )
+        return torch.from_numpy(out), torch.from_numpy(log_sum_exp)
+
+    def route(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        shape = logits.shape[0], routing.top_k
+        chosen, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        experts.route(
+            chosen,
+            weights,
+            _array(logits),
+            _array(choice_bias, _NO_VECTOR),
+            routing.sigmoid,
+            routing.renormalize,
+            float(routing.scale),
+            (routing.num_groups, routing.top_groups, routing.group_score_size),
+        )
+        return torch.from_numpy(chosen), torch.from_numpy(weights)
+
+    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        out = np.empty((rows.shape[0], outputs.shape[1]), np.float32)
+        experts.combine(out, _array(outputs), _array(rows), _array(weights))
+        return torch.from_numpy(out)
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        out = np.empty(logits.shape[0], np.float32)
+        sampling.log_sum_exp(out, _array(logits))
+        return torch.from_numpy(out)
+
+    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
+        temperature, top_k, top_p, min_p = map(_array, filters)
+        if temperature.any():
+            sampling.filter_logits(_array(logits), temperature, top_k, top_p, min_p)
+
+    def add_noise(self, logits: Tensor, keys: Tensor) -> None:
+        if _array(keys).any():
+            sampling.add_noise(_array(logits), _array(keys))
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(_array(logits).argmax(axis=1))  # NumPy's is vectorised
+
+
+def _array(tensor: Tensor | None, absent: Any = None) -> Array:
+    if tensor is None:
+        return absent
+    assert tensor.is_contiguous(), "the kernels index memory directly"
+    return tensor.numpy()
+
+
+def _normalize(out: Array, x: Array, add: Array, spec: Norm) -> None:
+    weight, bias = _array(spec.weight), _array(spec.bias, _NO_VECTOR)
+    size, epsilon = weight.shape[-1], float(spec.epsilon)
+    norm.norm(out, x, add, weight.ravel(), bias.ravel(), size, epsilon, spec.centered)

@@ -1,0 +1,107 @@
+"""Elementwise fp32 functions made of plain arithmetic.
+
+LLVM can vectorise these, as it cannot calls into the C library, and a value gets the same bits in
+a vector as in a loop's scalar tail.
+"""
+
+import math
+
+from numpy import float32 as f32
+
+from megarun.ops.cpu.jit import Float, Pointer, helper, scalar
+from megarun.ops.cpu.simd import bits_of, float_of, fma
+from megarun.ops.types import Activation
+
+_LOG_2 = math.log(2)
+_LOG_2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in the low bits
+_SQRT_HALF_BITS = 0x3F3504F3
+_TANH_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+
+@scalar
+def exp(x: Float) -> Float:
+    """Exactly 0 below -87, where the result would be subnormal and slow."""
+    bounded = f32(88) if x > f32(88) else x
+    rounded = fma(bounded, 1 / _LOG_2, _ROUNDER)
+    power = rounded - f32(_ROUNDER)
+    r = fma(power, _LOG_2_HIGH - _LOG_2, fma(power, -_LOG_2_HIGH, bounded))
+    series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    series = fma(fma(fma(fma(series, r, 1 / 6), r, 1 / 2), r, 1.0), r, 1.0)
+    result = series * float_of((bits_of(rounded) + 127) << 23)
+    return f32(0) if x < f32(-87) else result
+
+
+@scalar
+def _twice_atanh(s: Float) -> Float:
+    """`log((1 + s) / (1 - s))`, for |s| up to 0.18."""
+    square = s * s
+    return s * fma(fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)
+
+
+@scalar
+def log(x: Float) -> Float:
+    """For positive, finite, normal numbers."""
+    power = (bits_of(x) - _SQRT_HALF_BITS) >> 23
+    mantissa = float_of(bits_of(x) - (power << 23))
+    return fma(f32(power), _LOG_2, _twice_atanh((mantissa - f32(1)) / (mantissa + f32(1))))
+
+
+@scalar
+def minus_log_complement(u: Float) -> Float:
+    """`-log(1 - u)`, precise for small u."""
+    near_zero, elsewhere = _twice_atanh(u / (f32(2) - u)), -log(f32(1) - u)
+    return near_zero if u < f32(0.25) else elsewhere
+
+
+@scalar
+def sigmoid(x: Float) -> Float:
+    return f32(1) / (f32(1) + exp(-x))
+
+
+@scalar
+def _tanh(x: Float) -> Float:
+    square = x * x
+    series = fma(fma(fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
+    near_zero, elsewhere = fma(series * square, x, x), fma(sigmoid(x + x), 2.0, -1.0)
+    return near_zero if square < f32(0.0625) else elsewhere
+
+
+@scalar
+def soft_cap(x: Float, cap: Float) -> Float:
+    return cap * _tanh(x / cap)
+
+
+@scalar
+def _normal_cdf(x: Float) -> Float:
+    """From formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7."""
+    t = f32(1) / fma(abs(x), 0.3275911 / math.sqrt(2), 1.0)
+    series = fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741)
+    series = fma(fma(series, t, -0.284496736), t, 0.254829592)
+    tail = f32(0.5) * series * t * exp(f32(-0.5) * x * x)
+    return tail if x < f32(0) else f32(1) - tail
+
+
+@helper
+def activate(x: Pointer, count: int, activation: int) -> None:
+    if activation == Activation.SILU.value:
+        for i in range(count):
+            x[i] *= sigmoid(x[i])
+    elif activation == Activation.GELU.value:
+        for i in range(count):
+            x[i] *= _normal_cdf(x[i])
+    elif activation == Activation.GELU_TANH.value:
+        for i in range(count):
+            x[i] *= sigmoid(x[i] * fma(x[i] * x[i], 0.044715 * _TANH_GELU_SCALE, _TANH_GELU_SCALE))
+    elif activation == Activation.QUICK_GELU.value:
+        for i in range(count):
+            x[i] *= sigmoid(f32(1.702) * x[i])
+    elif activation == Activation.RELU.value:
+        for i in range(count):
+            x[i] = f32(0) if x[i] < f32(0) else x[i]
+    elif activation == Activation.SQUARED_RELU.value:
+        for i in range(count):
+            x[i] = f32(0) if x[i] < f32(0) else x[i] * x[i]
+    elif activation == Activation.SIGMOID.value:
+        for i in range(count):
+            x[i] = sigmoid(x[i])

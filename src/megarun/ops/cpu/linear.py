@@ -1,0 +1,114 @@
+"""The matrix product, on weights packed as [groups, panels, inputs, PANEL]."""
+
+from numba import prange
+from numpy import float32 as f32
+from numpy import int64 as i64
+
+from megarun.ops.cpu.functions import activate, soft_cap
+from megarun.ops.cpu.jit import Array, Int, Pointer, address, advance, helper, kernel, stack_floats
+from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, multiply_tile
+
+# A block of input rows stays in the L2 cache while every panel passes over it.
+_BLOCK_FLOATS = 96 * 1024
+_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 48, 144
+_SUMS_SIZE, _GATES_SIZE = _MAX_BLOCK_ROWS * PANEL, _MAX_BLOCK_ROWS * LANES
+_PREFETCH_BYTES = 4096
+
+Finish = tuple[int, bool, float]  # an Epilogue's activation, gated and softcap
+
+
+@helper
+def _multiply_panel(
+    sums: Pointer, x: Pointer, panel: Pointer, num_rows: int, depth: int, weight_bytes: int
+) -> None:
+    num_tiles = -(-num_rows // TILE_ROWS)
+    # Memory should never sit idle. A lone tile fetches just ahead of itself; several share the
+    # fetching of the next panel, since all but the first find this one in the cache.
+    distance = depth * PANEL if num_tiles > 1 else _PREFETCH_BYTES // weight_bytes
+    share = -(-PANEL // num_tiles)
+    for tile in range(num_tiles):
+        first, end = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+        out, rows = advance(sums, first * PANEL), advance(x, first * depth)
+        ahead, step = advance(panel, distance + tile * share * depth), share * weight_bytes
+        multiply_tile(out, PANEL, rows, depth, panel, PANEL, end - first, depth, False, ahead, step)
+
+
+@helper
+def _finish(sums: Pointer, gates: Pointer, num_rows: int, finish: Finish) -> Pointer:
+    """Apply the epilogue, and return where its result is."""
+    activation, gated, softcap = finish
+    result, count = sums, num_rows * PANEL
+    if gated:
+        result, count = gates, num_rows * LANES
+        for i in range(count):
+            gates[i] = sums[2 * i]
+    activate(result, count, activation)
+    if gated:
+        for i in range(count):
+            gates[i] *= sums[2 * i + 1]
+    if softcap:
+        for i in range(count):
+            result[i] = soft_cap(result[i], f32(softcap))
+    return result
+
+
+@helper
+def _multiply_share(
+    y: Array,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    bounds: Array,
+    finish: Finish,
+    thread: Int,
+    num_threads: Int,
+) -> None:
+    """One thread's share of the (row block, panel) pairs of every group."""
+    sums, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
+    num_groups, num_panels, depth, _ = weight.shape
+    num_outputs, width = y.shape[1], LANES if finish[1] else PANEL
+    block_rows = min(max(_BLOCK_FLOATS // depth, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
+    for group in range(num_groups):
+        start, end = (bounds[group], bounds[group + 1]) if len(bounds) else (0, len(x))
+        num_blocks = -(-(end - start) // block_rows)
+        num_pairs = num_blocks * num_panels
+        for pair in range(
+            thread * num_pairs // num_threads, (thread + 1) * num_pairs // num_threads
+        ):
+            block, panel = divmod(pair, num_panels)
+            first = start + block * (end - start) // num_blocks
+            num_rows = start + (block + 1) * (end - start) // num_blocks - first
+            panel_start = (group * num_panels + panel) * PANEL
+            inputs = advance(address(x), first * depth)
+            weights = advance(address(weight), panel_start * depth)
+            _multiply_panel(sums, inputs, weights, num_rows, depth, weight.itemsize)
+            if bias.size:
+                biases = advance(address(bias), panel_start)
+                for row in range(num_rows):
+                    for column in range(PANEL):
+                        sums[row * PANEL + column] += biases[column]
+            result = _finish(sums, gates, num_rows, finish)
+            target = advance(address(y), first * num_outputs + panel * width)
+            for row in range(num_rows):
+                for column in range(min(width, num_outputs - panel * width)):
+                    target[row * num_outputs + column] = result[row * width + column]
+
+
+@kernel(parallel=True)
+def linear(
+    y: Array,  # [tokens, outputs]
+    x: Array,  # [tokens, inputs]
+    weight: Array,
+    bias: Array,  # [groups, panels * PANEL], or empty
+    bounds: Array,  # [groups + 1], or empty for one group of all rows
+    activation: int,
+    gated: bool,
+    softcap: float,
+    num_threads: int,
+) -> None:
+    if num_threads == 1:
+        _multiply_share(y, x, weight, bias, bounds, (activation, gated, softcap), i64(0), i64(1))
+        return
+    for thread in prange(num_threads):
+        finish = activation, gated, softcap
+        _multiply_share(y, x, weight, bias, bounds, finish, i64(thread), num_threads)

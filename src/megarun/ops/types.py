@@ -1,0 +1,115 @@
+"""The plain data that operations take."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Activation(IntEnum):
+    """Numbered, because the kernels switch on it."""
+
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    QUICK_GELU = 4
+    RELU = 5
+    SQUARED_RELU = 6
+    SIGMOID = 7
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What a matrix product does to its sums, after adding the bias."""
+
+    activation: Activation = Activation.NONE
+    gated: bool = False  # outputs alternate gate and up, and become activation(gate) * up
+    softcap: float = 0.0  # cap * tanh(x / cap); 0 is off
+    in_float32: bool = False  # keep the result in fp32 whatever the activations' type
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """One weight matrix, or one for each expert or head, in the layout that its `Ops` chose."""
+
+    weight: Tensor
+    bias: Tensor | None  # fp32 [groups, rows], possibly padded
+    num_rows: int
+    epilogue: Epilogue
+
+    @property
+    def num_outputs(self) -> int:
+        return self.num_rows // 2 if self.epilogue.gated else self.num_rows
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # fp32 [size], or [heads, size] for `norm_heads`
+    bias: Tensor | None
+    epsilon: float
+    centered: bool  # LayerNorm if set, else RMSNorm
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """A token's row holds its query heads, then a key for each group, then a value for each."""
+
+    num_heads: int
+    num_groups: int
+    key_size: int
+    value_size: int
+    scale: float
+    softcap: float = 0.0  # on the scores; 0 is off
+    window: int = 0  # how many keys a query sees, its own included; 0 is all
+    latent: bool = False  # the row has no values: each is the end of its key
+
+    @property
+    def heads_per_group(self) -> int:
+        return self.num_heads // self.num_groups
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values. Dim 0 is the block; the rest is up to the `Ops`."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Paging(NamedTuple):
+    """Where a step's tokens are, in their sequences and in the cache. All int32.
+
+    A slot or block below 0 is padding, or lives on another rank: it is neither written nor read.
+    """
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block_size + offset
+    # [tiles, 4], each a run of one sequence's tokens: first token, token count, first position,
+    # and where that sequence starts in `blocks`.
+    tiles: Tensor
+    blocks: Tensor  # every sequence's blocks, end to end
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses experts, and weighs them."""
+
+    top_k: int
+    sigmoid: bool = False  # score each expert alone, not by a softmax over all
+    renormalize: bool = True  # make the chosen weights sum to 1
+    scale: float = 1.0
+    # Experts come in `num_groups` runs, of which only the best `top_groups` can be chosen from.
+    # A run is as good as the sum of its best `group_score_size` scores.
+    num_groups: int = 1
+    top_groups: int = 1
+    group_score_size: int = 1
+
+
+class Filters(NamedTuple):
+    """How each row of logits is narrowed before a draw. Each is [rows]."""
+
+    temperature: Tensor  # fp32; 0 leaves the row as it is
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # fp32; 1 is off
+    min_p: Tensor  # fp32; 0 is off

@@ -1,0 +1,114 @@
+"""The options of one request."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megarun.errors import OptionError
+from megarun.fields import CheckedFields, checked, flag, integer, invalid, number
+
+DEFAULT_MAX_TOKENS = 256
+MAX_CHOICES = 4096
+
+_token_id = integer(0)
+# Wide enough for any use, and narrow enough that a changed logit stays finite in fp32.
+_logit_shift = number(-1e10, 1e10)
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    texts = (value,) if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(t, str) and t for t in texts):
+        raise invalid(name, value, "a non-empty string or a list of them")
+    return tuple(texts)
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        raise invalid(name, value, "a list of token ids")
+    return tuple(_token_id(f"each of {name}", token_id) for token_id in value)
+
+
+def _biases(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise invalid(name, value, "a mapping from token ids to numbers")
+    biases = {}
+    for key, bias in value.items():
+        is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 20
+        token_id = _token_id(f"each key of {name}", int(key) if is_json_key else key)
+        is_ban = bias == float("-inf")
+        biases[token_id] = bias if is_ban else _logit_shift(f"each value of {name}", bias)
+    return biases or None
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Options(CheckedFields):
+    """How to continue one prompt. An unknown name or a bad value raises OptionError."""
+
+    max_tokens: int | None = checked(
+        None, integer(0), "Most new tokens. Default: 256, or what the context leaves."
+    )
+    min_tokens: int = checked(0, integer(0), "New tokens before an end token may be drawn.")
+    n: int = checked(1, integer(1, MAX_CHOICES), "Choices to return for each prompt.")
+    add_bos: bool | None = checked(
+        None, flag, "Start with the BOS token. Default: as the model's own software does."
+    )
+
+    temperature: float = checked(1.0, number(0, 1e6), "Divides the logits; 0 is greedy.")
+    top_k: int = checked(0, integer(0), "Draw from the k likeliest tokens; 0 is off, 1 greedy.")
+    top_p: float = checked(1.0, number(0, 1), "Draw from this much probability; 0 and 1 are off.")
+    top_p_decay: float = checked(1.0, number(1e-6, 1), "Multiplies top_p after each new token.")
+    top_p_floor: float = checked(0.0, number(0, 1), "The least that top_p decays to.")
+    min_p: float = checked(0.0, number(0, 1), "Drop tokens below this share of the likeliest.")
+    seed: int | None = checked(
+        None, integer(-(2**63), 2**64 - 1), "Makes sampling repeatable. Default: a fresh one."
+    )
+
+    repetition_penalty: float = checked(
+        1.0, number(1e-6, 1e6), "Above 1, lowers the logits of tokens in the prompt or output."
+    )
+    divide_only_penalty: bool = checked(
+        False, flag, "Apply repetition_penalty as NeMo 1 and Pai do, dividing negative logits too."
+    )
+    presence_penalty: float = checked(0.0, _logit_shift, "Subtracted from tokens already drawn.")
+    frequency_penalty: float = checked(0.0, _logit_shift, "The same, once for each time drawn.")
+    logit_bias: Mapping[int, float] | None = checked(None, _biases, "Added to tokens' logits.")
+    no_newline_after_colon: bool = checked(False, flag, "Never follow ':' with a newline.")
+
+    stop: tuple[str, ...] = checked((), _strings, "Stop at any of these strings.")
+    stop_at_token_end: bool = checked(
+        False, flag, "Match a stop string only where it ends together with a token."
+    )
+    stop_token_ids: tuple[int, ...] = checked((), _token_ids, "Stop at any of these tokens.")
+    ignore_eos: bool = checked(False, flag, "Do not stop at the model's end tokens.")
+    keep_stop: bool = checked(False, flag, "Keep the stop string or stop token in the text.")
+    keep_special_tokens: bool = checked(False, flag, "Keep special tokens in the text.")
+
+    logprobs: int | None = checked(
+        None, integer(0), "Report new tokens' log-probs, with this many alternatives."
+    )
+    prompt_logprobs: int | None = checked(
+        None, integer(0), "Report the prompt's log-probs, with this many alternatives."
+    )
+    full_logprobs: bool = checked(
+        False, flag, "Report whole-vocabulary log-probs for new tokens, and for a scored prompt."
+    )
+
+    num_beams: int = checked(1, integer(1, MAX_CHOICES), "Width of beam search; 1 is off.")
+    length_penalty: float = checked(
+        1.0, number(-20, 20), "A beam's score is its log-prob over its length to this power."
+    )
+    sample_beams: bool = checked(False, flag, "Draw beams at random instead of taking the best.")
+
+    def __init__(self, /, **options: Any) -> None:
+        super().__init__(**options)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise OptionError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
+        if self.num_beams > 1 and self.n > self.num_beams:
+            raise OptionError(f"n={self.n} exceeds num_beams={self.num_beams}")
+        if self.num_beams > 1 and self.stop:
+            raise OptionError("stop strings do not work with num_beams; use stop_token_ids")
+
+    @property
+    def is_greedy(self) -> bool:
+        # Below this, dividing by the temperature could overflow, and the draw is certain anyway.
+        return self.temperature < 1e-6 or self.top_k == 1

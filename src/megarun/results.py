@@ -1,0 +1,97 @@
+"""What a model gives back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length"]
+# Token ids and their log-probs, likeliest first.
+Alternatives = dict[int, float]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One continuation of a prompt. A field that was not asked for is None."""
+
+    index: int
+    text: str  # the continuation alone, without what stopped it
+    token_ids: list[int]  # with the token that stopped it
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None
+    top_logprobs: list[Alternatives] | None = None
+    full_logprobs: NDArray[np.float32] | None = None  # [tokens, vocabulary]
+    score: float | None = None  # a beam's: its summed log-prob after the length penalty
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a text is. The first token has no log-prob unless a context precedes it."""
+
+    token_ids: list[int]
+    logprobs: list[float | None]
+    top_logprobs: list[Alternatives | None] | None = None
+    # One row for each log-prob that is not None: the distribution that it was read from.
+    full_logprobs: NDArray[np.float32] | None = None
+
+    @property
+    def log_likelihood(self) -> float:
+        return math.fsum(value for value in self.logprobs if value is not None)
+
+    @property
+    def perplexity(self) -> float:
+        """NaN if no token has a log-prob."""
+        num_scored = sum(value is not None for value in self.logprobs)
+        mean_loss = -self.log_likelihood / num_scored if num_scored else math.nan
+        return math.inf if mean_loss > 709 else math.exp(mean_loss)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The answer to one prompt. The shortcuts read its first, and best, choice."""
+
+    prompt_token_ids: list[int]
+    choices: list[Choice]
+    prompt_score: Score | None = None  # with the option `prompt_logprobs`
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.choices[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        return self.choices[0].logprobs
+
+    @property
+    def top_logprobs(self) -> list[Alternatives] | None:
+        return self.choices[0].top_logprobs
+
+    @property
+    def prompt_logprobs(self) -> list[float | None] | None:
+        return self.prompt_score.logprobs if self.prompt_score else None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one choice gained since its last delta. The last one has a `finish_reason`."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[float] | None = None
+    top_logprobs: list[Alternatives] | None = None
+    full_logprobs: NDArray[np.float32] | None = None
+    finish_reason: FinishReason | None = None

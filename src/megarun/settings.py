@@ -1,0 +1,41 @@
+"""The settings of a loaded model: where it runs, and how much it takes on at once."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from megarun.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
+
+
+def _device(name: str, value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise invalid(name, value, "auto, cpu, cuda or cuda:N")
+    return str(value)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Settings(CheckedFields):
+    """The keyword arguments of `load` that shape the engine."""
+
+    device: str = checked("auto", _device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
+    dtype: str = checked(
+        "auto",
+        one_of("auto", "bfloat16", "float16", "float32"),
+        "The type of the weights, and on a GPU of the arithmetic; auto keeps the saved type.",
+    )
+    max_length: int | None = checked(
+        None, integer(1), "Most tokens in a prompt and its answer. Default: the model's context."
+    )
+    max_batch_size: int = checked(256, integer(1), "Most sequences in one step.")
+    max_step_tokens: int | None = checked(
+        None, integer(1), "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
+    )
+    cache_tokens: int | None = checked(
+        None, integer(1), "Size of the attention cache. Default: from memory_fraction."
+    )
+    memory_fraction: float | None = checked(
+        None,
+        number(0.001, 1),
+        "Share of the free memory that the cache may use. Default: 0.5 on a CPU, 0.9 on a GPU.",
+    )
+    prefix_cache: bool = checked(True, flag, "Reuse the cache of prompts that start alike.")
