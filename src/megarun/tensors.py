@@ -113,6 +113,15 @@ class Mosaic(LazyTensor):
                 result[as_slices(target)] = piece.read_box(source)
         return result
 
+    def select(self, index: int) -> LazyTensor:
+        # A stack of layers and experts has thousands of pieces, too many to search at each read.
+        pieces = [
+            (origin[1:], piece.select(index - origin[0]))
+            for origin, piece in self.pieces
+            if origin[0] <= index < origin[0] + piece.shape[0]
+        ]
+        return Mosaic(self.shape[1:], self.dtype, pieces)
+
 
 def in_memory(values: Tensor) -> LazyTensor:
     return Derived(tuple(values.shape), values.dtype, lambda box: values[as_slices(box)])

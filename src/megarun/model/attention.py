@@ -23,7 +23,9 @@ def attention_spec(config: ModelConfig, layer: LayerConfig) -> AttentionSpec:
     if not (latent := config.latent):
         return spec
     key_size = latent.rotary_size + latent.latent_rank
-    return replace(spec, num_groups=1, key_size=key_size, value_size=latent.latent_rank, latent=True)
+    return replace(
+        spec, num_groups=1, key_size=key_size, value_size=latent.latent_rank, latent=True
+    )
 
 
 class Attention:

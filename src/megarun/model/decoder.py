@@ -19,7 +19,9 @@ class Layer:
         self.attention_norm = weights.norm("attention_norm")
         self.attention = attention(weights / "attention", layer)
         self.mlp_norm = weights.norm("mlp_norm")
-        self.mlp = MixtureOfExperts(weights / "mlp") if layer.has_experts else Mlp([weights / "mlp"])
+        self.mlp = (
+            MixtureOfExperts(weights / "mlp") if layer.has_experts else Mlp([weights / "mlp"])
+        )
         self.attention_post_norm = self.mlp_post_norm = None
         if (epsilon := weights.config.post_norm_epsilon) is not None:
             self.attention_post_norm = weights.norm("attention_post_norm", epsilon)

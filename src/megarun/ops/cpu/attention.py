@@ -134,7 +134,9 @@ def _attend_rows(
             continue
         following = blocks[min(index + 1, last_block)]
         weights = advance(origin, index * BLOCK_SIZE)
-        panel = advance(address(values), (blocks[index] * groups + group) * BLOCK_SIZE * value_width)
+        panel = advance(
+            address(values), (blocks[index] * groups + group) * BLOCK_SIZE * value_width
+        )
         ahead = advance(address(values), (following * groups + group) * BLOCK_SIZE * value_width)
         # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
         depth = min(BLOCK_SIZE, end - index * BLOCK_SIZE)
@@ -185,12 +187,22 @@ def _attend_share(
                 for row in range(num_rows):
                     token, head = divmod(first_row + row, per_group)
                     positions[row] = position + token
-                    at = (first_token + token) * qkv.shape[1] + (group * per_group + head) * key_size
+                    at = (first_token + token) * qkv.shape[1] + (
+                        group * per_group + head
+                    ) * key_size
                     query = advance(address(qkv), at)
                     for i in range(key_size):
                         queries[row, i] = query[i]
                 _attend_rows(
-                    results, queries, positions[:num_rows], scores, keys, values, table, group, scoring
+                    results,
+                    queries,
+                    positions[:num_rows],
+                    scores,
+                    keys,
+                    values,
+                    table,
+                    group,
+                    scoring,
                 )
                 for row in range(num_rows):
                     token, head = divmod(first_row + row, per_group)

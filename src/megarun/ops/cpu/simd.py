@@ -159,7 +159,9 @@ def _fold(start: float, combine: Any) -> Any:
             lanes = builder.load(running)
             while (half := lanes.type.count // 2) > 0:
                 low = _shuffle(builder, lanes, lanes, range(half))
-                lanes = combine(builder, low, _shuffle(builder, lanes, lanes, range(half, 2 * half)))
+                lanes = combine(
+                    builder, low, _shuffle(builder, lanes, lanes, range(half, 2 * half))
+                )
             total = cgutils.alloca_once_value(builder, builder.extract_element(lanes, _I32(0)))
             with cgutils.for_range_slice(builder, whole, count, _I64(1)) as (at, _):
                 value = builder.load(builder.gep(values, [at]))

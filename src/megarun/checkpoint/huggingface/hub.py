@@ -1,0 +1,10 @@
+"""Models on the Hugging Face hub."""
+
+from pathlib import Path
+
+from megarun.text.files import TOKENIZER_FILES, download_from_hub
+
+
+def download_model(repository: str) -> Path:
+    wanted = ["config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES]
+    return download_from_hub(repository, wanted)

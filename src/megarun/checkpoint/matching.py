@@ -1,0 +1,48 @@
+"""Holds a checkpoint's tensors to what its configuration calls for."""
+
+from collections.abc import Mapping
+
+from megarun.errors import CheckpointError, summarize
+from megarun.model.config import ModelConfig
+from megarun.model.schema import weight_shapes
+from megarun.tensors import LazyTensor
+
+_VOCABULARY_TABLES = ("embedding.weight", "output.weight")
+
+
+def match_schema(config: ModelConfig, found: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """The model's weights without padding rows. Any that is missing, left over or misshapen fails.
+
+    `found` has canonical names, except for tensors that no name table knew.
+    """
+    expected = dict(weight_shapes(config))
+    missing = [name for name in expected if name not in found]
+    unused = [name for name in found if name not in expected]
+    if missing or unused:
+        lists = {"missing": missing, "unused": unused}
+        problems = [f"{kind}: {summarize(names)}" for kind, names in lists.items() if names]
+        raise CheckpointError(f"the tensors do not fit the settings; {'; '.join(problems)}")
+
+    weights = {}
+    for name, shape in expected.items():
+        weight = found[name]
+        if name in _VOCABULARY_TABLES and weight.shape[:1] > shape[:1]:
+            weight = weight.narrow(0, 0, shape[0])
+        check_shape(name, weight, *shape)
+        if not weight.dtype.is_floating_point or weight.dtype.itemsize < 2:
+            raise CheckpointError(f"{name} is {weight.dtype}: quantised saves are not supported")
+        weights[name] = weight
+    return weights
+
+
+def check_shape(name: str, tensor: LazyTensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{name} has shape {list(tensor.shape)}, but the settings call for {list(shape)}"
+        )
+
+
+def count_rows(tensors: Mapping[str, LazyTensor], name: str) -> int:
+    if name not in tensors or len(tensors[name].shape) != 2:
+        raise CheckpointError(f"not a GPT-style language model: it has no matrix {name}")
+    return tensors[name].shape[0]

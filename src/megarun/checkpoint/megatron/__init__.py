@@ -1,0 +1,1 @@
+"""Saves written by Megatron-LM and Megatron Core."""

@@ -1,0 +1,67 @@
+"""Finds out what is at a path, and hands it to the reader of that family."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megarun.checkpoint.huggingface import save as huggingface
+from megarun.checkpoint.huggingface.hub import download_model
+from megarun.checkpoint.megatron import save as megatron
+from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.storage.files import Blob
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.errors import CheckpointError, OptionError
+
+PathLike = str | os.PathLike[str]
+ConfigSource = PathLike | Mapping[str, Any]
+
+# Each has `recognizes(path)` and `read(path, overrides)`. Megatron saves can hold a Hugging Face
+# config.json too, so they are tried first.
+_FAMILIES = (megatron, huggingface)
+
+
+def open_checkpoint(
+    model: PathLike,
+    *,
+    tokenizer: PathLike | None = None,
+    config: ConfigSource | Sequence[ConfigSource] | None = None,
+    base: PathLike | None = None,
+) -> Checkpoint:
+    """Reads metadata only. Of several `config` sources, the last wins."""
+    sources = config if isinstance(config, list | tuple) else [] if config is None else [config]
+    overrides = Overrides(
+        None if tokenizer is None else os.fspath(tokenizer),
+        [_as_layer(source) for source in reversed(sources)],
+        None if base is None else os.fspath(base),
+    )
+    try:
+        path = _locate(model)
+        family = next((family for family in _FAMILIES if family.recognizes(path)), None)
+        if family is None:
+            raise CheckpointError(f"{path} is not a Megatron, NeMo or Hugging Face checkpoint")
+        checkpoint: Checkpoint = family.read(path, overrides)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {model}: {error}") from error
+    checkpoint.settings.check_all_used()
+    return checkpoint
+
+
+def _locate(model: PathLike) -> Path:
+    path = Path(model).expanduser()
+    if os.fspath(model) and path.exists():
+        return path.absolute()
+    is_hub_id = isinstance(model, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
+    if is_hub_id and not path.name.endswith((".nemo", ".ckpt", ".pt")):
+        return download_model(os.fspath(model))
+    raise CheckpointError(f"{os.fspath(model)!r} does not exist")
+
+
+def _as_layer(source: Any) -> Layer:
+    if isinstance(source, Mapping):
+        return Layer("--set", source, is_explicit=True)
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"config must be a path or a mapping, not {source!r}")
+    path = Path(source).expanduser()
+    return Layer(str(path), Blob.of_file(path).read_settings())

@@ -1,0 +1,1 @@
+"""Where the bytes are. Each reader gives lazy tensors under their saved names."""

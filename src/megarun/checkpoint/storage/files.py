@@ -1,0 +1,145 @@
+"""Runs of bytes, and folders of them, wherever they are kept."""
+
+import io
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megarun.errors import CheckpointError, MegarunError
+
+
+@contextmanager
+def parsing(name: object) -> Iterator[None]:
+    """Blames a file for any failure to make sense of it: damage can surface as any exception."""
+    try:
+        yield
+    except MegarunError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"[:200]
+        raise CheckpointError(f"{name} is damaged ({reason})") from error
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A run of a file's bytes. It holds nothing open, so a save may have any number of files."""
+
+    name: str  # for messages
+    path: Path
+    start: int
+    size: int
+    owner: object = None  # kept alive for as long as this is: a temporary file, say
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Blob":
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        return cls(str(path), path, 0, path.stat().st_size)
+
+    def part(self, start: int, size: int) -> "Blob":
+        if not 0 <= start <= start + size <= self.size:
+            raise CheckpointError(
+                f"{self.name} is cut short: it has {self.size} bytes, and needs {start + size}"
+            )
+        return replace(self, start=self.start + start, size=size)
+
+    def read_into(self, buffer: memoryview) -> None:
+        assert len(buffer) == self.size
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                num_read = file.readinto(buffer)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.name}: {error.strerror}") from error
+        if num_read != self.size:
+            raise CheckpointError(f"{self.name} was cut short while it was being read")
+
+    def read(self) -> bytes:
+        buffer = bytearray(self.size)
+        self.read_into(memoryview(buffer))
+        return bytes(buffer)
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_BlobReader(self))
+
+    def read_settings(self) -> dict[str, Any]:
+        """The mapping in a JSON or YAML file. Nothing in it is interpolated or imported."""
+        with parsing(self.name):
+            if self.name.endswith((".yaml", ".yml")):
+                from omegaconf import OmegaConf
+
+                values: Any = OmegaConf.to_container(OmegaConf.load(self.open()), resolve=False)
+            else:
+                values = json.loads(self.read())
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{self.name} does not hold named settings")
+        return values
+
+
+class _BlobReader(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._blob.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._blob.size - self._position))
+        if count:
+            self._blob.part(self._position, count).read_into(memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+
+class Folder(ABC):
+    """A directory, on disk or in an archive. `str()` names it for messages."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Its own files and folders, sorted. Empty if it does not exist."""
+
+    @abstractmethod
+    def blob(self, name: str) -> Blob:
+        """One of its own files, or CheckpointError."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names()
+
+
+@dataclass(frozen=True)
+class DiskFolder(Folder):
+    path: Path
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir()) if self.path.is_dir() else []
+
+    def blob(self, name: str) -> Blob:
+        return Blob.of_file(self._child(name))
+
+    def __truediv__(self, name: str) -> "DiskFolder":
+        return DiskFolder(self._child(name))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def _child(self, name: str) -> Path:
+        # Names come from metadata, which may not lead anywhere else.
+        if name in ("", "..") or "\0" in name or Path(name).name != name:
+            raise CheckpointError(f"{self} refers to {name!r}, which is outside it")
+        return self.path / name

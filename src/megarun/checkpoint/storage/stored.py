@@ -1,0 +1,50 @@
+"""A tensor whose values lie in a file, uncompressed and little-endian."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megarun.checkpoint.storage.files import Blob
+from megarun.errors import CheckpointError
+from megarun.tensors import Box, LazyTensor, Shape
+
+
+@dataclass(frozen=True)
+class Stored(LazyTensor):
+    """Read, not mapped: mapped pages would count as a second copy of the model."""
+
+    blob: Blob  # starts at the first element
+    shape: Shape
+    dtype: torch.dtype
+    strides: Shape  # in elements
+
+    def __post_init__(self) -> None:
+        numbers = (*self.shape, *self.strides)
+        if len(self.shape) != len(self.strides) or not all(
+            isinstance(number, int) and 0 <= number < 2**62 for number in numbers
+        ):
+            raise CheckpointError(f"{self.blob.name} holds a tensor of impossible shape")
+        # Strides of 0 would let a few bytes stand for a tensor of any size.
+        self.blob.part(0, max(self._span(self.shape), self.numel) * self.dtype.itemsize)
+
+    @classmethod
+    def contiguous(cls, blob: Blob, shape: Sequence[int], dtype: torch.dtype) -> "Stored":
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return cls(blob, tuple(shape), dtype, strides)
+
+    def read_box(self, box: Box) -> Tensor:
+        shape = [len(run) for run in box]
+        first = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))
+        values = torch.empty(self._span(shape), dtype=self.dtype)
+        if len(values):
+            source = self.blob.part(first * self.dtype.itemsize, values.nbytes)
+            source.read_into(values.view(torch.uint8).numpy().data)
+        return values.as_strided(shape, self.strides)
+
+    def _span(self, shape: Sequence[int]) -> int:
+        """How many elements lie between the first and the last of a box of this shape."""
+        steps = ((length - 1) * stride for length, stride in zip(shape, self.strides, strict=True))
+        return 1 + sum(steps) if all(shape) else 0

@@ -1,0 +1,87 @@
+"""PyTorch's distributed checkpoints: a `.metadata` pickle, and chunks in `.distcp` files."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megarun.checkpoint.storage.files import Blob, Folder, parsing
+from megarun.checkpoint.storage.pickles import unpickle
+from megarun.checkpoint.storage.torch_save import read_torch_save
+from megarun.errors import CheckpointError
+from megarun.tensors import Box, LazyTensor, Mosaic, Shape
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Mosaic]
+    objects: dict[str, Blob]  # each is `torch.save([value])`
+
+
+@dataclass(frozen=True)
+class _Chunk(LazyTensor):
+    """A `torch.save` of one tensor, left unopened until it is needed."""
+
+    blob: Blob
+    shape: Shape
+    dtype: torch.dtype
+
+    @cached_property
+    def _saved(self) -> LazyTensor:
+        saved = read_torch_save(self.blob)
+        is_tensor = isinstance(saved, LazyTensor)
+        if not is_tensor or (saved.shape, saved.dtype) != (self.shape, self.dtype):
+            raise CheckpointError(f"{self.blob.name} does not hold what .metadata says it does")
+        assert isinstance(saved, LazyTensor)
+        return saved
+
+    def read_box(self, box: Box) -> Tensor:
+        return self._saved.read_box(box)
+
+
+def read_torch_dist(folder: Folder) -> Contents:
+    """Fails if any file is missing or short."""
+    metadata_file = folder.blob(".metadata")
+    file_named = cache(folder.blob)
+    with parsing(metadata_file.name):
+        metadata = unpickle(metadata_file.open()).fields
+        blobs: dict[str, dict[Shape | None, Blob]] = defaultdict(dict)
+        for index, place in metadata["storage_data"].items():
+            where = place.fields
+            blob = file_named(where["relative_path"]).part(where["offset"], where["length"])
+            blobs[index.fields["fqn"]][index.fields.get("offset")] = blob
+
+        contents = Contents({}, {})
+        for name, entry in metadata["state_dict_metadata"].items():
+            if entry.label.endswith("BytesStorageMetadata"):
+                (contents.objects[name],) = blobs[name].values()
+            else:
+                contents.tensors[name] = _assemble(entry.fields, blobs[name])
+        return contents
+
+
+def check_tiled(name: str, tensor: Mosaic) -> None:
+    """Fail unless the chunks cover the tensor. An optimizer's need not, so readers ask for it."""
+    is_inside = all(
+        0 <= start <= start + length <= size
+        for origin, piece in tensor.pieces
+        for start, length, size in zip(origin, piece.shape, tensor.shape, strict=True)
+    )
+    if not is_inside or sum(piece.numel for _, piece in tensor.pieces) != tensor.numel:
+        raise CheckpointError(f"the saved chunks of {name} do not cover it")
+
+
+def _assemble(entry: dict[str, Any], blobs: dict[Shape | None, Blob]) -> Mosaic:
+    properties, shape = entry["properties"], tuple(map(int, entry["size"]))
+    dtype = properties.fields.get("dtype") or properties.state[0]
+    pieces = {}
+    for chunk in entry["chunks"]:
+        origin, size = (tuple(map(int, chunk.fields[key])) for key in ("offsets", "sizes"))
+        blob = blobs[origin].part(0, max(blobs[origin].size, math.prod(size) * dtype.itemsize))
+        if not len(origin) == len(size) == len(shape):
+            raise ValueError("a chunk and its tensor differ in their dims")
+        pieces[origin] = _Chunk(blob, size, dtype)
+    return Mosaic(shape, dtype, list(pieces.items()))

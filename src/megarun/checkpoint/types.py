@@ -1,0 +1,46 @@
+"""What opening a checkpoint takes and gives."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.model.config import ModelConfig
+from megarun.tensors import LazyTensor
+from megarun.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user said, which beats what was saved."""
+
+    tokenizer: str | None = None
+    settings: Sequence[Layer] = ()  # the first wins
+    base: str | None = None  # the model under a LoRA adapter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    path: Path
+    format: str
+    config: ModelConfig
+    weights: Mapping[str, LazyTensor]  # exactly those of `megarun.model.schema`
+    tokenizer: Tokenizer
+    settings: SavedSettings  # remembers where each setting that was read came from
+    saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp and ep
+    ignored: Sequence[str] = ()  # saved tensors that play no part in inference
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(weight.numel for weight in self.weights.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that most of the weights have."""
+        counts: Counter[torch.dtype] = Counter()
+        for weight in self.weights.values():
+            counts[weight.dtype] += weight.numel
+        return counts.most_common(1)[0][0]

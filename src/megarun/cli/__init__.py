@@ -1,0 +1,37 @@
+"""The `megarun` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from megarun import __version__
+from megarun.cli.generate import generate
+from megarun.cli.terminal import log_to_stderr, report_error
+from megarun.errors import EngineError, MegarunError
+
+app = typer.Typer(
+    help="Generate, score and serve from Megatron-LM and NeMo checkpoints, as training left them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (generate,):
+    app.command(no_args_is_help=True)(command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    """Exits 2 if the input was at fault, and 1 if the engine was."""
+    log_to_stderr()
+    try:
+        app(prog_name="megarun")
+    except (MegarunError, EngineError) as error:
+        report_error(error)
+        sys.exit(2 if isinstance(error, MegarunError) else 1)

@@ -1,0 +1,63 @@
+"""From prompts, as callers give them, to token ids that fit the model."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from megarun.engine.messages import Limits
+from megarun.errors import OptionError, PromptError
+from megarun.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
+    """A bare prompt counts as a list of one. Arrays and tensors count as lists."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    items: list[Any] = list(prompts)
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def to_token_ids(tokenizer: Tokenizer, prompt: Any, add_bos: bool | None) -> list[int]:
+    bos = tokenizer.bos_id
+    if isinstance(prompt, str):
+        token_ids = tokenizer.encode(prompt, add_special_tokens=add_bos is None)
+        if add_bos is None and token_ids[:2] == [bos, bos] and tokenizer.encode(prompt)[0] == bos:
+            return tokenizer.encode(prompt)  # the text had its own, as a rendered chat does
+    else:
+        token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        is_list = isinstance(token_ids, list | tuple | range)
+        if not is_list or not all(type(i) is int or _is_integer(i) for i in token_ids):
+            raise PromptError(f"a prompt is text or a list of ids, not {reprlib.repr(prompt)}")
+        token_ids = list(map(int, token_ids))
+    if not add_bos:
+        return token_ids
+    if bos is None:
+        raise OptionError("add_bos is set, but the tokenizer has no BOS token")
+    return token_ids if token_ids[:1] == [bos] else [bos, *token_ids]
+
+
+def check_token_ids(what: str, token_ids: Iterable[int], limits: Limits) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < limits.vocab_size:
+            raise PromptError(
+                f"token id {token_id} in {what} is out of range: "
+                f"the vocabulary runs from 0 to {limits.vocab_size - 1}"
+            )
+
+
+def check_prompt(token_ids: list[int], limits: Limits) -> None:
+    if not token_ids:
+        raise PromptError("the prompt is empty; give some text, or set add_bos")
+    if len(token_ids) > limits.max_length:
+        raise PromptError(
+            f"the prompt has {len(token_ids)} tokens, but the context holds {limits.max_length}"
+        )
+    check_token_ids("the prompt", token_ids, limits)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,0 +1,82 @@
+"""A request on its way through an engine, and what has come back so far."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarun.engine.messages import Reading, Request, Update
+from megarun.errors import OptionError
+from megarun.results import Alternatives, Delta, Score
+
+T = TypeVar("T", covariant=True)
+
+
+class Task(ABC, Generic[T]):
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.prompt_readings: list[Reading] = []
+        self.error: BaseException | None = None
+        self._open_choices = set(range(request.options.n))
+
+    @property
+    def is_done(self) -> bool:
+        return self.error is not None or not self._open_choices
+
+    def feed(self, update: Update) -> Delta | None:
+        """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
+        if update.error:
+            self.error = OptionError(update.error)
+        # With steps in flight, a choice that a stop string ended can run on for a moment.
+        if self.is_done or update.choice not in self._open_choices:
+            return None
+        self.prompt_readings += update.prompt_readings
+        if not update.token_ids and not update.finish_reason:
+            return None
+        delta = self._extend(update)
+        if delta.finish_reason:
+            self._open_choices.remove(update.choice)
+        return delta
+
+    def result(self) -> T:
+        """The result of a task that is done, or its error."""
+        if self.error:
+            raise self.error
+        assert self.is_done
+        return self._result()
+
+    def _extend(self, update: Update) -> Delta:
+        return Delta(update.choice, "", [], finish_reason=update.finish_reason)
+
+    @abstractmethod
+    def _result(self) -> T: ...
+
+
+class ReadingTask(Task[T]):
+    """Generates nothing: its result is a function of the readings of its prompt."""
+
+    def __init__(self, request: Request, finish: Callable[[list[Reading]], T]) -> None:
+        super().__init__(request)
+        self._finish = finish
+
+    def _result(self) -> T:
+        return self._finish(self.prompt_readings)
+
+
+def stack_rows(readings: Sequence[Reading]) -> NDArray[np.float32]:
+    rows = [reading.vocabulary for reading in readings if reading.vocabulary is not None]
+    return np.stack(rows) if rows else np.empty((0, 0), np.float32)
+
+
+def to_score(request: Request, token_ids: list[int], readings: Sequence[Reading]) -> Score:
+    """The readings are of the last of `token_ids`: all of them, or all but the first."""
+    report, unread = request.prompt_report, [None] * (len(token_ids) - len(readings))
+    top: list[Alternatives | None] = [*unread, *(reading.top for reading in readings)]
+    return Score(
+        token_ids,
+        [*unread, *(reading.logprob for reading in readings)],
+        top if report.num_top else None,
+        stack_rows(readings) if report.vocabulary else None,
+    )

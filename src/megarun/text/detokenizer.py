@@ -1,0 +1,55 @@
+"""Turns tokens into text as they arrive."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from megarun.text.tokenizer import Tokenizer
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4  # a character is at most this many bytes, and so tokens
+_MAX_HELD_TOKENS = 16
+
+
+class Detokenizer:
+    """Each token is decoded after those before it, since alone it may lose its leading space."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], keep_special: bool) -> None:
+        self._decode = tokenizer.decode
+        self._hidden = frozenset() if keep_special else tokenizer.special_ids
+        self._context = self._tail_of([i for i in prompt[-256:] if i not in self._hidden])
+        self._context_text = self._decode(self._context)
+        self._held: list[int] = []
+
+    def add(self, token_id: int) -> str:
+        """The text that is now certain: none while a character is incomplete."""
+        if token_id in self._hidden:
+            return ""
+        self._held.append(token_id)
+        text = self._decode(self._context + self._held)
+        if not text.endswith(_BROKEN):
+            return self._release(len(self._held), text)
+        if len(self._held) < _MAX_HELD_TOKENS:
+            return ""
+        # Only the last few can still become a character, and holding more would be quadratic.
+        count = len(self._held) - _CONTEXT_TOKENS
+        settled = self._decode(self._context + self._held[:count])
+        return self._release(count, settled) if text.startswith(settled) else ""
+
+    def finish(self) -> str:
+        """What was held back."""
+        return self._release(len(self._held), self._decode(self._context + self._held))
+
+    def _release(self, count: int, text: str) -> str:
+        # A prompt of ids can end inside a character, which the new tokens then complete.
+        new_text = text[len(commonprefix([self._context_text, text])) :]
+        self._context = self._tail_of(self._context + self._held[:count])
+        self._context_text = self._decode(self._context)
+        del self._held[:count]
+        return new_text
+
+    def _tail_of(self, token_ids: list[int]) -> list[int]:
+        """The last few tokens, starting at a whole character if one is near."""
+        for length in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS + 1):
+            if not self._decode(token_ids[-length:]).startswith(_BROKEN):
+                return token_ids[-length:]
+        return token_ids[-1:]

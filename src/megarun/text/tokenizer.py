@@ -1,0 +1,80 @@
+"""What every tokenizer offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from operator import index
+from pathlib import Path
+from typing import NoReturn
+
+from megarun.errors import CheckpointError, PromptError
+
+
+class Tokenizer(ABC):
+    kind: str
+    source: str  # where it was read from
+    vocab_size: int  # with added tokens
+    bos_id: int | None = None
+    eos_id: int | None = None
+    end_ids: frozenset[int] = frozenset()  # every token that ends an answer
+    special_ids: frozenset[int] = frozenset()
+    chat_template: str | None = None
+    template_tokens: Mapping[str, str] = {}  # `bos_token` and the like, for the chat template
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """`add_special_tokens` adds what the model's own software does, such as BOS.
+
+        A special token that is written in the text becomes that token either way.
+        """
+        if not isinstance(text, str):
+            raise PromptError(f"expected text, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
+        return self._encode(text, add_special_tokens)
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [self._checked(token_id) for token_id in token_ids]
+        return self._decode([i for i in ids if not (skip_special_tokens and i in self.special_ids)])
+
+    def piece(self, token_id: int) -> str:
+        """The vocabulary's own spelling of a token, such as `Ġthe` or `<0x0A>`."""
+        return self._piece(self._checked(token_id))
+
+    def real_rows(self, num_rows: int) -> int:
+        """How many of an embedding's rows are tokens, and not padding."""
+        return min(num_rows, self.vocab_size)
+
+    def _checked(self, token_id: int) -> int:
+        if not 0 <= index(token_id) < self.vocab_size:
+            raise PromptError(f"token id {token_id} is not from 0 to {self.vocab_size - 1}")
+        return index(token_id)
+
+    @abstractmethod
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, token_ids: list[int]) -> str:
+        """Bytes that are not whole characters become U+FFFD."""
+
+    @abstractmethod
+    def _piece(self, token_id: int) -> str: ...
+
+
+class MissingTokenizer(Tokenizer):
+    """Lets a model run on token ids, and says why it cannot take text."""
+
+    kind = source = "none"
+    vocab_size = 2**31
+
+    def __init__(self, reason: str) -> None:
+        self.problem = f"no tokenizer: {reason}. Name one with --tokenizer, or pass token ids"
+
+    @classmethod
+    def not_found(cls, places: Sequence[Path | str]) -> "MissingTokenizer":
+        return cls(f"none was found at {', '.join(map(str, places))}")
+
+    def _refuse(self, *args: object) -> NoReturn:
+        raise CheckpointError(self.problem)
+
+    _encode = _decode = _piece = _refuse
