@@ -1,0 +1,227 @@
+"""Paged attention.
+
+Keys are folded in segments that absolute position fixes: segment s holds s + 1 blocks, and the last
+holds all the rest. A small step gives each segment a program of its own and folds them afterwards;
+a large one folds as it goes. Both run one compiled kernel with one tile, so they agree in every bit.
+"""
+
+import triton
+import triton.language as tl
+
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap
+
+BLOCK_SIZE = tl.constexpr(64)
+NUM_SEGMENTS = tl.constexpr(32)
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
+
+Partial = tuple[Block, Block, Block]  # the top score, the sum of weights, the weighted values
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: Pointer,
+    rotations: Pointer,  # [tokens, 2 * half], or None
+    keys: Pointer,  # [blocks, groups, BLOCK_SIZE, key_size]
+    values: Pointer,  # the same with value_size, or None if they are part of the keys
+    slots: Pointer,
+    row_size: tl.constexpr,
+    num_heads: tl.constexpr,
+    num_groups: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    half: tl.constexpr,
+) -> None:
+    """Program (token, head) rotates one query, or rotates one key and caches it with its value."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))
+    vector = tl.load(row + head * key_size + dims, mask=dims < key_size, other=0.0).to(tl.float32)
+    if rotations is not None:
+        turning, is_first = dims < 2 * half, dims < half
+        partner_at = row + head * key_size + tl.where(is_first, dims + half, dims - half)
+        partner = tl.load(partner_at, mask=turning, other=0.0).to(tl.float32)
+        angle_at = rotations + token * 2 * half + dims % half
+        cos = tl.load(angle_at, mask=turning, other=1.0)
+        sin = tl.load(angle_at + half, mask=turning, other=0.0)
+        vector = vector * cos + tl.where(is_first, -partner, partner) * sin
+        tl.debug_barrier()  # every partner is read before any is overwritten
+        tl.store(row + head * key_size + dims, vector, mask=turning)
+
+    slot, group = tl.load(slots + token).to(tl.int64), head - num_heads
+    if (slot >= 0) & (group >= 0):
+        place = (slot // BLOCK_SIZE * num_groups + group) * BLOCK_SIZE + slot % BLOCK_SIZE
+        tl.store(keys + place * key_size + dims, vector, mask=dims < key_size)
+        if values is not None:
+            lanes = tl.arange(0, triton.next_power_of_2(value_size))
+            source = row + (num_heads + num_groups) * key_size + group * value_size
+            value = tl.load(source + lanes, mask=lanes < value_size)
+            tl.store(values + place * value_size + lanes, value, mask=lanes < value_size)
+
+
+@triton.jit
+def _segment_start(segment: Scalar) -> Scalar:
+    return tl.where(segment < NUM_SEGMENTS, segment * (segment + 1) // 2 * BLOCK_SIZE, 2**30)
+
+
+@triton.jit
+def _num_segments(end: Scalar) -> Scalar:
+    return tl.sum((_segment_start(tl.arange(0, NUM_SEGMENTS)) < end).to(tl.int32))
+
+
+@triton.jit
+def _fold(
+    top: Block, total: Block, mixed: Block, next_top: Block, next_total: Block, next_mixed: Block
+) -> Partial:
+    """Append a segment. One that a query cannot see changes none of its bits."""
+    new_top = tl.maximum(top, next_top)
+    old, new = tl.exp(top - new_top), tl.exp(next_top - new_top)
+    mixed = tl.fma(next_mixed, new[:, None], mixed * old[:, None])
+    return new_top, tl.fma(next_total, new, total * old), mixed
+
+
+@triton.jit
+def _nothing(num_rows: tl.constexpr, value_width: tl.constexpr) -> Partial:
+    top = tl.full((num_rows,), _NO_SCORE, tl.float32)
+    return top, tl.zeros((num_rows,), tl.float32), tl.zeros((num_rows, value_width), tl.float32)
+
+
+@triton.jit
+def _store_result(
+    out: Pointer,
+    log_sum_exp: Pointer,
+    at: Block,  # token * heads + head
+    live: Block,
+    top: Block,
+    total: Block,
+    mixed: Block,
+    value_size: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, mixed.shape[1])[None, :]
+    divisor = tl.where(total == 0, 1.0, total)
+    mask = live[:, None] & (dims < value_size)
+    tl.store(out + at[:, None] * value_size + dims, mixed / divisor[:, None], mask=mask)
+    tl.store(
+        log_sum_exp + at, tl.where(total == 0, float("-inf"), top + tl.log(divisor)), mask=live
+    )
+
+
+@triton.jit
+def _load_dims(
+    at: Block, live: Block, start: tl.constexpr, width: tl.constexpr, size: tl.constexpr
+) -> Block:
+    dims = start + tl.arange(0, width)[None, :]
+    return tl.load(at[:, None] + dims, mask=live[:, None] & (dims < size), other=0.0)
+
+
+@triton.jit(do_not_specialize=["is_split"])
+def attend(
+    out: Pointer,  # [tokens, heads, value_size]
+    log_sum_exp: Pointer,  # [tokens, heads]
+    partials: Pointer,  # if split: fp32 [tokens, heads, NUM_SEGMENTS, value_width + 4]
+    qkv: Pointer,
+    keys: Pointer,
+    values: Pointer,  # each is the last `value_size` of `value_stride`
+    tiles: Pointer,
+    blocks: Pointer,
+    is_split: Scalar,
+    row_size: tl.constexpr,
+    num_heads: tl.constexpr,
+    num_groups: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    value_stride: tl.constexpr,
+    scale: tl.constexpr,
+    softcap: tl.constexpr,
+    window: tl.constexpr,
+    key_width: tl.constexpr,  # a key is read as two powers of two: this, then `rest_width`
+    rest_width: tl.constexpr,
+    value_width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_keys: tl.constexpr,
+) -> None:
+    """Program (tile, group and run of rows, segment). A row is one head of one token."""
+    per_group: tl.constexpr = num_heads // num_groups
+    tile, group = tiles + 4 * tl.program_id(0), tl.program_id(1) % num_groups
+    count, first_position = tl.load(tile + 1), tl.load(tile + 2)
+    first_row = tl.program_id(1) // num_groups * tile_rows
+    end = first_position + count
+    first_segment = tl.program_id(2)
+    if (first_row >= count * per_group) | (_segment_start(first_segment) >= end):
+        return
+
+    rows = first_row + tl.arange(0, tile_rows)
+    live, positions = rows < count * per_group, first_position + rows // per_group
+    tokens = (tl.load(tile) + rows // per_group).to(tl.int64)
+    heads = group * per_group + rows % per_group
+    query_at = qkv + tokens * row_size + heads * key_size
+    queries = _load_dims(query_at, live, 0, key_width, key_size)
+    if rest_width:
+        query_rests = _load_dims(query_at, live, key_width, rest_width, key_size)
+    table = blocks + tl.load(tile + 3)
+    oldest = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys if window else 0
+
+    all_top, all_total, all_mixed = _nothing(tile_rows, value_width)
+    end_segment = tl.where(is_split != 0, first_segment + 1, _num_segments(end))
+    for segment in range(first_segment, end_segment):
+        top, total, mixed = _nothing(tile_rows, value_width)
+        stop = tl.minimum(_segment_start(segment + 1), end)
+        for start in range(tl.maximum(_segment_start(segment), oldest), stop, tile_keys):
+            block, key_positions = (
+                tl.load(table + start // BLOCK_SIZE),
+                start + tl.arange(0, tile_keys),
+            )
+            # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
+            written = key_positions < tl.where(block >= 0, end, 0)
+            places = (
+                block.to(tl.int64) * num_groups + group
+            ) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+            key_at = keys + places * key_size
+            key = _load_dims(key_at, written, 0, key_width, key_size)
+            scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+            if rest_width:
+                rest = _load_dims(key_at, written, key_width, rest_width, key_size)
+                scores = tl.dot(query_rests, tl.trans(rest), scores, input_precision="ieee")
+            scores *= scale
+            if softcap:
+                scores = soft_cap(scores, softcap)
+            distance = positions[:, None] - key_positions[None, :]
+            visible = written[None, :] & (distance >= 0)
+            if window:
+                visible &= distance < window
+            scores = tl.where(visible, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            value_at = values + places * value_stride + (value_stride - value_size)
+            value = _load_dims(value_at, written, 0, value_width, value_size)
+            top, total = new_top, tl.fma(total, fade, tl.sum(weights, 1))
+            mixed *= fade[:, None]
+            mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
+        all_top, all_total, all_mixed = _fold(all_top, all_total, all_mixed, top, total, mixed)
+
+    at = tokens * num_heads + heads
+    if is_split != 0:
+        partial = partials + (at * NUM_SEGMENTS + first_segment) * (value_width + 4)
+        tl.store(partial[:, None] + tl.arange(0, value_width), all_mixed, mask=live[:, None])
+        tl.store(partial + value_width, all_top, mask=live)
+        tl.store(partial + value_width + 1, all_total, mask=live)
+    else:
+        _store_result(out, log_sum_exp, at, live, all_top, all_total, all_mixed, value_size)
+
+
+@triton.jit
+def fold_segments(
+    out: Pointer,
+    log_sum_exp: Pointer,
+    partials: Pointer,
+    positions: Pointer,
+    value_size: tl.constexpr,
+    value_width: tl.constexpr,
+) -> None:
+    """Program (token, head)."""
+    at = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
+    top, total, mixed = _nothing(1, value_width)
+    for segment in range(_num_segments(tl.load(positions + tl.program_id(0)) + 1)):
+        partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
+        next_top, next_total = tl.load(partial + value_width), tl.load(partial + value_width + 1)
+        next_mixed = tl.load(partial[:, None] + tl.arange(0, value_width))
+        top, total, mixed = _fold(top, total, mixed, next_top, next_total, next_mixed)
+    _store_result(out, log_sum_exp, at, at >= 0, top, total, mixed, value_size)

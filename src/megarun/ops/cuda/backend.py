@@ -1,0 +1,157 @@
+"""The operations, on the Triton kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from megarun.ops.cuda import attention, experts, linear, norm, sampling
+from megarun.ops.reference import Ops
+from megarun.ops.types import AttentionSpec, Filters, LayerCache, Matrices, Norm, Paging, Routing
+
+# Up to this many outputs, attention alone would leave SMs idle, so each segment gets a program.
+_MAX_SPLIT_OUTPUTS = 1 << 18
+
+
+class CudaOps(Ops):
+    block_size = attention.BLOCK_SIZE.value
+    is_asynchronous = True
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
+        kernel[grid](*args, enable_fp_fusion=False, **options)
+
+    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
+        num_groups, width, depth = matrices.weight.shape
+        num_rows, epilogue = len(x), matrices.epilogue
+        y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
+        tile = linear.choose_tile(cdiv(num_rows, num_groups), width, x.itemsize)
+        # Each group that has rows can leave one tile part empty.
+        num_row_tiles = cdiv(num_rows, tile.tile_rows) + min(num_groups, num_rows) - 1
+        self.launch(
+            linear.linear,
+            (num_row_tiles * cdiv(width, tile.tile_outputs),),
+            *(y, x.contiguous(), matrices.weight, matrices.bias, bounds),
+            *(num_rows, num_row_tiles, num_groups, width, depth),
+            *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
+            **tile._asdict(),
+        )
+        return y
+
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x, dtype=self.dtype)
+        self._normalize(out, x, add, norm)
+        return out
+
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        self._normalize(x, x, None, norm)
+
+    def _normalize(self, out: Tensor, x: Tensor, add: Tensor | None, spec: Norm) -> None:
+        size = spec.weight.shape[-1]
+        self.launch(
+            norm.norm,
+            (len(x), spec.weight.numel() // size),
+            *(out, x, add, spec.weight, spec.bias, x.shape[1], size, spec.epsilon, spec.centered),
+            num_warps=min(max(next_power_of_2(size) // 512, 1), 16),
+        )
+
+    def tile_tokens(self, spec: AttentionSpec) -> int:
+        return max(1, self._attention_tile(spec)["tile_rows"] // spec.heads_per_group)
+
+    def _attention_tile(self, spec: AttentionSpec) -> dict[str, int]:
+        """A function of the model alone. Wide heads take smaller tiles, to fit shared memory."""
+        key_width = max(16, 1 << spec.key_size.bit_length() - 1)
+        rest = spec.key_size - key_width
+        head_bytes = spec.key_size * self.dtype.itemsize
+        return {
+            "key_width": key_width,
+            "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
+            "value_width": max(16, next_power_of_2(spec.value_size)),
+            "tile_rows": 64 if head_bytes <= 256 else 16,
+            "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
+            "num_stages": 3 if head_bytes <= 256 else 2,
+        }
+
+    def attend(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        paging: Paging,
+        spec: AttentionSpec,
+    ) -> tuple[Tensor, Tensor]:
+        (num_tokens, row_size), heads = qkv.shape, spec.num_heads
+        sizes = row_size, heads, spec.num_groups, spec.key_size, spec.value_size
+        self.launch(
+            attention.rotate_and_store,
+            (num_tokens, heads + spec.num_groups),
+            *(qkv, rotations, cache.keys, None if spec.latent else cache.values, paging.slots),
+            *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
+            num_warps=1,
+        )
+
+        out = qkv.new_empty(num_tokens, heads * spec.value_size)
+        log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
+        tile, is_split = self._attention_tile(spec), out.numel() <= _MAX_SPLIT_OUTPUTS
+        num_segments = attention.NUM_SEGMENTS.value if is_split else 1
+        partials = log_sum_exp
+        if is_split:
+            partials = partials.new_empty(num_tokens, heads, num_segments, tile["value_width"] + 4)
+        num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
+        self.launch(
+            attention.attend,
+            (len(paging.tiles), spec.num_groups * num_runs, num_segments),
+            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks, int(is_split)),
+            *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window),
+            **tile,
+        )
+        if is_split:
+            self.launch(
+                attention.fold_segments,
+                (num_tokens, heads),
+                *(out, log_sum_exp, partials, paging.positions),
+                *(spec.value_size, tile["value_width"]),
+                num_warps=1,
+            )
+        return out, log_sum_exp
+
+    def route(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(len(logits), routing.top_k)
+        chosen = torch.empty_like(weights, dtype=torch.int32)
+        self.launch(
+            experts.route,
+            (len(logits),),
+            *(chosen, weights, logits, choice_bias, logits.shape[1], routing.top_k),
+            *(routing.sigmoid, routing.renormalize, routing.scale),
+            *(routing.num_groups, routing.top_groups, routing.group_score_size),
+            num_warps=1,
+        )
+        return chosen, weights
+
+    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        (num_tokens, top_k), size = rows.shape, outputs.shape[1]
+        out = outputs.new_empty(num_tokens, size)
+        grid = num_tokens, cdiv(size, experts.COMBINE_WIDTH.value)
+        self.launch(experts.combine, grid, out, outputs, rows, weights, size, top_k)
+        return out
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits))
+        self.launch(sampling.log_sum_exp, (len(logits),), out, logits, **_row_tile(logits))
+        return out
+
+    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
+        self.launch(sampling.filter_logits, (len(logits),), logits, *filters, **_row_tile(logits))
+
+    def add_noise(self, logits: Tensor, keys: Tensor) -> None:
+        tile = _row_tile(logits)
+        grid = len(logits), cdiv(tile["size"], tile["width"])
+        self.launch(sampling.add_noise, grid, logits, keys, **tile)
+
+
+def _row_tile(logits: Tensor) -> dict[str, int]:
+    width = min(next_power_of_2(logits.shape[1]), 8192)
+    return {"size": logits.shape[1], "width": width, "num_warps": max(1, width // 512)}

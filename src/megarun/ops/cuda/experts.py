@@ -1,0 +1,100 @@
+"""Choosing experts, and summing their outputs. Each program takes one token."""
+
+import triton
+import triton.language as tl
+
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, sigmoid
+
+COMBINE_WIDTH = tl.constexpr(1024)
+
+
+@triton.jit
+def _first_best(merit: Block, is_open: Block) -> Scalar:
+    """The first open index of the largest merit. It is in range even if the merits are NaN."""
+    indices = tl.arange(0, merit.shape[0])
+    best = tl.max(tl.where(is_open, merit, float("-inf")))
+    return tl.min(tl.where(is_open & ~(merit < best), indices, merit.shape[0]))
+
+
+@triton.jit
+def _in_best_groups(
+    merit: Block,
+    num_experts: tl.constexpr,
+    num_groups: tl.constexpr,
+    top_groups: tl.constexpr,
+    group_score_size: tl.constexpr,
+) -> Block:
+    experts = tl.arange(0, merit.shape[0])
+    groups = experts // (num_experts // num_groups)
+    group_merit = tl.zeros_like(merit)
+    for group in range(num_groups):
+        is_open = groups == group
+        for _ in range(group_score_size):
+            is_best = experts == _first_best(merit, is_open)
+            group_merit += tl.where(groups == group, tl.sum(tl.where(is_best, merit, 0.0)), 0.0)
+            is_open &= ~is_best
+    is_kept = experts < 0
+    for _ in range(top_groups):
+        best = _first_best(group_merit, (experts < num_experts) & ~is_kept)
+        is_kept |= groups == best // (num_experts // num_groups)
+    return is_kept
+
+
+@triton.jit
+def route(
+    chosen: Pointer,  # [tokens, top_k]
+    weights: Pointer,  # [tokens, top_k]
+    logits: Pointer,  # [tokens, experts]
+    choice_bias: Pointer,  # or None
+    num_experts: tl.constexpr,
+    top_k: tl.constexpr,
+    use_sigmoid: tl.constexpr,
+    renormalize: tl.constexpr,
+    scale: tl.constexpr,
+    num_groups: tl.constexpr,
+    top_groups: tl.constexpr,
+    group_score_size: tl.constexpr,
+) -> None:
+    token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(num_experts))
+    is_open = experts < num_experts
+    values = tl.load(logits + token * num_experts + experts, mask=is_open, other=float("-inf"))
+    if use_sigmoid:
+        scores = sigmoid(values)
+    else:
+        scores = tl.exp(values - tl.max(values))
+        scores /= tl.sum(scores)
+    merit = scores
+    if choice_bias is not None:
+        merit += tl.load(choice_bias + experts, mask=is_open, other=0.0)
+    if top_groups < num_groups:
+        is_open = _in_best_groups(merit, num_experts, num_groups, top_groups, group_score_size)
+
+    ranks = tl.full(experts.shape, top_k, tl.int32)
+    for rank in range(top_k):
+        ranks = tl.where(experts == _first_best(merit, is_open & (ranks == top_k)), rank, ranks)
+    is_chosen = ranks < top_k
+    if renormalize:
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    tl.store(chosen + token * top_k + ranks, experts, mask=is_chosen)
+    tl.store(weights + token * top_k + ranks, scores * scale, mask=is_chosen)
+
+
+@triton.jit
+def combine(
+    out: Pointer,  # [tokens, size]
+    outputs: Pointer,
+    rows: Pointer,
+    weights: Pointer,
+    size: tl.constexpr,
+    top_k: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COMBINE_WIDTH + tl.arange(0, COMBINE_WIDTH)
+    total = tl.zeros((COMBINE_WIDTH,), tl.float32)
+    for rank in tl.static_range(top_k):
+        row = tl.load(rows + token * top_k + rank).to(tl.int64)
+        term = tl.load(
+            outputs + row * size + columns, mask=columns < tl.where(row >= 0, size, 0), other=0.0
+        )
+        total += term.to(tl.float32) * tl.load(weights + token * top_k + rank)
+    tl.store(out + token * size + columns, total, mask=columns < size)

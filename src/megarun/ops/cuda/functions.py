@@ -1,0 +1,50 @@
+"""Elementwise functions that the kernels share."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from megarun.ops.types import Activation
+
+# Kernels run on Triton's own values, whatever they are annotated with.
+Pointer = Any
+Block = Any
+Scalar = Any
+
+_SILU = tl.constexpr(Activation.SILU.value)
+_GELU = tl.constexpr(Activation.GELU.value)
+_GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
+_QUICK_GELU = tl.constexpr(Activation.QUICK_GELU.value)
+_RELU = tl.constexpr(Activation.RELU.value)
+_SQUARED_RELU = tl.constexpr(Activation.SQUARED_RELU.value)
+_SIGMOID = tl.constexpr(Activation.SIGMOID.value)
+
+
+@triton.jit
+def sigmoid(x: Block) -> Block:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 88.0)))
+
+
+@triton.jit
+def soft_cap(x: Block, cap: tl.constexpr) -> Block:
+    return cap * (2 * sigmoid(x * (2 / cap)) - 1)
+
+
+@triton.jit
+def activate(x: Block, activation: tl.constexpr) -> Block:
+    if activation == _SILU:
+        x = x * sigmoid(x)
+    elif activation == _GELU:
+        x = 0.5 * x * (1 + tl.math.erf(x * 0.7071067811865476))
+    elif activation == _GELU_TANH:
+        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif activation == _QUICK_GELU:
+        x = x * sigmoid(1.702 * x)
+    elif activation == _RELU:
+        x = tl.where(x < 0, 0.0, x)
+    elif activation == _SQUARED_RELU:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif activation == _SIGMOID:
+        x = sigmoid(x)
+    return x

@@ -1,0 +1,112 @@
+"""The matrix product. One program makes each output, summing in the order of the inputs."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap
+
+_BAND = tl.constexpr(8)  # tile rows that run together, and so share weights in the L2 cache
+
+
+class Tile(NamedTuple):
+    tile_rows: int
+    tile_outputs: int
+    tile_depth: int
+    num_warps: int
+    num_stages: int
+
+
+def choose_tile(rows_per_group: int, num_outputs: int, itemsize: int) -> Tile:
+    """The tile changes which program makes an output, but not the order of its sum."""
+    if itemsize == 4:
+        return Tile(16 if rows_per_group <= 16 else 64, 64, 32, 4, 3)
+    # With few rows the weights are the traffic, and narrow tiles get every SM reading them.
+    narrow = 64 if num_outputs >= 8192 else 32
+    if rows_per_group <= 16:
+        return Tile(16, narrow, 256, 4, 4)
+    if rows_per_group <= 64:
+        return Tile(64, narrow, 128, 4, 5)
+    if rows_per_group * num_outputs < 132 * 128 * 128:
+        return Tile(64, 128, 64, 4, 5)
+    if rows_per_group * num_outputs < 4 * 132 * 128 * 128:
+        return Tile(128, 128, 64, 8, 4)
+    return Tile(128, 256, 64, 8, 3)
+
+
+@triton.jit
+def _find_rows(
+    bounds: Pointer, tile: Scalar, num_groups: tl.constexpr, tile_rows: tl.constexpr
+) -> tuple[Scalar, Scalar, Scalar]:
+    """The group of a row tile, the tile's first row, and the end of the group's rows."""
+    groups = tl.arange(0, triton.next_power_of_2(num_groups))
+    starts = tl.load(bounds + groups, mask=groups < num_groups, other=0)
+    ends = tl.load(bounds + groups + 1, mask=groups < num_groups, other=0)
+    num_tiles = tl.cdiv(ends - starts, tile_rows)
+    within = tile - (tl.cumsum(num_tiles, 0) - num_tiles)
+    owns = (within >= 0) & (within < num_tiles)
+    first = tl.sum(tl.where(owns, starts + within * tile_rows, 0))
+    return tl.sum(tl.where(owns, groups, 0)), first, tl.sum(tl.where(owns, ends, 0))
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_row_tiles"])
+def linear(
+    y: Pointer,  # [rows, outputs]
+    x: Pointer,  # [rows, depth]
+    weight: Pointer,  # [groups, width, depth]
+    bias: Pointer,  # [groups, width], or None
+    bounds: Pointer,  # [groups + 1], or None
+    num_rows: Scalar,
+    num_row_tiles: Scalar,  # with bounds, as many as there could be
+    num_groups: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    softcap: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+    tile_depth: tl.constexpr,
+) -> None:
+    band_size = _BAND * tl.cdiv(width, tile_outputs)
+    band_top, in_band = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
+    band_height = tl.minimum(num_row_tiles - band_top, _BAND)
+    row_tile, column_tile = band_top + in_band % band_height, in_band // band_height
+    if bounds is None:
+        group, first, end = 0 * row_tile, row_tile * tile_rows, num_rows
+    else:
+        group, first, end = _find_rows(bounds, row_tile, num_groups, tile_rows)
+    if first >= end:
+        return
+
+    rows = (first + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
+    columns = column_tile * tile_outputs + tl.arange(0, tile_outputs)[None, :]
+    # Columns past the edge wrap around, which needs no mask in the loop. They are not stored.
+    weight_rows = group.to(tl.int64) * width + columns % width
+    k = tl.arange(0, tile_depth)
+    x_at, weight_at = x + rows * depth + k[None, :], weight + weight_rows * depth + k[:, None]
+    sums = tl.zeros((tile_rows, tile_outputs), tl.float32)
+    for start in range(0, depth, tile_depth):
+        if depth % tile_depth == 0:
+            inputs = tl.load(x_at + start, mask=rows < end, other=0.0)
+            weights = tl.load(weight_at + start)
+        else:
+            inside = k < depth - start
+            inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
+            weights = tl.load(weight_at + start, mask=inside[:, None], other=0.0)
+        sums = tl.dot(inputs, weights, sums, input_precision="ieee")
+
+    if bias is not None:
+        sums += tl.load(bias + weight_rows)
+    if gated:
+        gate, up = tl.split(tl.reshape(sums, (tile_rows, tile_outputs // 2, 2)))
+        result = activate(gate, activation) * up
+    else:
+        result = activate(sums, activation)
+    if softcap:
+        result = soft_cap(result, softcap)
+    count: tl.constexpr = tile_outputs // 2 if gated else tile_outputs
+    num_outputs: tl.constexpr = width // 2 if gated else width
+    outputs = column_tile * count + tl.arange(0, count)[None, :]
+    tl.store(y + rows * num_outputs + outputs, result, mask=(rows < end) & (outputs < num_outputs))

@@ -1,0 +1,159 @@
+"""Log-sum-exp, filters and noise, on rows of logits that are read `width` at a time."""
+
+import triton
+import triton.language as tl
+
+from megarun.ops.cuda.functions import Block, Pointer, Scalar
+
+
+@triton.jit
+def _load(row: Pointer, start: Scalar, size: tl.constexpr, width: tl.constexpr) -> Block:
+    ids = start + tl.arange(0, width)
+    return tl.load(row + ids, mask=ids < size, other=float("-inf"))
+
+
+@triton.jit
+def _store(row: Pointer, start: Scalar, values: Block, size: tl.constexpr) -> None:
+    ids = start + tl.arange(0, values.shape[0])
+    tl.store(row + ids, values, mask=ids < size)
+
+
+@triton.jit
+def _max_of(row: Pointer, size: tl.constexpr, width: tl.constexpr) -> Scalar:
+    tops = tl.full((width,), float("-inf"), tl.float32)
+    for start in range(0, size, width):
+        tops = tl.maximum(tops, _load(row, start, size, width))
+    return tl.max(tops)
+
+
+@triton.jit
+def log_sum_exp(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
+    row = logits + tl.program_id(0).to(tl.int64) * size
+    top, totals = _max_of(row, size, width), tl.zeros((width,), tl.float32)
+    for start in range(0, size, width):
+        totals += tl.exp(_load(row, start, size, width) - top)
+    tl.store(out + tl.program_id(0), top + tl.log(tl.sum(totals)))
+
+
+@triton.jit
+def _rank(x: Block) -> Block:
+    """An integer that orders floats as their values do."""
+    bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)  # -0 is 0
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _mass(x: Block, top: Scalar) -> Block:
+    """Integers, so that their sums are exact."""
+    return (tl.exp(x - top) * 1099511627776.0).to(tl.int64)
+
+
+@triton.jit
+def _weight_above(
+    row: Pointer,
+    rank: Scalar,
+    top: Scalar,
+    by_mass: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+) -> Scalar:
+    totals = tl.zeros((width,), tl.int64)
+    for start in range(0, size, width):
+        x = _load(row, start, size, width)
+        totals += tl.where(_rank(x) > rank, _mass(x, top) if by_mass else 1, 0)
+    return tl.sum(totals)
+
+
+@triton.jit
+def _find_edge(
+    row: Pointer,
+    limit: Scalar,
+    top: Scalar,
+    by_mass: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+) -> Scalar:
+    """The lowest rank with at most `limit` weight above it. Bisection needs no sort."""
+    low, high = tl.full((), -(2**31), tl.int64), tl.full((), 2**31 - 1, tl.int64)
+    for _ in range(32):
+        middle = (low + high) >> 1
+        fits = _weight_above(row, middle.to(tl.int32), top, by_mass, size, width) <= limit
+        low, high = tl.where(fits, low, middle + 1), tl.where(fits, middle, high)
+    return high.to(tl.int32)
+
+
+@triton.jit
+def _keep_top_p(
+    row: Pointer, top: Scalar, top_p: Scalar, size: tl.constexpr, width: tl.constexpr
+) -> None:
+    total = _weight_above(row, -(2**31), top, True, size, width)
+    limit = (top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+    edge = _find_edge(row, limit, top, True, size, width)
+    before = _weight_above(row, edge, top, True, size, width)
+    for start in range(0, size, width):
+        x = _load(row, start, size, width)
+        tied = tl.where(_rank(x) == edge, _mass(x, top), 0)
+        is_late = before + tl.cumsum(tied, 0) - tied > limit
+        is_dropped = (_rank(x) < edge) | ((_rank(x) == edge) & is_late)
+        _store(row, start, tl.where(is_dropped, float("-inf"), x), size)
+        before += tl.sum(tied)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
+def filter_logits(
+    logits: Pointer,
+    temperatures: Pointer,
+    top_ks: Pointer,
+    top_ps: Pointer,
+    min_ps: Pointer,
+    size: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """A barrier follows each pass that writes, since the next may give a logit to another thread."""
+    index = tl.program_id(0)
+    row, temperature = logits + index.to(tl.int64) * size, tl.load(temperatures + index)
+    if temperature == 0:
+        return
+    top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
+    if temperature != 1:
+        for start in range(0, size, width):
+            _store(row, start, tl.div_rn(_load(row, start, size, width), temperature), size)
+        tl.debug_barrier()
+    if (top_k > 0) & (top_k < size):
+        edge = _find_edge(row, top_k - 1, 0.0, False, size, width)
+        for start in range(0, size, width):
+            x = _load(row, start, size, width)
+            _store(row, start, tl.where(_rank(x) < edge, float("-inf"), x), size)
+        tl.debug_barrier()
+    if top_p < 1:
+        _keep_top_p(row, _max_of(row, size, width), top_p, size, width)
+        tl.debug_barrier()
+    if min_p > 0:
+        top = _max_of(row, size, width)
+        for start in range(0, size, width):
+            x = _load(row, start, size, width)
+            _store(row, start, tl.where(tl.exp(x - top) < min_p, float("-inf"), x), size)
+
+
+@triton.jit
+def _scramble(bits: Block) -> Block:
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit(do_not_specialize_on_alignment=["keys"])
+def add_noise(logits: Pointer, keys: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
+    """Program (row, run of `width` logits)."""
+    index, start = tl.program_id(0), tl.program_id(1) * width
+    low = tl.load(keys + 2 * index).to(tl.uint32, bitcast=True)
+    high = tl.load(keys + 2 * index + 1).to(tl.uint32, bitcast=True)
+    if (low | high) == 0:
+        return
+    bits = _scramble(_scramble((start + tl.arange(0, width)).to(tl.uint32) ^ low) + high)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # -log(1 - u). A series keeps its precision where u is small, which is where draws are won.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4 + uniform / 5))))
+    exponential = tl.where(uniform < 1 / 16, series, -tl.log(1 - uniform))
+    row = logits + index.to(tl.int64) * size
+    _store(row, start, _load(row, start, size, width) - tl.log(exponential), size)

@@ -1,0 +1,70 @@
+"""A request's tokens and log-probs have the same bits, whatever else the engine is doing."""
+
+import pytest
+
+from megarun import Options
+from support import backends
+from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+
+REPORTED = {"logprobs": 3, "prompt_logprobs": 2, "max_tokens": 40}
+OPTIONS = [
+    Options(temperature=0, **REPORTED),
+    Options(seed=1, top_k=20, **REPORTED),
+    Options(seed=2, top_p=0.9, temperature=1.3, n=3, **REPORTED),
+    Options(seed=3, repetition_penalty=1.3, **REPORTED),
+    Options(num_beams=3, n=2, **REPORTED),
+    Options(seed=4, max_tokens=40),
+]
+
+
+@pytest.fixture(params=backends.BIT_EXACT)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def start(request, backend):
+    checkpoint = random_checkpoint(ARCHITECTURES[request.param])
+    return lambda **settings: run_on(backends.make_ops(backend), checkpoint, **settings)
+
+
+@pytest.fixture
+def prompts():
+    return random_prompts(1, 150, 33, 64, 7, 90)
+
+
+@pytest.fixture
+def alone(start, prompts):
+    llm = start(prefix_cache=False)
+    return [llm.generate(p, o)[0] for p, o in zip(prompts, OPTIONS, strict=True)]
+
+
+def test_in_a_batch(start, prompts, alone):
+    assert start().generate(prompts, OPTIONS) == alone
+
+
+@pytest.mark.parametrize("max_step_tokens", [1, 13, 64])
+def test_in_chunks(start, prompts, alone, max_step_tokens):
+    assert start(max_step_tokens=max_step_tokens).generate(prompts, OPTIONS) == alone
+
+
+def test_when_preempted(start, prompts, alone):
+    llm = start(cache_tokens=256)
+    assert llm.generate(prompts, OPTIONS) == alone
+    assert llm.stats.num_preemptions > 0
+    assert llm.stats.num_used_blocks == 0
+
+
+def test_from_the_prefix_cache(start, prompts, alone):
+    llm = start()
+    llm.generate(prompts, max_tokens=1)
+    again = llm.generate(prompts, [options.replace(prompt_logprobs=None) for options in OPTIONS])
+    assert [result.choices for result in again] == [result.choices for result in alone]
+    assert llm.stats.num_cache_hit_tokens >= 128 + 64
+
+
+def test_decoded_equals_scored_afterwards(start, alone):
+    llm = start()
+    for result in alone[:5]:
+        (score,) = llm.score(result.prompt_token_ids + result.token_ids)
+        assert score.logprobs == result.prompt_logprobs + result.logprobs

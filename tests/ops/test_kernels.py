@@ -1,0 +1,197 @@
+"""Each tuned kernel against its PyTorch twin."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import pytest
+import torch
+
+from megarun.engine.cache import Cache
+from megarun.engine.inputs import exact_sizes, pack, unpack
+from megarun.engine.plan import Chunk, Plan
+from megarun.ops.reference import Ops
+from megarun.ops.types import Activation, AttentionSpec, Epilogue, Filters, Norm, Routing
+from megarun.tensors import in_memory
+from support import backends
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(params=backends.ALL)
+def ops(request):
+    return backends.make_ops(request.param)
+
+
+@pytest.fixture
+def twin(ops):
+    return Ops(ops.device, ops.dtype)
+
+
+def randn(ops, *shape, dtype=None):
+    return torch.randn(shape).to(ops.device, dtype or ops.dtype)
+
+
+def ints(ops, values):
+    return torch.tensor(values, dtype=torch.int32, device=ops.device)
+
+
+def assert_close(ops, actual, expected):
+    tolerance = TOLERANCES[ops.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def multiply(ops, x, weights, biases, epilogue, bounds=None):
+    dtype = ops.dtype if ops.is_asynchronous else None
+    matrices = ops.pack([*map(in_memory, weights)], [*map(in_memory, biases)], epilogue, dtype)
+    return ops.linear(x, matrices, bounds)
+
+
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 64, 256), (7, 37, 19), (170, 70, 300)])
+def test_linear(ops, twin, rows, outputs, depth, saved):
+    x, weight = randn(ops, rows, depth), (torch.randn(outputs, depth) * depth**-0.5).to(saved)
+    assert_close(ops, *(multiply(o, x, [weight], [], Epilogue()) for o in (ops, twin)))
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [Epilogue(activation, gated) for activation in Activation for gated in (False, True)]
+    + [Epilogue(softcap=3.0, in_float32=True)],
+)
+def test_epilogue(ops, twin, epilogue):
+    x, weight, bias = randn(ops, 5, 16), torch.randn(74, 16).half() / 2, torch.randn(74)
+    assert_close(ops, *(multiply(o, x, [weight], [bias], epilogue) for o in (ops, twin)))
+
+
+@pytest.mark.parametrize("counts", [(0, 3, 0, 40, 1), (1, 1, 1), (0, 0, 70)])
+def test_grouped_linear(ops, twin, counts):
+    x, bounds = randn(ops, sum(counts), 24), ints(ops, [0, *accumulate(counts)])
+    weights, biases = torch.randn(len(counts), 50, 24).half() / 5, torch.randn(len(counts), 50)
+    assert_close(ops, *(multiply(o, x, weights, biases, Epilogue(), bounds) for o in (ops, twin)))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("size", [5, 64, 200])
+def test_norm(ops, twin, size, centered):
+    x, weight, bias = (randn(ops, *s, dtype=torch.float32) for s in [(3, size), (size,), (size,)])
+    add, norm = randn(ops, 3, size), Norm(weight, bias if centered else None, 1e-5, centered)
+    residual = x.clone()
+    assert_close(ops, ops.norm(x, norm, add), twin.norm(residual, norm, add))
+    assert_close(ops, x, residual)
+
+
+def test_norm_heads(ops, twin):
+    norm = Norm(randn(ops, 5, 12, dtype=torch.float32), None, 1e-5, False)
+    x = randn(ops, 3, 7 * 12)
+    expected = x.clone()
+    ops.norm_heads(x, norm)
+    twin.norm_heads(expected, norm)
+    assert_close(ops, x, expected)
+
+
+SPEC = AttentionSpec(num_heads=6, num_groups=2, key_size=24, value_size=24, scale=0.2)
+
+
+def attend_in_chunks(ops, spec, qkv, num_turning, ends):
+    cache = Cache(ops, spec, num_layers=1, num_blocks=16).layers[0]
+    for stored in cache:
+        stored.fill_(torch.nan)
+    frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
+    results = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        chunk = Chunk(start, [0] * (end - start), [3, 9, 1, 12, 5, 0, 7, 2])
+        plan, tile_tokens = Plan(chunks=[chunk], num_tokens=end - start), ops.tile_tokens(spec)
+        sizes = exact_sizes(plan, tile_tokens)
+        packed = torch.from_numpy(pack(plan, sizes, ops.block_size, tile_tokens))
+        paging = unpack(packed.to(ops.device), sizes).paging
+        turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
+        results.append(ops.attend(qkv[start:end].clone(), turns, cache, paging, spec))
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+ATTENTION_CASES = {
+    "grouped": (SPEC, 24),
+    "partial rotary": (replace(SPEC, num_heads=2, key_size=80, value_size=80, scale=0.1), 20),
+    "window and cap": (replace(SPEC, num_heads=2, window=37, softcap=2.0), 0),
+    "latent": (AttentionSpec(5, 1, 40, 32, 0.2, latent=True), 8),
+}
+
+
+def random_qkv(ops, spec, num_tokens):
+    num_values = 0 if spec.latent else spec.num_groups * spec.value_size
+    return randn(ops, num_tokens, (spec.num_heads + spec.num_groups) * spec.key_size + num_values)
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+@pytest.mark.parametrize("split_outputs", [0, 1000])
+def test_attention(ops, twin, case, split_outputs, monkeypatch):
+    if ops.is_asynchronous:
+        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_SPLIT_OUTPUTS", split_outputs)
+    spec, num_turning = ATTENTION_CASES[case]
+    qkv = random_qkv(ops, spec, 75)
+    actual = attend_in_chunks(ops, spec, qkv, num_turning, [62, 66, 67, 75])
+    assert_close(ops, actual, attend_in_chunks(twin, spec, qkv, num_turning, [75]))
+
+
+@pytest.mark.parametrize("backend", backends.BIT_EXACT)
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention_has_the_same_bits_in_any_chunks(backend, case, monkeypatch):
+    ops, (spec, num_turning) = backends.make_ops(backend), ATTENTION_CASES[case]
+    if ops.is_asynchronous:
+        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_SPLIT_OUTPUTS", 1000)
+    qkv = random_qkv(ops, spec, 230)
+    whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
+    singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
+    torch.testing.assert_close(singly, whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(2),
+        Routing(3, renormalize=False, scale=2.5),
+        Routing(4, sigmoid=True, num_groups=4, top_groups=2, group_score_size=2),
+        Routing(1, num_groups=3, top_groups=1),
+    ],
+)
+@pytest.mark.parametrize("is_biased", [False, True])
+def test_route(ops, twin, routing, is_biased):
+    logits = randn(ops, 9, 12, dtype=torch.float32)
+    logits[0] = 0
+    bias = randn(ops, 12, dtype=torch.float32) / 4 if is_biased else None
+    torch.testing.assert_close(ops.route(logits, bias, routing), twin.route(logits, bias, routing))
+
+
+def test_combine(ops, twin):
+    outputs, weights = randn(ops, 6, 1100), randn(ops, 3, 2, dtype=torch.float32)
+    rows = ints(ops, [[4, 0], [-1, 2], [5, 1]])
+    assert_close(ops, ops.combine(outputs, rows, weights), twin.combine(outputs, rows, weights))
+
+
+def test_log_sum_exp(ops, twin):
+    logits = 20 * randn(ops, 3, 9000, dtype=torch.float32)
+    logits[1, ::2] = -torch.inf
+    torch.testing.assert_close(ops.log_sum_exp(logits), twin.log_sum_exp(logits))
+
+
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_filter_logits(ops, twin, has_ties):
+    rows = [(0, 5, 0.5, 0), (0.7, 0, 1, 0), (1, 7, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1)]
+    rows += [(2, 40, 0.6, 0.05), (1, 1000, 1e-6, 0)]
+    types = torch.float32, torch.int32, torch.float32, torch.float32
+    columns = zip(zip(*rows, strict=True), types, strict=True)
+    filters = Filters(*(torch.tensor(c, dtype=t, device=ops.device) for c, t in columns))
+    logits = 2 * randn(ops, len(rows), 300, dtype=torch.float32)
+    logits = logits.round() if has_ties else logits
+    expected = logits.clone()
+    ops.filter_logits(logits, filters)
+    twin.filter_logits(expected, filters)
+    torch.testing.assert_close(logits, expected)
+
+
+def test_add_noise(ops, twin):
+    logits, keys = randn(ops, 3, 9000, dtype=torch.float32), ints(ops, [[1, -7], [0, 0], [-5, 0]])
+    expected = logits.clone()
+    ops.add_noise(logits, keys)
+    twin.add_noise(expected, keys)
+    torch.testing.assert_close(logits, expected)

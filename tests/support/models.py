@@ -1,0 +1,99 @@
+"""Tiny models with random weights, one for each kind of layer."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.types import Checkpoint
+from megarun.engine.build import build_engine
+from megarun.llm import LLM
+from megarun.model.config import ExpertsConfig, LatentConfig, LayerConfig, ModelConfig
+from megarun.model.rotary import Rotary
+from megarun.model.schema import weight_shapes
+from megarun.ops.types import Activation, Routing
+from megarun.settings import Settings
+from megarun.tensors import in_memory
+from megarun.text.tokenizer import MissingTokenizer
+
+LLAMA = ModelConfig(
+    layers=(LayerConfig(Rotary(24)),) * 2,
+    vocab_size=101,
+    hidden_size=48,
+    context_length=512,
+    num_heads=6,
+    num_groups=2,
+    head_size=24,
+    mlp_size=72,
+    activation=Activation.SILU,
+    gated=True,
+)
+ARCHITECTURES = {
+    "llama": LLAMA,
+    "gpt": replace(
+        LLAMA,
+        layers=(LayerConfig(),) * 2,
+        learned_positions=True,
+        tied_output=True,
+        layer_norm=True,
+        num_groups=6,
+        qkv_bias=True,
+        attention_output_bias=True,
+        mlp_bias=True,
+        activation=Activation.GELU,
+        gated=False,
+    ),
+    "windows": replace(
+        LLAMA,
+        layers=(LayerConfig(Rotary(12), window=20), LayerConfig(Rotary(24))),
+        qk_norm=True,
+        attention_softcap=5.0,
+        logit_softcap=10.0,
+        post_norm_epsilon=1e-6,
+    ),
+    "latent-experts": replace(
+        LLAMA,
+        layers=(LayerConfig(Rotary(8)), LayerConfig(Rotary(8), has_experts=True)),
+        num_groups=6,
+        latent=LatentConfig(query_rank=20, latent_rank=28, rotary_size=8, value_size=12),
+        experts=ExpertsConfig(
+            num_experts=6,
+            size=20,
+            routing=Routing(2, True, True, 1.5, num_groups=3, top_groups=2),
+            choice_bias=True,
+            shared_size=24,
+            shared_gate=True,
+        ),
+    ),
+}
+
+
+def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(1)
+    weights = {}
+    for name, shape in weight_shapes(config):
+        values = torch.randn(shape, generator=generator)
+        if len(shape) == 2:
+            values *= shape[1] ** -0.5
+        else:
+            values = 0.2 * values + name.endswith("norm.weight")
+        weights[name] = in_memory(values.to(dtype))
+    return Checkpoint(
+        path=Path("random"),
+        format="random",
+        config=config,
+        weights=weights,
+        tokenizer=tokenizer or MissingTokenizer("the weights are random"),
+        settings=SavedSettings([]),
+    )
+
+
+def run_on(ops, checkpoint, **settings):
+    """An `LLM` on the given kernels."""
+    chosen = Settings(**{"cache_tokens": 4096} | settings)
+    return LLM(checkpoint, build_engine(checkpoint, chosen, ops=ops))
+
+
+def random_prompts(*lengths, vocab_size=LLAMA.vocab_size):
+    return [torch.randint(vocab_size, (length,)).tolist() for length in lengths]
