@@ -1,11 +1,12 @@
 """The `megarun` command. Each subcommand imports what is heavy only when it runs."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
 from megarun import __version__
-from megarun.cli.generate import generate
 from megarun.cli.terminal import log_to_stderr, report_error
 from megarun.errors import EngineError, MegarunError
 
@@ -16,8 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate,):
-    app.command(no_args_is_help=True)(command)
+for name in ("generate", "chat", "score", "batch", "serve", "inspect", "export", "verify", "bench"):
+    if find_spec(f"megarun.cli.{name}"):
+        app.command(no_args_is_help=True)(getattr(import_module(f"megarun.cli.{name}"), name))
 
 
 @app.callback(invoke_without_command=True)

@@ -73,9 +73,9 @@ def _field_flags(owner: type[CheckedFields], panel: str) -> list[inspect.Paramet
 
 def _field_flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     description, spelling = field.metadata["help"], "--" + field.name.replace("_", "-")
-    kind = get_args(field.type)[0] if get_args(field.type) else field.type
+    kind: Any = get_args(field.type)[0] if get_args(field.type) else field.type
     if get_origin(field.type) is tuple:
-        kind, description = list[kind], f"{description} May be repeated."  # type: ignore[valid-type]
+        kind, description = list[kind], f"{description} May be repeated."
     elif get_origin(kind):
         kind, description = list[str], f"{description} As ID=VALUE; may be repeated."
     elif kind is bool and field.default is not False:

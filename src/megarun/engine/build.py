@@ -2,11 +2,10 @@
 
 import logging
 
-import torch
-
 from megarun.checkpoint.types import Checkpoint
 from megarun.engine.blocks import BlockPool
 from megarun.engine.cache import bytes_per_block
+from megarun.engine.devices import choose_ops, chosen_dtype
 from megarun.engine.loop import StepLoop
 from megarun.engine.memory import free_bytes
 from megarun.engine.messages import Limits
@@ -28,21 +27,6 @@ _CPU_MAX_IDLE_TOKENS = 8192
 _GPU_WORKSPACE_BYTES = 3 << 29
 
 
-def choose_ops(settings: Settings, saved_dtype: torch.dtype) -> Ops:
-    name = settings.device
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        from megarun.ops.cpu.backend import CpuOps
-
-        return CpuOps()
-
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise OptionError(f"device={name!r}, but PyTorch finds {torch.cuda.device_count()} GPUs")
-    from megarun.ops.cuda.backend import CudaOps
-
-    return CudaOps(torch.device("cuda", index), _chosen_dtype(settings) or saved_dtype)
-
-
 def build_engine(
     checkpoint: Checkpoint,
     settings: Settings,
@@ -54,7 +38,7 @@ def build_engine(
     max_length = _max_length(config, settings)
     ops = ops or choose_ops(settings, checkpoint.dtype)
     _check_weights_fit(checkpoint, settings, ops)
-    dtype = ops.dtype if ops.is_asynchronous else _chosen_dtype(settings)
+    dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
     decoder = Decoder(Weights(config, checkpoint.weights, ops, dtype, advance))
 
     num_blocks = _num_blocks(decoder, settings, max_length)
@@ -72,10 +56,6 @@ def build_engine(
     return StepLoop(Scheduler(pool, policy), runner, limits)
 
 
-def _chosen_dtype(settings: Settings) -> torch.dtype | None:
-    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-
-
 def _max_step_tokens(settings: Settings, ops: Ops) -> int:
     return settings.max_step_tokens or (8192 if ops.device.type == "cuda" else 512)
 
@@ -90,7 +70,7 @@ def _max_length(config: ModelConfig, settings: Settings) -> int:
 
 
 def _check_weights_fit(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> None:
-    needed = checkpoint.num_parameters * (_chosen_dtype(settings) or checkpoint.dtype).itemsize
+    needed = checkpoint.num_parameters * (chosen_dtype(settings) or checkpoint.dtype).itemsize
     if needed > (free := free_bytes(ops.device)):
         raise OptionError(
             f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB free"

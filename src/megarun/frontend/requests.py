@@ -86,7 +86,7 @@ class Frontend:
             return before + to_token_ids(self.tokenizer, prompt, add_bos=False), len(before)
         # The model sees the text as it would whole. A token across the seam is the prompt's.
         whole = to_token_ids(self.tokenizer, context + prompt, add_bos)
-        return whole, len(commonprefix([before, whole]))  # type: ignore[type-var]
+        return whole, len(commonprefix([before, whole]))
 
     def _check_options(self, options: Options) -> None:
         check_token_ids("stop_token_ids", options.stop_token_ids, self.limits)

@@ -74,7 +74,11 @@ class MissingTokenizer(Tokenizer):
     def not_found(cls, places: Sequence[Path | str]) -> "MissingTokenizer":
         return cls(f"none was found at {', '.join(map(str, places))}")
 
-    def _refuse(self, *args: object) -> NoReturn:
+    def _encode(self, text: str, add_special_tokens: bool) -> NoReturn:
         raise CheckpointError(self.problem)
 
-    _encode = _decode = _piece = _refuse
+    def _decode(self, token_ids: list[int]) -> NoReturn:
+        raise CheckpointError(self.problem)
+
+    def _piece(self, token_id: int) -> NoReturn:
+        raise CheckpointError(self.problem)

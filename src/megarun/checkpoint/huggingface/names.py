@@ -52,7 +52,7 @@ def to_canonical(tensors: Mapping[str, LazyTensor], config: ModelConfig) -> dict
             _MODULES[match[2]],
             match[3],
         )
-        if ".c_" in match[2]:  # GPT-2's matrices are [inputs, outputs]
+        if ".c_" in match[2] and kind == "weight":  # GPT-2's matrices are [inputs, outputs]
             tensor = tensor.transposed()
         if module == "attention.qkv":
             check_shape(name, tensor, 3 * config.hidden_size, *tensor.shape[1:])

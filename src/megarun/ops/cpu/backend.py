@@ -87,7 +87,8 @@ class CpuOps(Ops):
         y = np.empty((len(inputs), matrices.num_outputs), np.float32)
         is_small = inputs.size * matrices.num_rows < _MIN_PARALLEL_PRODUCTS
         groups, num_threads = _array(bounds, _NO_BOUNDS), 1 if is_small else self.num_threads
-        linear.linear(y, inputs, *matrices.arrays, groups, *matrices.finish, num_threads)
+        weight, bias = matrices.arrays
+        linear.linear(y, inputs, weight, bias, groups, *matrices.finish, num_threads)
         return torch.from_numpy(y)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:

@@ -34,7 +34,7 @@ def _find_edge(ranks: Array, weights: Array, limit: float) -> tuple[Int, Int]:
 
     Bisection needs no sort, and the weights are integers, so their sums are exact.
     """
-    low, high, weight_above = -(2**31), 2**31 - 1, 0
+    low, high, weight_above = np.int64(-(2**31)), np.int64(2**31 - 1), 0
     while low < high:
         middle, total = np.int32((low + high) >> 1), 0
         for i in range(len(ranks)):
@@ -42,8 +42,8 @@ def _find_edge(ranks: Array, weights: Array, limit: float) -> tuple[Int, Int]:
         if total <= limit:
             high, weight_above = np.int64(middle), total
         else:
-            low = middle + 1
-    return low, weight_above
+            low = np.int64(middle) + 1
+    return int(low), weight_above
 
 
 @helper

@@ -2,7 +2,7 @@
 
 Keys are folded in segments that absolute position fixes: segment s holds s + 1 blocks, and the last
 holds all the rest. A small step gives each segment a program of its own and folds them afterwards;
-a large one folds as it goes. Both run one compiled kernel with one tile, so they agree in every bit.
+a large one folds as it goes. Both run one compiled kernel with one tile, so their bits agree.
 """
 
 import triton

@@ -1,16 +1,16 @@
 """Elementwise functions that the kernels share."""
 
-from typing import Any
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
 from megarun.ops.types import Activation
 
-# Kernels run on Triton's own values, whatever they are annotated with.
-Pointer = Any
-Block = Any
-Scalar = Any
+# One type to Triton, whose compiler accepts no annotations but its own.
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
 
 _SILU = tl.constexpr(Activation.SILU.value)
 _GELU = tl.constexpr(Activation.GELU.value)

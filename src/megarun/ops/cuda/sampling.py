@@ -109,7 +109,7 @@ def filter_logits(
     size: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """A barrier follows each pass that writes, since the next may give a logit to another thread."""
+    """A barrier follows each pass that writes, as the next may give a logit to another thread."""
     index = tl.program_id(0)
     row, temperature = logits + index.to(tl.int64) * size, tl.load(temperatures + index)
     if temperature == 0:
