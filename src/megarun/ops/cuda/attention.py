@@ -14,8 +14,6 @@ BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(32)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
 
-Partial = tuple[Block, Block, Block]  # the top score, the sum of weights, the weighted values
-
 
 @triton.jit
 def rotate_and_store(
@@ -70,8 +68,11 @@ def _num_segments(end: Scalar) -> Scalar:
 @triton.jit
 def _fold(
     top: Block, total: Block, mixed: Block, next_top: Block, next_total: Block, next_mixed: Block
-) -> Partial:
-    """Append a segment. One that a query cannot see changes none of its bits."""
+) -> tuple[Block, Block, Block]:
+    """Append a segment to the top score, the sum of weights and the weighted values.
+
+    One that a query cannot see changes none of their bits.
+    """
     new_top = tl.maximum(top, next_top)
     old, new = tl.exp(top - new_top), tl.exp(next_top - new_top)
     mixed = tl.fma(next_mixed, new[:, None], mixed * old[:, None])
@@ -79,7 +80,7 @@ def _fold(
 
 
 @triton.jit
-def _nothing(num_rows: tl.constexpr, value_width: tl.constexpr) -> Partial:
+def _nothing(num_rows: tl.constexpr, value_width: tl.constexpr) -> tuple[Block, Block, Block]:
     top = tl.full((num_rows,), _NO_SCORE, tl.float32)
     return top, tl.zeros((num_rows,), tl.float32), tl.zeros((num_rows, value_width), tl.float32)
 
@@ -181,7 +182,7 @@ def attend(
                 rest = _load_dims(key_at, written, key_width, rest_width, key_size)
                 scores = tl.dot(query_rests, tl.trans(rest), scores, input_precision="ieee")
             scores *= scale
-            if softcap:
+            if softcap > 0:
                 scores = soft_cap(scores, softcap)
             distance = positions[:, None] - key_positions[None, :]
             visible = written[None, :] & (distance >= 0)

@@ -104,7 +104,7 @@ def linear(
         result = activate(gate, activation) * up
     else:
         result = activate(sums, activation)
-    if softcap:
+    if softcap > 0:
         result = soft_cap(result, softcap)
     count: tl.constexpr = tile_outputs // 2 if gated else tile_outputs
     num_outputs: tl.constexpr = width // 2 if gated else width
