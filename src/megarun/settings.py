@@ -23,6 +23,18 @@ class Settings(CheckedFields):
         one_of("auto", "bfloat16", "float16", "float32"),
         "The type of the weights, and on a GPU of the arithmetic; auto keeps the saved type.",
     )
+    fp8: str | None = checked(
+        None,
+        one_of("rowwise", "tensorwise", "delayed", "mxfp8"),
+        "Multiply in 8-bit floats, by one recipe: rowwise, tensorwise, delayed or mxfp8.",
+    )
+    tp: int = checked(1, integer(1), "Tensor parallelism: split each layer over this many ranks.")
+    pp: int = checked(1, integer(1), "Pipeline parallelism: run the layers in this many stages.")
+    ep: int = checked(1, integer(1), "Expert parallelism: spread experts over this many ranks.")
+    cp: int = checked(
+        1, integer(1), "Context parallelism: split each sequence's cache over this many ranks."
+    )
+    dp: int = checked(1, integer(1), "Data parallelism: run this many replicas.")
     max_length: int | None = checked(
         None, integer(1), "Most tokens in a prompt and its answer. Default: the model's context."
     )
