@@ -9,6 +9,7 @@ from megarun.errors import OptionError, PromptError
 from megarun.frontend.driver import Driver
 from megarun.frontend.prompts import Prompt, as_prompts
 from megarun.frontend.requests import Frontend
+from megarun.frontend.rewards import Token
 from megarun.frontend.tasks import Task
 from megarun.options import Options
 from megarun.progress import progress_bar
@@ -106,6 +107,23 @@ class LLM:
         )
         return self._run(
             list(map(self.frontend.score, prompts, contexts, [options] * len(prompts)))
+        )
+
+    def step_rewards(
+        self,
+        prompts: Prompts,
+        marker: Token,
+        reward_tokens: Sequence[Token],
+        *,
+        add_bos: bool | None = None,
+    ) -> list[list[float]]:
+        """For each `marker` in each prompt, the probability of the first of `reward_tokens`.
+
+        It is taken among `reward_tokens` alone, from the logits that predict the marker's slot.
+        """
+        make_task = self.frontend.step_rewards
+        return self._run(
+            [make_task(prompt, marker, reward_tokens, add_bos) for prompt in as_prompts(prompts)]
         )
 
     def logits(self, token_ids: Prompt) -> "Tensor":

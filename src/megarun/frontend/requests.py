@@ -14,6 +14,7 @@ from megarun.engine.messages import Limits, Report, Request
 from megarun.errors import OptionError, PromptError
 from megarun.frontend.generation import Generation
 from megarun.frontend.prompts import Prompt, check_prompt, check_token_ids, to_token_ids
+from megarun.frontend.rewards import Token, reward_rows, to_reward_ids, to_rewards
 from megarun.frontend.tasks import ReadingTask, Task, stack_rows, to_score
 from megarun.options import DEFAULT_MAX_TOKENS, Options
 from megarun.results import Score
@@ -61,6 +62,20 @@ class Frontend:
         rows = range(max(start, 1) - 1, len(token_ids) - 1)
         request = self.reading(token_ids, rows, _report(options.prompt_logprobs, options))
         return ReadingTask(request, partial(to_score, request, token_ids[start:]))
+
+    def step_rewards(
+        self,
+        prompt: Prompt,
+        marker: Token,
+        reward_tokens: Sequence[Token],
+        add_bos: bool | None = None,
+    ) -> Task[list[float]]:
+        """A fault in `marker` or `reward_tokens` is an OptionError, whatever the prompt."""
+        report = Report(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
+        token_ids = to_token_ids(self.tokenizer, prompt, add_bos)
+        check_prompt(token_ids, self.limits)
+        rows = reward_rows(self.tokenizer, prompt, token_ids, marker)
+        return ReadingTask(self.reading(token_ids, rows, report), to_rewards)
 
     def logits(self, prompt: Prompt) -> Task[NDArray[np.float32]]:
         token_ids = to_token_ids(self.tokenizer, prompt, add_bos=None)

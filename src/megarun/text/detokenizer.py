@@ -53,3 +53,14 @@ class Detokenizer:
             if not self._decode(token_ids[-length:]).startswith(_BROKEN):
                 return token_ids[-length:]
         return token_ids[-1:]
+
+
+def token_texts(
+    tokenizer: Tokenizer, token_ids: Sequence[int], context: Sequence[int] = ()
+) -> list[str]:
+    """The text that each token adds. A split character belongs to the token that ends it."""
+    detokenizer = Detokenizer(tokenizer, context, keep_special=True)
+    texts = list(map(detokenizer.add, token_ids))
+    if texts:
+        texts[-1] += detokenizer.finish()
+    return texts
