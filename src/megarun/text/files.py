@@ -1,71 +1,130 @@
-"""Finding a tokenizer's files, and telling which kind they are."""
+"""Finding a tokenizer's files, which have usually moved since training."""
 
-from collections.abc import Sequence
+import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from megarun.errors import CheckpointError, MegarunError
-from megarun.text.huggingface import read_gpt2_bpe, read_tokenizer_json
-from megarun.text.tokenizer import Tokenizer
+from megarun.errors import CheckpointError
+from megarun.text.companions import COMPANION_FILES, Companions
+from megarun.text.hub import download_from_hub as download_from_hub
+from megarun.text.hub import is_hub_id
+from megarun.text.reading import read_tokenizer
+from megarun.text.spec import TokenizerSpec
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # In order of preference: any one of these makes a folder a tokenizer.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
-    *_MAIN_FILES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+TOKENIZER_FILES = (*_MAIN_FILES, "merges.txt", *COMPANION_FILES)
+_MAX_FILE_BYTES = 2**28  # the largest in use is a tenth of this
+
+
+def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None) -> Tokenizer:
+    """The user's, or the one that `spec` describes. `near` is the checkpoint's file or folder."""
+    if override is not None:
+        return load_tokenizer(override, spec)
+    places = places_near(near, spec.path) if spec.path else []
+    if found := next(filter(_is_tokenizer, places), None):
+        merges = [place for place in places_near(near, spec.merges or "") if _is_file(place)]
+        return _load(found, spec, merges[0] if spec.merges and merges else None)
+
+    # A folder's files are often copied beside the save, which loses the name that was recorded.
+    if spec.path is None or spec.may_be_hub_id:
+        beside = [near, near.parent / "tokenizer", near.parent]
+        if found := next(filter(holds_tokenizer, [near / "tokenizer", *beside]), None):
+            if spec.path:
+                logger.warning("Using the tokenizer in %s for %r.", found, spec.path)
+            return _load(found, spec)
+        places += beside
+    tried = [str(place) for place in places if not _is_file(near) or near not in place.parents]
+    if spec.path and spec.may_be_hub_id and is_hub_id(spec.path):
+        tried.append(f"{spec.path} on the Hugging Face hub")
+        with suppress(CheckpointError):
+            return _load(download_from_hub(spec.path, TOKENIZER_FILES), spec)
+    return MissingTokenizer.not_found(tried)
+
+
+def load_tokenizer(
+    name: str, spec: TokenizerSpec | None = None, *, adds_bos: bool = False
+) -> Tokenizer:
+    """From a file, a folder or a hub id."""
+    spec = spec or TokenizerSpec(adds_bos=adds_bos or None)
+    path = Path(name).expanduser()
+    if not (name and path.exists()):
+        if not is_hub_id(name) or path.suffix in (".json", ".model", ".txt"):
+            raise CheckpointError(f"the tokenizer {name!r} does not exist")
+        path = download_from_hub(name, TOKENIZER_FILES)
+    return _load(path, replace(spec, path=None) if holds_tokenizer(path) else spec)
 
 
 def holds_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _MAIN_FILES)
+    return any(_is_file(folder / name) for name in _MAIN_FILES)
 
 
 def places_near(checkpoint: Path, saved_path: str) -> list[Path]:
     """Where a file that was at `saved_path` on the training machine may be now, likeliest first."""
     saved = PurePosixPath(saved_path)
+    tails = [saved.parts[-2:], saved.parts[-1:], ("tokenizer", saved.name)]
+    if not saved.is_absolute():
+        tails.insert(0, saved.parts)
     folders = [checkpoint, *checkpoint.parents[:2]]
-    tails = [saved.parts[-2:], saved.parts[-1:]] if saved.name else []
     nearby = [folder.joinpath(*tail) for folder in folders for tail in tails]
-    return list(dict.fromkeys([checkpoint / "tokenizer" / saved.name, Path(saved), *nearby]))
+    # A relative path was relative to another working folder, so ours is tried last.
+    rest = [Path(saved), *nearby] if saved.is_absolute() else [*nearby, Path(saved)]
+    packed = checkpoint / "tokenizer"
+    return list(dict.fromkeys([packed / saved.name, packed, *rest]))
 
 
-def load_tokenizer(name: str, *, adds_bos: bool = False) -> Tokenizer:
-    """From a file, a folder or a hub id. `adds_bos` is for files that do not say."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        path = download_from_hub(name, TOKENIZER_FILES)
+def _is_file(path: Path) -> bool:
+    with suppress(OSError):  # a saved path may lie in another user's home
+        return path.is_file()
+    return False
+
+
+def _is_tokenizer(path: Path) -> bool:
+    return _is_file(path) or holds_tokenizer(path)
+
+
+def _load(path: Path, spec: TokenizerSpec, merges: Path | None = None) -> Tokenizer:
     if path.is_dir():
-        if not holds_tokenizer(path):
+        names = [PurePosixPath(spec.path or "").name, *_MAIN_FILES]
+        found = next((path / name for name in names if _is_file(path / name)), None)
+        if found is None:
             raise CheckpointError(f"{path} holds none of {', '.join(_MAIN_FILES)}")
-        path = next(path / name for name in _MAIN_FILES if (path / name).is_file())
+        path = found
+    # A trainer that is given one file reads nothing else, whatever lies beside it.
+    is_alone = spec.path and not spec.may_be_hub_id and path.name != "tokenizer.json"
+    return read_tokenizer(
+        _read(path),
+        str(path),
+        spec,
+        merges=lambda: _read(_find_merges(path, spec, merges)),
+        companions=Companions if is_alone else lambda: Companions.read(path.parent),
+    )
+
+
+def _find_merges(vocabulary: Path, spec: TokenizerSpec, found_by_name: Path | None) -> Path:
+    names = [
+        PurePosixPath(spec.merges or "merges.txt").name,
+        vocabulary.name.replace("vocab.json", "merges.txt").replace("vocab", "merges"),
+    ]
+    places = [vocabulary.parent / name for name in names if name != vocabulary.name]
+    similar = [*vocabulary.parent.glob("*merges*"), *vocabulary.parent.glob("vocab.bpe")]
+    others = [found_by_name] if found_by_name else similar if len(similar) == 1 else []
+    for place in [places[0], *others, *places]:
+        if _is_file(place):
+            return place
+    raise CheckpointError(
+        f"{vocabulary} needs its merges file beside it, such as {places[-1].name}"
+    )
+
+
+def _read(path: Path) -> bytes:
     try:
-        return _read(path, adds_bos)
-    except MegarunError:
-        raise
-    except Exception as error:  # the libraries raise bare exceptions
-        raise CheckpointError(f"{path} is not a usable tokenizer: {error}") from error
-
-
-def download_from_hub(repository: str, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
-    except Exception as error:  # its own, and those of its HTTP library
-        raise CheckpointError(
-            f"{repository!r} is not a path, and could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__})"
-        ) from error
-
-
-def _read(path: Path, adds_bos: bool) -> Tokenizer:
-    if path.name.endswith("vocab.json"):
-        merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
-        return read_gpt2_bpe(path, merges)
-    if path.suffix == ".json":
-        return read_tokenizer_json(path)
-    from megarun.text.sentencepiece import SentencePieceTokenizer
-
-    return SentencePieceTokenizer(path.read_bytes(), str(path), adds_bos)
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise CheckpointError(f"{path} is too large to be a tokenizer")
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error

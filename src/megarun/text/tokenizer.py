@@ -1,5 +1,6 @@
 """What every tokenizer offers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from operator import index
@@ -17,6 +18,7 @@ class Tokenizer(ABC):
     eos_id: int | None = None
     end_ids: frozenset[int] = frozenset()  # every token that ends an answer
     special_ids: frozenset[int] = frozenset()
+    adds_bos: bool | None = None  # None leaves it to the tokenizer's own rules
     chat_template: str | None = None
     template_tokens: Mapping[str, str] = {}  # `bos_token` and the like, for the chat template
 
@@ -31,7 +33,10 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
-        return self._encode(text, add_special_tokens)
+        if not add_special_tokens or self.adds_bos is None:
+            return self._encode(text, add_special_tokens)
+        bos = [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+        return bos + self._encode(text, False)
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [self._checked(token_id) for token_id in token_ids]
@@ -41,14 +46,32 @@ class Tokenizer(ABC):
         """The vocabulary's own spelling of a token, such as `Ġthe` or `<0x0A>`."""
         return self._piece(self._checked(token_id))
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        return self._bytes(self._checked(token_id))
+
     def real_rows(self, num_rows: int) -> int:
         """How many of an embedding's rows are tokens, and not padding."""
         return min(num_rows, self.vocab_size)
+
+    def _assign_roles(self, token_ids: Mapping[str, int]) -> None:
+        """Takes the id of `bos_token`, `eos_token` and so on, where there is one."""
+        self.bos_id = token_ids.get("bos_token", token_ids.get("cls_token"))
+        self.eos_id = token_ids.get("eos_token", token_ids.get("sep_token"))
+        self.end_ids = frozenset() if self.eos_id is None else frozenset([self.eos_id])
+        self.special_ids |= frozenset(token_ids.values())
+        self.template_tokens = {role: self._piece(i) for role, i in token_ids.items()}
 
     def _checked(self, token_id: int) -> int:
         if not 0 <= index(token_id) < self.vocab_size:
             raise PromptError(f"token id {token_id} is not from 0 to {self.vocab_size - 1}")
         return index(token_id)
+
+    def _bytes(self, token_id: int) -> bytes:
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", self._piece(token_id)):
+            return bytes.fromhex(byte[1])
+        # The first token of a text may lose its leading space, so this takes the second.
+        return self._decode([token_id] * 2).removeprefix(self._decode([token_id])).encode()
 
     @abstractmethod
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -72,7 +95,7 @@ class MissingTokenizer(Tokenizer):
 
     @classmethod
     def not_found(cls, places: Sequence[Path | str]) -> "MissingTokenizer":
-        return cls(f"none was found at {', '.join(map(str, places))}")
+        return cls(f"none was found at {', '.join(dict.fromkeys(map(str, places)))}")
 
     def _encode(self, text: str, add_special_tokens: bool) -> NoReturn:
         raise CheckpointError(self.problem)
