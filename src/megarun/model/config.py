@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megarun.errors import CheckpointError
-from megarun.model.rotary import Rotary
+from megarun.model.rotary import Llama3Scaling, Rotary
 from megarun.ops.types import Activation, Routing
 
 
@@ -72,14 +72,19 @@ class ModelConfig:
     experts: ExpertsConfig | None = None
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "hidden_size", "context_length", "num_heads", "num_groups")
-        for name in (*sizes, "num_layers", "head_size", "mlp_size"):
-            _require(getattr(self, name) > 0, f"{name} is {getattr(self, name)}")
+        _check_positive(self, "vocab_size", "hidden_size", "context_length", "num_layers")
+        _check_positive(self, "num_heads", "num_groups", "head_size", "mlp_size")
         _require(
             self.num_heads % self.num_groups == 0,
             f"{self.num_heads} heads do not divide into {self.num_groups} key/value groups",
         )
+        _check_positive(self, "norm_epsilon", "logit_softcap", "attention_softcap", or_zero=True)
+        if self.latent:
+            _check_positive(self.latent, "query_rank", "latent_rank", "rotary_size", "value_size")
+            _require(self.latent.rotary_size < self.head_size, "a latent head has no plain dims")
         for layer in self.layers:
+            if layer.rotary:
+                _check_rotary(layer.rotary)
             dims = layer.rotary.num_dims if layer.rotary else 0
             _require(
                 dims % 2 == 0 and 0 <= dims <= self.head_size,
@@ -88,6 +93,8 @@ class ModelConfig:
             _require(layer.window is None or layer.window > 0, f"the window is {layer.window}")
             _require(bool(self.experts) or not layer.has_experts, "a layer has undescribed experts")
         if self.experts:
+            _check_positive(self.experts, "num_experts", "size")
+            _check_positive(self.experts, "shared_size", or_zero=True)
             _check_routing(self.experts.routing, self.experts.num_experts)
 
     @property
@@ -101,6 +108,23 @@ class ModelConfig:
     @property
     def softmax_scale(self) -> float:
         return self.head_size**-0.5 if self.attention_scale is None else self.attention_scale
+
+
+def _check_positive(owner: object, *names: str, or_zero: bool = False) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        _require(value is None or value > 0 or (or_zero and value == 0), f"{name} is {value}")
+
+
+def _check_rotary(rotary: Rotary) -> None:
+    _require(rotary.base > 1, f"the rotary base is {rotary.base}")
+    if scaling := rotary.scaling:
+        _check_positive(scaling, *(name for name in vars(scaling) if name != "whole_dims"))
+    if isinstance(scaling, Llama3Scaling):
+        _require(
+            scaling.low_frequency_factor <= scaling.high_frequency_factor,
+            "the low frequency factor is above the high one",
+        )
 
 
 def _check_routing(routing: Routing, num_experts: int) -> None:

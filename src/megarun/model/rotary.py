@@ -63,7 +63,7 @@ class Rotary:
                 return torch.zeros_like(plain)
             case Llama3Scaling(_, low, high, original_length):
                 turns = plain * original_length / math.tau
-                return ((turns - low) / (high - low)).clamp(0, 1)
+                return ((turns - low) / (high - low or 1e-9)).clamp(0, 1)
             case YarnScaling(_, original_length, beta_fast, beta_slow, whole_dims):
                 dims_per_e_fold = self.num_dims / (2 * math.log(self.base))
                 first, last = (

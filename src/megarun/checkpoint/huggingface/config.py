@@ -1,107 +1,186 @@
-"""From a config.json to a `ModelConfig`. Defaults are those of transformers."""
+"""From a config.json to a `ModelConfig`."""
 
-from typing import Any
-
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.huggingface.families import FAMILIES
+from megarun.checkpoint.huggingface.family import Family, FamilySettings
+from megarun.checkpoint.huggingface.rope import Rope, read_rope
+from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
-from megarun.model.config import LayerConfig, ModelConfig
-from megarun.model.rotary import LinearScaling, Llama3Scaling, Rotary
-from megarun.ops.types import Activation
+from megarun.model.config import ExpertsConfig, LatentConfig, LayerConfig, ModelConfig
+from megarun.ops.types import Activation, Routing
 from megarun.text.tokenizer import Tokenizer
 
-_ACTIVATIONS = {
-    "gelu": Activation.GELU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-    "relu": Activation.RELU,
-    "silu": Activation.SILU,
-}
+_REFUSED = (
+    "quantization_config",
+    "compression_config",
+    "quantization",
+    "use_bidirectional_attention",
+    "per_layer_config",
+)
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def read_config(saved: SavedSettings, num_tensors: int, tokenizer: Tokenizer) -> ModelConfig:
-    family = {"gpt2": _gpt2, "llama": _llama}.get(saved.require(str, "model_type"))
-    if family is None:
-        raise saved.unsupported("model_type")
-    saved.refuse("quantization_config")
-    num_layers = saved.require(int, "num_hidden_layers", "n_layer")
+    """`num_tensors` bounds the number of layers that the file may claim."""
+    settings = FamilySettings(find_family(saved), saved)
+    num_layers = settings.require(int, "num_hidden_layers")
     if num_layers > num_tensors:
         raise CheckpointError(f"{num_layers} layers cannot be in {num_tensors} tensors")
-    vocab_size = tokenizer.real_rows(saved.require(int, "vocab_size"))
-    return family(saved, num_layers, vocab_size)
+    return to_model_config(settings, tokenizer.real_rows(settings.require(int, "vocab_size")))
 
 
-def _gpt2(saved: SavedSettings, num_layers: int, vocab_size: int) -> ModelConfig:
-    saved.refuse("scale_attn_by_inverse_layer_idx", "add_cross_attention")
-    hidden_size, num_heads = saved.require(int, "n_embd"), saved.require(int, "n_head")
-    return ModelConfig(
-        layers=(LayerConfig(),) * num_layers,
-        vocab_size=vocab_size,
-        hidden_size=hidden_size,
-        context_length=saved.get(int, "n_positions", default=1024),
-        learned_positions=True,
-        tied_output=saved.get(bool, "tie_word_embeddings", default=True),
-        layer_norm=True,
-        norm_epsilon=saved.get(float, "layer_norm_epsilon", default=1e-5),
-        num_heads=num_heads,
-        num_groups=num_heads,
-        head_size=hidden_size // max(1, num_heads),
-        attention_scale=None if saved.get(bool, "scale_attn_weights", default=True) else 1.0,
-        qkv_bias=True,
-        attention_output_bias=True,
-        mlp_size=saved.get(int, "n_inner", default=4 * hidden_size),
-        activation=_activation(saved, "activation_function", "gelu_new"),
-        gated=False,
-        mlp_bias=True,
+def find_family(saved: SavedSettings) -> Family:
+    model_type = saved.require(str, "model_type")
+    if model_type == "mistral" and saved.get(list, "layer_types"):  # as AutoConfig has it
+        model_type = "ministral"
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"{saved.unsupported('model_type')}; these are: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[model_type]
+
+
+def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
+    _refuse_other_maths(settings)
+    hidden_size = settings.require(int, "hidden_size")
+    num_heads = settings.require(int, "num_attention_heads")
+    latent = _read_latent(settings)
+    if latent:
+        head_size = latent.rotary_size + settings.require(int, "qk_nope_head_dim")
+    else:
+        head_size = settings.get(int, "head_dim") or hidden_size // max(1, num_heads)
+    rope = read_rope(settings, latent.rotary_size if latent else head_size)
+    mlp_size = settings.get(int, "intermediate_size") or 4 * hidden_size
+    norm_epsilon = settings.require(float, "norm_epsilon")
+    num_layers = settings.require(int, "num_hidden_layers")
+    layers = zip(
+        _read_windows(settings, num_layers), _find_experts(settings, num_layers), strict=True
     )
-
-
-def _llama(saved: SavedSettings, num_layers: int, vocab_size: int) -> ModelConfig:
-    hidden_size = saved.require(int, "hidden_size")
-    num_heads = saved.require(int, "num_attention_heads")
-    head_size = saved.get(int, "head_dim", default=hidden_size // max(1, num_heads))
-    attention_bias = saved.get(bool, "attention_bias", default=False)
+    layer_configs = tuple(LayerConfig(rope.rotary, *layer) for layer in layers)
+    has_experts = any(layer.has_experts for layer in layer_configs)
     return ModelConfig(
-        layers=(LayerConfig(_rotary(saved, head_size)),) * num_layers,
+        layers=layer_configs,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
-        context_length=saved.get(int, "max_position_embeddings", default=2048),
-        tied_output=saved.get(bool, "tie_word_embeddings", default=False),
-        norm_epsilon=saved.get(float, "rms_norm_eps", default=1e-6),
+        context_length=rope.context_length,
+        learned_positions=settings.is_on("learned_positions"),
+        embedding_scale=abs(hidden_size) ** 0.5 if settings.is_on("scaled_embedding") else 1.0,
+        tied_output=settings.is_on("tie_word_embeddings"),
+        logit_softcap=settings.get(float, "final_logit_softcapping"),
+        layer_norm=settings.is_on("layer_norm"),
+        norm_epsilon=norm_epsilon,
+        post_norm_epsilon=norm_epsilon if settings.is_on("post_norms") else None,
         num_heads=num_heads,
-        num_groups=saved.get(int, "num_key_value_heads", default=num_heads),
+        num_groups=num_heads if latent else settings.get(int, "num_key_value_heads") or num_heads,
         head_size=head_size,
-        qkv_bias=attention_bias,
-        attention_output_bias=attention_bias,
-        mlp_size=saved.require(int, "intermediate_size"),
-        activation=_activation(saved, "hidden_act", "silu"),
-        gated=True,
-        mlp_bias=saved.get(bool, "mlp_bias", default=False),
+        attention_scale=_read_attention_scale(settings, head_size, rope, latent),
+        attention_softcap=settings.get(float, "attn_logit_softcapping"),
+        qk_norm=settings.is_on("qk_norm"),
+        qkv_bias=settings.is_on("qkv_bias"),
+        attention_output_bias=settings.is_on("attention_output_bias"),
+        latent=latent,
+        mlp_size=mlp_size,
+        activation=_read_activation(settings),
+        gated=settings.is_on("gated"),
+        mlp_bias=settings.is_on("mlp_bias"),
+        experts=_read_experts(settings, mlp_size) if has_experts else None,
     )
 
 
-def _activation(saved: SavedSettings, name: str, default: str) -> Activation:
-    activation = _ACTIVATIONS.get(saved.get(str, name, default=default))
+def _refuse_other_maths(settings: FamilySettings) -> None:
+    saved = settings.saved
+    saved.refuse(*_REFUSED)
+    if saved.get(bool, "is_causal") is False:
+        raise saved.unsupported("is_causal")
+    for name, harmless in settings.family.refused.items():
+        saved.refuse(name, harmless=harmless)
+
+
+def _read_activation(settings: FamilySettings) -> Activation:
+    activation = settings.family.activations.get(settings.require(str, "hidden_act"))
     if activation is None:
-        raise saved.unsupported(name)
+        raise settings.saved.unsupported(settings.spellings("hidden_act")[0])
     return activation
 
 
-def _rotary(saved: SavedSettings, num_dims: int) -> Rotary:
-    values: dict[str, Any] = saved.get(dict, "rope_parameters", "rope_scaling") or {}
-    rope = SavedSettings([Layer("the rope settings", values)])
-    base = saved.get(float, "rope_theta") or rope.get(float, "rope_theta", default=10000.0)
-    match rope.get(str, "rope_type", "type", default="default"):
-        case "default":
-            return Rotary(num_dims, base)
-        case "linear":
-            return Rotary(num_dims, base, LinearScaling(rope.require(float, "factor")))
-        case "llama3":
-            scaling = Llama3Scaling(
-                rope.require(float, "factor"),
-                rope.require(float, "low_freq_factor"),
-                rope.require(float, "high_freq_factor"),
-                rope.require(int, "original_max_position_embeddings"),
-            )
-            return Rotary(num_dims, base, scaling)
-        case other:
-            raise CheckpointError(f"rope_type={other!r} is not supported")
+def _read_attention_scale(
+    settings: FamilySettings, head_size: int, rope: Rope, latent: LatentConfig | None
+) -> float | None:
+    if not settings.is_on("scale_attn_weights"):
+        return 1.0
+    if (scalar := settings.get(float, "query_pre_attn_scalar")) is not None:
+        if scalar <= 0:
+            raise settings.saved.unsupported("query_pre_attn_scalar")
+        return float(scalar**-0.5)
+    if latent and head_size > 0:
+        return float(head_size**-0.5 * rope.latent_score_gain)
+    return None
+
+
+def _read_latent(settings: FamilySettings) -> LatentConfig | None:
+    if "kv_lora_rank" not in settings.family.settings:
+        return None
+    return LatentConfig(
+        query_rank=settings.get(int, "q_lora_rank"),
+        latent_rank=settings.require(int, "kv_lora_rank"),
+        rotary_size=settings.require(int, "qk_rope_head_dim"),
+        value_size=settings.require(int, "v_head_dim"),
+        norm_epsilon=settings.get(float, "latent_norm_epsilon"),
+    )
+
+
+def _read_windows(settings: FamilySettings, num_layers: int) -> list[int | None]:
+    window = settings.get(int, "sliding_window") if settings.is_on("use_sliding_window") else None
+    types = settings.get(list, "layer_types")
+    if types is None:
+        limit = settings.get(int, "max_window_layers") or 0
+        is_windowed = settings.family.is_windowed
+        return [window if is_windowed(index, limit) else None for index in range(num_layers)]
+    if len(types) != num_layers:
+        raise CheckpointError(f"layer_types has {len(types)} entries for {num_layers} layers")
+    if any(kind not in LAYER_TYPES for kind in types):
+        raise settings.saved.unsupported("layer_types")
+    return [window if kind == "sliding_attention" else None for kind in types]
+
+
+def _find_experts(settings: FamilySettings, num_layers: int) -> list[bool]:
+    if not settings.get(int, "num_experts"):
+        return [False] * num_layers
+    first = settings.get(int, "first_k_dense_replace") or 0
+    step = settings.get(int, "decoder_sparse_step") or 1
+    dense = settings.get(list, "mlp_only_layers") or []
+    return [i >= first and (i + 1) % step == 0 and i not in dense for i in range(num_layers)]
+
+
+def _read_experts(settings: FamilySettings, mlp_size: int) -> ExpertsConfig:
+    size = settings.get(int, "moe_intermediate_size") or mlp_size
+    shared_size = settings.get(int, "shared_expert_intermediate_size")
+    is_sigmoid = settings.is_on("sigmoid_routing")
+    scale = settings.get(float, "routed_scaling_factor")
+    routing = Routing(
+        settings.require(int, "num_experts_per_tok"),
+        is_sigmoid,
+        settings.is_on("norm_topk_prob"),
+        1.0 if scale is None else scale,
+        *_read_expert_groups(settings),
+    )
+    return ExpertsConfig(
+        num_experts=settings.require(int, "num_experts"),
+        size=size,
+        routing=routing,
+        choice_bias=is_sigmoid,
+        shared_size=shared_size or size * (settings.get(int, "n_shared_experts") or 0),
+        shared_gate=settings.is_on("shared_gate"),
+    )
+
+
+def _read_expert_groups(settings: FamilySettings) -> tuple[int, int, int]:
+    method = settings.get(str, "topk_method") or "greedy"
+    if method not in ("greedy", "group_limited_greedy"):
+        raise settings.saved.unsupported("topk_method")
+    if method == "greedy":
+        return 1, 1, 1
+    return (
+        settings.require(int, "n_group"),
+        settings.require(int, "topk_group"),
+        settings.require(int, "group_score_size"),
+    )

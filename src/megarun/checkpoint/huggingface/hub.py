@@ -7,4 +7,7 @@ from megarun.text.files import TOKENIZER_FILES, download_from_hub
 
 def download_model(repository: str) -> Path:
     wanted = ["config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES]
-    return download_from_hub(repository, wanted)
+    folder = download_from_hub(repository, wanted)
+    if any(folder.glob("model*.safetensors")):
+        return folder
+    return download_from_hub(repository, ["pytorch_model*.bin*"])

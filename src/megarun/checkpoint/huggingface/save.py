@@ -1,57 +1,117 @@
-"""A folder with a config.json and safetensors files."""
+"""A folder with a config.json, and weights in one file or several."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from megarun.checkpoint.huggingface.config import read_config
+import torch
+
+from megarun.checkpoint.huggingface.config import find_family, read_config
+from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import is_irrelevant, to_canonical
 from megarun.checkpoint.matching import match_schema
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
-from megarun.checkpoint.storage.files import DiskFolder, Folder, parsing
+from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, parsing
 from megarun.checkpoint.storage.safetensors import read_safetensors
+from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.types import Checkpoint, Overrides
-from megarun.errors import OptionError
+from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.tensors import LazyTensor
 from megarun.text.files import holds_tokenizer, load_tokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
-_INDEX = "model.safetensors.index.json"
+_Tensors = dict[str, LazyTensor]
+_OUTPUT = "lm_head.weight"
+
+
+def _read_pickled(blob: Blob) -> _Tensors:
+    state = read_torch_save(blob)
+    if not isinstance(state, dict) or not all(isinstance(v, LazyTensor) for v in state.values()):
+        raise CheckpointError(f"{blob.name} holds something other than named tensors")
+    return {str(name): tensor for name, tensor in state.items()}
+
+
+_STORAGES: dict[str, tuple[str, Callable[[Blob], _Tensors]]] = {
+    "model.safetensors": ("safetensors", read_safetensors),
+    "pytorch_model.bin": ("torch", _read_pickled),
+}
 
 
 def recognizes(path: Path) -> bool:
-    return (path / "config.json").is_file()
+    return (_folder_of(path) / "config.json").is_file()
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint:
     if overrides.base:
         raise OptionError(f"base is for LoRA adapters, and {path} is a whole model")
-    folder = DiskFolder(path)
+    folder = DiskFolder(_folder_of(path))
     layer = Layer("config.json", folder.blob("config.json").read_settings())
-    settings = SavedSettings([*overrides.settings, layer])
-    tokenizer = _find_tokenizer(path, overrides.tokenizer)
-    tokenizer.end_ids |= _read_end_ids(folder, settings)
-    saved = _read_tensors(folder)
-    config = read_config(settings, len(saved), tokenizer)
-    relevant = {name: tensor for name, tensor in saved.items() if not is_irrelevant(name, config)}
+    saved_settings = SavedSettings([*overrides.settings, layer])
+    settings = FamilySettings(find_family(saved_settings), saved_settings)
+    storage, saved = _read_tensors(folder)
+    tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
+    tokenizer.end_ids |= _read_end_ids(folder, saved_settings)
+    config = read_config(saved_settings, len(saved), tokenizer)
+    ignored = [name for name, tensor in saved.items() if is_irrelevant(name, tensor, settings)]
+    if config.tied_output and _OUTPUT in saved:
+        ignored += _drop_tied_output(saved, settings)
+    for name in ignored:
+        del saved[name]
     return Checkpoint(
-        path=path,
-        format="Hugging Face safetensors",
+        path=folder.path,
+        format=f"Hugging Face {storage}",
         config=config,
-        weights=match_schema(config, to_canonical(relevant, config)),
+        weights=match_schema(config, to_canonical(saved, config, settings)),
         tokenizer=tokenizer,
-        settings=settings,
-        ignored=[name for name in saved if name not in relevant],
+        settings=saved_settings,
+        ignored=ignored,
     )
 
 
-def _read_tensors(folder: Folder) -> dict[str, LazyTensor]:
-    files = ["model.safetensors"]
-    if _INDEX in folder:
-        with parsing(_INDEX):
-            files = sorted(
-                set(map(str, folder.blob(_INDEX).read_settings()["weight_map"].values()))
-            )
-    shards = [read_safetensors(folder.blob(file)) for file in files]
-    return {name: tensor for shard in shards for name, tensor in shard.items()}
+def _folder_of(path: Path) -> Path:
+    is_part = path.name.startswith(("config.json", "model", "pytorch_model"))
+    is_part = is_part and path.suffix in (".json", ".safetensors", ".bin") and path.is_file()
+    return path.parent if is_part else path
+
+
+def _read_tensors(folder: Folder) -> tuple[str, _Tensors]:
+    for name, (storage, read_file) in _STORAGES.items():
+        if name in folder:
+            return storage, read_file(folder.blob(name))
+        if (index := f"{name}.index.json") in folder:
+            return storage, _read_shards(folder, folder.blob(index), read_file)
+    raise CheckpointError(f"{folder} has no weights: {' and '.join(_STORAGES)} are missing")
+
+
+def _read_shards(folder: Folder, index: Blob, read_file: Callable[[Blob], _Tensors]) -> _Tensors:
+    with parsing(index.name):
+        files = sorted(set(map(str, index.read_settings()["weight_map"].values())))
+    tensors: _Tensors = {}
+    for file in files:
+        shard = read_file(folder.blob(file))
+        if repeated := sorted(shard.keys() & tensors.keys()):
+            raise CheckpointError(f"{file} repeats {summarize(repeated)} from another shard")
+        tensors |= shard
+    return tensors
+
+
+def _drop_tied_output(saved: _Tensors, settings: FamilySettings) -> list[str]:
+    """A tied table can be saved under either name, or both. Gives the name of a spare copy."""
+    name = f"{settings.family.modules['embedding']}.weight"
+    embedding = saved.get(name) or saved.get(name.partition(".")[2])
+    if embedding is None:
+        saved[name] = saved.pop(_OUTPUT)
+        return []
+    # Training an untied output moves every row, so a few are enough to tell.
+    tables = (embedding, saved[_OUTPUT])
+    if embedding.shape != saved[_OUTPUT].shape or not (
+        len(embedding.shape) == 2
+        and torch.equal(*(t.narrow(0, 0, min(64, t.shape[0])).read().float() for t in tables))
+    ):
+        raise CheckpointError(
+            f"tie_word_embeddings is on, but {_OUTPUT} differs from {name}; "
+            "to use both, --set tie_word_embeddings=false"
+        )
+    return [_OUTPUT]
 
 
 def _find_tokenizer(path: Path, override: str | None) -> Tokenizer:

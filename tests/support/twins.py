@@ -1,0 +1,129 @@
+"""Tiny random models of each Hugging Face family, built and run by transformers."""
+
+from copy import deepcopy
+
+import torch
+import transformers
+
+NUM_TOKENS = 72  # past every window and original context length below
+_COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ORIGINAL = {"original_max_position_embeddings": 32}
+_YARN = {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_ORIGINAL}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-3,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+
+# Each name starts with its model_type.
+CASES = {
+    "gpt2": {"n_inner": 48},
+    "gpt2-unscaled": {"scale_attn_weights": False, "activation_function": "gelu"},
+    "llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "rope_theta": 500.0},
+    "llama-linear": {"rope_scaling": {"type": "linear", "factor": 8.0}},
+    "llama-3": {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}, "tie_word_embeddings": True},
+    "llama-yarn": {"rope_scaling": {**_YARN, "truncate": False, "attention_factor": 1.3}},
+    "mistral": {"sliding_window": 9},
+    "ministral": {
+        "head_dim": 8,
+        "sliding_window": 9,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    },
+    "qwen2": {**_WINDOW, "max_window_layers": 1},
+    "qwen2-yarn": {"rope_scaling": _YARN, "max_position_embeddings": 32, "sliding_window": 9},
+    "qwen3": {"head_dim": 16, "attention_bias": True},
+    "nemotron": {"partial_rotary_factor": 0.75, "mlp_bias": True},
+    "gemma": {"head_dim": 16, "hidden_act": "gelu"},
+    "gemma2": {
+        "head_dim": 16,
+        "sliding_window": 9,
+        "query_pre_attn_scalar": 7,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "starcoder2": {"sliding_window": 9},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 9},
+    "qwen2_moe": {
+        **_EXPERTS,
+        **_WINDOW,
+        "max_window_layers": 2,
+        "shared_expert_intermediate_size": 24,
+        "mlp_only_layers": [1],
+    },
+    "qwen3_moe": {**_EXPERTS, **_WINDOW, "norm_topk_prob": True, "decoder_sparse_step": 2},
+    "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None},
+    "deepseek_v2-groups": {
+        **_DEEPSEEK,
+        **_GROUPS,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 3.0,
+        "rope_scaling": {**_YARN, "mscale": 0.9, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": {
+        **_DEEPSEEK,
+        **_GROUPS,
+        "rope_scaling": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "deepseek_v3-halves": {
+        **_DEEPSEEK,
+        **_GROUPS,
+        "rope_interleave": False,
+        "norm_topk_prob": False,
+    },
+}
+
+
+def settings_of(case):
+    """A config.json as transformers 4 wrote them, with the defaults left out."""
+    return {"model_type": case.partition("-")[0], **_COMMON, **CASES[case]}
+
+
+def build(case, **changes):
+    config = transformers.AutoConfig.for_model(**deepcopy(settings_of(case) | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    # transformers starts biases at 0, norms at 1 and matrices small, which would hide mistakes.
+    for name, tensor in model.state_dict().items():
+        spread = 0.3 if tensor.ndim == 1 else 0.2
+        is_norm = tensor.ndim == 1 and name.endswith("weight")
+        tensor.normal_(float(is_norm), spread, generator=generator)
+    return model.eval()
+
+
+def token_ids():
+    return torch.randint(96, (NUM_TOKENS,), generator=torch.Generator().manual_seed(1))
+
+
+@torch.no_grad()
+def logits_in_transformers(model, ids):
+    return model(ids[None]).logits[0]
+
+
+def load_in_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
