@@ -2,14 +2,19 @@
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import chain, islice
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from megarun.engine.messages import Engine, Stats
 from megarun.errors import OptionError, PromptError
+from megarun.fields import integer
 from megarun.frontend.driver import Driver
-from megarun.frontend.prompts import Prompt, as_prompts
+from megarun.frontend.prompts import Prompt, as_prompts, for_each_prompt
 from megarun.frontend.requests import Frontend
 from megarun.frontend.rewards import Token
+from megarun.frontend.scoring import join_scores
 from megarun.frontend.tasks import Task
 from megarun.options import Options
 from megarun.progress import progress_bar
@@ -63,28 +68,34 @@ class LLM:
         """Continue each prompt. Keywords are `Options`, and overrule those in `options`."""
         prompts = as_prompts(prompts)
         each = _options_for_each(len(prompts), options, keywords)
-        return self._run(list(map(self.frontend.generate, prompts, each)))
+        return self._run(for_each_prompt(self.frontend.generate, prompts, each))
 
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
         options: OptionsForEach = None,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> list[Result]:
-        """The assistant's next turn in each conversation, through the chat template."""
+        """The assistant's next turn in each conversation, through the chat template.
+
+        `template_variables` are for the template, such as `tools` or `enable_thinking`.
+        """
         if not isinstance(conversations, list | tuple):
             raise PromptError("a conversation is a list of messages, each with a role and content")
-        is_bare = bool(conversations) and isinstance(conversations[0], Mapping)
-        batch = [conversations] if is_bare else conversations
+        batch = [conversations] if _is_conversation(conversations) else conversations
         each = _options_for_each(len(batch), options, keywords)
-        return self._run(list(map(self.frontend.chat, batch, each)))
+        make_task = partial(self.frontend.chat, **template_variables or {})
+        return self._run(for_each_prompt(make_task, batch, each))
 
     def stream(
-        self, prompt: Prompt, options: Options | None = None, **keywords: Any
+        self, prompt: Prompt | Conversation, options: Options | None = None, **keywords: Any
     ) -> Generator[Delta]:
-        """One prompt's answer, as it is made. Leaving the iterator cancels the request."""
+        """The answer to a prompt or conversation, as it is made. Leaving it cancels the request."""
         (chosen,) = _options_for_each(1, options, keywords)
-        return self.driver.stream(self.frontend.generate(prompt, chosen))
+        make_task: Any = self.frontend.chat if _is_conversation(prompt) else self.frontend.generate
+        return self.driver.stream(make_task(prompt, chosen))
 
     def score(
         self,
@@ -92,22 +103,26 @@ class LLM:
         context: Prompts | None = None,
         top_logprobs: int = 0,
         *,
+        stride: int | None = None,
         add_bos: bool | None = None,
         full_logprobs: bool = False,
     ) -> list[Score]:
-        """The log-prob of each token of each prompt, after one `context` or one for each."""
+        """The log-prob of each token of each prompt, after one `context` or one for each.
+
+        A text longer than `max_length` needs a `stride`: how far apart its windows begin.
+        """
         prompts = as_prompts(prompts)
         contexts: Sequence[Prompt | None] = [None] if context is None else as_prompts(context)
         if len(contexts) == 1:
             contexts = list(contexts) * len(prompts)
         if len(contexts) != len(prompts):
             raise PromptError(f"{len(contexts)} contexts were given for {len(prompts)} prompts")
-        options = Options(
-            prompt_logprobs=top_logprobs, add_bos=add_bos, full_logprobs=full_logprobs
-        )
-        return self._run(
-            list(map(self.frontend.score, prompts, contexts, [options] * len(prompts)))
-        )
+        num_top = integer(0)("top_logprobs", top_logprobs)
+        options = Options(prompt_logprobs=num_top, add_bos=add_bos, full_logprobs=full_logprobs)
+        make_windows = partial(self.frontend.score_windows, options=options, stride=stride)
+        texts = for_each_prompt(make_windows, prompts, contexts)
+        parts = iter(self._run(chain(*texts), sum(map(len, texts))))
+        return [join_scores(list(islice(parts, len(windows)))) for windows in texts]
 
     def step_rewards(
         self,
@@ -121,10 +136,10 @@ class LLM:
 
         It is taken among `reward_tokens` alone, from the logits that predict the marker's slot.
         """
-        make_task = self.frontend.step_rewards
-        return self._run(
-            [make_task(prompt, marker, reward_tokens, add_bos) for prompt in as_prompts(prompts)]
+        make_task = partial(
+            self.frontend.step_rewards, marker=marker, reward_tokens=reward_tokens, add_bos=add_bos
         )
+        return self._run(for_each_prompt(make_task, as_prompts(prompts)))
 
     def logits(self, token_ids: Prompt) -> "Tensor":
         """float32 [tokens, vocabulary] on the CPU, from the same kernels as everything else."""
@@ -141,17 +156,22 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, tasks: Sequence[Task[T]]) -> list[T]:
-        results = []
-        show = self._shows_progress and len(tasks) > 1
+    def _run(self, tasks: Iterable[Task[T]], count: int | None = None) -> list[T]:
+        """`count` is for tasks that are not in a list."""
+        results, count = [], count or length_hint(tasks)
+        show = self._shows_progress and count > 1
         with (
-            progress_bar("Running", len(tasks), show=show) as advance,
+            progress_bar("Running", count, show=show) as advance,
             closing(self.driver.run(tasks)) as finished,
         ):
             for task in finished:
                 results.append(task.result())
                 advance(1)
         return results
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _options_for_each(count: int, options: Any, keywords: dict[str, Any]) -> list[Options]:

@@ -9,6 +9,7 @@ from megarun.fields import CheckedFields, checked, flag, integer, invalid, numbe
 
 DEFAULT_MAX_TOKENS = 256
 MAX_CHOICES = 4096
+MAX_BEAMS = 1024  # a step ranks the square of this many candidates
 
 _token_id = integer(0)
 # Wide enough for any use, and narrow enough that a changed logit stays finite in fp32.
@@ -23,7 +24,7 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(name, value, "a list of token ids")
     return tuple(_token_id(f"each of {name}", token_id) for token_id in value)
 
@@ -93,7 +94,7 @@ class Options(CheckedFields):
         False, flag, "Report whole-vocabulary log-probs for new tokens, and for a scored prompt."
     )
 
-    num_beams: int = checked(1, integer(1, MAX_CHOICES), "Width of beam search; 1 is off.")
+    num_beams: int = checked(1, integer(1, MAX_BEAMS), "Width of beam search; 1 is off.")
     length_penalty: float = checked(
         1.0, number(-20, 20), "A beam's score is its log-prob over its length to this power."
     )
@@ -107,6 +108,10 @@ class Options(CheckedFields):
             raise OptionError(f"n={self.n} exceeds num_beams={self.num_beams}")
         if self.num_beams > 1 and self.stop:
             raise OptionError("stop strings do not work with num_beams; use stop_token_ids")
+
+    @property
+    def asks_for_logprobs(self) -> bool:
+        return self.full_logprobs or (self.logprobs, self.prompt_logprobs) != (None, None)
 
     @property
     def is_greedy(self) -> bool:

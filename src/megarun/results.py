@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,6 +28,9 @@ class Choice:
     full_logprobs: NDArray[np.float32] | None = None  # [tokens, vocabulary]
     score: float | None = None  # a beam's: its summed log-prob after the length penalty
 
+    def to_json(self) -> dict[str, Any]:
+        return _json_fields(vars(self))
+
 
 @dataclass(frozen=True)
 class Score:
@@ -49,6 +52,10 @@ class Score:
         num_scored = sum(value is not None for value in self.logprobs)
         mean_loss = -self.log_likelihood / num_scored if num_scored else math.nan
         return math.inf if mean_loss > 709 else math.exp(mean_loss)
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {"perplexity": self.perplexity, "log_likelihood": self.log_likelihood}
+        return _json_fields(totals | vars(self))
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,17 @@ class Result:
     def prompt_logprobs(self) -> list[float | None] | None:
         return self.prompt_score.logprobs if self.prompt_score else None
 
+    def to_json(self) -> dict[str, Any]:
+        """The first choice's fields and the prompt's, and `choices` if there are several."""
+        fields = self.choices[0].to_json()
+        del fields["index"]
+        prompt = vars(self.prompt_score) if self.prompt_score else {}
+        for name, value in _json_fields(prompt | {"token_ids": self.prompt_token_ids}).items():
+            fields[f"prompt_{name}"] = value
+        if len(self.choices) > 1:
+            fields["choices"] = [choice.to_json() for choice in self.choices]
+        return fields
+
 
 @dataclass(frozen=True)
 class Delta:
@@ -95,3 +113,19 @@ class Delta:
     top_logprobs: list[Alternatives] | None = None
     full_logprobs: NDArray[np.float32] | None = None
     finish_reason: FinishReason | None = None
+
+
+def _json_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without those that were not asked for."""
+    return {name: _json_value(value) for name, value in fields.items() if value is not None}
+
+
+def _json_value(value: Any) -> Any:
+    """JSON has no arrays, integer keys, NaN or infinity. The last two become null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_json_value, value))
+    return _json_value(value.tolist()) if hasattr(value, "tolist") else value

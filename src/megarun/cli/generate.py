@@ -1,37 +1,94 @@
 """`megarun generate`."""
 
-import json
+import sys
 import time
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megarun.cli.flags import Model, ModelFlags, with_shared_flags
-from megarun.cli.terminal import note, write
+from megarun.cli.prompts import AsIds, AsJson, System, message, opening_messages, to_prompt
+from megarun.cli.terminal import note, read_text, speed, write, write_faint, write_json
+from megarun.errors import OptionError
 from megarun.options import Options
+from megarun.results import Choice, Delta, Result
+from megarun.text.tokenizer import MissingTokenizer
+
+if TYPE_CHECKING:
+    from megarun.frontend.generation import Generation
+    from megarun.llm import LLM
 
 
 @with_shared_flags
 def generate(
     model: Model,
-    prompts: Annotated[list[str], typer.Argument(help="The texts to continue.")],
+    prompts: Annotated[
+        list[str] | None,
+        typer.Argument(help="The texts to continue. With none, or -, all of stdin is one."),
+    ] = None,
     *,
     chat: Annotated[bool, typer.Option("--chat", help="Ask through the chat template.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one object a line.")] = False,
+    system: System = None,
+    as_ids: AsIds = False,
+    as_json: AsJson = False,
     options: Options,
     flags: ModelFlags,
 ) -> None:
     """Continue each prompt."""
+    from megarun.frontend.prompts import for_each_prompt
+
+    chat = chat or system is not None
+    if chat and as_ids:
+        raise OptionError("--ids does not work with --chat or --system, which take text")
+    texts = [read_text("-") if text == "-" else text for text in prompts or ["-"]]
     with flags.load(model) as llm:
+
+        def make_task(text: str) -> "Generation":
+            if chat:
+                conversation = [*opening_messages(system), message("user", text)]
+                return llm.frontend.chat(conversation, options)
+            return llm.frontend.generate(to_prompt(text, as_ids, llm.tokenizer), options)
+
+        tasks = for_each_prompt(make_task, texts)
         start = time.perf_counter()
-        conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        results = llm.chat(conversations, options) if chat else llm.generate(prompts, options)
+        if as_json or options.asks_for_logprobs:
+            for index, result in enumerate(_finished(llm, tasks)):
+                write_json({"index": index, "prompt": texts[index]} | result.to_json())
+        elif len(tasks) == options.n == 1:
+            write_faint("" if chat or as_ids else texts[0])
+            _stream(llm, tasks[0])
+        else:
+            for text, result in zip(texts, _finished(llm, tasks), strict=True):
+                _show(llm, f"{text}\n" if chat or as_ids else text, result)
         seconds = time.perf_counter() - start
-    for result in results:
-        for choice in result.choices:
-            fields = {
-                name: getattr(choice, name) for name in ("text", "token_ids", "finish_reason")
-            }
-            write((json.dumps(fields) if as_json else choice.text) + "\n")
-    num_tokens = sum(len(choice.token_ids) for result in results for choice in result.choices)
-    note(f"{num_tokens} tokens in {seconds:.1f} s: {num_tokens / seconds:.1f} tokens/s")
+    note(speed(sum(len(c.token_ids) for task in tasks for c in task.result().choices), seconds))
+
+
+def _finished(llm: "LLM", tasks: Sequence["Generation"]) -> Iterator[Result]:
+    with closing(llm.driver.run(tasks)) as finished:
+        yield from (task.result() for task in finished)
+
+
+def _stream(llm: "LLM", task: "Generation") -> None:
+    with closing(llm.driver.stream(task)) as deltas:
+        for index, delta in enumerate(deltas):
+            write(_visible(llm, delta, is_first=index == 0))
+    write("\n")
+
+
+def _show(llm: "LLM", prompt: str, result: Result) -> None:
+    for choice in result.choices:
+        write_faint(prompt)
+        write(_visible(llm, choice, is_first=True))
+        write_faint("" if choice.score is None else f"  [score {choice.score:.4f}]")
+        write("\n\n" if sys.stdout.isatty() else "\n")
+
+
+def _visible(llm: "LLM", answer: Choice | Delta, is_first: bool) -> str:
+    """Its text, or its ids if there is no tokenizer."""
+    if not isinstance(llm.tokenizer, MissingTokenizer):
+        return answer.text
+    spelt = "".join(f" {token_id}" for token_id in answer.token_ids)
+    return spelt.lstrip() if is_first and not sys.stdout.isatty() else spelt

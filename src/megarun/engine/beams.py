@@ -1,7 +1,11 @@
 """Beam search, with Megatron-LM's scoring and stopping rule."""
 
 import math
+from bisect import insort
+from collections.abc import Iterator
 from dataclasses import replace
+from heapq import merge
+from itertools import starmap
 from typing import NamedTuple
 
 from megarun.engine.messages import Reading, Request, Update
@@ -37,20 +41,22 @@ class BeamSearch:
     def advance(self) -> list[Extension]:
         """The next live beams, or none if the search is over."""
         length = self._offers[0][0].num_new_tokens + 1
-        ranked = self._rank_extensions()
-        self._offers.clear()
+        best_total = max(
+            beam.total_logprob + max((c.logprob for c in drawn.candidates), default=-math.inf)
+            for beam, drawn in self._offers
+        )
         may_stop = length > self._request.options.min_tokens
         live: list[Extension] = []
-        for rank, extension in enumerate(ranked):
+        for rank, extension in enumerate(self._rank_extensions()):
             if extension.token_id not in self._request.stop_ids:
                 live.append(extension)
             elif may_stop and rank < self._width:
                 self._finish(extension, length, "stop")
             if len(live) == self._width:
                 break
+        self._offers.clear()
         self._num_live = len(live)
 
-        best_total = max((extension.total_logprob for extension in ranked), default=-math.inf)
         is_full = len(self._finished) == self._width
         if is_full and _score_of(self._finished[-1]) >= self._score(best_total, length):
             return []
@@ -61,22 +67,19 @@ class BeamSearch:
         return []
 
     def results(self) -> list[Update]:
-        wanted = self._request.options.n
-        if len(self._finished) < wanted:
-            problem = f"the options leave only {len(self._finished)} beams, fewer than n={wanted}"
-            return [Update(self._request.id, 0, error=problem)]
-        return [replace(best, choice=rank) for rank, best in enumerate(self._finished[:wanted])]
+        """Best first. If fewer than `n` texts are possible, the rest are empty and score -inf."""
+        request = self._request
+        if not self._finished:
+            return [Update(request.id, 0, error="the options leave no token for a beam to take")]
+        impossible = Update(request.id, 0, finish_reason="length", score=-math.inf)
+        ranked = self._finished + [impossible] * request.options.n
+        return [replace(ranked[rank], choice=rank) for rank in range(request.options.n)]
 
-    def _rank_extensions(self) -> list[Extension]:
-        ranked = []
+    def _rank_extensions(self) -> Iterator[Extension]:
         # Offers arrive in an order that depends on the batch, which must not settle ties.
-        for beam, drawn in sorted(self._offers, key=lambda offer: offer[0].choice):
-            for token_id, logprob, noisy_logprob, raw_logprob in drawn.candidates:
-                readings = [replace(drawn.reading, logprob=raw_logprob)] if drawn.reading else []
-                extension = Extension(beam, token_id, beam.total_logprob + logprob, readings)
-                ranked.append((beam.total_logprob + noisy_logprob, extension))
-        ranked.sort(key=lambda entry: -entry[0])
-        return [extension for _, extension in ranked]
+        offers = sorted(self._offers, key=lambda offer: offer[0].choice)
+        ranked = merge(*starmap(_extensions_of, offers), key=lambda entry: -entry[0])
+        return (extension for _, extension in ranked)
 
     def _finish(self, extension: Extension, length: int, reason: FinishReason) -> None:
         beam = extension.beam
@@ -88,11 +91,19 @@ class BeamSearch:
             finish_reason=reason,
             score=self._score(extension.total_logprob, length),
         )
-        ranked = sorted([*self._finished, hypothesis], key=_score_of, reverse=True)
-        self._finished = ranked[: self._width]
+        insort(self._finished, hypothesis, key=lambda other: -_score_of(other))
+        del self._finished[self._width :]
 
     def _score(self, total_logprob: float, length: int) -> float:
         return total_logprob / math.pow(length, self._request.options.length_penalty)
+
+
+def _extensions_of(beam: Sequence, drawn: Drawn) -> Iterator[tuple[float, Extension]]:
+    """Best first, each with what it is ranked by. Gumbel noise makes that ranking a draw."""
+    for token_id, logprob, noisy_logprob, raw_logprob in drawn.candidates:
+        readings = [replace(drawn.reading, logprob=raw_logprob)] if drawn.reading else []
+        extension = Extension(beam, token_id, beam.total_logprob + logprob, readings)
+        yield beam.total_logprob + noisy_logprob, extension
 
 
 def _score_of(hypothesis: Update) -> float:

@@ -33,18 +33,18 @@ def next_draws(sequence: Sequence, row: int) -> list[Draw]:
     is_beam = options.num_beams > 1
     draw = Draw(row, edits=_edits(sequence) or None, report=request.report)
     if is_beam:
-        # Enough that the beams can all go on even if every stop token ranks first.
-        per_beam = max(2, 1 + len(request.stop_ids))
-        draw = draw._replace(num_candidates=per_beam * options.num_beams)
+        # Enough that all the next beams can come from this one, even if every stop ranks first.
+        draw = draw._replace(num_candidates=options.num_beams + len(request.stop_ids))
     if not options.is_greedy:
         top_p = options.top_p or 1.0
-        top_p = max(top_p * options.top_p_decay**position, min(options.top_p_floor, top_p))
+        if position:
+            top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
         top_k = min(options.top_k, 2**31 - 1)
         draw = draw._replace(
             temperature=options.temperature, top_k=top_k, top_p=top_p, min_p=options.min_p
         )
     choices = range(options.n) if position == 0 and not is_beam else [sequence.choice]
-    if not (options.sample_beams if is_beam else not options.is_greedy):
+    if options.is_greedy or (is_beam and not options.sample_beams):
         return [draw for _ in choices]
     return [draw._replace(noise_key=derive_seed(request.seed, c, position)) for c in choices]
 

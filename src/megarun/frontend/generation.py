@@ -1,9 +1,11 @@
 """The task of continuing a prompt. Streamed and whole answers are made by the same code."""
 
+import math
 from typing import Any
 
 from megarun.engine.messages import Reading, Request, Update
-from megarun.frontend.tasks import Task, stack_rows, to_score
+from megarun.frontend.scoring import to_score
+from megarun.frontend.tasks import Task, stack_rows
 from megarun.results import Choice, Delta, FinishReason, Result, Score
 from megarun.text.detokenizer import Detokenizer
 from megarun.text.stops import StopMatcher
@@ -20,7 +22,7 @@ class Generation(Task[Result]):
         """Complete by the time of the first delta."""
         if self.request.options.prompt_logprobs is None:
             return None
-        return to_score(self.request, self.request.prompt, self.prompt_readings)
+        return to_score(self.request.prompt_report, self.request.prompt, self.prompt_readings)
 
     def _extend(self, update: Update) -> Delta:
         if update.choice not in self._drafts:
@@ -29,7 +31,8 @@ class Generation(Task[Result]):
 
     def _result(self) -> Result:
         choices = [self._drafts[index].to_choice() for index in sorted(self._drafts)]
-        return Result(self.request.prompt, choices, self.prompt_score())
+        found = [choice for choice in choices if choice.score != -math.inf]
+        return Result(self.request.prompt, found, self.prompt_score())
 
 
 class _Draft:

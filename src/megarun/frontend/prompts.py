@@ -1,14 +1,15 @@
 """From prompts, as callers give them, to token ids that fit the model."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from megarun.engine.messages import Limits
 from megarun.errors import OptionError, PromptError
 from megarun.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
 Prompt = str | Sequence[int]
 
 
@@ -21,12 +22,28 @@ def as_prompts(prompts: Any) -> list[Prompt]:
     return [items] if items and isinstance(items[0], Integral) else items
 
 
+def for_each_prompt(
+    make: Callable[..., T], prompts: Sequence[Any], *others: Sequence[Any]
+) -> list[T]:
+    """Everything is checked before anything runs, and an error says which prompt it is about."""
+    made = []
+    for index, arguments in enumerate(zip(prompts, *others, strict=True)):
+        try:
+            made.append(make(*arguments))
+        except PromptError as error:
+            if len(prompts) == 1:
+                raise
+            raise PromptError(f"at index {index} of {len(prompts)} prompts: {error}") from error
+    return made
+
+
 def to_token_ids(tokenizer: Tokenizer, prompt: Any, add_bos: bool | None) -> list[int]:
     bos = tokenizer.bos_id
     if isinstance(prompt, str):
         token_ids = tokenizer.encode(prompt, add_special_tokens=add_bos is None)
-        if add_bos is None and token_ids[:2] == [bos, bos] and tokenizer.encode(prompt)[0] == bos:
-            return tokenizer.encode(prompt)  # the text had its own, as a rendered chat does
+        is_doubled = add_bos is None and token_ids[:2] == [bos, bos]
+        if is_doubled and tokenizer.encode(prompt)[:1] == [bos]:
+            del token_ids[0]  # the text had its own, as a rendered chat does
     else:
         token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         is_list = isinstance(token_ids, list | tuple | range)

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from megarun.engine.messages import Limits, Report, Request
 from megarun.errors import OptionError, PromptError
+from megarun.fields import integer
 from megarun.frontend.generation import Generation
 from megarun.frontend.prompts import Prompt, check_prompt, check_token_ids, to_token_ids
 from megarun.frontend.rewards import Token, reward_rows, to_reward_ids, to_rewards
-from megarun.frontend.tasks import ReadingTask, Task, stack_rows, to_score
+from megarun.frontend.scoring import Windows
+from megarun.frontend.tasks import ReadingTask, Task, stack_rows
 from megarun.options import DEFAULT_MAX_TOKENS, Options
 from megarun.results import Score
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
@@ -33,8 +35,6 @@ class Frontend:
         token_ids = to_token_ids(self.tokenizer, prompt, options.add_bos)
         check_prompt(token_ids, self.limits)
         self._check_options(options)
-        end_ids = () if options.ignore_eos else self.tokenizer.end_ids
-        real_end_ids = [i for i in end_ids if 0 <= i < self.limits.vocab_size]
         is_reported = options.logprobs is not None or options.full_logprobs
         request = Request(
             next(self._ids),
@@ -42,7 +42,7 @@ class Frontend:
             options,
             self._max_tokens(len(token_ids), options),
             seed=secrets.randbits(64) if options.seed is None else options.seed,
-            stop_ids=frozenset([*real_end_ids, *options.stop_token_ids]),
+            stop_ids=self._stop_ids(options),
             never_after=self._colon_and_newline() if options.no_newline_after_colon else None,
             report=_report(options.logprobs, options) if is_reported else None,
             prompt_rows=() if options.prompt_logprobs is None else range(len(token_ids) - 1),
@@ -50,7 +50,7 @@ class Frontend:
         )
         return Generation(request, self.tokenizer)
 
-    def chat(self, conversation: Any, options: Options, **template_variables: Any) -> Generation:
+    def chat(self, conversation: Any, options: Options, /, **template_variables: Any) -> Generation:
         from megarun.text.chat import render_chat  # Jinja is slow to import
 
         text = render_chat(self.tokenizer, conversation, **template_variables)
@@ -58,10 +58,22 @@ class Frontend:
 
     def score(self, prompt: Prompt, context: Prompt | None, options: Options) -> Task[Score]:
         """Of `options`, this reads `add_bos`, `prompt_logprobs` and `full_logprobs`."""
+        (task,) = self.score_windows(prompt, context, options, stride=None)
+        return task
+
+    def score_windows(
+        self, prompt: Prompt, context: Prompt | None, options: Options, stride: int | None
+    ) -> Windows:
+        """With a `stride`, the text may be longer than the context."""
         token_ids, start = self._after_context(prompt, context, options.add_bos)
-        rows = range(max(start, 1) - 1, len(token_ids) - 1)
-        request = self.reading(token_ids, rows, _report(options.prompt_logprobs, options))
-        return ReadingTask(request, partial(to_score, request, token_ids[start:]))
+        length = self.limits.max_length
+        if stride is None or len(token_ids) <= length:
+            check_prompt(token_ids, self.limits)
+        else:
+            check_token_ids("the prompt", token_ids, self.limits)
+        stride = length if stride is None else integer(1, length - 1)("stride", stride)
+        make_request = partial(self.reading, report=_report(options.prompt_logprobs, options))
+        return Windows(token_ids, start, length, stride, self.tokenizer.bos_id, make_request)
 
     def step_rewards(
         self,
@@ -108,6 +120,16 @@ class Frontend:
         check_token_ids("logit_bias", options.logit_bias or (), self.limits)
         if options.stop and isinstance(self.tokenizer, MissingTokenizer):
             raise OptionError(f"stop strings need text, but there is {self.tokenizer.problem}")
+
+    def _stop_ids(self, options: Options) -> frozenset[int]:
+        tokenizer = self.tokenizer
+        stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else tokenizer.end_ids)}
+        # Special tokens are left out of the text, where the stop matcher would never see them.
+        for stop in options.stop:
+            token_ids = tokenizer.encode(stop)
+            if len(token_ids) == 1 and tokenizer.decode(token_ids) == stop:
+                stop_ids |= tokenizer.special_ids.intersection(token_ids)
+        return frozenset(i for i in stop_ids if 0 <= i < self.limits.vocab_size)
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
         room = self.limits.max_length - prompt_length

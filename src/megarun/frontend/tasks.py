@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megarun.engine.messages import Reading, Request, Update
 from megarun.errors import OptionError
-from megarun.results import Alternatives, Delta, Score
+from megarun.results import Delta
 
 T = TypeVar("T", covariant=True)
 
@@ -68,15 +68,3 @@ class ReadingTask(Task[T]):
 def stack_rows(readings: Sequence[Reading]) -> NDArray[np.float32]:
     rows = [reading.vocabulary for reading in readings if reading.vocabulary is not None]
     return np.stack(rows) if rows else np.empty((0, 0), np.float32)
-
-
-def to_score(request: Request, token_ids: list[int], readings: Sequence[Reading]) -> Score:
-    """The readings are of the last of `token_ids`: all of them, or all but the first."""
-    report, unread = request.prompt_report, [None] * (len(token_ids) - len(readings))
-    top: list[Alternatives | None] = [*unread, *(reading.top for reading in readings)]
-    return Score(
-        token_ids,
-        [*unread, *(reading.logprob for reading in readings)],
-        top if report.num_top else None,
-        stack_rows(readings) if report.vocabulary else None,
-    )

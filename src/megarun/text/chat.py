@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -13,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from megarun.errors import PromptError
-from megarun.text.tokenizer import Tokenizer
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -28,19 +29,40 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def render_chat(tokenizer: Tokenizer, conversation: Conversation, **variables: Any) -> str:
+def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables: Any) -> str:
     """The prompt for the assistant's next turn, with its special tokens written out."""
-    is_list = isinstance(conversation, list | tuple) and len(conversation) > 0
-    if not is_list or not all(isinstance(m, Mapping) and "role" in m for m in conversation):
+    if not isinstance(conversation, list | tuple) or not conversation:
         raise PromptError("a conversation is a list of messages, each with a role and content")
-    if tokenizer.chat_template is None:
-        raise PromptError("the tokenizer has no chat template; continue plain text instead")
+    messages, template = list(map(_checked_message, conversation)), template_of(tokenizer)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-    context = {**tokenizer.template_tokens, **defaults, **variables, "messages": conversation}
+    context = {**tokenizer.template_tokens, **defaults, **variables, "messages": messages}
     try:
-        return _compile(tokenizer.chat_template).render(context)
+        return _compile(template).render(context)
     except Exception as error:  # a template can fail in any way that an expression can
         raise PromptError(f"the chat template refused the conversation: {error}") from error
+
+
+def template_of(tokenizer: Tokenizer) -> str:
+    if isinstance(tokenizer, MissingTokenizer):
+        raise PromptError(f"a conversation needs text, but there is {tokenizer.problem}")
+    if tokenizer.chat_template is None:
+        raise PromptError("the tokenizer has no chat template; continue plain text with generate")
+    return tokenizer.chat_template
+
+
+def _checked_message(message: Any) -> Mapping[str, Any]:
+    """A template prints whatever it is given, so anything but text must not reach it."""
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return message
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            return {**message, "content": "".join(part["text"] for part in content)}
+    raise PromptError(f"a message needs a role, and text as its content: {reprlib.repr(message)}")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 @lru_cache(maxsize=8)

@@ -1,0 +1,143 @@
+"""`megarun chat`."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.prompts import AsJson, System, message, opening_messages
+from megarun.cli.terminal import decode_text, note, report_error, speed, write, write_json
+from megarun.errors import OptionError, PromptError
+from megarun.options import DEFAULT_MAX_TOKENS, Options
+
+if TYPE_CHECKING:
+    from megarun.frontend.generation import Generation
+    from megarun.llm import LLM
+
+_HELP = "/reset starts again, /exit or Ctrl-D leaves, and Ctrl-C cuts an answer short."
+
+
+@with_shared_flags
+def chat(
+    model: Model,
+    *,
+    system: System = None,
+    as_json: AsJson = False,
+    options: Options,
+    flags: ModelFlags,
+) -> None:
+    """Talk to a model through its chat template. Each line of input is one turn."""
+    from megarun.text.chat import template_of
+
+    if options.n > 1:
+        raise OptionError("a conversation goes on from one answer; for --n, use generate --chat")
+    with flags.load(model) as llm:
+        template_of(llm.tokenizer)
+        session = _Session(llm, options, system, as_json or options.asks_for_logprobs)
+        for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else _piped_lines()):
+            if line.strip() in ("/exit", "/quit"):
+                return
+            if line.strip() == "/reset":
+                session.turns = []
+                continue
+            try:
+                session.answer(line)
+            except PromptError as error:
+                if not sys.stdin.isatty():
+                    raise
+                report_error(error)
+
+
+class _Session:
+    """Each turn sends the whole conversation, whose start the prefix cache still holds."""
+
+    def __init__(self, llm: "LLM", options: Options, system: str | None, as_json: bool) -> None:
+        self.turns: list[dict[str, str]] = []
+        self._llm = llm
+        self._options = options
+        self._opening = opening_messages(system)
+        self._as_json = as_json
+
+    def answer(self, line: str) -> None:
+        task, turns = self._fit([*self.turns, message("user", line)])
+        if len(turns) <= len(self.turns):
+            num_dropped = len(self.turns) + 1 - len(turns)
+            note(f"The context is full: forgetting the oldest {num_dropped} messages.")
+        start, hits_before = time.perf_counter(), self._llm.stats.num_cache_hit_tokens
+        text, num_tokens = self._stream(task)
+        self.turns = [*turns, message("assistant", text)]
+
+        num_hits = self._llm.stats.num_cache_hit_tokens - hits_before
+        is_cut = task.is_done and task.result().finish_reason == "length"
+        note(
+            f"{speed(num_tokens, time.perf_counter() - start)}; {num_hits} of "
+            f"{len(task.request.prompt)} prompt tokens were cached"
+            + ("; stopped at the token limit" if is_cut else "")
+        )
+
+    def _fit(self, turns: list[dict[str, str]]) -> tuple["Generation", list[dict[str, str]]]:
+        """A task for as many of the last turns as leave room for an answer, and those turns."""
+        from megarun.text.chat import render_chat
+
+        llm, options = self._llm, self._options
+        usual_room = max(options.min_tokens, min(DEFAULT_MAX_TOKENS, llm.max_length // 4))
+        longest = llm.max_length - (options.max_tokens or usual_room) - bool(options.add_bos)
+        while True:
+            token_ids = llm.tokenizer.encode(render_chat(llm.tokenizer, self._opening + turns))
+            if len(token_ids) <= longest or len(turns) == 1:
+                return llm.frontend.generate(token_ids, options), turns
+            turns = turns[2:]
+
+    def _stream(self, task: "Generation") -> tuple[str, int]:
+        text, num_tokens = "", 0
+        with _deferred_interrupt() as interrupted, closing(self._llm.driver.stream(task)) as deltas:
+            for delta in deltas:
+                text, num_tokens = text + delta.text, num_tokens + len(delta.token_ids)
+                write("" if self._as_json else delta.text)
+                if interrupted.is_set():
+                    break
+        if not self._as_json:
+            write("\n")
+        elif task.is_done:
+            write_json(task.result().to_json())
+        return text, num_tokens
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, since one in mid-step would cost the cache."""
+    interrupted = threading.Event()
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    note(_HELP)
+    while True:
+        try:
+            yield input("\n> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:
+            note(f"\n{_HELP}")
+        except EOFError:
+            note("")
+            return
+
+
+def _piped_lines() -> Iterator[str]:
+    """Each as it arrives, so that a program can wait for one answer before it asks again."""
+    for line in sys.stdin.buffer:
+        yield from decode_text(line, "standard input").split("\n")
