@@ -97,14 +97,14 @@ arrivals = st.tuples(
     max_batch_size=st.integers(1, 6),
     max_step_tokens=st.integers(1, 20),
     prefix_cache=st.booleans(),
-    pipeline=st.sampled_from([(1, False), (2, True), (3, False)]),
+    pipeline=st.sampled_from([(1, False, 1), (2, True, 1), (3, False, 1), (3, False, 3)]),
     max_idle=st.none() | st.integers(0, 3),
 )
 def test_no_block_is_lost_and_no_answer_changes(
     traffic, num_blocks, max_batch_size, max_step_tokens, prefix_cache, pipeline, max_idle
 ):
-    depth, run_ahead = pipeline
-    policy = Policy(max_batch_size, max_step_tokens, prefix_cache, run_ahead)
+    depth, run_ahead, num_stages = pipeline
+    policy = Policy(max_batch_size, max_step_tokens, prefix_cache, run_ahead, num_stages)
     loop, answers, requests = make_loop(num_blocks, policy, depth, max_idle), {}, {}
     for index, (prompt, options, max_tokens, is_read, num_steps, victim) in enumerate(traffic):
         rows = range(len(prompt) - 1) if is_read else ()

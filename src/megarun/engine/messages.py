@@ -67,7 +67,8 @@ class Update:
 class Limits:
     vocab_size: int
     max_length: int  # of a prompt and its answer together
-    max_batch_size: int
+    max_batch_size: int  # of each replica
+    num_replicas: int = 1
 
 
 @dataclass

@@ -26,6 +26,7 @@ class Policy:
     max_step_tokens: int
     prefix_cache: bool = True
     run_ahead: bool = False  # plan on tokens that the step in flight is still drawing
+    num_stages: int = 1  # of a pipeline: sequences are spread over this many steps in flight
 
 
 class Share(NamedTuple):
@@ -86,7 +87,8 @@ class Scheduler:
 
     def _has_room(self, step: Step) -> bool:
         has_tokens = step.plan.num_tokens < self.policy.max_step_tokens
-        return has_tokens and len(step.shares) < self.policy.max_batch_size
+        num_live = min(len(self.running) + len(self.waiting), self.policy.max_batch_size)
+        return has_tokens and len(step.shares) < -(-num_live // self.policy.num_stages)
 
     def _continue_running(self, step: Step) -> None:
         # Pre-emption shortens the list from its end, so it never takes one that has been planned.

@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -12,9 +13,33 @@ from megarun.frontend.tasks import Task
 from megarun.results import Delta
 
 AnyTask = TypeVar("AnyTask", bound=Task[Any])
+# Gets each of a task's deltas, then None once the task is done or has failed.
+Listener = Callable[[Delta | None], None]
 
 # Enough batches in hand that one long answer does not leave the engine idle behind it.
 _WINDOW_BATCHES = 8
+
+
+class _FairLock:
+    """Re-entrant, since an abandoned stream can be collected in mid-step.
+
+    A plain lock goes back to the thread that is stepping, and keeps the others out until it has
+    finished. Here that thread must queue behind one that is already waiting.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._next_in_line = threading.RLock(), threading.RLock()
+        self._held = threading.local()
+
+    def __enter__(self) -> None:
+        depth = getattr(self._held, "depth", 0)
+        with nullcontext() if depth else self._next_in_line:
+            self._lock.acquire()
+            self._held.depth = depth + 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.depth -= 1
+        self._lock.release()
 
 
 class Driver:
@@ -22,47 +47,74 @@ class Driver:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._lock = threading.RLock()  # an abandoned stream can be collected in mid-step
-        self._tasks: dict[int, Task[Any]] = {}
-        self._streams: dict[int, deque[Delta]] = {}
+        self._lock = _FairLock()
+        self._pending: dict[int, tuple[Task[Any], Listener]] = {}
         self._abandoned: deque[int] = deque()
         self._is_stepping = self._is_closed = False
 
     def run(self, tasks: Iterable[AnyTask]) -> Generator[AnyTask]:
         """Each task once it is done, in order. Only a bounded number are taken ahead."""
-        window_size = _WINDOW_BATCHES * self.engine.limits.max_batch_size
+        limits = self.engine.limits
+        window_size = _WINDOW_BATCHES * limits.max_batch_size * limits.num_replicas
         remaining, window = iter(tasks), deque[AnyTask]()
         try:
             while True:
                 for task in islice(remaining, window_size - len(window)):
                     window.append(task)
-                    self._submit(task)
+                    self.submit(task)
                 if not window:
                     return
-                while not window[0].is_done:
-                    self._step()
+                self._step_until(lambda: window[0].is_done)
                 yield window.popleft()
         finally:
-            self._abandon(window)
+            self.cancel(window)
 
     def stream(self, task: Task[Any]) -> Generator[Delta]:
         """Leaving it cancels the task."""
-        deltas = self._streams[task.request.id] = deque[Delta]()
+        deltas = deque[Delta | None]()
         try:
-            self._submit(task)
+            self.submit(task, deltas.append)
             while True:
-                with self._lock:
-                    if not deltas and task.is_done:
-                        break
-                    if not deltas:
-                        self._step()
-                while deltas:
-                    yield deltas.popleft()
+                self._step_until(lambda: bool(deltas))
+                if (delta := deltas.popleft()) is None:
+                    break
+                yield delta
             if task.error:
                 raise task.error
         finally:
-            del self._streams[task.request.id]
-            self._abandon([task])
+            self.cancel([task])
+
+    def submit(self, task: Task[Any], listener: Listener | None = None) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise EngineError("the model has been closed")
+            self._pending[task.request.id] = task, listener or (lambda _: None)
+            self.engine.submit(task.request)
+
+    def step(self) -> None:
+        """If this raises, every pending task has failed."""
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_stepping = True
+            try:
+                self._step_engine()
+            except BaseException as error:
+                self._abandoned += self._pending
+                self._fail_all(EngineError(f"a step failed: {error!r}"))
+                raise
+            finally:
+                self._is_stepping = False
+            self.cancel([])
+
+    def cancel(self, tasks: Iterable[Task[Any]]) -> None:
+        """Their listeners hear no more."""
+        with self._lock:
+            self._abandoned += [task.request.id for task in tasks if not task.is_done]
+            while self._abandoned and not (self._is_stepping or self._is_closed):
+                request_id = self._abandoned.popleft()
+                self._pending.pop(request_id, None)
+                self.engine.cancel(request_id)
 
     def close(self) -> None:
         with self._lock:
@@ -71,49 +123,27 @@ class Driver:
                 self._fail_all(EngineError("the model has been closed"))
                 self.engine.close()
 
-    def _submit(self, task: Task[Any]) -> None:
-        with self._lock:
-            if self._is_closed:
-                raise EngineError("the model has been closed")
-            self._tasks[task.request.id] = task
-            self.engine.submit(task.request)
-
-    def _step(self) -> None:
-        with self._lock:
-            if not self._tasks:
-                return
-            self._is_stepping = True
-            try:
-                self._step_engine()
-            except BaseException as error:
-                self._abandoned += self._tasks
-                self._fail_all(EngineError(f"a step failed: {error!r}"))
-                raise
-            finally:
-                self._is_stepping = False
-            self._abandon([])
+    def _step_until(self, is_ready: Callable[[], bool]) -> None:
+        while not is_ready():
+            with self._lock:
+                if not is_ready():  # another thread may have done the work meanwhile
+                    self.step()
 
     def _step_engine(self) -> None:
         for update in self.engine.step():
-            if (task := self._tasks.get(update.request_id)) is None:
+            if update.request_id not in self._pending:
                 continue
-            delta = task.feed(update)
-            if delta and update.request_id in self._streams:
-                self._streams[update.request_id].append(delta)
-            if delta and delta.finish_reason and not update.finish_reason:
-                self.engine.cancel(update.request_id, update.choice)
+            task, listener = self._pending[update.request_id]
+            if delta := task.feed(update):
+                listener(delta)
+                if delta.finish_reason and not update.finish_reason:
+                    self.engine.cancel(update.request_id, update.choice)
             if task.is_done:
-                del self._tasks[update.request_id]
-
-    def _abandon(self, tasks: Iterable[Task[Any]]) -> None:
-        with self._lock:
-            self._abandoned += [task.request.id for task in tasks if not task.is_done]
-            while self._abandoned and not (self._is_stepping or self._is_closed):
-                request_id = self._abandoned.popleft()
-                self._tasks.pop(request_id, None)
-                self.engine.cancel(request_id)
+                del self._pending[update.request_id]
+                listener(None)
 
     def _fail_all(self, error: EngineError) -> None:
-        for task in self._tasks.values():
+        failed, self._pending = self._pending, {}
+        for task, listener in failed.values():
             task.error = error
-        self._tasks.clear()
+            listener(None)

@@ -84,7 +84,9 @@ class _Draft:
         text = "".join(map(detokenizer.add, update.token_ids[: -1 if hides_last else None]))
         if update.finish_reason:
             text += detokenizer.finish()
-        text = self._stops.add(text, may_stop=len(self._token_ids) > options.min_tokens)
+        # NeMo's end strings, which these stand for, are not held back by a least length.
+        may_stop = options.stop_at_token_end or len(self._token_ids) > options.min_tokens
+        text = self._stops.add(text, may_stop)
         return text + self._stops.finish() if update.finish_reason else text
 
     def _reported(self, readings: list[Reading]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def to_reward_ids(tokenizer: Tokenizer, reward_tokens: Any) -> tuple[int, ...]:
 
 def _to_reward_id(tokenizer: Tokenizer, token: Any) -> int:
     if not isinstance(token, str):
-        return _token_id("each of reward_tokens that is not text", token)
+        return int(_token_id("each of reward_tokens that is not text", token))
     token_ids = tokenizer.encode(token)
     # SentencePiece starts any text with a space, which may be a token of its own.
     if len(token_ids) == 2 and not tokenizer.decode(token_ids[:1]):
