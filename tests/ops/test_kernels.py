@@ -152,6 +152,7 @@ def test_attention_has_the_same_bits_in_any_chunks(backend, case, monkeypatch):
         Routing(3, renormalize=False, scale=2.5),
         Routing(4, sigmoid=True, num_groups=4, top_groups=2, group_score_size=2),
         Routing(1, num_groups=3, top_groups=1),
+        Routing(4, num_groups=4, top_groups=2, group_score_size=2, groups_by_logits=True),
     ],
 )
 @pytest.mark.parametrize("is_biased", [False, True])

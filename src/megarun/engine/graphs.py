@@ -18,9 +18,24 @@ class Graphs:
     everything but the recording.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+    def __init__(self, device: torch.device, may_pad: bool = True) -> None:
+        """Padding rows would count towards an FP8 scale that the whole step shares."""
+        self._may_pad = may_pad
         self._replays: dict[Hashable, Work] = {}
+        self._pool = self._stream = None
+        if device.type == "cuda":
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def bucket(self, num_tokens: int, num_draws: int) -> int | None:
+        """How many tokens and draws the graph for a step has, if there is one."""
+        size = max(num_tokens, num_draws)
+        if size > BUCKETS[-1]:
+            return None
+        if self._may_pad:
+            return next(bucket for bucket in BUCKETS if bucket >= size)
+        # A graph of its own for each size pays only for decoding, where sizes recur.
+        return size if num_tokens == num_draws else None
 
     def run(self, key: Hashable, work: Work) -> Tensor:
         """The result is valid until the next call: all graphs share their memory."""
@@ -32,9 +47,14 @@ class Graphs:
         return result
 
     def _record(self, work: Work) -> Work:
+        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's caches.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            result = work()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
 
         def replay() -> Tensor:
             graph.replay()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megarun.model.config import ModelConfig
+from megarun.model.quantization import Quantization, is_quantized
 from megarun.ops.reference import Ops
 from megarun.ops.types import Epilogue, Matrices, Norm
 from megarun.progress import Advance, ignore_progress
@@ -20,18 +21,20 @@ class Affine(NamedTuple):
 
     weight: LazyTensor
     bias: LazyTensor | None = None
+    name: str = ""  # the weight's canonical name; of its first part, if it joins several
 
 
 def stack_outputs(*parts: Affine) -> Affine:
     """One product that gives the outputs of several, end to end."""
     biases = [part.bias for part in parts if part.bias]
-    return Affine(concat([part.weight for part in parts]), concat(biases) if biases else None)
+    weight = concat([part.weight for part in parts])
+    return Affine(weight, concat(biases) if biases else None, parts[0].name)
 
 
 def alternate_outputs(even: Affine, odd: Affine) -> Affine:
     """One product that gives the outputs of two, in turn."""
     bias = interleave(even.bias, odd.bias) if even.bias and odd.bias else None
-    return Affine(interleave(even.weight, odd.weight), bias)
+    return Affine(interleave(even.weight, odd.weight), bias, even.name)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Weights:
     dtype: torch.dtype | None  # of the matrices; None keeps each as it was saved
     advance: Advance = ignore_progress  # told how many matrix elements were read
     prefix: str = ""
+    fp8: Quantization | None = None
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -52,12 +56,17 @@ class Weights:
         return self.tensors.get(self.prefix + name)
 
     def affine(self, name: str) -> Affine:
-        return Affine(self.tensors[f"{self.prefix}{name}.weight"], self.get(f"{name}.bias"))
+        weight_name = f"{self.prefix}{name}.weight"
+        return Affine(self.tensors[weight_name], self.get(f"{name}.bias"), weight_name)
 
     def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> Matrices:
         weights = [group.weight for group in groups]
         biases = [group.bias for group in groups if group.bias]
-        matrices = self.ops.pack(weights, biases, epilogue, self.dtype)
+        if self.fp8 and is_quantized(self.config, groups[0].name):
+            how = self.fp8.of([group.name for group in groups])
+            matrices = self.ops.pack_fp8(weights, biases, epilogue, how)
+        else:
+            matrices = self.ops.pack(weights, biases, epilogue, self.dtype)
         self.advance(sum(weight.numel for weight in weights))
         return matrices
 

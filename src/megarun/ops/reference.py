@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from megarun.ops import fp8
 from megarun.ops.types import (
     Activation,
     AttentionSpec,
     Epilogue,
     Filters,
+    Fp8,
     LayerCache,
     Matrices,
     Norm,
@@ -61,8 +63,22 @@ class Ops:
         for matrix, weight in zip(packed, weights, strict=True):
             for start, rows in weight.slabs():
                 matrix[start : start + len(rows)] = rows
-        bias = torch.stack([self.vector(bias) for bias in biases]) if biases else None
-        return Matrices(packed, bias, shape[1], epilogue)
+        return Matrices(packed, self._stack_biases(biases), shape[1], epilogue)
+
+    def pack_fp8(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        how: Fp8,
+    ) -> Matrices:
+        """Read weights into 8 bits. `linear` then quantises its input too."""
+        codes, scaling = fp8.quantize_weights(weights, how, self.device)
+        bias = self._stack_biases(biases)
+        return Matrices(codes, bias, codes.shape[1], epilogue, scaling=scaling)
+
+    def _stack_biases(self, biases: Sequence[LazyTensor]) -> Tensor | None:
+        return torch.stack([self.vector(bias) for bias in biases]) if biases else None
 
     def vector(self, values: LazyTensor) -> Tensor:
         return values.read().to(self.device, torch.float32, copy=True).contiguous()
@@ -83,7 +99,12 @@ class Ops:
         """
         sums = x.new_zeros(len(x), matrices.num_rows, dtype=torch.float32)
         edges = [0, len(x)] if bounds is None else bounds.tolist()
+        if scaling := matrices.scaling:
+            basis = fp8.input_basis(x, scaling, bounds)
+            x = fp8.dequantize(*fp8.quantize(x, scaling.recipe, basis), scaling.recipe)
         for group, weight in enumerate(matrices.weight):
+            if scaling:
+                weight = fp8.dequantize(weight, scaling.factors[group], scaling.recipe)
             rows = slice(edges[group], edges[group + 1])
             sums[rows] = x[rows].float() @ weight.float().T
             if matrices.bias is not None:
@@ -193,7 +214,8 @@ class Ops:
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32), best first, and their weights (fp32): [tokens, top_k]."""
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
-        merit = scores if choice_bias is None else scores + choice_bias
+        merit = logits if routing.groups_by_logits else scores
+        merit = merit if choice_bias is None else merit + choice_bias
         runs = merit.view(len(logits), routing.num_groups, -1)
         run_merit = runs.topk(routing.group_score_size).values.sum(dim=-1)
         closed = run_merit.argsort(descending=True, stable=True)[:, routing.top_groups :]

@@ -1,6 +1,7 @@
 """The plain data that operations take."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -30,6 +31,30 @@ class Epilogue:
     in_float32: bool = False  # keep the result in fp32 whatever the activations' type
 
 
+class Recipe(IntEnum):
+    """Which values share an FP8 scale. Numbered, because the kernels switch on it."""
+
+    ROWWISE = 0  # a token's inputs; an output's weights
+    TENSORWISE = 1  # all the inputs that meet a matrix in one step; the matrix
+    DELAYED = 2  # the same, but both scales were saved in training
+    MXFP8 = 3  # each run of 32 along a row
+
+
+class Fp8(NamedTuple):
+    """How to quantise a product."""
+
+    recipe: Recipe
+    saved_scales: Sequence[tuple[float, float]] = ()  # each group's input and weight, if delayed
+
+
+class Scaling(NamedTuple):
+    """What goes with matrices of FP8 codes."""
+
+    recipe: Recipe
+    factors: Tensor  # fp32 [groups, rows, blocks of a row], unless the `Ops` chose otherwise
+    input_scales: Tensor  # fp32 [groups], if delayed
+
+
 @dataclass(frozen=True)
 class Matrices:
     """One weight matrix, or one for each expert or head, in the layout that its `Ops` chose."""
@@ -38,6 +63,7 @@ class Matrices:
     bias: Tensor | None  # fp32 [groups, rows], possibly padded
     num_rows: int
     epilogue: Epilogue
+    scaling: Scaling | None = field(default=None, kw_only=True)
 
     @property
     def num_outputs(self) -> int:
@@ -104,6 +130,7 @@ class Routing:
     num_groups: int = 1
     top_groups: int = 1
     group_score_size: int = 1
+    groups_by_logits: bool = False  # rank by the logits themselves, not by their scores
 
 
 class Filters(NamedTuple):

@@ -1,7 +1,7 @@
 """The operations, on the Numba kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numba
@@ -10,22 +10,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.ops.cpu import attention, experts, linear, norm, sampling
+from megarun.ops import fp8
+from megarun.ops.cpu import attention, experts, linear, norm, quantize, sampling
 from megarun.ops.cpu.jit import Array
 from megarun.ops.cpu.memory import WeightArena
-from megarun.ops.cpu.simd import PANEL, TILE_ROWS
+from megarun.ops.cpu.simd import E4M3_SHRINKAGE, PANEL, TILE_ROWS
 from megarun.ops.reference import Ops
 from megarun.ops.types import (
     AttentionSpec,
     Epilogue,
     Filters,
+    Fp8,
     LayerCache,
     Matrices,
     Norm,
     Paging,
     Routing,
+    Scaling,
 )
-from megarun.tensors import LazyTensor, Shape, common_dtype
+from megarun.tensors import LazyTensor, Shape, common_dtype, in_memory
 
 # The types that the kernels read, each with the integer type that stands for it in Numba.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
@@ -41,7 +44,7 @@ _NO_BOUNDS = np.empty(0, np.int32)
 class _Panels(Matrices):
     """Matrices as [groups, panels, inputs, PANEL], with the kernel's arguments made ready."""
 
-    arrays: tuple[Array, Array]  # weight and bias
+    arrays: tuple[Array, Array, Array]  # weight, factors and bias
     finish: tuple[int, bool, float]
 
 
@@ -61,34 +64,49 @@ class CpuOps(Ops):
         dtype: torch.dtype | None,
     ) -> Matrices:
         dtype = dtype or common_dtype(weights)
-        num_rows, depth = weights[0].shape
-        padding = -num_rows % PANEL
-        shape = (len(weights), (num_rows + padding) // PANEL, depth, PANEL)
-        packed = self._arena.zeros(shape, dtype if dtype in _CARRIERS else torch.float32)
-        for panels, weight in zip(packed, weights, strict=True):
-            for start, rows in weight.slabs(PANEL):
+        packed = self._panels(weights, dtype if dtype in _CARRIERS else torch.float32)
+        carried = packed.view(_CARRIERS[packed.dtype])
+        plain = Matrices(packed, self._stack_biases(biases), weights[0].shape[0], epilogue)
+        return _ready(plain, carried)
+
+    def pack_fp8(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        how: Fp8,
+    ) -> Matrices:
+        plain = super().pack_fp8(weights, biases, epilogue, how)
+        assert plain.scaling
+        codes, factors = (
+            self._panels([*map(in_memory, values)], values.dtype)
+            for values in (plain.weight.view(torch.int8), plain.scaling.factors * E4M3_SHRINKAGE)
+        )
+        scaling = plain.scaling._replace(factors=factors)
+        return _ready(replace(plain, weight=codes.view(fp8.E4M3), scaling=scaling), codes)
+
+    def _panels(self, matrices: Sequence[LazyTensor], dtype: torch.dtype) -> Tensor:
+        num_rows, depth = matrices[0].shape
+        packed = self._arena.zeros((len(matrices), -(-num_rows // PANEL), depth, PANEL), dtype)
+        for panels, matrix in zip(packed, matrices, strict=True):
+            for start, rows in matrix.slabs(PANEL):
                 if len(rows) % PANEL:
-                    rows = functional.pad(rows, (0, 0, 0, padding))
+                    rows = functional.pad(rows, (0, 0, 0, -num_rows % PANEL))
                 target = panels[start // PANEL :][: len(rows) // PANEL]
                 target.copy_(rows.reshape(-1, PANEL, depth).transpose(1, 2))
-        bias = None
-        if biases:
-            bias = functional.pad(torch.stack([self.vector(b) for b in biases]), (0, padding))
-        arrays = packed.view(_CARRIERS[packed.dtype]).numpy(), _array(bias, _NO_MATRIX)
-        finish = int(epilogue.activation), epilogue.gated, float(epilogue.softcap)
-        return _Panels(packed, bias, num_rows, epilogue, arrays, finish)
+        return packed
 
     def embed(self, ids: Tensor, table: Matrices) -> Tensor:
         return table.weight[0, ids // PANEL, :, ids % PANEL].float()
 
     def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
         assert isinstance(matrices, _Panels)
-        inputs = _array(x)
+        inputs = _quantize(x, matrices.scaling, bounds) if matrices.scaling else _array(x)
         y = np.empty((len(inputs), matrices.num_outputs), np.float32)
         is_small = inputs.size * matrices.num_rows < _MIN_PARALLEL_PRODUCTS
         groups, num_threads = _array(bounds, _NO_BOUNDS), 1 if is_small else self.num_threads
-        weight, bias = matrices.arrays
-        linear.linear(y, inputs, weight, bias, groups, *matrices.finish, num_threads)
+        weight, factors, bias = matrices.arrays
+        linear.linear(y, inputs, weight, factors, bias, groups, *matrices.finish, num_threads)
         return torch.from_numpy(y)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
@@ -156,6 +174,7 @@ class CpuOps(Ops):
             _array(logits),
             _array(choice_bias, _NO_VECTOR),
             routing.sigmoid,
+            routing.groups_by_logits,
             routing.renormalize,
             float(routing.scale),
             (routing.num_groups, routing.top_groups, routing.group_score_size),
@@ -190,6 +209,23 @@ def _array(tensor: Tensor | None, absent: Any = None) -> Array:
         return absent
     assert tensor.is_contiguous(), "the kernels index memory directly"
     return tensor.numpy()
+
+
+def _ready(matrices: Matrices, carried: Tensor) -> _Panels:
+    weight, num_rows, epilogue = matrices.weight, matrices.num_rows, matrices.epilogue
+    bias = None if matrices.bias is None else functional.pad(matrices.bias, (0, -num_rows % PANEL))
+    factors = _array(matrices.scaling.factors) if matrices.scaling else None
+    arrays = _array(carried), factors, _array(bias, _NO_MATRIX)
+    finish = int(epilogue.activation), epilogue.gated, float(epilogue.softcap)
+    return _Panels(weight, bias, num_rows, epilogue, arrays, finish, scaling=matrices.scaling)
+
+
+def _quantize(x: Tensor, scaling: Scaling, bounds: Tensor | None) -> Array:
+    inputs, basis = _array(x), fp8.input_basis(x, scaling, bounds)
+    out, size = np.empty_like(inputs), fp8.block_size(scaling.recipe, inputs.shape[1])
+    sources = _NO_VECTOR if basis is None else basis.contiguous().numpy()
+    quantize.quantize(out, inputs, sources, int(scaling.recipe), size)
+    return out
 
 
 def _normalize(out: Array, x: Array, add: Array, spec: Norm) -> None:

@@ -40,6 +40,7 @@ def route(
     logits: Array,  # [tokens, experts]
     choice_bias: Array,  # [experts], or empty
     use_sigmoid: bool,
+    by_logits: bool,
     renormalize: bool,
     scale: float,
     groups: tuple[int, int, int],  # a Routing's num_groups, top_groups and group_score_size
@@ -54,7 +55,9 @@ def route(
         total = f32(1) if use_sigmoid else sum_of(address(scores), num_experts)
         for i in range(num_experts):
             scores[i] /= total
-            merit[i] = scores[i] + choice_bias[i] if choice_bias.size else scores[i]
+            merit[i] = row[i] if by_logits else scores[i]
+            if choice_bias.size:
+                merit[i] += choice_bias[i]
         if groups[0] > 1:
             _close_groups(merit, *groups)
         chosen_total = f32(1e-20)

@@ -6,7 +6,8 @@ from numpy import int64 as i64
 
 from megarun.ops.cpu.functions import activate, soft_cap
 from megarun.ops.cpu.jit import Array, Int, Pointer, address, advance, helper, kernel, stack_floats
-from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, multiply_tile
+from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, fma, multiply_tile
+from megarun.ops.fp8 import MX_BLOCK
 
 # A block of input rows stays in the L2 cache while every panel passes over it.
 _BLOCK_FLOATS = 96 * 1024
@@ -19,7 +20,13 @@ Finish = tuple[int, bool, float]  # an Epilogue's activation, gated and softcap
 
 @helper
 def _multiply_panel(
-    sums: Pointer, x: Pointer, panel: Pointer, num_rows: int, depth: int, weight_bytes: int
+    sums: Pointer,
+    x: Pointer,
+    panel: Pointer,
+    num_rows: int,
+    depth: int,
+    count: int,  # how much of the depth to sum over
+    weight_bytes: int,
 ) -> None:
     num_tiles = -(-num_rows // TILE_ROWS)
     # Memory should never sit idle. A lone tile fetches just ahead of itself; several share the
@@ -29,8 +36,34 @@ def _multiply_panel(
     for tile in range(num_tiles):
         first, end = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
         out, rows = advance(sums, first * PANEL), advance(x, first * depth)
-        ahead, step = advance(panel, distance + tile * share * depth), share * weight_bytes
-        multiply_tile(out, PANEL, rows, depth, panel, PANEL, end - first, depth, False, ahead, step)
+        ahead, step = advance(panel, distance + tile * share * count), share * weight_bytes
+        multiply_tile(out, PANEL, rows, depth, panel, PANEL, end - first, count, False, ahead, step)
+
+
+@helper
+def _multiply_codes(
+    sums: Pointer,
+    x: Pointer,
+    panel: Pointer,
+    factors: Pointer,  # [blocks, PANEL]
+    num_blocks: int,
+    num_rows: int,
+    depth: int,
+) -> None:
+    """The same for a panel of FP8 codes, whose factors scale the sums of each block."""
+    block_sums, size = stack_floats(_SUMS_SIZE), depth if num_blocks == 1 else MX_BLOCK
+    for i in range(num_rows * PANEL):
+        sums[i] = 0
+    for block in range(num_blocks):
+        start = block * size
+        inputs, codes = advance(x, start), advance(panel, start * PANEL)
+        _multiply_panel(
+            block_sums, inputs, codes, num_rows, depth, min(size, depth - start), i64(1)
+        )
+        for row in range(num_rows):
+            for column in range(PANEL):
+                at = row * PANEL + column
+                sums[at] = fma(block_sums[at], factors[block * PANEL + column], sums[at])
 
 
 @helper
@@ -57,6 +90,7 @@ def _multiply_share(
     y: Array,
     x: Array,
     weight: Array,
+    factors: Array,
     bias: Array,
     bounds: Array,
     finish: Finish,
@@ -81,7 +115,11 @@ def _multiply_share(
             panel_start = (group * num_panels + panel) * PANEL
             inputs = advance(address(x), first * depth)
             weights = advance(address(weight), panel_start * depth)
-            _multiply_panel(sums, inputs, weights, num_rows, depth, weight.itemsize)
+            if factors is None:
+                _multiply_panel(sums, inputs, weights, num_rows, depth, depth, weight.itemsize)
+            else:
+                own = advance(address(factors), panel_start * factors.shape[2])
+                _multiply_codes(sums, inputs, weights, own, factors.shape[2], num_rows, depth)
             if bias.size:
                 biases = advance(address(bias), panel_start)
                 for row in range(num_rows):
@@ -99,6 +137,7 @@ def linear(
     y: Array,  # [tokens, outputs]
     x: Array,  # [tokens, inputs]
     weight: Array,
+    factors: Array,  # [groups, panels, blocks, PANEL] if the weights are FP8 codes, else None
     bias: Array,  # [groups, panels * PANEL], or empty
     bounds: Array,  # [groups + 1], or empty for one group of all rows
     activation: int,
@@ -107,8 +146,9 @@ def linear(
     num_threads: int,
 ) -> None:
     if num_threads == 1:
-        _multiply_share(y, x, weight, bias, bounds, (activation, gated, softcap), i64(0), i64(1))
+        finish = activation, gated, softcap
+        _multiply_share(y, x, weight, factors, bias, bounds, finish, i64(0), i64(1))
         return
     for thread in prange(num_threads):
         finish = activation, gated, softcap
-        _multiply_share(y, x, weight, bias, bounds, finish, i64(thread), num_threads)
+        _multiply_share(y, x, weight, factors, bias, bounds, finish, i64(thread), num_threads)

@@ -47,8 +47,9 @@ def _splat(builder: Any, value: Any) -> Any:
     return _shuffle(builder, single, single, [0] * LANES)
 
 
-# Numba has no 16-bit floats, so an array's integer type tells what its bits mean.
-_BFLOAT16, _FLOAT16 = types.uint16, types.int16
+# Numba has no narrow floats, so an array's integer type tells what its bits mean.
+_BFLOAT16, _FLOAT16, _E4M3 = types.uint16, types.int16, types.int8
+E4M3_SHRINKAGE = 256  # codes are read as this many times too small
 
 
 def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
@@ -59,6 +60,14 @@ def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
         even = builder.shl(pairs, _vector(_I32)([16] * LANES))
         odd = builder.and_(pairs, _vector(_I32)([-(1 << 16)] * LANES))
         return [builder.bitcast(half, _vector(_F32)) for half in (even, odd)]
+    if stored_as == _E4M3:
+        # Shifted into place, a code is a float16 whose exponent has a bias of 15 instead of 7.
+        shorts = _vector(ir.IntType(16), PANEL)
+        bits = builder.sext(_load(builder, pointer, _vector(ir.IntType(8), PANEL)), shorts)
+        bits = builder.and_(builder.shl(bits, shorts([7] * PANEL)), shorts([~0x4000] * PANEL))
+        narrow = builder.bitcast(bits, _vector(ir.HalfType(), PANEL))
+        wide = builder.fpext(narrow, _vector(_F32, PANEL))
+        return [_shuffle(builder, wide, wide, range(at, at + LANES)) for at in (0, LANES)]
     halves = [builder.gep(pointer, [_I64(start)]) for start in (0, LANES)]
     if stored_as == _FLOAT16:
         narrow = [_load(builder, half, _vector(ir.HalfType())) for half in halves]

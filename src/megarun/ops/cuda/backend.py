@@ -6,9 +6,19 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from megarun.ops.cuda import attention, experts, linear, norm, sampling
+from megarun.ops import fp8
+from megarun.ops.cuda import attention, experts, linear, norm, quantize, sampling
 from megarun.ops.reference import Ops
-from megarun.ops.types import AttentionSpec, Filters, LayerCache, Matrices, Norm, Paging, Routing
+from megarun.ops.types import (
+    AttentionSpec,
+    Filters,
+    LayerCache,
+    Matrices,
+    Norm,
+    Paging,
+    Routing,
+    Scaling,
+)
 
 # Up to this many outputs, attention alone would leave SMs idle, so each segment gets a program.
 _MAX_SPLIT_OUTPUTS = 1 << 18
@@ -18,6 +28,12 @@ class CudaOps(Ops):
     block_size = attention.BLOCK_SIZE.value
     is_asynchronous = True
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+        # Without FP8 units, the product takes codes as bytes and widens them to float16.
+        self.code_dtype = torch.int8 if is_old else fp8.E4M3
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
         kernel[grid](*args, enable_fp_fusion=False, **options)
@@ -26,18 +42,42 @@ class CudaOps(Ops):
         num_groups, width, depth = matrices.weight.shape
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
-        tile = linear.choose_tile(cdiv(num_rows, num_groups), width, x.itemsize)
+        x, weight, rows_per_group = x.contiguous(), matrices.weight, cdiv(num_rows, num_groups)
+        x_factors, weight_factors, num_blocks = None, None, 0
+        if scaling := matrices.scaling:
+            codes, x_factors = self._quantize(x, scaling, bounds)
+            x, weight = codes.view(self.code_dtype), weight.view(self.code_dtype)
+            weight_factors, num_blocks = scaling.factors, x_factors.shape[1]
+            tile = linear.choose_fp8_tile(rows_per_group, width, has_blocks=num_blocks > 1)
+        else:
+            tile = linear.choose_tile(rows_per_group, width, x.itemsize)
         # Each group that has rows can leave one tile part empty.
         num_row_tiles = cdiv(num_rows, tile.tile_rows) + min(num_groups, num_rows) - 1
         self.launch(
             linear.linear,
             (num_row_tiles * cdiv(width, tile.tile_outputs),),
-            *(y, x.contiguous(), matrices.weight, matrices.bias, bounds),
-            *(num_rows, num_row_tiles, num_groups, width, depth),
+            *(y, x, weight, x_factors, weight_factors, matrices.bias, bounds),
+            *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
             **tile._asdict(),
         )
         return y
+
+    def _quantize(
+        self, x: Tensor, scaling: Scaling, bounds: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        depth, num_blocks = x.shape[1], scaling.factors.shape[2]
+        codes, basis = torch.empty_like(x, dtype=torch.int8), fp8.input_basis(x, scaling, bounds)
+        factors = x.new_empty(len(x), num_blocks, dtype=torch.float32)
+        self.launch(
+            quantize.quantize,
+            (len(x),),
+            *(codes, factors, x, basis, 0 if basis is None else basis.stride(0)),
+            *(int(scaling.recipe), depth, num_blocks),
+            next_power_of_2(fp8.block_size(scaling.recipe, depth)),
+            num_warps=_warps_for_row(depth),
+        )
+        return codes, factors
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
@@ -53,7 +93,7 @@ class CudaOps(Ops):
             norm.norm,
             (len(x), spec.weight.numel() // size),
             *(out, x, add, spec.weight, spec.bias, x.shape[1], size, spec.epsilon, spec.centered),
-            num_warps=min(max(next_power_of_2(size) // 512, 1), 16),
+            num_warps=_warps_for_row(size),
         )
 
     def tile_tokens(self, spec: AttentionSpec) -> int:
@@ -125,7 +165,7 @@ class CudaOps(Ops):
             experts.route,
             (len(logits),),
             *(chosen, weights, logits, choice_bias, logits.shape[1], routing.top_k),
-            *(routing.sigmoid, routing.renormalize, routing.scale),
+            *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, routing.scale),
             *(routing.num_groups, routing.top_groups, routing.group_score_size),
             num_warps=1,
         )
@@ -150,6 +190,10 @@ class CudaOps(Ops):
         tile = _row_tile(logits)
         grid = len(logits), cdiv(tile["size"], tile["width"])
         self.launch(sampling.add_noise, grid, logits, keys, **tile)
+
+
+def _warps_for_row(size: int) -> int:
+    return min(max(next_power_of_2(size) // 512, 1), 16)
 
 
 def _row_tile(logits: Tensor) -> dict[str, int]:

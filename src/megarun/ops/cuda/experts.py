@@ -49,6 +49,7 @@ def route(
     num_experts: tl.constexpr,
     top_k: tl.constexpr,
     use_sigmoid: tl.constexpr,
+    by_logits: tl.constexpr,
     renormalize: tl.constexpr,
     scale: tl.constexpr,
     num_groups: tl.constexpr,
@@ -63,7 +64,7 @@ def route(
     else:
         scores = tl.exp(values - tl.max(values))
         scores /= tl.sum(scores)
-    merit = scores
+    merit = values if by_logits else scores
     if choice_bias is not None:
         merit += tl.load(choice_bias + experts, mask=is_open, other=0.0)
     if top_groups < num_groups:

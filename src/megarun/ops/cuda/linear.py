@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap
+from megarun.ops.cuda.quantize import decode
+from megarun.ops.fp8 import MX_BLOCK
 
 _BAND = tl.constexpr(8)  # tile rows that run together, and so share weights in the L2 cache
 
@@ -16,6 +18,14 @@ class Tile(NamedTuple):
     tile_depth: int
     num_warps: int
     num_stages: int
+
+
+def choose_fp8_tile(rows_per_group: int, num_outputs: int, has_blocks: bool) -> Tile:
+    """Never under 64 rows: Hopper has FP8 units only for those, and they round in their own way."""
+    if has_blocks:
+        return Tile(64, 64, MX_BLOCK, 4, 8)
+    tile = choose_tile(max(rows_per_group, 64), num_outputs, itemsize=2)
+    return tile._replace(tile_depth=2 * tile.tile_depth)
 
 
 def choose_tile(rows_per_group: int, num_outputs: int, itemsize: int) -> Tile:
@@ -55,6 +65,8 @@ def linear(
     y: Pointer,  # [rows, outputs]
     x: Pointer,  # [rows, depth]
     weight: Pointer,  # [groups, width, depth]
+    x_factors: Pointer,  # [rows, num_blocks] if both hold FP8 codes, else None
+    weight_factors: Pointer,  # [groups, width, num_blocks], or None
     bias: Pointer,  # [groups, width], or None
     bounds: Pointer,  # [groups + 1], or None
     num_rows: Scalar,
@@ -62,6 +74,7 @@ def linear(
     num_groups: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
+    num_blocks: tl.constexpr,  # 0 without FP8; if above 1, each is `tile_depth` long
     activation: tl.constexpr,
     gated: tl.constexpr,
     softcap: tl.constexpr,
@@ -95,8 +108,19 @@ def linear(
             inside = k < depth - start
             inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
             weights = tl.load(weight_at + start, mask=inside[:, None], other=0.0)
-        sums = tl.dot(inputs, weights, sums, input_precision="ieee")
+        if inputs.dtype == tl.int8:
+            inputs, weights = decode(inputs), decode(weights)
+        if num_blocks > 1:
+            at = start // tile_depth
+            block_sums = tl.dot(inputs, weights)
+            block_sums *= tl.load(x_factors + rows * num_blocks + at, mask=rows < end, other=0.0)
+            sums = tl.fma(block_sums, tl.load(weight_factors + weight_rows * num_blocks + at), sums)
+        else:
+            sums = tl.dot(inputs, weights, sums, input_precision="ieee")
 
+    if num_blocks == 1:
+        sums *= tl.load(x_factors + rows, mask=rows < end, other=0.0)
+        sums *= tl.load(weight_factors + weight_rows)
     if bias is not None:
         sums += tl.load(bias + weight_rows)
     if gated:
