@@ -1,0 +1,117 @@
+"""`megarun batch`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.terminal import note
+from megarun.jobs.batch.job import Job, TaskName
+from megarun.jobs.batch.readers import Format
+from megarun.jobs.batch.source import Source
+from megarun.options import Options
+
+if TYPE_CHECKING:
+    from megarun.jobs.batch.answers import Answerer
+    from megarun.jobs.batch.output import Tally
+
+
+@with_shared_flags
+def batch(
+    context: typer.Context,
+    model: Model,
+    input_file: Annotated[
+        Path, typer.Argument(metavar="IN", help="JSON Lines, CSV, or one prompt a line.")
+    ],
+    output_file: Annotated[
+        Path, typer.Argument(metavar="OUT", help="JSON Lines. If it is unfinished, it is resumed.")
+    ],
+    *,
+    task: Annotated[TaskName, typer.Option(help="What to do with each prompt.")] = "generate",
+    file_format: Annotated[
+        Format | None, typer.Option("--format", help="The input's. Default: by its name.")
+    ] = None,
+    field: Annotated[
+        str | None,
+        typer.Option(help="The prompt's field. Default: prompt, query, input, text or messages."),
+    ] = None,
+    options_field: Annotated[
+        str, typer.Option(help="The field of a row's own options; '' if there is none.")
+    ] = "options",
+    context_field: Annotated[
+        str | None, typer.Option(help="To score: the field of the text that precedes the prompt.")
+    ] = None,
+    marker: Annotated[str | None, typer.Option(help="For rewards: what ends each step.")] = None,
+    reward_tokens: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--reward-tokens", "--reward-token", help="For rewards: repeat it, the good one first."
+        ),
+    ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Write token ids and finish reasons too.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Start again instead of resuming.")
+    ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this existing Ray cluster.")
+    ] = None,
+    options: Options,
+    flags: ModelFlags,
+) -> None:
+    """Answer every row of a file, in order. Run it again to resume. Exits 1 if a row failed."""
+    from megarun.jobs.batch.cluster import check_cluster, on_cluster
+    from megarun.jobs.batch.run import run_batch
+
+    job = Job(
+        task=task,
+        options=options,
+        prompt_field=field,
+        options_field=options_field,
+        context_field=context_field,
+        marker=marker,
+        reward_tokens=tuple(reward_tokens or ()),
+        details=details,
+        max_length=flags.settings.max_length,
+    )
+    if ray is not None:
+        check_cluster(ray, flags.settings)
+    start = time.perf_counter()
+    source = Source(input_file.expanduser(), file_format, job)
+    if ray is None:
+        answerer = _load_here(model, flags)
+    else:
+        # Unlike the settings, the flag tells one replica from no preference.
+        num_replicas = context.params["dp"]
+        answerer = on_cluster(
+            ray, model, vars(flags.checkpoint), flags.settings, num_replicas, source.num_rows
+        )
+    tally = run_batch(job, source, output_file.expanduser(), answerer, overwrite=overwrite)
+    _summarize(tally, output_file, time.perf_counter() - start)
+    raise typer.Exit(1 if tally.num_errors else 0)
+
+
+@contextmanager
+def _load_here(model: str, flags: ModelFlags) -> Iterator["Answerer"]:
+    from megarun.jobs.batch.answers import LocalAnswerer
+
+    with flags.load(model) as llm:
+        yield LocalAnswerer(llm, flags.settings)
+
+
+def _summarize(tally: "Tally", path: Path, seconds: float) -> None:
+    kept = f", {tally.num_kept} of them from an earlier run" if tally.num_kept else ""
+    note(f"{path}: {_count(tally.num_rows, 'row')}{kept}, in {seconds:.1f} s")
+    if tally.first_error:
+        index, message = tally.first_error
+        failed = _count(tally.num_errors, "row")
+        note(f"{failed} failed. The first error, at index {index}: {message}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

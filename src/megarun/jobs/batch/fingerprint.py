@@ -1,0 +1,85 @@
+"""Tells models apart by their content, whatever their path, format or saved layout."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+from megarun.checkpoint.types import Checkpoint
+from megarun.tensors import LazyTensor
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+# Records hold these digests: changing what goes into one needs a new record version.
+_SAMPLED_WEIGHTS = 1 << 24
+_STRIPES = 4
+_PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
+
+
+def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
+    return {
+        "settings": _digest(_plain(checkpoint.config)),
+        "weights": _digest_weights(checkpoint.weights),
+        "tokenizer": _digest(_describe(checkpoint.tokenizer)),
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """Defaults are left out, so that a setting added later changes no old model's digest."""
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: _plain(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if getattr(value, field.name) != field.default
+        }
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, int | float):
+        # One save says 8 and another 8.0, and a computed value's last bits vary with the machine.
+        return f"{value:.10g}"
+    return value
+
+
+def _digest_weights(weights: Mapping[str, LazyTensor]) -> str:
+    digest = hashlib.sha256()
+    is_small = sum(weight.numel for weight in weights.values()) <= _SAMPLED_WEIGHTS
+    for name, weight in sorted(weights.items()):
+        share = weight.numel if is_small else _SAMPLED_WEIGHTS // len(weights)
+        digest.update(name.encode())
+        for part in _sample(weight, share):
+            digest.update(part.read().float().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _sample(weight: LazyTensor, share: int) -> Iterator[LazyTensor]:
+    """About `share` values, as runs of whole rows from the first to the last.
+
+    Training moves nearly every value of a tensor that it touches, so any rows will show it.
+    """
+    num_rows = weight.shape[0]
+    length = max(1, share * num_rows // (weight.numel * _STRIPES))
+    if weight.numel <= share or num_rows <= length * _STRIPES:
+        yield weight
+        return
+    for stripe in range(_STRIPES):
+        yield weight.narrow(0, stripe * (num_rows - length) // (_STRIPES - 1), length)
+
+
+def _describe(tokenizer: Tokenizer) -> list[Any]:
+    ends = sorted(tokenizer.end_ids)
+    if isinstance(tokenizer, MissingTokenizer):
+        return ends
+    return [
+        list(map(tokenizer.piece, range(tokenizer.vocab_size))),
+        tokenizer.encode(_PROBE, add_special_tokens=True),
+        tokenizer.bos_id,
+        ends,
+        tokenizer.chat_template,
+    ]

@@ -1,0 +1,95 @@
+"""The resume record: what an output was made from. docs/batch.md gives its format."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from megarun.errors import MegarunError
+
+_FORMAT = "megarun-batch"
+_VERSION = 1
+
+
+class ResumeError(MegarunError):
+    """The output that exists cannot be continued."""
+
+    def __init__(self, output: Path, cause: str) -> None:
+        super().__init__(
+            f"cannot resume {output}: {cause}. Name another output, or pass --overwrite to "
+            "start again"
+        )
+
+
+def record_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.resume.json")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk or a forbidden folder gets a message, and the run can be resumed."""
+    try:
+        yield
+    except OSError as error:
+        raise MegarunError(f"cannot write {path}: {error.strerror}") from error
+
+
+@dataclass(frozen=True)
+class Record:
+    seed: int
+    input: dict[str, Any]
+    options: dict[str, Any]
+    model: dict[str, Any]
+    runtime: dict[str, Any]
+
+    @classmethod
+    def read(cls, output: Path) -> Self:
+        path = record_path(output)
+        try:
+            saved = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise ResumeError(output, f"it exists, but its record {path.name} does not") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise ResumeError(output, f"{path.name} is damaged ({error})") from error
+        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+            raise ResumeError(output, f"{path.name} is not a resume record")
+        if (version := saved.get("version")) != _VERSION:
+            raise ResumeError(
+                output, f"{path.name} has version {version}, and this megarun reads {_VERSION}"
+            )
+        for field in fields(cls):
+            if type(saved.get(field.name)) is not (int if field.name == "seed" else dict):
+                raise ResumeError(output, f"{path.name} is damaged (it has no {field.name})")
+        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+
+    def write(self, output: Path) -> None:
+        """A kill leaves the old record or the new one, never a part."""
+        path = record_path(output)
+        draft = path.with_name(f"{path.name}.tmp")
+        with writing(path), draft.open("w", encoding="utf-8") as file:
+            json.dump({"format": _FORMAT, "version": _VERSION} | asdict(self), file, indent=2)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(path)
+
+
+def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` as they read back from a record. JSON has no infinity, so that becomes text."""
+    return dict(json.loads(json.dumps(values), parse_constant=str))
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """`a was 1 and is now 2, b was ...`, or nothing."""
+
+    def show(value: Any) -> str:
+        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+    return ", ".join(
+        f"{name} was {show(before.get(name))} and is now {show(now.get(name))}"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
+    )

@@ -1,0 +1,69 @@
+"""One row of an input file, and finding things in it."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from megarun.errors import PromptError
+
+Fields = dict[str, Any]
+
+PROMPT_FIELDS = ("prompt", "query", "input", "text", "messages")
+
+_MAX_DEPTH = 100  # well short of where writing a row back would overflow the stack
+
+
+class Row(NamedTuple):
+    position: int  # from 0; headers and blank lines do not count
+    fields: Fields
+    problem: str | None = None  # why it cannot be answered
+
+
+def find_field(names: Collection[str], wanted: Sequence[str]) -> str | None:
+    """The first of `wanted` that is in `names`, whatever its case and the spaces around it."""
+    for name in wanted:
+        if name in names:
+            return name
+        alike = [each for each in names if each.strip().casefold() == name.casefold()]
+        if len(alike) > 1:
+            raise PromptError(f"the fields {alike} could each be {name!r}; keep one")
+        if alike:
+            return alike[0]
+    return None
+
+
+def repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def parse_json(text: str) -> Any:
+    """Raises PromptError for what is not JSON, and for JSON that could not be written back."""
+    try:
+        value = _DECODER.decode(text)
+        if text.count("[") + text.count("{") <= _MAX_DEPTH or _fits(value, _MAX_DEPTH):
+            return value
+    except json.JSONDecodeError as error:
+        raise PromptError(f"not valid JSON at character {error.pos + 1}: {error.msg}") from None
+    except ValueError as error:
+        raise PromptError(str(error)) from None
+    except RecursionError:
+        pass
+    raise PromptError(f"the JSON is nested more than {_MAX_DEPTH} deep")
+
+
+def _fits(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_fits(item, depth - 1) for item in items)
+
+
+def _to_object(pairs: list[tuple[str, Any]]) -> Fields:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"the key {repeated([key for key, _ in pairs])[0]!r} appears twice")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_to_object)

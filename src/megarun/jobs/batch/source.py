@@ -1,0 +1,60 @@
+"""The input file of a job, read through once before any work is done."""
+
+import hashlib
+import json
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+from megarun.errors import MegarunError, PromptError
+from megarun.jobs.batch.job import Job
+from megarun.jobs.batch.readers import Format, read_rows
+from megarun.jobs.batch.rows import Row
+
+
+class Source:
+    """Its digest is of the rows, so saving the file with other line ends does not change it."""
+
+    def __init__(self, path: Path, file_format: Format | None, job: Job) -> None:
+        self.path, self._format, self._job = path, file_format, job
+        self._check_has_prompts()
+        self._stamp = _stamp(path)
+        self.num_rows = 0
+        digest = hashlib.sha256()
+        for row in self.rows():
+            self.num_rows += 1
+            digest.update(f"{json.dumps(row.fields)}\n".encode())
+        self.digest = digest.hexdigest()
+
+    def rows(self) -> Generator[Row]:
+        self._check_unchanged()
+        yield from self._read()
+        self._check_unchanged()
+
+    def _read(self) -> Generator[Row]:
+        return read_rows(self.path, self._format, self._job.prompt_fields)
+
+    def _check_has_prompts(self) -> None:
+        """If no row has one, the fault is the command's or the file's, and not the rows'."""
+        first_error = None
+        with closing(self._read()) as rows:
+            for row in rows:
+                try:
+                    self._job.prompt_of(row)
+                    return
+                except PromptError as error:
+                    first_error = first_error or error
+        if first_error:
+            raise MegarunError(
+                f"no row of {self.path} has a prompt (see --field and --format). "
+                f"Row 0: {first_error}"
+            )
+
+    def _check_unchanged(self) -> None:
+        if _stamp(self.path) != self._stamp:
+            raise MegarunError(f"{self.path} changed while it was being read")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
