@@ -64,6 +64,9 @@ class LazyTensor(ABC):
             lambda box: self.read_box((range(index, index + 1), *box))[0],
         )
 
+    def unbind(self) -> list["LazyTensor"]:
+        return [self.select(index) for index in range(self.shape[0])]
+
     def transposed(self) -> "LazyTensor":
         return Derived(self.shape[::-1], self.dtype, lambda box: self.read_box(box[::-1]).T)
 
@@ -113,14 +116,13 @@ class Mosaic(LazyTensor):
                 result[as_slices(target)] = piece.read_box(source)
         return result
 
-    def select(self, index: int) -> LazyTensor:
+    def unbind(self) -> list[LazyTensor]:
         # A stack of layers and experts has thousands of pieces, too many to search at each read.
-        pieces = [
-            (origin[1:], piece.select(index - origin[0]))
-            for origin, piece in self.pieces
-            if origin[0] <= index < origin[0] + piece.shape[0]
-        ]
-        return Mosaic(self.shape[1:], self.dtype, pieces)
+        rows: list[list[tuple[Shape, LazyTensor]]] = [[] for _ in range(self.shape[0])]
+        for origin, piece in self.pieces:
+            for index, part in enumerate(piece.unbind(), start=origin[0]):
+                rows[index].append((origin[1:], part))
+        return [Mosaic(self.shape[1:], self.dtype, pieces) for pieces in rows]
 
 
 def in_memory(values: Tensor) -> LazyTensor:

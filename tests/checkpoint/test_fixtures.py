@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import megarun
-from support.fixtures import GPT3, LLAMA2, LLAMA3
+from support.fixtures import ALL_FIXTURES
 
 
-@pytest.fixture(scope="module", params=[LLAMA3, LLAMA2, GPT3], ids=lambda fixture: fixture.name)
+@pytest.fixture(scope="module", params=ALL_FIXTURES, ids=lambda fixture: fixture.name)
 def fixture(request):
     return request.param
 

@@ -38,3 +38,7 @@ class Fixture:
 LLAMA3 = Fixture("megatron-llama3-dist-tp2pp2")
 LLAMA2 = Fixture("megatron-llama2-dist-v012")
 GPT3 = Fixture("megatron-gpt3-dist-optim-tp2pp2")
+MEGATRON_FIXTURES = [
+    Fixture(path.name) for path in sorted(ROOT.iterdir()) if not path.name.startswith("nemo")
+]
+ALL_FIXTURES = MEGATRON_FIXTURES

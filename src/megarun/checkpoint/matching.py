@@ -1,6 +1,7 @@
 """Holds a checkpoint's tensors to what its configuration calls for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import islice
 
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
@@ -10,17 +11,25 @@ from megarun.tensors import LazyTensor
 _VOCABULARY_TABLES = ("embedding.weight", "output.weight")
 
 
-def match_schema(config: ModelConfig, found: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def match_schema(
+    config: ModelConfig, found: Mapping[str, LazyTensor], as_saved: Callable[[str], str] = str
+) -> dict[str, LazyTensor]:
     """The model's weights without padding rows. Any that is missing, left over or misshapen fails.
 
-    `found` has canonical names, except for tensors that no name table knew.
+    `found` has canonical names, except for tensors that no name table knew. `as_saved` turns a
+    canonical name into the format's own, for messages.
     """
-    expected = dict(weight_shapes(config))
+    # Settings can claim any number of experts, so only a plausible number of names is listed.
+    expected = dict(islice(weight_shapes(config), 10 * len(found) + 1000))
     missing = [name for name in expected if name not in found]
     unused = [name for name in found if name not in expected]
     if missing or unused:
         lists = {"missing": missing, "unused": unused}
-        problems = [f"{kind}: {summarize(names)}" for kind, names in lists.items() if names]
+        problems = [
+            f"{kind}: {summarize(dict.fromkeys(map(as_saved, names)))}"
+            for kind, names in lists.items()
+            if names
+        ]
         raise CheckpointError(f"the tensors do not fit the settings; {'; '.join(problems)}")
 
     weights = {}
@@ -28,9 +37,11 @@ def match_schema(config: ModelConfig, found: Mapping[str, LazyTensor]) -> dict[s
         weight = found[name]
         if name in _VOCABULARY_TABLES and weight.shape[:1] > shape[:1]:
             weight = weight.narrow(0, 0, shape[0])
-        check_shape(name, weight, *shape)
+        check_shape(as_saved(name), weight, *shape)
         if not weight.dtype.is_floating_point or weight.dtype.itemsize < 2:
-            raise CheckpointError(f"{name} is {weight.dtype}: quantised saves are not supported")
+            raise CheckpointError(
+                f"{as_saved(name)} is {weight.dtype}: quantised saves are not supported"
+            )
         weights[name] = weight
     return weights
 
@@ -44,5 +55,5 @@ def check_shape(name: str, tensor: LazyTensor, *shape: int) -> None:
 
 def count_rows(tensors: Mapping[str, LazyTensor], name: str) -> int:
     if name not in tensors or len(tensors[name].shape) != 2:
-        raise CheckpointError(f"not a GPT-style language model: it has no matrix {name}")
+        raise CheckpointError(f"the matrix {name} is missing: this is not a whole GPT-style model")
     return tensors[name].shape[0]

@@ -60,8 +60,8 @@ def _locate(model: PathLike) -> Path:
 
 def _as_layer(source: Any) -> Layer:
     if isinstance(source, Mapping):
-        return Layer("--set", source, is_explicit=True)
+        return Layer("--set", source, is_explicit=True, is_override=True)
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"config must be a path or a mapping, not {source!r}")
     path = Path(source).expanduser()
-    return Layer(str(path), Blob.of_file(path).read_settings())
+    return Layer(str(path), Blob.of_file(path).read_settings(), is_override=True)

@@ -1,8 +1,10 @@
 """The reorderings that turn saved tensors into canonical ones, shared by every family."""
 
+from collections.abc import Sequence
+
 import torch
 
-from megarun.tensors import LazyTensor
+from megarun.tensors import LazyTensor, concat
 
 
 def unpair_rotary_rows(weight: LazyTensor, head_size: int, num_dims: int) -> LazyTensor:
@@ -18,3 +20,9 @@ def unpair_rotary_rows(weight: LazyTensor, head_size: int, num_dims: int) -> Laz
 def add_one(weight: LazyTensor) -> LazyTensor:
     """The whole scale of a zero-centred norm."""
     return weight.in_float32(lambda values: values + 1)
+
+
+def join_gated(shards: Sequence[LazyTensor]) -> LazyTensor:
+    """From ranks that each hold [its gate; its up] to [every gate; every up]."""
+    halves = [shard.chunks(2) for shard in shards]
+    return concat([gate for gate, _ in halves] + [up for _, up in halves])

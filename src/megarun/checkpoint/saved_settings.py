@@ -14,6 +14,16 @@ class Layer(NamedTuple):
     source: str  # as shown to the user
     values: Mapping[str, Any]
     is_explicit: bool = False  # typed one by one, so a name that nothing reads is a mistake
+    is_override: bool = False  # from the user, not from the checkpoint
+    written_as: Mapping[str, str] = {}  # for each respelled name, the one in the source
+
+    def respelled(self, changes: Mapping[str, tuple[str, Any]]) -> "Layer":
+        """With more settings, each given as `new name: (the name it comes from, value)`."""
+        values = {name: value for name, (_, value) in changes.items()}
+        names = {name: self.written_as.get(old, old) for name, (old, _) in changes.items()}
+        return self._replace(
+            values={**self.values, **values}, written_as={**self.written_as, **names}
+        )
 
 
 class Origin(NamedTuple):
@@ -36,14 +46,11 @@ class SavedSettings:
     def get(self, kind: type[T], *names: str, default: Any = None) -> Any:
         """The value under any of `names`, which are spellings of one setting."""
         self._asked.update(names)
-        for source, values, _ in self.layers:
-            present = [name for name in names if name in values]
-            for name in present:
-                if values[name] is not None:
-                    self.origins[name] = Origin(values[name], source)
-                    return _as_kind(kind, values[name], f"{name} in {source}")
-            if present:
-                break
+        if found := self._find(names):
+            layer, name = found
+            written = layer.written_as.get(name, name)
+            self.origins[written] = Origin(layer.values.get(written), layer.source)
+            return _as_kind(kind, layer.values[name], f"{written} in {layer.source}")
         if default is not None:
             self.origins[names[0]] = Origin(default, "default")
         return default
@@ -60,19 +67,46 @@ class SavedSettings:
     def refuse(self, *names: str, harmless: Sequence[Any] = ()) -> None:
         """Fail if any of these settings, which megarun does not implement, is switched on."""
         for name in names:
-            value = self.get(object, name)
+            self._asked.add(name)
+            value = self.peek(name)
             if value and value not in harmless:
                 raise self.unsupported(name)
-            self.origins.pop(name, None)
 
-    def unsupported(self, name: str) -> CheckpointError:
-        value, source = self.origins[name]
-        return CheckpointError(f"{name}={reprlib.repr(value)} in {source} is not supported")
+    def peek(self, name: str) -> Any:
+        """A value as it was saved, without counting it among the model's settings."""
+        found = self._find([name])
+        return found[0].values[name] if found else None
+
+    def mentions(self, name: str) -> bool:
+        """Even as a null. Which fields a save has is the only sign of its writer's version."""
+        return any(name in layer.values for layer in self.layers)
+
+    def unsupported(self, name: str, reason: str = "is not supported") -> CheckpointError:
+        layer, _ = self._find([name]) or (Layer("the defaults", {}), name)
+        written = layer.written_as.get(name, name)
+        value = reprlib.repr(layer.values.get(written))
+        return CheckpointError(f"{written}={value} in {layer.source} {reason}")
+
+    def overrule_saved(self, layer: Layer) -> None:
+        """Add a layer that beats what was saved, but not what the user said."""
+        said = [other for other in self.layers if other.is_override]
+        self.layers = [*said, layer, *(other for other in self.layers if not other.is_override)]
 
     def check_all_used(self) -> None:
-        explicit = [name for layer in self.layers if layer.is_explicit for name in layer.values]
-        if unused := [name for name in explicit if name not in self._asked]:
-            raise OptionError(f"this model has no setting named {summarize(unused)}")
+        for layer in self.layers:
+            if not layer.is_explicit:
+                continue
+            used = {layer.written_as.get(name, name) for name in self._asked} | self._asked
+            typed = dict.fromkeys(layer.written_as.get(name, name) for name in layer.values)
+            if unused := [name for name in typed if name not in used]:
+                raise OptionError(f"this model has no setting named {summarize(unused)}")
+
+    def _find(self, names: Sequence[str]) -> tuple[Layer, str] | None:
+        for layer in self.layers:
+            if present := [name for name in names if name in layer.values]:
+                given = (name for name in present if layer.values[name] is not None)
+                return next(((layer, name) for name in given), None)
+        return None
 
 
 def _as_kind(kind: type, value: Any, what: str) -> Any:

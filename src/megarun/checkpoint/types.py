@@ -1,7 +1,7 @@
 """What opening a checkpoint takes and gives."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,8 +30,11 @@ class Checkpoint:
     weights: Mapping[str, LazyTensor]  # exactly those of `megarun.model.schema`
     tokenizer: Tokenizer
     settings: SavedSettings  # remembers where each setting that was read came from
-    saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp and ep
+    saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference
+    skipped: Sequence[str] = ()  # newer iterations that were passed over, each with the reason
+    # Reads Transformer Engine's delayed FP8 scales (input, weight), by canonical weight name.
+    fp8_scales: Callable[[], Mapping[str, tuple[float, float]]] = dict
 
     @property
     def num_parameters(self) -> int:

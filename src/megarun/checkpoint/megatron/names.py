@@ -1,20 +1,18 @@
 """From Megatron Core's tensor names to canonical ones."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from megarun.checkpoint.matching import check_shape
-from megarun.checkpoint.rearranging import add_one, unpair_rotary_rows
-from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor, concat
 
-EMBEDDING = "embedding.word_embeddings.weight"
-
-_IRRELEVANT = re.compile(r"(optimizer\.|chained_|rng_state|rerun_state|mtp\.).*|.*_extra_state.*")
-_STACKED = re.compile(r"decoder\.layers\.(\D.*)")
-_NAME = re.compile(r"(?:decoder\.(layers\.\d+\.))?(.*)[._](weight|bias)")
+# A layer, an expert or the shared one, a module, and what of it.
+_NAME = re.compile(
+    r"(?:decoder\.(layers\.\d+\.))?(?:mlp\.(experts\.\d+|shared)(?:_experts)?\.)?"
+    r"(.*?)[._](weight|bias)"
+)
 _MODULES = {
     "embedding.word_embeddings": "embedding",
     "embedding.position_embeddings": "positions",
@@ -22,71 +20,107 @@ _MODULES = {
     "output_layer": "output",
     "input_layernorm": "attention_norm",
     "self_attention.linear_qkv.layer_norm": "attention_norm",
-    "self_attention.linear_qkv": "attention.qkv",
+    "self_attention.linear_qkv": "attention.query+key+value",
     "self_attention.q_layernorm": "attention.query_norm",
     "self_attention.k_layernorm": "attention.key_norm",
     "self_attention.linear_proj": "attention.output",
+    "self_attention.linear_proj.post_layernorm": "attention_post_norm",
+    "self_attention.linear_q_proj": "attention.query",
+    "self_attention.linear_q_down_proj": "attention.query_down",
+    "self_attention.linear_q_up_proj.layer_norm": "attention.query_norm",
+    "self_attention.linear_q_up_proj": "attention.query",
+    "self_attention.linear_kv_down_proj": "attention.latent_down",
+    "self_attention.kv_layernorm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj.layer_norm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj": "attention.key+value",
     "pre_mlp_layernorm": "mlp_norm",
     "mlp.linear_fc1.layer_norm": "mlp_norm",
-    "mlp.linear_fc1": "mlp.up",
+    "mlp.linear_fc1": "mlp.gate+up",
     "mlp.linear_fc2": "mlp.down",
+    "mlp.linear_fc2.post_layernorm": "mlp_post_norm",
+    "mlp.router": "mlp.router",
 }
+_WHOLE_NAMES = {
+    "mlp.router.expert_bias": "mlp.router.choice_bias",
+    "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
+}
+_IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
 
 
-def is_irrelevant(name: str) -> bool:
-    return bool(_IRRELEVANT.fullmatch(name))
-
-
-def unstack_layers(saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """A name with no layer number holds every layer, along its first dim."""
-    tensors = {}
-    for name, tensor in saved.items():
-        if (stacked := _STACKED.fullmatch(name)) and tensor.shape and tensor.numel:
-            for layer in range(tensor.shape[0]):
-                tensors[f"decoder.layers.{layer}.{stacked[1]}"] = tensor.select(layer)
-        else:
-            tensors[name] = tensor
-    return tensors
+def canonical_names(name: str) -> list[str]:
+    """What a saved tensor may be cut into. Empty if it is unknown."""
+    if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in _WHOLE_NAMES:
+        return [inner[1] + _WHOLE_NAMES[inner[2]]]
+    if not (match := _NAME.fullmatch(name)):
+        return []
+    layer, expert, saved, kind = match.groups("")
+    module = _MODULES.get(f"mlp.{saved}" if expert else saved, "")
+    if expert:
+        module = module.replace("mlp.", f"mlp.{expert}.") if module.startswith("mlp.") else ""
+    parent, dot, parts = module.rpartition(".")
+    return [f"{layer}{parent}{dot}{part}.{kind}" for part in parts.split("+") if part]
 
 
 def to_canonical(
-    tensors: Mapping[str, LazyTensor], config: ModelConfig, args: SavedSettings
-) -> dict[str, LazyTensor]:
-    """A tensor that is not recognised keeps its name."""
-    is_zero_centered = args.get(bool, "apply_layernorm_1p", "layernorm_zero_centered_gamma")
-    rotary = config.layers[0].rotary
-    num_paired = rotary.num_dims if rotary and args.get(bool, "rotary_interleaved") else 0
-    weights: dict[str, LazyTensor] = {}
+    tensors: Mapping[str, LazyTensor], config: ModelConfig
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The weights, and the saved name of each. A tensor that is not recognised keeps its name."""
+    weights, saved_names = {}, {}
     for name, tensor in tensors.items():
-        match = _NAME.fullmatch(name)
-        if not match or match[2] not in _MODULES:
-            weights[name] = tensor
-            continue
-        layer, module, kind = match[1] or "", _MODULES[match[2]], match[3]
-        parts = {module: tensor}
-        if module == "attention.qkv":
-            parts = _split_qkv(name, tensor, config)
-        elif module == "mlp.up" and config.gated:
-            check_shape(name, tensor, 2 * config.mlp_size, *tensor.shape[1:])
-            parts = dict(zip(("mlp.gate", "mlp.up"), tensor.chunks(2), strict=True))
-        for module, part in parts.items():
-            if is_zero_centered and module.endswith("norm") and kind == "weight":
-                part = add_one(part)
-            if num_paired and module.startswith(("attention.query", "attention.key")):
-                part = unpair_rotary_rows(part, config.head_size, num_paired)
-            if weights.setdefault(f"{layer}{module}.{kind}", part) is not part:
-                raise CheckpointError(f"{name} is saved under two names")
-    return weights
+        for canonical, part in _cut(name, tensor, config):
+            if canonical in weights:
+                raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
+            weights[canonical], saved_names[canonical] = part, name
+    return weights, saved_names
 
 
-def _split_qkv(name: str, fused: LazyTensor, config: ModelConfig) -> dict[str, LazyTensor]:
-    """Each group's rows are its query heads, then its key, then its value."""
-    size = config.head_size
-    query_rows = config.num_heads // config.num_groups * size
-    check_shape(name, fused, config.num_groups * (query_rows + 2 * size), *fused.shape[1:])
-    groups = fused.chunks(config.num_groups)
-    runs = {"query": (0, query_rows), "key": (query_rows, size), "value": (query_rows + size, size)}
-    return {
-        f"attention.{part}": concat([group.narrow(0, *run) for group in groups])
-        for part, run in runs.items()
-    }
+def usual_saved_name(canonical: str, config: ModelConfig) -> str:
+    """What Megatron would call a weight that is missing."""
+    inner = _IN_LAYER.fullmatch(canonical)
+    prefix = f"decoder.{inner[1]}" if inner else ""
+    expert = re.search(r"mlp\.(experts\.\d+|shared)\.", canonical)
+    within = expert[0].replace("shared", "shared_experts") if expert else "mlp."
+    modules = [module.replace("mlp.", within) for module in _MODULES]
+    if config.latent:
+        modules = [module for module in reversed(modules) if "linear_qkv" not in module]
+    kind = canonical.rpartition(".")[2]
+    endings = [f"{m}{'_' if m.endswith('layer_norm') else '.'}{kind}" for m in modules]
+    names = [prefix + ending for ending in (*_WHOLE_NAMES, *endings)]
+    found = [name for name in names if canonical in canonical_names(name)]
+    return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
+
+
+def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[str, LazyTensor]]:
+    names = canonical_names(name) or [name]
+    if ".linear_fc1." in name and not config.gated:
+        names = names[-1:]
+    if len(names) == 1:
+        yield names[0], tensor
+        return
+    # The rows come in groups, each with a run for every part.
+    if ".linear_qkv." in name:
+        size = config.head_size
+        num_groups = config.num_groups
+        lengths = [config.num_heads // num_groups * size, size, size]
+    elif config.latent and ".linear_kv_up_proj." in name:
+        num_groups = config.num_heads
+        lengths = [config.head_size - config.latent.rotary_size, config.value_size]
+    else:
+        num_groups, lengths = 1, [_mlp_size(name, config)] * 2
+    check_shape(name, tensor, num_groups * sum(lengths), *tensor.shape[1:])
+    if min(lengths) < 1:
+        raise CheckpointError(f"the settings leave a part of {name} with no rows")
+    groups = tensor.chunks(num_groups)
+    for index, canonical in enumerate(names):
+        start = sum(lengths[:index])
+        yield canonical, concat([group.narrow(0, start, lengths[index]) for group in groups])
+
+
+def _mlp_size(name: str, config: ModelConfig) -> int:
+    if "experts." not in name:
+        return config.mlp_size
+    if not config.experts:
+        raise CheckpointError(f"{name} is unused: the settings have no num_experts")
+    if ".shared_experts." in name and not config.experts.shared_size:
+        raise CheckpointError(f"{name} is unused: there is no moe_shared_expert_intermediate_size")
+    return config.experts.shared_size if ".shared_experts." in name else config.experts.size

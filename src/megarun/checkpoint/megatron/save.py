@@ -1,64 +1,108 @@
-"""A Megatron run folder, or one of its iterations."""
+"""A Megatron run folder, one of its iterations, or a file in one."""
 
-import re
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from megarun.checkpoint.matching import count_rows, match_schema
-from megarun.checkpoint.megatron.config import read_config
-from megarun.checkpoint.megatron.names import EMBEDDING, is_irrelevant, to_canonical, unstack_layers
-from megarun.checkpoint.megatron.tokenizer import find_tokenizer
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
-from megarun.checkpoint.storage.files import DiskFolder, parsing
-from megarun.checkpoint.storage.torch_dist import check_tiled, read_torch_dist
-from megarun.checkpoint.storage.torch_save import read_torch_save
+from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
+from megarun.checkpoint.megatron.assembly import assemble
+from megarun.checkpoint.megatron.description import apply_conventions, describe
+from megarun.checkpoint.megatron.iterations import ITERATION, TRACKER, is_run, read_newest
+from megarun.checkpoint.megatron.rank_files import (
+    RANK_FOLDER,
+    RankFiles,
+    from_rank_files,
+    read_rank_file,
+    read_rank_files,
+)
+from megarun.checkpoint.megatron.run_config import RUN_CONFIG
+from megarun.checkpoint.megatron.sharded import from_sharded
+from megarun.checkpoint.megatron.tokenizer import read_tokenizer
+from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.storage.distributed import MANIFEST, read_common_state, read_distributed
+from megarun.checkpoint.storage.files import Blob, DiskFolder, IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
 
-_TRACKER = "latest_checkpointed_iteration.txt"
+_OWN_FILES = (MANIFEST, ".metadata", "common.pt", RUN_CONFIG, TRACKER)
 _LAYOUT = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
     "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
 }
 
 
 def recognizes(path: Path) -> bool:
-    return any((path / name).is_file() for name in (_TRACKER, "metadata.json", ".metadata"))
+    path = _widen(path)
+    if path.is_file():
+        return path.suffix == ".pt"
+    if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
+        return (path / TRACKER).is_file()
+    return is_run(path) or _is_iteration(path) or bool(ITERATION.fullmatch(path.name))
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint:
     if overrides.base:
         raise OptionError(f"base is for LoRA adapters, and {path} is a whole model")
-    folder = DiskFolder(_find_iteration(path))
-    saved = read_torch_dist(folder).tensors
-    common = folder.blob("common.pt")
-    with parsing(common.name):
-        args = read_torch_save(common)["args"].fields
-    settings = SavedSettings([*overrides.settings, Layer("args", args)])
+    path = _widen(path)
+    read_iteration = partial(_read_iteration, overrides=overrides)
+    return read_newest(path, read_iteration) if is_run(path) else read_iteration(path)
 
-    relevant = {name: tensor for name, tensor in saved.items() if not is_irrelevant(name)}
-    for name, tensor in relevant.items():
-        check_tiled(name, tensor)
-    tensors = unstack_layers(relevant)
-    tokenizer = find_tokenizer(settings, folder.path, overrides.tokenizer)
-    config = read_config(settings, tensors, tokenizer.real_rows(count_rows(tensors, EMBEDDING)))
-    return Checkpoint(
-        path=folder.path,
-        format="Megatron-LM torch_dist",
-        config=config,
-        weights=match_schema(config, to_canonical(tensors, config, settings)),
-        tokenizer=tokenizer,
-        settings=settings,
-        saved_layout={axis: args.get(name) or 1 for axis, name in _LAYOUT.items()},
-        ignored=[name for name in saved if name not in relevant],
+
+def _widen(path: Path) -> Path:
+    """One rank's file or folder stands for the save that it is part of."""
+    is_part = path.name in _OWN_FILES or path.suffix == ".distcp"
+    if path.is_file() and (is_part or RANK_FOLDER.fullmatch(path.parent.name)):
+        path = path.parent
+    return path.parent if RANK_FOLDER.fullmatch(path.name) else path
+
+
+def _is_iteration(path: Path) -> bool:
+    return any(
+        name in _OWN_FILES or name.endswith(".distcp") or RANK_FOLDER.fullmatch(name)
+        for name in DiskFolder(path).names()
     )
 
 
-def _find_iteration(path: Path) -> Path:
-    if not (path / _TRACKER).is_file():
-        return path
-    latest = (path / _TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
-    if not re.fullmatch(r"release|[0-9]{1,18}", latest):
-        raise CheckpointError(f"{path / _TRACKER} holds neither a number nor 'release'")
-    return path / (latest if latest == "release" else f"iter_{int(latest):07d}")
+def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
+    folder = DiskFolder(path.parent if path.is_file() else path)
+    files: RankFiles
+    if path.is_file():
+        files = {(0,): read_rank_file(Blob.of_file(path))}
+    elif not _is_iteration(path):
+        raise IncompleteError(f"{path} has no {MANIFEST} and no mp_rank folders")
+    else:
+        files = {} if MANIFEST in folder else read_rank_files(folder)
+    contents = None if files else read_distributed(folder)
+    common = read_common_state(folder, contents) if contents else next(iter(files.values()))
+    if common.get("modelopt_state") or "modelopt_state" in folder:
+        raise CheckpointError(f"{path} has a modelopt_state: quantised saves are not supported")
+
+    folders = [folder.path, *([path.parent] if ITERATION.fullmatch(path.name) else [])]
+    writer, settings, is_huggingface = describe(folders, common.get("args"), overrides.settings)
+    saved = from_sharded(contents) if contents else from_rank_files(path, files, settings)
+    tokenizer = read_tokenizer(settings, folder.path, overrides.tokenizer)
+    config = None
+    if is_huggingface:
+        config = read_huggingface_config(settings, len(saved.tensors), tokenizer)
+    else:
+        apply_conventions(settings, saved)
+    return assemble(
+        saved,
+        settings,
+        tokenizer,
+        path=path,
+        format=f"{writer} {contents.backend if contents else 'torch'}",
+        saved_layout={**_stated_layout(settings), **saved.layout},
+        config=config,
+    )
+
+
+def _stated_layout(settings: SavedSettings) -> Mapping[str, Any]:
+    sizes = {axis: settings.peek(name) for axis, name in _LAYOUT.items()}
+    if sizes["tp"] is None:
+        return {}
+    return {axis: size or 1 for axis, size in sizes.items() if size or axis != "etp"}

@@ -3,24 +3,82 @@
 from pathlib import Path
 
 from megarun.checkpoint.saved_settings import SavedSettings
-from megarun.text.files import load_tokenizer, places_near
+from megarun.text.files import find_tokenizer
+from megarun.text.null import NullTokenizer
+from megarun.text.spec import TiktokenSettings, TokenizerSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
-_KNOWN_TYPES = (
-    "GPT2BPETokenizer",
-    "GPTSentencePieceTokenizer",
-    "HuggingFaceTokenizer",
-    "Llama2Tokenizer",
-)
+_SENTENCEPIECE_EXTRAS = ("<CLS>", "<SEP>", "<EOD>", "<MASK>")
 
 
-def find_tokenizer(args: SavedSettings, iteration: Path, override: str | None) -> Tokenizer:
+def read_tokenizer(args: SavedSettings, iteration: Path, override: str | None) -> Tokenizer:
     kind = args.get(str, "tokenizer_type")
-    saved_path = args.get(str, "vocab_file" if kind == "GPT2BPETokenizer" else "tokenizer_model")
-    if override is None and kind not in _KNOWN_TYPES:
+    if args.get(str, "patch_tokenizer_type"):
+        kind = None  # Pai-Megatron-Patch copies Hugging Face's files into the run's folder
+    if kind == "NullTokenizer" and override is None:
+        return _null_tokenizer(args)
+    spec = _describe(kind, args)
+    if spec is None and override is None:
         return MissingTokenizer(f"tokenizer_type {kind} is not supported")
-    places = places_near(iteration, saved_path or "tokenizer")
-    found = override or next((str(place) for place in places if place.exists()), None)
-    if found is None:
-        return MissingTokenizer.not_found(places)
-    return load_tokenizer(found, adds_bos=kind == "Llama2Tokenizer")
+    tokenizer = find_tokenizer(spec or TokenizerSpec(), iteration, override)
+    if template := args.get(str, "chat_template"):
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _describe(kind: str | None, args: SavedSettings) -> TokenizerSpec | None:
+    model = args.get(str, "tokenizer_model")
+    match kind:
+        case None:
+            return TokenizerSpec(model, may_be_hub_id=True)
+        case "GPT2BPETokenizer":
+            return TokenizerSpec(args.get(str, "vocab_file"), merges=args.get(str, "merge_file"))
+        case "HuggingFaceTokenizer" | "PretrainedFromHF" | "SFTTokenizer":
+            is_bare = args.get(bool, "tokenizer_hf_no_include_special_tokens")
+            return TokenizerSpec(
+                args.get(str, "tokenizer_name_or_path") or model,
+                may_be_hub_id=True,
+                adds_bos=False if is_bare else None,
+                added_tokens=_special_tokens(args),
+            )
+        case "SentencePieceTokenizer" if _has_old_tokenizers(args):
+            extra_ids = range(min(args.get(int, "vocab_extra_ids") or 0, 1 << 16))
+            added = (*_SENTENCEPIECE_EXTRAS, "<PAD>", *(f"<extra_id_{i}>" for i in extra_ids))
+            return TokenizerSpec(
+                model, adds_bos=False, added_tokens=added, roles={"eos_token": "<EOD>"}
+            )
+        case "SentencePieceTokenizer" | "GPTSentencePieceTokenizer" | "Llama2Tokenizer":
+            adds_bos = kind == "Llama2Tokenizer" and _has_old_tokenizers(args)
+            return TokenizerSpec(model, adds_bos=adds_bos, added_tokens=_special_tokens(args))
+        case "TikTokenizer":
+            tiktoken = TiktokenSettings(
+                pattern=args.get(str, "tiktoken_pattern", default="v2"),
+                num_special_tokens=args.get(int, "tiktoken_num_special_tokens", default=1000),
+                vocab_size=args.get(int, "vocab_size"),
+                **({"special_tokens": tokens} if (tokens := _special_tokens(args)) else {}),
+            )
+            return TokenizerSpec(model, adds_bos=False, tiktoken=tiktoken)
+    return None
+
+
+def _null_tokenizer(args: SavedSettings) -> Tokenizer:
+    size = args.require(int, "vocab_size")
+    if not args.mentions("null_tokenizer_eod_id"):
+        return NullTokenizer(size + 1)  # up to 0.17, the end of a document came after the rest
+    tokenizer = NullTokenizer(size)
+    if (end := args.get(int, "null_tokenizer_eod_id")) is not None:
+        tokenizer.eos_id, tokenizer.end_ids = end, frozenset([end])
+    return tokenizer
+
+
+def _has_old_tokenizers(args: SavedSettings) -> bool:
+    """0.15 brought new tokenizer classes, and kept the old ones behind a flag until 0.16."""
+    is_legacy = args.get(bool, "legacy_tokenizer")
+    if is_legacy is not None:
+        return is_legacy
+    return not (args.mentions("tokenizer_metadata") or args.mentions("metadata_path"))
+
+
+def _special_tokens(args: SavedSettings) -> tuple[str, ...]:
+    names = ("tokenizer_special_tokens", "special_tokens", "tiktoken_special_tokens")
+    return tuple(map(str, args.get(list, *names) or ()))

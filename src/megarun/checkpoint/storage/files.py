@@ -13,6 +13,10 @@ from typing import Any
 from megarun.errors import CheckpointError, MegarunError
 
 
+class IncompleteError(CheckpointError):
+    """A file is missing or short, as when a save or a copy was interrupted."""
+
+
 @contextmanager
 def parsing(name: object) -> Iterator[None]:
     """Blames a file for any failure to make sense of it: damage can surface as any exception."""
@@ -38,12 +42,12 @@ class Blob:
     @classmethod
     def of_file(cls, path: Path) -> "Blob":
         if not path.is_file():
-            raise CheckpointError(f"{path} is missing")
+            raise IncompleteError(f"{path} is missing")
         return cls(str(path), path, 0, path.stat().st_size)
 
     def part(self, start: int, size: int) -> "Blob":
         if not 0 <= start <= start + size <= self.size:
-            raise CheckpointError(
+            raise IncompleteError(
                 f"{self.name} is cut short: it has {self.size} bytes, and needs {start + size}"
             )
         return replace(self, start=self.start + start, size=size)

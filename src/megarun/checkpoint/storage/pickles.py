@@ -64,6 +64,12 @@ def _rebuild_tensor(
     return Stored(values, tuple(shape), dtype, tuple(strides))
 
 
+def _rebuild_with_attributes(rebuild: Callable[..., Any], kind: Any, args: Any, _: Any) -> Any:
+    """Subclasses, such as Transformer Engine's FP8 tensors, stay records."""
+    is_plain = kind.label in ("torch.Tensor", "torch.nn.parameter.Parameter")
+    return rebuild(*args) if is_plain else kind()
+
+
 _STORAGE_TYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -88,6 +94,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
     "torch._utils._rebuild_tensor_v3": _rebuild_tensor,
+    "torch_npu.utils.storage._rebuild_npu_tensor": _rebuild_tensor,
+    "torch._tensor._rebuild_from_type_v2": _rebuild_with_attributes,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),  # how protocol 2 spells bytes

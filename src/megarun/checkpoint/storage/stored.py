@@ -35,6 +35,12 @@ class Stored(LazyTensor):
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return cls(blob, tuple(shape), dtype, strides)
 
+    def view(self, *shape: int) -> "Stored":
+        assert math.prod(shape) == self.numel
+        if self.strides != self.contiguous(self.blob, self.shape, self.dtype).strides:
+            raise CheckpointError(f"{self.blob.name} holds a matrix that is not contiguous")
+        return self.contiguous(self.blob, shape, self.dtype)
+
     def read_box(self, box: Box) -> Tensor:
         shape = [len(run) for run in box]
         first = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))

@@ -4,21 +4,17 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megarun.checkpoint.storage.chunked import Contents
 from megarun.checkpoint.storage.files import Blob, Folder, parsing
 from megarun.checkpoint.storage.pickles import unpickle
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.errors import CheckpointError
 from megarun.tensors import Box, LazyTensor, Mosaic, Shape
-
-
-class Contents(NamedTuple):
-    tensors: dict[str, Mosaic]
-    objects: dict[str, Blob]  # each is `torch.save([value])`
 
 
 @dataclass(frozen=True)
@@ -54,24 +50,13 @@ def read_torch_dist(folder: Folder) -> Contents:
             blob = file_named(where["relative_path"]).part(where["offset"], where["length"])
             blobs[index.fields["fqn"]][index.fields.get("offset")] = blob
 
-        contents = Contents({}, {})
+        contents = Contents("torch_dist", {}, {})
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.label.endswith("BytesStorageMetadata"):
                 (contents.objects[name],) = blobs[name].values()
             else:
                 contents.tensors[name] = _assemble(entry.fields, blobs[name])
         return contents
-
-
-def check_tiled(name: str, tensor: Mosaic) -> None:
-    """Fail unless the chunks cover the tensor. An optimizer's need not, so readers ask for it."""
-    is_inside = all(
-        0 <= start <= start + length <= size
-        for origin, piece in tensor.pieces
-        for start, length, size in zip(origin, piece.shape, tensor.shape, strict=True)
-    )
-    if not is_inside or sum(piece.numel for _, piece in tensor.pieces) != tensor.numel:
-        raise CheckpointError(f"the saved chunks of {name} do not cover it")
 
 
 def _assemble(entry: dict[str, Any], blobs: dict[Shape | None, Blob]) -> Mosaic:
