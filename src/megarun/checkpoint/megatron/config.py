@@ -47,7 +47,9 @@ def read_config(settings: SavedSettings, vocab_size: int) -> ModelConfig:
     settings.refuse(*_UNSUPPORTED)
     settings.refuse("softmax_type", harmless=["vanilla"])
     settings.refuse("normalization", harmless=["LayerNorm", "RMSNorm"])
-    settings.refuse("position_embedding_type", harmless=["learned_absolute", "rope", "yarn", "none"])
+    settings.refuse(
+        "position_embedding_type", harmless=["learned_absolute", "rope", "yarn", "none"]
+    )
 
     num_layers = settings.require(int, "num_layers", "encoder_num_layers")
     if num_layers > _MAX_LAYERS:
@@ -119,7 +121,9 @@ def _read_layers(
     settings: SavedSettings, count: int, rotary: Rotary | None, has_experts: bool
 ) -> tuple[LayerConfig, ...]:
     window = _read_window(settings)
-    windowed = read_layer_pattern(settings, "window_attn_skip_freq", count, lambda i, n: (i + 1) % n)
+    windowed = read_layer_pattern(
+        settings, "window_attn_skip_freq", count, lambda i, n: (i + 1) % n
+    )
     unrotated = read_layer_pattern(settings, "no_rope_freq", count, lambda i, n: (i + 1) % n == 0)
     sparse = has_experts and read_layer_pattern(
         settings, "moe_layer_freq", count, lambda i, n: i % n == 0
@@ -174,5 +178,7 @@ def _read_activation(settings: SavedSettings) -> Activation:
     if activation is None:
         raise settings.unsupported("activation_func")
     # The fused kernels compute the tanh form, and PyTorch the exact one.
-    fused = [settings.get(bool, key) for key in ("bias_activation_fusion", "use_te_activation_func")]
+    fused = [
+        settings.get(bool, key) for key in ("bias_activation_fusion", "use_te_activation_func")
+    ]
     return Activation.GELU_TANH if activation == Activation.GELU and any(fused) else activation

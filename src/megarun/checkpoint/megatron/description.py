@@ -146,7 +146,9 @@ def _over_huggingface(
     below = [
         layer
         if describes_huggingface_model(layer)
-        else layer._replace(values={n: v for n, v in layer.values.items() if kept.fullmatch(str(n))})
+        else layer._replace(
+            values={n: v for n, v in layer.values.items() if kept.fullmatch(str(n))}
+        )
         for layer in saved
     ]
     is_zero_centered = theirs.values["model_type"] in _ZERO_CENTERED_FAMILIES

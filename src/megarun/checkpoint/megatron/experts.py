@@ -65,7 +65,9 @@ def _read_routing(settings: SavedSettings) -> Routing:
         return routing
     score_size = top_k // top_groups
     if not sigmoid and not softmax_first and score_size > 1:
-        raise settings.unsupported("moe_router_group_topk", "needs moe_router_pre_softmax or sigmoid")
+        raise settings.unsupported(
+            "moe_router_group_topk", "needs moe_router_pre_softmax or sigmoid"
+        )
     return replace(
         routing, num_groups=num_groups, top_groups=top_groups, group_score_size=score_size
     )

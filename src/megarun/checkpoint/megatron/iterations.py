@@ -21,13 +21,16 @@ def is_run(path: Path) -> bool:
 
 
 def read_newest(run: Path, read: Callable[[Path], Checkpoint]) -> Checkpoint:
-    """The iteration that the tracker names or, if that is unfinished, the newest whole one below."""
+    """The iteration that the tracker names or, if that is unfinished, the next that is whole."""
     names, skipped = _list_iterations(run), []
     if tracked := _read_tracker(run / TRACKER):
         if tracked != "release":
             newer = [name for name in names if _age(name) > _age(tracked)]
             # Megatron updates the tracker last.
-            skipped = [f"{name}: unfinished or set aside, since {TRACKER} names {tracked}" for name in newer]
+            skipped = [
+                f"{name}: unfinished or set aside, since {TRACKER} names {tracked}"
+                for name in newer
+            ]
         names = [tracked, *(name for name in names if _age(name) < _age(tracked))]
 
     failures: list[IncompleteError] = []

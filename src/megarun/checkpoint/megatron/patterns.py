@@ -16,4 +16,6 @@ def read_layer_pattern(
             return [bool(rule(layer, period)) for layer in range(num_layers)]
         case [*flags] if len(flags) == num_layers and all(flag in (0, 1) for flag in flags):
             return [bool(flag) for flag in flags]
-    raise settings.unsupported(name, f"is not a period, or a 0 or 1 for each of {num_layers} layers")
+    raise settings.unsupported(
+        name, f"is not a period, or a 0 or 1 for each of {num_layers} layers"
+    )

@@ -36,7 +36,9 @@ def flatten_run_config(layer: Layer) -> Layer:
             f"transformer_layer_spec={last_name(spec)} in {layer.source} is not supported"
         )
     if _section(layer.values, "tokenizer").get("tokenizer_type") == "NullTokenizer":
-        values["vocab_size"] = layer.values["tokenizer"].get("vocab_size") or model.get("vocab_size")
+        values["vocab_size"] = layer.values["tokenizer"].get("vocab_size") or model.get(
+            "vocab_size"
+        )
     return layer._replace(values=values).respelled(_implied_by_class(model, layer.source))
 
 

@@ -79,7 +79,9 @@ def huggingface_settings(overrides: Sequence[Layer], saved: Sequence[Layer]) -> 
             if ours in core.values and theirs not in written
         }
         if "use_rope_scaling" in written:  # the name is taken, by a mapping
-            core = core._replace(values={n: v for n, v in core.values.items() if n != "rope_scaling"})
+            core = core._replace(
+                values={n: v for n, v in core.values.items() if n != "rope_scaling"}
+            )
         # Megatron's other settings mean nothing to that reader, and may not be dropped in silence.
         is_strict = layer.is_explicit or not describes_huggingface_model(layer)
         return core.respelled(changes)._replace(is_explicit=is_strict)
@@ -100,7 +102,9 @@ def describes_megatron_model(layer: Layer) -> bool:
 def from_arguments(layer: Layer) -> Layer:
     values = layer.values
     changes = _renamed(values, _FROM_ARGUMENTS)
-    changes |= {new: (old, _negate(values[old])) for old, new in _OPPOSITES.items() if old in values}
+    changes |= {
+        new: (old, _negate(values[old])) for old, new in _OPPOSITES.items() if old in values
+    }
     if values.get("quick_geglu"):
         changes["gated_linear_unit"] = ("quick_geglu", True)
     if "position_embedding_type" in values:
@@ -129,7 +133,10 @@ def _from_hugging_face(layer: Layer) -> Layer:
     values = layer.values
     changes = _renamed(values, _FROM_HUGGING_FACE)
     for name in {"hidden_act", "activation_function"} & values.keys():
-        changes |= {"activation_func": (name, values[name]), "bias_activation_fusion": (name, False)}
+        changes |= {
+            "activation_func": (name, values[name]),
+            "bias_activation_fusion": (name, False),
+        }
     if "norm_topk_prob" in values:
         changes["moe_router_pre_softmax"] = ("norm_topk_prob", _negate(values["norm_topk_prob"]))
     if "sliding_window" in values:

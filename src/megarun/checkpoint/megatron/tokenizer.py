@@ -1,5 +1,6 @@
 """The tokenizer that Megatron's arguments describe."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint.saved_settings import SavedSettings
@@ -20,23 +21,23 @@ def read_tokenizer(args: SavedSettings, iteration: Path, override: str | None) -
     spec = _describe(kind, args)
     if spec is None and override is None:
         return MissingTokenizer(f"tokenizer_type {kind} is not supported")
-    tokenizer = find_tokenizer(spec or TokenizerSpec(), iteration, override)
-    if template := args.get(str, "chat_template"):
-        tokenizer.chat_template = template
-    return tokenizer
+    spec = replace(spec or TokenizerSpec(), chat_template=args.get(str, "chat_template"))
+    return find_tokenizer(spec, iteration, override)
 
 
 def _describe(kind: str | None, args: SavedSettings) -> TokenizerSpec | None:
     model = args.get(str, "tokenizer_model")
     match kind:
         case None:
-            return TokenizerSpec(model, may_be_hub_id=True)
+            return TokenizerSpec(path=model, may_be_hub_id=True)
         case "GPT2BPETokenizer":
-            return TokenizerSpec(args.get(str, "vocab_file"), merges=args.get(str, "merge_file"))
+            return TokenizerSpec(
+                path=args.get(str, "vocab_file"), merges=args.get(str, "merge_file")
+            )
         case "HuggingFaceTokenizer" | "PretrainedFromHF" | "SFTTokenizer":
             is_bare = args.get(bool, "tokenizer_hf_no_include_special_tokens")
             return TokenizerSpec(
-                args.get(str, "tokenizer_name_or_path") or model,
+                path=args.get(str, "tokenizer_name_or_path") or model,
                 may_be_hub_id=True,
                 adds_bos=False if is_bare else None,
                 added_tokens=_special_tokens(args),
@@ -45,19 +46,19 @@ def _describe(kind: str | None, args: SavedSettings) -> TokenizerSpec | None:
             extra_ids = range(min(args.get(int, "vocab_extra_ids") or 0, 1 << 16))
             added = (*_SENTENCEPIECE_EXTRAS, "<PAD>", *(f"<extra_id_{i}>" for i in extra_ids))
             return TokenizerSpec(
-                model, adds_bos=False, added_tokens=added, roles={"eos_token": "<EOD>"}
+                path=model, adds_bos=False, added_tokens=added, roles={"eos_token": "<EOD>"}
             )
         case "SentencePieceTokenizer" | "GPTSentencePieceTokenizer" | "Llama2Tokenizer":
             adds_bos = kind == "Llama2Tokenizer" and _has_old_tokenizers(args)
-            return TokenizerSpec(model, adds_bos=adds_bos, added_tokens=_special_tokens(args))
+            return TokenizerSpec(path=model, adds_bos=adds_bos, added_tokens=_special_tokens(args))
         case "TikTokenizer":
             tiktoken = TiktokenSettings(
                 pattern=args.get(str, "tiktoken_pattern", default="v2"),
                 num_special_tokens=args.get(int, "tiktoken_num_special_tokens", default=1000),
                 vocab_size=args.get(int, "vocab_size"),
-                **({"special_tokens": tokens} if (tokens := _special_tokens(args)) else {}),
+                special_tokens=_special_tokens(args),
             )
-            return TokenizerSpec(model, adds_bos=False, tiktoken=tiktoken)
+            return TokenizerSpec(path=model, adds_bos=False, tiktoken=tiktoken)
     return None
 
 
