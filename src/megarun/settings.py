@@ -13,6 +13,15 @@ def _device(name: str, value: Any) -> str:
     return str(value)
 
 
+FP8_RECIPES = ("rowwise", "tensorwise", "delayed", "mxfp8")
+
+
+def _fp8(name: str, value: Any) -> str | None:
+    if isinstance(value, bool):
+        return FP8_RECIPES[0] if value else None
+    return str(one_of(*FP8_RECIPES)(name, value))
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Settings(CheckedFields):
     """The keyword arguments of `load` that shape the engine."""
@@ -25,8 +34,8 @@ class Settings(CheckedFields):
     )
     fp8: str | None = checked(
         None,
-        one_of("rowwise", "tensorwise", "delayed", "mxfp8"),
-        "Multiply in 8-bit floats, by one recipe: rowwise, tensorwise, delayed or mxfp8.",
+        _fp8,
+        "Multiply in 8-bit floats: rowwise (if no recipe is named), tensorwise, delayed or mxfp8.",
     )
     tp: int = checked(1, integer(1), "Tensor parallelism: split each layer over this many ranks.")
     pp: int = checked(1, integer(1), "Pipeline parallelism: run the layers in this many stages.")
@@ -35,6 +44,9 @@ class Settings(CheckedFields):
         1, integer(1), "Context parallelism: split each sequence's cache over this many ranks."
     )
     dp: int = checked(1, integer(1), "Data parallelism: run this many replicas.")
+    rank_timeout: float = checked(
+        30.0, number(2, 1e6), "Seconds of silence after which a rank counts as frozen."
+    )
     max_length: int | None = checked(
         None, integer(1), "Most tokens in a prompt and its answer. Default: the model's context."
     )

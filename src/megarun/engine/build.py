@@ -9,13 +9,18 @@ from megarun.engine.devices import choose_ops, chosen_dtype
 from megarun.engine.loop import StepLoop
 from megarun.engine.memory import free_bytes
 from megarun.engine.messages import Limits
+from megarun.engine.plan import Executor
+from megarun.engine.ranks import Leader
 from megarun.engine.runner import Runner
 from megarun.engine.scheduler import Policy, Scheduler
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.decoder import Decoder
+from megarun.model.decoder import Decoder, Observer
+from megarun.model.sharding import own_weights
 from megarun.model.weights import Weights
 from megarun.ops.reference import Ops
+from megarun.parallel.layout import Layout
+from megarun.parallel.mesh import ALONE, Mesh
 from megarun.progress import Advance, ignore_progress
 from megarun.settings import Settings
 
@@ -32,28 +37,54 @@ def build_engine(
     settings: Settings,
     advance: Advance = ignore_progress,
     ops: Ops | None = None,
+    observe: Observer | None = None,
 ) -> StepLoop:
-    """`advance` is told how many weights have been read. `ops` overrides the device's own."""
+    """On one device. `advance` is told how many weights have been read; `ops` overrides its own."""
+    assert Layout.of(settings).num_ranks == 1
+    ops = ops or choose_ops(settings, checkpoint.dtype)
+    return build_loop(build_runner(checkpoint, settings, ops, ALONE, advance, observe), settings)
+
+
+def build_runner(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    ops: Ops,
+    mesh: Mesh,
+    advance: Advance = ignore_progress,
+    observe: Observer | None = None,
+    num_sharing: int = 1,
+) -> Runner:
+    """Every rank of `mesh` must call this. `num_sharing` ranks draw on the same memory."""
     config = checkpoint.config
     max_length = _max_length(config, settings)
-    ops = ops or choose_ops(settings, checkpoint.dtype)
-    _check_weights_fit(checkpoint, settings, ops)
+    tensors = own_weights(config, checkpoint.weights, mesh)
+    itemsize = (chosen_dtype(settings) or checkpoint.dtype).itemsize
+    _check_weights_fit(sum(tensor.numel for tensor in tensors.values()) * itemsize, ops)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    decoder = Decoder(Weights(config, checkpoint.weights, ops, dtype, advance))
+    decoder = Decoder(Weights(config, tensors, ops, dtype, advance), mesh, observe)
 
-    num_blocks = _num_blocks(decoder, settings, max_length)
-    max_length = _fit_length(max_length, num_blocks * ops.block_size, settings)
+    block_size = ops.block_size * mesh.context.size
+    num_blocks = mesh.least(_num_blocks(decoder, settings, max_length, num_sharing))
+    max_length = _fit_length(max_length, num_blocks * block_size, settings)
     limits = Limits(config.vocab_size, max_length, settings.max_batch_size)
-    runner = Runner(decoder, num_blocks, limits)
-    max_idle = None if ops.device.type == "cuda" else _CPU_MAX_IDLE_TOKENS // ops.block_size
+    return Runner(decoder, num_blocks, limits)
+
+
+def build_loop(runner: Runner, settings: Settings) -> StepLoop:
+    """On rank 0 of a replica. The others must `follow`."""
+    ops, layout = runner.decoder.ops, runner.decoder.mesh.layout
+    executor: Executor = runner if layout.replica_size == 1 else Leader(runner)
     policy = Policy(
         settings.max_batch_size,
         _max_step_tokens(settings, ops),
         settings.prefix_cache,
-        run_ahead=runner.resolves_tokens,
+        run_ahead=executor.resolves_tokens,
+        num_stages=layout.pp,
     )
-    pool = BlockPool(num_blocks, ops.block_size, max_idle)
-    return StepLoop(Scheduler(pool, policy), runner, limits)
+    block_size = ops.block_size * layout.cp
+    max_idle = None if ops.device.type == "cuda" else _CPU_MAX_IDLE_TOKENS // ops.block_size
+    pool = BlockPool(runner.num_blocks, block_size, max_idle)
+    return StepLoop(Scheduler(pool, policy), executor, runner.limits)
 
 
 def _max_step_tokens(settings: Settings, ops: Ops) -> int:
@@ -69,20 +100,20 @@ def _max_length(config: ModelConfig, settings: Settings) -> int:
     return max_length
 
 
-def _check_weights_fit(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> None:
-    needed = checkpoint.num_parameters * (chosen_dtype(settings) or checkpoint.dtype).itemsize
+def _check_weights_fit(needed: int, ops: Ops) -> None:
     if needed > (free := free_bytes(ops.device)):
         raise OptionError(
             f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB free"
         )
 
 
-def _num_blocks(decoder: Decoder, settings: Settings, max_length: int) -> int:
+def _num_blocks(decoder: Decoder, settings: Settings, max_length: int, num_sharing: int) -> int:
     ops, config = decoder.ops, decoder.config
+    block_size = ops.block_size * decoder.mesh.context.size
     block_bytes = bytes_per_block(ops, decoder.layers[0].attention.spec, len(decoder.layers))
-    free = free_bytes(ops.device)
+    free = free_bytes(ops.device) // num_sharing
     if settings.cache_tokens:
-        num_blocks = -(-settings.cache_tokens // ops.block_size)
+        num_blocks = -(-settings.cache_tokens // block_size)
         if num_blocks * block_bytes > free:
             raise OptionError(
                 f"cache_tokens={settings.cache_tokens} needs {num_blocks * block_bytes / 1e9:.1f} "
@@ -94,7 +125,7 @@ def _num_blocks(decoder: Decoder, settings: Settings, max_length: int) -> int:
         fan_out = config.experts.routing.top_k if config.experts else 1
         floats_per_token = (6 + fan_out) * config.hidden_size + config.mlp_size
         free -= _GPU_WORKSPACE_BYTES + 4 * floats_per_token * _max_step_tokens(settings, ops)
-    most_useful = settings.max_batch_size * -(-max_length // ops.block_size)
+    most_useful = settings.max_batch_size * -(-max_length // block_size)
     return max(1, min(int(free * fraction) // block_bytes, most_useful))
 
 

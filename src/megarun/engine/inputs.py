@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megarun.engine.plan import Chunk, Draw, Plan
 from megarun.ops.types import Filters, Paging
+from megarun.parallel.group import Group
 
 
 class Sizes(NamedTuple):
@@ -39,15 +40,18 @@ def exact_sizes(plan: Plan, tile_tokens: int) -> Sizes:
     return Sizes(plan.num_tokens, num_tiles, len(plan.draws))
 
 
-def pack(plan: Plan, sizes: Sizes, block_size: int, tile_tokens: int) -> NDArray[np.int32]:
+def pack(
+    plan: Plan, sizes: Sizes, block_size: int, tile_tokens: int, context: Group
+) -> NDArray[np.int32]:
     """Room that the plan does not fill becomes tokens, tiles and draws that change nothing."""
+    chunks = plan.chunks if context.size == 1 else [_own_part(c, context) for c in plan.chunks]
     lengths = sizes.section_lengths()
-    buffer = np.zeros(sum(lengths) + sum(len(chunk.blocks) for chunk in plan.chunks), np.int32)
+    buffer = np.zeros(sum(lengths) + sum(len(chunk.blocks) for chunk in chunks), np.int32)
     token_ids, positions, slots, tiles, *draw_sections, blocks = _split(buffer, lengths)
     slots[:] = -1
     for section, values in zip(
         (token_ids, positions, slots, tiles, blocks),
-        _lay_out(plan.chunks, block_size, tile_tokens),
+        _lay_out(chunks, block_size, tile_tokens),
         strict=True,
     ):
         section[: len(values)] = values
@@ -71,6 +75,13 @@ def unpack(buffer: Tensor, sizes: Sizes) -> Inputs:
         Filters(temperature, top_k[:count], top_p, min_p),
         keys[: 2 * count].view(count, 2),
     )
+
+
+def _own_part(chunk: Chunk, context: Group) -> Chunk:
+    """A plan's block is made of one from each rank, so position alone decides who holds a key."""
+    blocks = [-1] * (len(chunk.blocks) * context.size)
+    blocks[context.index :: context.size] = chunk.blocks
+    return chunk._replace(blocks=blocks)
 
 
 def _lay_out(chunks: Sequence[Chunk], block_size: int, tile_tokens: int) -> list[list[int]]:

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from megarun.model.config import LayerConfig, ModelConfig
 from megarun.model.weights import Affine, Weights, stack_outputs
-from megarun.ops.types import AttentionSpec, LayerCache, Matrices, Norm, Paging
+from megarun.ops.reference import Ops
+from megarun.ops.types import AttentionSpec, LayerCache, Matrices, Norm, Paging, Routing
+from megarun.parallel.group import Group
+from megarun.parallel.mesh import Mesh
 
 
-def attention_spec(config: ModelConfig, layer: LayerConfig) -> AttentionSpec:
+def attention_spec(config: ModelConfig, layer: LayerConfig, tp: int = 1) -> AttentionSpec:
     spec = AttentionSpec(
-        num_heads=config.num_heads,
-        num_groups=config.num_groups,
+        num_heads=config.num_heads // tp,
+        num_groups=max(1, config.num_groups // tp),
         key_size=config.head_size,
         value_size=config.head_size,
         scale=config.softmax_scale,
@@ -28,10 +31,24 @@ def attention_spec(config: ModelConfig, layer: LayerConfig) -> AttentionSpec:
     )
 
 
+def merge_context(ops: Ops, context: Group, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
+    """Attention over all the keys, from each rank's over its own."""
+    if context.size == 1:
+        return attended
+    # This is a mixture in which each head chooses every rank, with the log-sum-exps as its logits.
+    # The experts' kernels do that with bits that do not depend on the batch.
+    logits = context.gather(log_sum_exp).flatten(1).T.contiguous()
+    ranks, shares = ops.route(logits, None, Routing(top_k=context.size))
+    heads = torch.arange(len(logits), dtype=torch.int32, device=ops.device)[:, None]
+    outputs = context.gather(attended).view(logits.numel(), -1)
+    return ops.combine(outputs, ranks * len(logits) + heads, shares).view_as(attended)
+
+
 class Attention:
-    def __init__(self, weights: Weights, layer: LayerConfig) -> None:
+    def __init__(self, weights: Weights, layer: LayerConfig, mesh: Mesh) -> None:
         self.ops = weights.ops
-        self.spec = attention_spec(weights.config, layer)
+        self.mesh = mesh
+        self.spec = attention_spec(weights.config, layer, mesh.tensor.size)
         self.qkv = weights.pack([stack_outputs(*map(weights.affine, ("query", "key", "value")))])
         self.qk_norm = self._norm_for_each_head(weights) if weights.config.qk_norm else None
         self.output = weights.matrix("output")
@@ -42,8 +59,9 @@ class Attention:
         qkv = self.ops.linear(x, self.qkv)
         if self.qk_norm:
             self.ops.norm_heads(qkv, self.qk_norm)
-        attended, _ = self.ops.attend(qkv, rotations, cache, paging, self.spec)
-        return self.ops.linear(attended, self.output)
+        own = self.ops.attend(qkv, rotations, cache, paging, self.spec)
+        attended = merge_context(self.ops, self.mesh.context, *own)
+        return self.mesh.tensor.sum(self.ops.linear(attended, self.output))
 
     def _norm_for_each_head(self, weights: Weights) -> Norm:
         query, key = weights.norm("query_norm"), weights.norm("key_norm")
@@ -60,11 +78,12 @@ class LatentAttention:
     Prompts take the same path as decoding, so that they give the same bits.
     """
 
-    def __init__(self, weights: Weights, layer: LayerConfig) -> None:
+    def __init__(self, weights: Weights, layer: LayerConfig, mesh: Mesh) -> None:
         latent = weights.config.latent
         assert latent
         self.ops = weights.ops
-        self.spec = attention_spec(weights.config, layer)
+        self.mesh = mesh
+        self.spec = attention_spec(weights.config, layer, mesh.tensor.size)
         self.rotary_size = latent.rotary_size
 
         def norm_if_any(name: str) -> Norm | None:
@@ -94,9 +113,10 @@ class LatentAttention:
         key = ops.linear(x, self.latent_down)
         latent = self._norm(key[:, split:].contiguous(), self.latent_norm)
         row = torch.cat([queries, key[:, :split], latent], dim=1)
-        attended, _ = ops.attend(row, rotations, cache, paging, self.spec)
+        own = ops.attend(row, rotations, cache, paging, self.spec)
+        attended = merge_context(ops, self.mesh.context, *own)
         values = self._for_each_head(attended.view(by_head), self.out_of_latent)
-        return ops.linear(values.flatten(1).contiguous(), self.output)
+        return self.mesh.tensor.sum(ops.linear(values.flatten(1).contiguous(), self.output))
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.ops.norm(x, norm) if norm else x

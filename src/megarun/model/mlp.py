@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megarun.model.weights import Affine, Weights, alternate_outputs
 from megarun.ops.types import Activation, Epilogue
+from megarun.parallel.mesh import Mesh
 
 
 class Mlp:
@@ -29,9 +30,12 @@ def _first_layer(weights: Weights) -> Affine:
 
 
 class MixtureOfExperts:
-    """Tokens are sorted by expert on the device, so the host never waits for the routing."""
+    """Tokens are sorted by expert on the device, so the host never waits for the routing.
 
-    def __init__(self, weights: Weights) -> None:
+    Every rank routes every token, and gives the part of the result that its own experts make.
+    """
+
+    def __init__(self, weights: Weights, mesh: Mesh) -> None:
         config = weights.config.experts
         assert config
         self.ops = weights.ops
@@ -39,8 +43,10 @@ class MixtureOfExperts:
         self.router = weights.matrix("router", Epilogue(in_float32=True))
         choice_bias = weights.get("router.choice_bias")
         self.choice_bias = self.ops.vector(choice_bias) if choice_bias else None
-        self.experts = Mlp([weights / f"experts.{index}" for index in range(config.num_experts)])
-        self.edges = torch.arange(config.num_experts + 1, dtype=torch.int32, device=self.ops.device)
+        own = mesh.own_experts(config.num_experts)
+        self.experts = Mlp([weights / f"experts.{index}" for index in own])
+        self.edges = torch.tensor([*own, own.stop], dtype=torch.int32, device=self.ops.device)
+        self.has_all_experts = len(own) == config.num_experts
         self.shared = Mlp([weights / "shared"]) if config.shared_size else None
         self.shared_gate = None
         if config.shared_gate:
@@ -52,7 +58,10 @@ class MixtureOfExperts:
         ordered, order = chosen.flatten().sort(stable=True)
         bounds = torch.searchsorted(ordered, self.edges, out_int32=True)
         outputs = self.experts(x.index_select(0, order // self.routing.top_k), bounds)
-        y = ops.combine(outputs, order.argsort().int().view_as(chosen), weights)
+        rows = order.argsort().int().view_as(chosen)
+        if not self.has_all_experts:
+            rows = rows.where((bounds[0] <= rows) & (rows < bounds[-1]), -1)
+        y = ops.combine(outputs, rows, weights)
         if self.shared:
             shared = self.shared(x)
             y += shared * ops.linear(x, self.shared_gate) if self.shared_gate else shared

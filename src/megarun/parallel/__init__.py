@@ -1,0 +1,1 @@
+"""Which rank does what, and the collectives between them."""
