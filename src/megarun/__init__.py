@@ -9,7 +9,7 @@ from megarun.results import Choice, Delta, Result, Score
 
 if TYPE_CHECKING:
     from megarun.llm import LLM
-    from megarun.loading import load
+    from megarun.loading import follow, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,11 +24,12 @@ __all__ = [
     "PromptError",
     "Result",
     "Score",
+    "follow",
     "load",
 ]
 
 # Imported on first use, so that `import megarun` does not wait for torch.
-_HEAVY_NAMES = {"LLM": "megarun.llm", "load": "megarun.loading"}
+_HEAVY_NAMES = {"LLM": "megarun.llm", "follow": "megarun.loading", "load": "megarun.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,15 @@
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import pairwise
 
 import typer
 
 from megarun import __version__
 from megarun.cli.terminal import log_to_stderr, report_error
 from megarun.errors import EngineError, MegarunError
+from megarun.launch.leading import on_rank_0
+from megarun.settings import FP8_RECIPES
 
 app = typer.Typer(
     help="Generate, score and serve from Megatron-LM and NeMo checkpoints, as training left them.",
@@ -29,11 +32,22 @@ def _start(version: bool = typer.Option(False, "--version", help="Print the vers
         raise typer.Exit
 
 
+def _with_fp8_recipe(arguments: list[str]) -> list[str]:
+    """`--fp8` may come without a value, which Typer cannot express."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [
+        f"--fp8={FP8_RECIPES[0]}"
+        if index < end and word == "--fp8" and following not in FP8_RECIPES
+        else word
+        for index, (word, following) in enumerate(pairwise([*arguments, ""]))
+    ]
+
+
 def main() -> None:
-    """Exits 2 if the input was at fault, and 1 if the engine was."""
+    """Exits 2 if the input was at fault, and 1 if the engine was. In a job, only rank 0 runs it."""
     log_to_stderr()
     try:
-        app(prog_name="megarun")
+        on_rank_0(lambda: app(_with_fp8_recipe(sys.argv[1:]), prog_name="megarun"))
     except (MegarunError, EngineError) as error:
         report_error(error)
         sys.exit(2 if isinstance(error, MegarunError) else 1)

@@ -16,6 +16,7 @@ from megarun.engine.scheduler import Policy, Scheduler
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
 from megarun.model.decoder import Decoder, Observer
+from megarun.model.quantization import choose_quantization, is_quantized
 from megarun.model.sharding import own_weights
 from megarun.model.weights import Weights
 from megarun.ops.reference import Ops
@@ -58,16 +59,21 @@ def build_runner(
     config = checkpoint.config
     max_length = _max_length(config, settings)
     tensors = own_weights(config, checkpoint.weights, mesh)
+    fp8 = choose_quantization(settings.fp8, config, dict)
     itemsize = (chosen_dtype(settings) or checkpoint.dtype).itemsize
-    _check_weights_fit(sum(tensor.numel for tensor in tensors.values()) * itemsize, ops)
+    num_bytes = sum(
+        tensor.numel * (1 if fp8 and is_quantized(config, name) else itemsize)
+        for name, tensor in tensors.items()
+    )
+    _check_weights_fit(num_bytes, ops)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    decoder = Decoder(Weights(config, tensors, ops, dtype, advance), mesh, observe)
+    decoder = Decoder(Weights(config, tensors, ops, dtype, advance, fp8=fp8), mesh, observe)
 
     block_size = ops.block_size * mesh.context.size
     num_blocks = mesh.least(_num_blocks(decoder, settings, max_length, num_sharing))
     max_length = _fit_length(max_length, num_blocks * block_size, settings)
     limits = Limits(config.vocab_size, max_length, settings.max_batch_size)
-    return Runner(decoder, num_blocks, limits)
+    return Runner(decoder, num_blocks, limits, may_pad=not (fp8 and fp8.depends_on_batch))
 
 
 def build_loop(runner: Runner, settings: Settings) -> StepLoop:

@@ -23,7 +23,7 @@ class Runner:
     On an asynchronous one it keeps two steps in flight and replays small steps as graphs.
     """
 
-    def __init__(self, decoder: Decoder, num_blocks: int, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, num_blocks: int, limits: Limits, may_pad: bool) -> None:
         ops, spec = decoder.ops, decoder.layers[0].attention.spec
         self.depth = 2 if ops.is_asynchronous else 1
         self.resolves_tokens = ops.is_asynchronous
@@ -33,12 +33,12 @@ class Runner:
         self._block_size, self._tile_tokens = ops.block_size, ops.tile_tokens(spec)
         self._cache = Cache(ops, spec, len(decoder.layers), num_blocks)
         self._sampler = Sampler(decoder)
-        self._graphs = Graphs(ops.device)
-        self._buckets = BUCKETS if ops.is_asynchronous and not decoder.observe else ()
+        self._graphs = Graphs(ops.device, may_pad)
+        self._uses_graphs = ops.is_asynchronous and not decoder.observe
         self._padded_inputs: dict[int, Inputs] = {}
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=ops.device)
 
-        largest = max(self._buckets, default=0)
+        largest = BUCKETS[-1] if self._uses_graphs else 0
         max_blocks = limits.max_length // ops.block_size + mesh.context.size
         table_length = min(largest, limits.max_batch_size) * max_blocks
         length = sum(Sizes(largest, largest, largest).section_lengths()) + table_length
@@ -66,8 +66,8 @@ class Runner:
         torch.cuda.empty_cache()
 
     def _run(self, plan: Plan) -> tuple[Tensor, Callable[[], Outcome]]:
-        size = max(plan.num_tokens, len(plan.draws))
-        bucket = next((bucket for bucket in self._buckets if bucket >= size), None)
+        sizes = plan.num_tokens, len(plan.draws)
+        bucket = self._graphs.bucket(*sizes) if self._uses_graphs else None
         inputs = self._upload(plan, bucket)
         start = inputs.token_ids if self._mesh.is_first_stage else self._receive(plan, bucket)
 

@@ -1,0 +1,59 @@
+"""A rank's view of the process that started it."""
+
+import os
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from megarun.errors import EngineError
+from megarun.launch.link import HEARTBEAT_SECONDS, Link
+from megarun.launch.messages import Assignment, Ended
+
+# In units of `rank_timeout`. A deadlock leaves the heartbeat running, so it needs its own limit.
+_STEP_TIMEOUTS = 20
+
+
+class Parent:
+    """The rank does not outlive it."""
+
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.inbox: SimpleQueue[Any] = SimpleQueue()
+        self.current_step: object = None  # a new value for each step, and None between them
+        self._folder: Path | None = None
+        link = Link(connection, self._receive, on_loss=lambda _: self._exit())
+        link.start()
+        self.send = link.send
+        self.assignment: Assignment = self.inbox.get()
+        threading.Thread(target=self._watch, args=(pid,), daemon=True).start()
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Waits to be killed, since leaving would make the other ranks fail for a lesser reason."""
+        self.send(Ended(error))
+        while True:
+            time.sleep(1)
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Assignment) and isinstance(message.meeting, Path):
+            self._folder = message.meeting
+        self.inbox.put(message)
+
+    def _watch(self, pid: int) -> None:
+        limit = _STEP_TIMEOUTS * self.assignment.settings.rank_timeout
+        step, seconds = None, 0.0
+        # A fork of the parent can hold the socket open after the parent has gone.
+        while os.getppid() == pid:
+            time.sleep(HEARTBEAT_SECONDS)
+            step, previous = self.current_step, step
+            seconds = seconds + HEARTBEAT_SECONDS if step and step is previous else 0
+            if seconds >= limit:
+                self.send(Ended(EngineError(f"a step has not ended after {limit:g} s")))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(1)
