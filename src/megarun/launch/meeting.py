@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from torch import distributed
+from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
 
 from megarun.errors import EngineError
 from megarun.launch.child import loopback_variables
@@ -38,9 +39,9 @@ class Meeting:
         if job.is_on_one_machine:
             os.environ.update(loopback_variables() | os.environ)
         with _explained("could not join the job"):
-            self._store, _, _ = next(distributed.rendezvous(url, job.rank, job.size))
+            self._store, _, _ = next(rendezvous(url, job.rank, job.size))
             if not distributed.is_initialized():
-                store = distributed.PrefixStore(self._prefix, self._store)
+                store = PrefixStore(self._prefix, self._store)
                 distributed.init_process_group(
                     "gloo", store=store, rank=job.rank, world_size=job.size
                 )

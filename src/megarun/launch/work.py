@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from torch import distributed
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from megarun.engine.build import build_loop, build_runner
 from megarun.engine.devices import choose_ops
@@ -44,11 +44,11 @@ def work(parent: Parent) -> None:
         follow(runner)
 
 
-def _open_store(meeting: Path | JobStore, replica: int) -> distributed.Store:
+def _open_store(meeting: Path | JobStore, replica: int) -> Store:
     if isinstance(meeting, Path):
-        return distributed.FileStore(str(meeting / str(replica)))
-    store = distributed.TCPStore(meeting.host, meeting.port)
-    return distributed.PrefixStore(f"{meeting.prefix}/{replica}", store)
+        return FileStore(str(meeting / str(replica)))
+    store = TCPStore(meeting.host, meeting.port)
+    return PrefixStore(f"{meeting.prefix}/{replica}", store)
 
 
 def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:

@@ -111,9 +111,8 @@ class LatentAttention:
         absorbed = self._for_each_head(queries[..., split:], self.into_latent)
         queries = torch.cat([queries[..., :split], absorbed], dim=2).flatten(1)
         key = ops.linear(x, self.latent_down)
-        latent = self._norm(
-            key[:, split:].clone(memory_format=torch.contiguous_format), self.latent_norm
-        )
+        latent = key[:, split:].clone(memory_format=torch.contiguous_format)  # aligned for Triton
+        latent = self._norm(latent, self.latent_norm)
         row = torch.cat([queries, key[:, :split], latent], dim=1)
         own = ops.attend(row, rotations, cache, paging, self.spec)
         attended = merge_context(ops, self.mesh.context, *own)

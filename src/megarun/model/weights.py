@@ -74,7 +74,7 @@ class Weights:
         return self.pack([self.affine(name)], epilogue)
 
     def norm(self, name: str, epsilon: float | None = None) -> Norm:
-        weight, bias = self.affine(name)
+        weight, bias, _ = self.affine(name)
         return Norm(
             self.ops.vector(weight),
             self.ops.vector(bias) if bias else None,

@@ -10,6 +10,8 @@ from megarun.parallel.layout import share
 
 # From this size on, a second exchange costs less than sending every part to every rank.
 _MIN_SCATTERED_ELEMENTS = 1 << 17
+# The old name is deprecated in the versions of PyTorch that have the new one.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Group:
     def gather(self, part: Tensor) -> Tensor:
         """Every rank's `part`, stacked along a new first dim."""
         parts = part.new_empty(self.size * part.numel())
-        distributed.all_gather_into_tensor(parts, part.reshape(-1), self.handle)
+        _all_gather(parts, part.reshape(-1), self.handle)
         return parts.view(self.size, *part.shape)
 
     def join_columns(self, part: Tensor, total: int) -> Tensor:

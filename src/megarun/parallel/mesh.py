@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from megarun.parallel.group import Group
 from megarun.parallel.layout import Layout, share
@@ -68,7 +69,7 @@ class Mesh:
 ALONE = Mesh(Layout(), 0, Group(), Group(), Group(), None)
 
 
-def connect(layout: Layout, rank: int, store: distributed.Store, device: torch.device) -> Mesh:
+def connect(layout: Layout, rank: int, store: Store, device: torch.device) -> Mesh:
     """Makes the replica this process's default group, which carries host data over Gloo."""
     if layout.replica_size == 1:
         return ALONE
