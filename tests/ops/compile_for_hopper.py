@@ -3,6 +3,7 @@
 A script of its own, because a process that has loaded Triton's interpreter cannot compile.
 """
 
+import re
 import sys
 from dataclasses import replace
 
@@ -22,10 +23,13 @@ from megarun.ops.types import (
     Matrices,
     Norm,
     Paging,
+    Recipe,
     Routing,
+    Scaling,
 )
 
 SHARED_MEMORY_BYTES = 227 * 1024
+E4M3 = torch.float8_e4m3fn
 
 
 class CompilingOps(CudaOps):
@@ -51,7 +55,21 @@ class CompilingOps(CudaOps):
         )
         assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, (compiled.name, constants)
         assert "tf32" not in compiled.asm["ptx"], compiled.name
+        if compiled.name == "linear":
+            check_product(compiled, values)
         print(compiled.name)
+
+
+def check_product(compiled, values):
+    """What the same bits in every tile rest on, and that loads overlap the arithmetic."""
+    ptx, ttir = compiled.asm["ptx"], compiled.asm["ttir"]
+    if values["weight"].dtype == E4M3:
+        assert re.search(r"wgmma\S+e4m3\.e4m3", ptx) and "mma.sync" not in ptx
+    if "scf.for" in ttir:
+        assert "cp.async" in ptx
+    else:
+        start = re.search(r"tt\.dot %\w+, %\w+, (%\w+)", ttir)[1]
+        assert f"{start} = arith.constant dense<0.0" in ttir, "the sum starts from the bias"
 
 
 def empty(*shape, dtype=torch.float32):
@@ -60,12 +78,41 @@ def empty(*shape, dtype=torch.float32):
 
 def launch_products(ops):
     gated = Epilogue(Activation.SILU, gated=True)
-    for rows, width in [(1, 28672), (64, 28672), (128, 4096), (1024, 4096), (4096, 28672)]:
+    for rows, width in [
+        (1, 2048),
+        (1, 28672),
+        (64, 28672),
+        (128, 4096),
+        (1024, 4096),
+        (4096, 28672),
+    ]:
         matrices = Matrices(empty(1, width, 4096, dtype=ops.dtype), None, width, gated)
         ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices)
     ragged = Epilogue(Activation.GELU, softcap=30.0, in_float32=True)
     experts = Matrices(empty(60, 1401, 200, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
     ops.linear(empty(8, 200, dtype=ops.dtype), experts, empty(61, dtype=torch.int32))
+    shallow = Matrices(empty(1, 64, 32, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
+    ops.linear(empty(1, 32, dtype=ops.dtype), shallow)
+
+
+def launch_fp8_products(ops):
+    def multiply(recipe, rows, width, groups=1):
+        factors = empty(groups, width, 128 if recipe == Recipe.MXFP8 else 1)
+        scaling = Scaling(recipe, factors, empty(groups))
+        weight, gated = empty(groups, width, 4096, dtype=E4M3), Epilogue(Activation.SILU, True)
+        bounds = empty(groups + 1, dtype=torch.int32) if groups > 1 else None
+        matrices = Matrices(weight, None, width, gated, scaling=scaling)
+        ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices, bounds)
+
+    multiply(Recipe.ROWWISE, 1, 4096)
+    if ops.dtype != torch.bfloat16:
+        return
+    for rows, width in [(1, 28672), (128, 4096), (1024, 4096), (4096, 28672)]:
+        multiply(Recipe.ROWWISE, rows, width)
+    for recipe in Recipe:
+        multiply(recipe, 8, 1536, groups=128)
+    ops.code_dtype = torch.int8
+    multiply(Recipe.ROWWISE, 1, 4096)
 
 
 def launch_attention(ops):
@@ -98,5 +145,5 @@ def launch_the_rest(ops):
 
 
 if __name__ == "__main__":
-    for launch_some in (launch_products, launch_attention, launch_the_rest):
+    for launch_some in (launch_products, launch_fp8_products, launch_attention, launch_the_rest):
         launch_some(CompilingOps(torch.device("meta"), getattr(torch, sys.argv[1])))

@@ -70,6 +70,33 @@ def test_grouped_linear(ops, twin, counts):
     assert_close(ops, *(multiply(o, x, weights, biases, Epilogue(), bounds) for o in (ops, twin)))
 
 
+@pytest.mark.parametrize("backend", backends.BIT_EXACT)
+@pytest.mark.parametrize("is_shallow", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch(backend, is_shallow):
+    ops = backends.make_ops(backend)
+    num_rows, width, depth = backends.size_that_takes_every_tile(ops)
+    depth = 128 if is_shallow else depth
+    x, weight, bias = randn(ops, num_rows, depth), torch.randn(width, depth), torch.randn(width)
+    for count in (width, width // 2):
+        parts = [weight[:count]], [bias[:count]], Epilogue(in_float32=True)
+        whole = multiply(ops, x, *parts)
+        for size in backends.BATCH_SIZES:
+            assert torch.equal(multiply(ops, x[-size:].clone(), *parts), whole[-size:]), size
+
+
+@pytest.mark.parametrize("backend", backends.BIT_EXACT)
+def test_an_experts_row_has_the_same_bits_in_any_company(backend):
+    ops = backends.make_ops(backend)
+    x, weights, gated = (
+        randn(ops, 700, 320),
+        torch.randn(3, 96, 320),
+        Epilogue(Activation.SILU, True),
+    )
+    crowded = multiply(ops, x, weights, [], gated, ints(ops, [0, 199, 500, 700]))
+    alone = multiply(ops, x[499:501].clone(), weights, [], gated, ints(ops, [0, 0, 1, 2]))
+    assert torch.equal(alone, crowded[499:501])
+
+
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("size", [5, 64, 200])
 def test_norm(ops, twin, size, centered):
@@ -115,6 +142,12 @@ ATTENTION_CASES = {
     "window and cap": (replace(SPEC, num_heads=2, window=37, softcap=2.0), 0),
     "latent": (AttentionSpec(5, 1, 40, 32, 0.2, latent=True), 8),
 }
+# Real models' heads take other tiles. They are too slow for the interpreter.
+REAL_ATTENTION_CASES = {
+    "llama": (AttentionSpec(32, 8, 128, 128, 0.09), 128),
+    "gemma": (AttentionSpec(8, 4, 256, 256, 0.06, softcap=50.0, window=100), 256),
+    "deepseek": (AttentionSpec(32, 1, 576, 512, 0.04, latent=True), 64),
+}
 
 
 def random_qkv(ops, spec, num_tokens):
@@ -123,10 +156,10 @@ def random_qkv(ops, spec, num_tokens):
 
 
 @pytest.mark.parametrize("case", ATTENTION_CASES)
-@pytest.mark.parametrize("split_outputs", [0, 1000])
-def test_attention(ops, twin, case, split_outputs, monkeypatch):
+@pytest.mark.parametrize("split_programs", [0, 8])
+def test_attention(ops, twin, case, split_programs, monkeypatch):
     if ops.is_asynchronous:
-        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_SPLIT_OUTPUTS", split_outputs)
+        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_PROGRAMS_TO_SPLIT", split_programs)
     spec, num_turning = ATTENTION_CASES[case]
     qkv = random_qkv(ops, spec, 75)
     actual = attend_in_chunks(ops, spec, qkv, num_turning, [62, 66, 67, 75])
@@ -134,15 +167,17 @@ def test_attention(ops, twin, case, split_outputs, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", backends.BIT_EXACT)
-@pytest.mark.parametrize("case", ATTENTION_CASES)
-def test_attention_has_the_same_bits_in_any_chunks(backend, case, monkeypatch):
-    ops, (spec, num_turning) = backends.make_ops(backend), ATTENTION_CASES[case]
-    if ops.is_asynchronous:
-        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_SPLIT_OUTPUTS", 1000)
+@pytest.mark.parametrize("case", ATTENTION_CASES | REAL_ATTENTION_CASES)
+def test_attention_has_the_same_bits_in_any_chunks(backend, case):
+    ops = backends.make_ops(backend)
+    spec, num_turning = (ATTENTION_CASES | REAL_ATTENTION_CASES)[case]
     qkv = random_qkv(ops, spec, 230)
     whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
     singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
     torch.testing.assert_close(singly, whole, atol=0, rtol=0)
+    assert_close(
+        ops, whole, attend_in_chunks(Ops(ops.device, ops.dtype), spec, qkv, num_turning, [230])
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap
 
 BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(32)
+HEADS_AT_ONCE = tl.constexpr(8)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
 
 
@@ -29,30 +30,32 @@ def rotate_and_store(
     value_size: tl.constexpr,
     half: tl.constexpr,
 ) -> None:
-    """Program (token, head) rotates one query, or rotates one key and caches it with its value."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))
-    vector = tl.load(row + head * key_size + dims, mask=dims < key_size, other=0.0).to(tl.float32)
+    """Program (token, run of heads) rotates queries and keys, and caches keys with their values."""
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))[None, :]
+    exists, head_at = heads < num_heads + num_groups, row + heads * key_size
+    vectors = tl.load(head_at + dims, mask=exists & (dims < key_size), other=0.0).to(tl.float32)
     if rotations is not None:
         turning, is_first = dims < 2 * half, dims < half
-        partner_at = row + head * key_size + tl.where(is_first, dims + half, dims - half)
-        partner = tl.load(partner_at, mask=turning, other=0.0).to(tl.float32)
+        partner_at = head_at + (dims + half) % (2 * half)
+        partners = tl.load(partner_at, mask=exists & turning, other=0.0).to(tl.float32)
         angle_at = rotations + token * 2 * half + dims % half
         cos = tl.load(angle_at, mask=turning, other=1.0)
         sin = tl.load(angle_at + half, mask=turning, other=0.0)
-        vector = vector * cos + tl.where(is_first, -partner, partner) * sin
+        vectors = vectors * cos + tl.where(is_first, -partners, partners) * sin
         tl.debug_barrier()  # every partner is read before any is overwritten
-        tl.store(row + head * key_size + dims, vector, mask=turning)
+        tl.store(head_at + dims, vectors, mask=exists & turning)
 
-    slot, group = tl.load(slots + token).to(tl.int64), head - num_heads
-    if (slot >= 0) & (group >= 0):
-        place = (slot // BLOCK_SIZE * num_groups + group) * BLOCK_SIZE + slot % BLOCK_SIZE
-        tl.store(keys + place * key_size + dims, vector, mask=dims < key_size)
-        if values is not None:
-            lanes = tl.arange(0, triton.next_power_of_2(value_size))
-            source = row + (num_heads + num_groups) * key_size + group * value_size
-            value = tl.load(source + lanes, mask=lanes < value_size)
-            tl.store(values + place * value_size + lanes, value, mask=lanes < value_size)
+    slot, groups = tl.load(slots + token + 0 * heads).to(tl.int64), heads - num_heads
+    is_cached = exists & (groups >= 0) & (slot >= 0)
+    places = (slot // BLOCK_SIZE * num_groups + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
+    tl.store(keys + places * key_size + dims, vectors, mask=is_cached & (dims < key_size))
+    if values is not None:
+        lanes = tl.arange(0, triton.next_power_of_2(value_size))[None, :]
+        source = row + (num_heads + num_groups) * key_size + groups * value_size
+        mask = is_cached & (lanes < value_size)
+        tl.store(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
 
 
 @triton.jit

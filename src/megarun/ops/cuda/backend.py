@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from megarun.ops import fp8
-from megarun.ops.cuda import attention, experts, linear, norm, quantize, sampling
+from megarun.ops.cuda import attention, experts, linear, norm, quantize, sampling, tiles
 from megarun.ops.reference import Ops
 from megarun.ops.types import (
     AttentionSpec,
@@ -20,8 +20,8 @@ from megarun.ops.types import (
     Scaling,
 )
 
-# Up to this many outputs, attention alone would leave SMs idle, so each segment gets a program.
-_MAX_SPLIT_OUTPUTS = 1 << 18
+# With no more programs than this, attention would leave SMs idle, so each segment gets its own.
+_MAX_PROGRAMS_TO_SPLIT = tiles.NUM_SMS
 
 
 class CudaOps(Ops):
@@ -30,9 +30,13 @@ class CudaOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
-        # Without FP8 units, the product takes codes as bytes and widens them to float16.
-        self.code_dtype = torch.int8 if is_old else fp8.E4M3
+        self.code_dtype, self.shared_bytes = fp8.E4M3, tiles.SHARED_MEMORY_BYTES
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            self.shared_bytes = card.shared_memory_per_block_optin
+            if (card.major, card.minor) < (8, 9):
+                # Without FP8 units, the product takes codes as bytes and widens them to float16.
+                self.code_dtype = torch.int8
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
@@ -48,9 +52,9 @@ class CudaOps(Ops):
             codes, x_factors = self._quantize(x, scaling, bounds)
             x, weight = codes.view(self.code_dtype), weight.view(self.code_dtype)
             weight_factors, num_blocks = scaling.factors, x_factors.shape[1]
-            tile = linear.choose_fp8_tile(rows_per_group, width, has_blocks=num_blocks > 1)
+            tile = tiles.for_fp8_product(rows_per_group, width, has_blocks=num_blocks > 1)
         else:
-            tile = linear.choose_tile(rows_per_group, width, x.itemsize)
+            tile = tiles.for_product(rows_per_group, width, x.itemsize)
         # Each group that has rows can leave one tile part empty.
         num_row_tiles = cdiv(num_rows, tile.tile_rows) + min(num_groups, num_rows) - 1
         self.launch(
@@ -59,7 +63,7 @@ class CudaOps(Ops):
             *(y, x, weight, x_factors, weight_factors, matrices.bias, bounds),
             *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
-            **tile._asdict(),
+            **tile.within(self.shared_bytes, x.itemsize)._asdict(),
         )
         return y
 
@@ -75,7 +79,7 @@ class CudaOps(Ops):
             *(codes, factors, x, basis, 0 if basis is None else basis.stride(0)),
             *(int(scaling.recipe), depth, num_blocks),
             next_power_of_2(fp8.block_size(scaling.recipe, depth)),
-            num_warps=_warps_for_row(depth),
+            num_warps=tiles.warps_for_row(depth),
         )
         return codes, factors
 
@@ -93,25 +97,13 @@ class CudaOps(Ops):
             norm.norm,
             (len(x), spec.weight.numel() // size),
             *(out, x, add, spec.weight, spec.bias, x.shape[1], size, spec.epsilon, spec.centered),
-            num_warps=_warps_for_row(size),
+            num_warps=tiles.warps_for_row(size),
         )
 
     def tile_tokens(self, spec: AttentionSpec) -> int:
-        return max(1, self._attention_tile(spec)["tile_rows"] // spec.heads_per_group)
-
-    def _attention_tile(self, spec: AttentionSpec) -> dict[str, int]:
-        """A function of the model alone. Wide heads take smaller tiles, to fit shared memory."""
-        key_width = max(16, 1 << spec.key_size.bit_length() - 1)
-        rest = spec.key_size - key_width
-        head_bytes = spec.key_size * self.dtype.itemsize
-        return {
-            "key_width": key_width,
-            "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
-            "value_width": max(16, next_power_of_2(spec.value_size)),
-            "tile_rows": 64 if head_bytes <= 256 else 16,
-            "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
-            "num_stages": 3 if head_bytes <= 256 else 2,
-        }
+        return max(
+            1, tiles.for_attention(spec, self.dtype.itemsize)["tile_rows"] // spec.heads_per_group
+        )
 
     def attend(
         self,
@@ -125,20 +117,20 @@ class CudaOps(Ops):
         sizes = row_size, heads, spec.num_groups, spec.key_size, spec.value_size
         self.launch(
             attention.rotate_and_store,
-            (num_tokens, heads + spec.num_groups),
+            (num_tokens, cdiv(heads + spec.num_groups, attention.HEADS_AT_ONCE.value)),
             *(qkv, rotations, cache.keys, None if spec.latent else cache.values, paging.slots),
             *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
-            num_warps=1,
         )
 
         out = qkv.new_empty(num_tokens, heads * spec.value_size)
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
-        tile, is_split = self._attention_tile(spec), out.numel() <= _MAX_SPLIT_OUTPUTS
+        tile = tiles.for_attention(spec, self.dtype.itemsize)
+        num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
+        is_split = num_tokens * spec.num_groups * num_runs <= _MAX_PROGRAMS_TO_SPLIT
         num_segments = attention.NUM_SEGMENTS.value if is_split else 1
         partials = log_sum_exp
         if is_split:
             partials = partials.new_empty(num_tokens, heads, num_segments, tile["value_width"] + 4)
-        num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
         self.launch(
             attention.attend,
             (len(paging.tiles), spec.num_groups * num_runs, num_segments),
@@ -180,22 +172,21 @@ class CudaOps(Ops):
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = logits.new_empty(len(logits))
-        self.launch(sampling.log_sum_exp, (len(logits),), out, logits, **_row_tile(logits))
+        self.launch(
+            sampling.log_sum_exp, (len(logits),), out, logits, **tiles.for_logits(logits.shape[1])
+        )
         return out
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
-        self.launch(sampling.filter_logits, (len(logits),), logits, *filters, **_row_tile(logits))
+        self.launch(
+            sampling.filter_logits,
+            (len(logits),),
+            logits,
+            *filters,
+            **tiles.for_logits(logits.shape[1]),
+        )
 
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
-        tile = _row_tile(logits)
+        tile = tiles.for_logits(logits.shape[1])
         grid = len(logits), cdiv(tile["size"], tile["width"])
         self.launch(sampling.add_noise, grid, logits, keys, **tile)
-
-
-def _warps_for_row(size: int) -> int:
-    return min(max(next_power_of_2(size) // 512, 1), 16)
-
-
-def _row_tile(logits: Tensor) -> dict[str, int]:
-    width = min(next_power_of_2(logits.shape[1]), 8192)
-    return {"size": logits.shape[1], "width": width, "num_warps": max(1, width // 512)}

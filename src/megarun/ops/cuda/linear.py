@@ -1,48 +1,12 @@
 """The matrix product. One program makes each output, summing in the order of the inputs."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap
 from megarun.ops.cuda.quantize import decode
-from megarun.ops.fp8 import MX_BLOCK
 
 _BAND = tl.constexpr(8)  # tile rows that run together, and so share weights in the L2 cache
-
-
-class Tile(NamedTuple):
-    tile_rows: int
-    tile_outputs: int
-    tile_depth: int
-    num_warps: int
-    num_stages: int
-
-
-def choose_fp8_tile(rows_per_group: int, num_outputs: int, has_blocks: bool) -> Tile:
-    """Never under 64 rows: Hopper has FP8 units only for those, and they round in their own way."""
-    if has_blocks:
-        return Tile(64, 64, MX_BLOCK, 4, 8)
-    tile = choose_tile(max(rows_per_group, 64), num_outputs, itemsize=2)
-    return tile._replace(tile_depth=2 * tile.tile_depth)
-
-
-def choose_tile(rows_per_group: int, num_outputs: int, itemsize: int) -> Tile:
-    """The tile changes which program makes an output, but not the order of its sum."""
-    if itemsize == 4:
-        return Tile(16 if rows_per_group <= 16 else 64, 64, 32, 4, 3)
-    # With few rows the weights are the traffic, and narrow tiles get every SM reading them.
-    narrow = 64 if num_outputs >= 8192 else 32
-    if rows_per_group <= 16:
-        return Tile(16, narrow, 256, 4, 4)
-    if rows_per_group <= 64:
-        return Tile(64, narrow, 128, 4, 5)
-    if rows_per_group * num_outputs < 132 * 128 * 128:
-        return Tile(64, 128, 64, 4, 5)
-    if rows_per_group * num_outputs < 4 * 132 * 128 * 128:
-        return Tile(128, 128, 64, 8, 4)
-    return Tile(128, 256, 64, 8, 3)
 
 
 @triton.jit
@@ -122,7 +86,9 @@ def linear(
         sums *= tl.load(x_factors + rows, mask=rows < end, other=0.0)
         sums *= tl.load(weight_factors + weight_rows)
     if bias is not None:
-        sums += tl.load(bias + weight_rows)
+        # Given a plain addition and a depth that fits one tile, Triton starts the sum from the
+        # bias instead, and the bits would then depend on the tile.
+        sums = tl.fma(sums, 1.0, tl.load(bias + weight_rows))
     if gated:
         gate, up = tl.split(tl.reshape(sums, (tile_rows, tile_outputs // 2, 2)))
         result = activate(gate, activation) * up

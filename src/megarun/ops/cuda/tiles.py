@@ -1,0 +1,76 @@
+"""How work is cut into programs. Sized for Hopper, and never chosen by timing.
+
+A product's tile changes which program makes an output, but not the order of its sum.
+"""
+
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+from megarun.ops.fp8 import MX_BLOCK
+from megarun.ops.types import AttentionSpec
+
+NUM_SMS = 132
+SHARED_MEMORY_BYTES = 227 * 1024
+
+
+class Tile(NamedTuple):
+    tile_rows: int
+    tile_outputs: int
+    tile_depth: int
+    num_warps: int
+    num_stages: int
+
+    def within(self, shared_bytes: int, itemsize: int) -> "Tile":
+        """With no more stages than a smaller GPU's shared memory holds."""
+        stage_bytes = (self.tile_rows + self.tile_outputs) * self.tile_depth * itemsize
+        return self._replace(num_stages=min(self.num_stages, shared_bytes // stage_bytes))
+
+
+def for_product(rows_per_group: int, num_outputs: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return Tile(16 if rows_per_group <= 16 else 64, 64, 32, 4, 3)
+    # With few rows the weights are the traffic, and narrow tiles get every SM reading them.
+    narrow = 64 if num_outputs >= 8192 else 32
+    if rows_per_group <= 16:
+        return Tile(16, narrow, 256, 4, 4) if num_outputs >= 4096 else Tile(16, 16, 256, 2, 6)
+    if rows_per_group <= 64:
+        return Tile(64, narrow, 128, 4, 4 if narrow == 64 else 6)
+    # Two of either of the next tiles fit an SM, which softens a last wave that is part empty.
+    if rows_per_group * num_outputs < NUM_SMS * 128 * 128:
+        return Tile(64, 128, 64, 4, 4)
+    if rows_per_group * num_outputs < 4 * NUM_SMS * 128 * 128:
+        return Tile(128, 128, 64, 4, 3)
+    return Tile(128, 256, 64, 8, 3)
+
+
+def for_fp8_product(rows_per_group: int, num_outputs: int, has_blocks: bool) -> Tile:
+    """Never under 64 rows: Hopper has FP8 units only for those, and they round in their own way."""
+    if has_blocks:
+        return Tile(64, 64, MX_BLOCK, 4, 8)
+    tile = for_product(max(rows_per_group, 64), num_outputs, itemsize=2)
+    return tile._replace(tile_depth=2 * tile.tile_depth)
+
+
+def for_attention(spec: AttentionSpec, itemsize: int) -> dict[str, int]:
+    """A function of the model alone. Wide heads take smaller tiles, to fit shared memory."""
+    key_width = max(16, 1 << spec.key_size.bit_length() - 1)
+    rest = spec.key_size - key_width
+    head_bytes = spec.key_size * itemsize
+    return {
+        "key_width": key_width,
+        "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
+        "value_width": max(16, next_power_of_2(spec.value_size)),
+        "tile_rows": 64 if head_bytes <= 256 else 16,
+        "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
+        "num_stages": 3 if head_bytes <= 256 else 2,
+    }
+
+
+def for_logits(vocab_size: int) -> dict[str, int]:
+    width = min(next_power_of_2(vocab_size), 8192)
+    return {"size": vocab_size, "width": width, "num_warps": max(1, width // 512)}
+
+
+def warps_for_row(size: int) -> int:
+    return min(max(next_power_of_2(size) // 512, 1), 16)
