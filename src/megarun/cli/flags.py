@@ -85,7 +85,7 @@ def _field_flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     return _flag(field.name, kind | None, panel, description, spelling)
 
 
-def _parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
+def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     values = {}
     for pair in pairs or []:
         key, equals, text = pair.partition("=")
@@ -105,7 +105,7 @@ def _parse_value(text: str) -> Any:
 
 
 def _to_checkpoint_flags(values: dict[str, Any]) -> CheckpointFlags:
-    sources = [values["config"], _parse_pairs("--set", values["set"])]
+    sources = [values["config"], parse_pairs("--set", values["set"])]
     return CheckpointFlags(values["tokenizer"], list(filter(None, sources)), values["base"])
 
 
@@ -115,7 +115,7 @@ def _to_model_flags(values: dict[str, Any]) -> ModelFlags:
 
 
 def _to_options(values: dict[str, Any]) -> Options:
-    return Options(**values | {"logit_bias": _parse_pairs("--logit-bias", values["logit_bias"])})
+    return Options(**values | {"logit_bias": parse_pairs("--logit-bias", values["logit_bias"])})
 
 
 _CHECKPOINT_FLAGS = [

@@ -166,17 +166,19 @@ class Sampler:
         }
 
         def collect() -> list[Reading | None]:
+            all_ids, all_logprobs = host_ids.tolist(), host_logprobs.tolist()
             readings: list[Reading | None] = []
             for row, report in enumerate(reports):
                 if report is None:
                     readings.append(None)
                     continue
                 end = 1 + num_picked + report.num_top
-                logprobs = host_logprobs[row, :end].tolist()
-                top_ids = host_ids[row, 1 + num_picked : end].tolist()
+                logprobs = all_logprobs[row][:end]
+                top_ids = all_ids[row][1 + num_picked : end]
                 top = dict(zip(top_ids, logprobs[1 + num_picked :], strict=True))
                 picked = logprobs[1 : 1 + len(report.token_ids)]
-                whole = whole_rows[row].numpy() if row in whole_rows else None
+                # A copy, or the caller would keep pinned memory.
+                whole = whole_rows[row].numpy().copy() if row in whole_rows else None
                 readings.append(Reading(logprobs[0], top, picked, whole))
             return readings
 
