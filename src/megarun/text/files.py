@@ -46,11 +46,9 @@ def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None)
     return MissingTokenizer.not_found(tried)
 
 
-def load_tokenizer(
-    name: str, spec: TokenizerSpec | None = None, *, adds_bos: bool = False
-) -> Tokenizer:
+def load_tokenizer(name: str, spec: TokenizerSpec | None = None) -> Tokenizer:
     """From a file, a folder or a hub id."""
-    spec = spec or TokenizerSpec(adds_bos=adds_bos or None)
+    spec = spec or TokenizerSpec()
     path = Path(name).expanduser()
     if not (name and path.exists()):
         if not is_hub_id(name) or path.suffix in (".json", ".model", ".txt"):

@@ -18,7 +18,7 @@ _QWEN_PATTERN = (
 )
 # Byte-level pieces spell a printable byte as itself, and the others as letters from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
@@ -76,8 +76,8 @@ class HuggingFaceTokenizer(Tokenizer):
         piece = self._piece(token_id)
         if token_id in self._added_ids:
             return piece.encode()
-        if self._is_byte_level and set(piece) <= _BYTE_OF_LETTER.keys():
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._is_byte_level and set(piece) <= BYTE_OF_LETTER.keys():
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         return super()._bytes(token_id)
 
 
