@@ -1,0 +1,67 @@
+"""Who may call: the login, and the checks that keep other sites' pages out."""
+
+import ipaddress
+import socket
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from megarun.server.errors import Refusal
+from megarun.server.settings import Login
+
+HEALTH_PATHS = frozenset(
+    ["/health", "/v1/health", "/v1/triton_health", "/v2/health/live", "/v2/health/ready"]
+)
+
+
+def check_access(request: Request, login: Login, allowed_hosts: Collection[str]) -> None:
+    if request.scope["path"].rstrip("/") in HEALTH_PATHS:
+        return
+    allowed = {name.lower() for name in allowed_hosts}
+    _check_host(request, allowed)
+    _check_origin(request, allowed)
+    check_login(login, request.headers.get("authorization", "").encode("latin-1"))
+
+
+def check_login(login: Login, authorization: bytes) -> None:
+    if not login.accepts(authorization):
+        raise Refusal(401, "a valid key or login is needed, in the Authorization header")
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def _check_host(request: Request, allowed: set[str]) -> None:
+    """A site can point its own name at 127.0.0.1, and so make this server its own origin."""
+    if not is_loopback(request.scope["server"][0]):
+        return
+    name = _hostname("//" + request.headers.get("host", "localhost"))
+    own_names = {"localhost", socket.gethostname().lower(), *allowed}
+    if not (name in own_names or name.endswith(".localhost") or _is_address(name)):
+        raise Refusal(403, f"the host {name!r} is not this server's; allow it with --allow-host")
+
+
+def _check_origin(request: Request, allowed: set[str]) -> None:
+    """A browser names the page behind every request that could change something."""
+    origin = request.headers.get("origin")
+    if origin is None or _hostname(origin) in allowed:
+        return
+    if origin.partition("://")[2].lower() != request.headers.get("host", "").lower():
+        raise Refusal(403, "pages of other sites may not call this server")
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

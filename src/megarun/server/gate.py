@@ -1,0 +1,91 @@
+"""What every HTTP request passes through, before and around its route."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from megarun.errors import EngineError, MegarunError
+from megarun.server.access import check_access
+from megarun.server.bodies import JsonReply, read_body
+from megarun.server.errors import openai_error, status_of
+from megarun.server.service import Service
+from megarun.server.settings import Login
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": 'Basic realm="megarun", charset="UTF-8"'},
+    429: {"Retry-After": "1"},
+}
+
+
+class Gate:
+    """Checks access, reads the body, cancels the route if its client leaves, and words errors."""
+
+    def __init__(self, app: ASGIApp, service: Service, logins: Mapping[int, Login]) -> None:
+        self._app = app
+        self._service = service
+        self._logins = logins  # by port
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _CLIENT_LEFT
+
+        async def send_noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        request = Request(scope, receive)
+        try:
+            login = self._logins[scope["server"][1]]
+            check_access(request, login, self._service.settings.allowed_hosts)
+            request.state.body = await read_body(request)
+            await self._run_while_connected(scope, receive, send_noting_status)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if status != _CLIENT_LEFT:
+                raise
+            await error_reply(request, error)(scope, receive, send_noting_status)
+        finally:
+            self._service.pump.metrics.requests.labels(status).inc()
+
+    async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so the only message left is that the client has gone.
+        route = asyncio.ensure_future(self._app(scope, receive, send))
+        departure = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()
+        finally:
+            route.cancel()
+            departure.cancel()
+
+
+def error_reply(request: Request, error: Exception) -> Response:
+    """In the form of the protocol that the path belongs to."""
+    headers: Mapping[str, str] | None = None
+    if isinstance(error, MegarunError | EngineError):
+        status, message = status_of(error), str(error)
+        headers = _ERROR_HEADERS.get(status)
+    elif isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    else:
+        logger.error("A request failed.", exc_info=error)
+        status, message = 500, "the server failed; its log has the cause"
+    match request.scope["path"].split("/")[1:2]:
+        case ["generate" | "api"]:
+            content: dict[str, Any] = {"message": message}
+        case ["v2"]:
+            content = {"error": message}
+        case _:
+            content = openai_error(status, message)
+    return JsonReply(content, status, headers)

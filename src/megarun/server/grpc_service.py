@@ -1,0 +1,153 @@
+"""Triton's gRPC service, on the message classes that tritonclient ships."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from tritonclient.grpc import service_pb2 as messages
+
+from megarun.errors import EngineError, MegarunError, OptionError
+from megarun.server.access import check_login
+from megarun.server.errors import Refusal, status_of
+from megarun.server.limits import MAX_BODY_BYTES
+from megarun.server.protocols import kserve, triton
+from megarun.server.protocols.kserve import InferRequest
+from megarun.server.protocols.translation import Translation
+from megarun.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_HEALTH_METHODS = ("ServerLive", "ServerReady")
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+]
+
+
+async def start_grpc(service: Service, address: str) -> tuple[Any, int]:
+    """A running `grpc.aio.Server`, and its port."""
+    server = grpc.aio.server(options=_OPTIONS)
+    handlers = {name: _handler(service, name, method) for name, method in _METHODS.items()}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)]
+    )
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise OptionError(f"cannot listen for gRPC on {address}") from None
+    await server.start()
+    return server, port
+
+
+def _handler(service: Service, name: str, method: Callable[[Service, Any], Awaitable[Any]]) -> Any:
+    async def handle(request: Any, context: Any) -> Any:
+        try:
+            if name not in _HEALTH_METHODS:
+                metadata = dict(context.invocation_metadata())
+                check_login(service.settings.login, metadata.get("authorization", "").encode())
+            return await method(service, request)
+        except (MegarunError, EngineError) as error:
+            # The message travels in a header, and those are short.
+            await context.abort(_CODES[status_of(error)], str(error)[:1000])
+        except Exception:
+            logger.exception("A request failed.")
+            await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
+
+    return grpc.unary_unary_rpc_method_handler(
+        handle,
+        getattr(messages, f"{name}Request").FromString,
+        getattr(messages, f"{name}Response").SerializeToString,
+    )
+
+
+async def _server_live(service: Service, request: Any) -> Any:
+    return messages.ServerLiveResponse(live=service.pump.failure is None)
+
+
+async def _server_ready(service: Service, request: Any) -> Any:
+    return messages.ServerReadyResponse(ready=service.is_ready)
+
+
+async def _server_metadata(service: Service, request: Any) -> Any:
+    return messages.ServerMetadataResponse(**kserve.SERVER_METADATA)
+
+
+async def _model_ready(service: Service, request: Any) -> Any:
+    try:
+        service.model.check(request.name, request.version)
+    except Refusal:
+        return messages.ModelReadyResponse(ready=False)
+    return messages.ModelReadyResponse(ready=service.is_ready)
+
+
+async def _model_metadata(service: Service, request: Any) -> Any:
+    service.model.check(request.name, request.version)
+    return messages.ModelMetadataResponse(**service.model.metadata())
+
+
+async def _model_config(service: Service, request: Any) -> Any:
+    service.model.check(request.name, request.version)
+    return ParseDict({"config": service.model.config()}, messages.ModelConfigResponse())
+
+
+async def _model_infer(service: Service, request: Any) -> Any:
+    service.model.check(request.model_name, request.model_version)
+
+    def translate() -> Translation[Any]:
+        body = _as_http_request(request)
+        raw = list(request.raw_input_contents) or [None] * len(body.inputs)
+        if len(raw) != len(body.inputs):
+            raise OptionError("raw_input_contents must have one entry for each input")
+        inputs = {t.name: t.read(data) for t, data in zip(body.inputs, raw, strict=True)}
+        return triton.translate(service.llm, inputs).then(body.select).then(reply)
+
+    def reply(outputs: triton.Arrays) -> Any:
+        return messages.ModelInferResponse(
+            model_name=service.model.name,
+            model_version=service.model.version,
+            id=request.id,
+            outputs=[kserve.describe(name, array) for name, array in outputs.items()],
+            raw_output_contents=[kserve.to_bytes(array) for array in outputs.values()],
+        )
+
+    return await service.answer(translate)
+
+
+def _as_http_request(request: Any) -> InferRequest:
+    """So that the same code checks both. Of a parameter, only the name matters."""
+
+    def named(part: Any) -> dict[str, Any]:
+        return {"name": part.name, "parameters": dict.fromkeys(part.parameters, True)}
+
+    inputs = [
+        named(tensor)
+        | {
+            "datatype": tensor.datatype,
+            "shape": list(tensor.shape),
+            "data": [value for _, values in tensor.contents.ListFields() for value in values],
+        }
+        for tensor in request.inputs
+    ]
+    parameters = dict.fromkeys(request.parameters, True)
+    outputs = list(map(named, request.outputs))
+    return InferRequest.parse({"inputs": inputs, "outputs": outputs, "parameters": parameters})
+
+
+_METHODS = {
+    "ServerLive": _server_live,
+    "ServerReady": _server_ready,
+    "ServerMetadata": _server_metadata,
+    "ModelReady": _model_ready,
+    "ModelMetadata": _model_metadata,
+    "ModelConfig": _model_config,
+    "ModelInfer": _model_infer,
+}

@@ -1,0 +1,56 @@
+"""What one request may ask for. docs/server.md states each figure."""
+
+from collections.abc import Sequence
+
+from megarun.engine.messages import Report, Request
+from megarun.errors import OptionError
+from megarun.options import Options
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_PROMPTS = 1024
+MAX_CHOICES = 256
+MAX_BEAMS = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_LISTED_TOKENS = 4096
+MAX_ALTERNATIVES = 128
+MAX_REPLY_ALTERNATIVES = 2**22
+MAX_REPLY_VOCABULARY_VALUES = 2**25
+MAX_CHARACTERS_PER_TOKEN = 64  # prose has about 4
+MAX_TOKENIZE_CHARACTERS = 2**22
+
+
+def check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise OptionError(f"{what} is {count}, and the limit is {limit}")
+
+
+def check_options(options: Options) -> None:
+    check_limit("n", options.n, MAX_CHOICES)
+    check_limit("num_beams", options.num_beams, MAX_BEAMS)
+    check_limit("the number of stop strings", len(options.stop), MAX_STOPS)
+    longest_stop = max(map(len, options.stop), default=0)
+    check_limit("the length of a stop string", longest_stop, MAX_STOP_CHARACTERS)
+    check_limit("the size of logit_bias", len(options.logit_bias or ()), MAX_LISTED_TOKENS)
+    check_limit("the size of stop_token_ids", len(options.stop_token_ids), MAX_LISTED_TOKENS)
+    check_limit("logprobs", options.logprobs or 0, MAX_ALTERNATIVES)
+
+
+def count_sequences(request: Request) -> int:
+    return max(request.options.n, request.options.num_beams)
+
+
+def check_reply_size(requests: Sequence[Request], vocab_size: int) -> None:
+    """The most that the reply could hold, since it is built in memory."""
+    rows: list[tuple[int, Report]] = [(len(r.prompt_rows), r.prompt_report) for r in requests]
+    rows += [(r.max_tokens * count_sequences(r), r.report) for r in requests if r.report]
+    check_limit(
+        "the number of alternatives (tokens times logprobs)",
+        sum(count * report.num_top for count, report in rows),
+        MAX_REPLY_ALTERNATIVES,
+    )
+    check_limit(
+        "the number of whole-vocabulary log-probs (all_probs: tokens times vocabulary)",
+        sum(count * vocab_size for count, report in rows if report.vocabulary),
+        MAX_REPLY_VOCABULARY_VALUES,
+    )

@@ -1,0 +1,72 @@
+"""Scores and step rewards, as `LLM.score` and `LLM.step_rewards` give them."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from megarun.errors import PromptError
+from megarun.frontend.tasks import Task
+from megarun.options import Options
+from megarun.results import Score
+from megarun.server.limits import MAX_ALTERNATIVES, MAX_STOP_CHARACTERS, check_limit
+from megarun.server.protocols.translation import split_prompts
+from megarun.server.protocols.wire import Wire
+from megarun.server.routes.shared import documented, parse, reply_with, service_of
+
+router = APIRouter(tags=["Scoring"])
+
+
+class _Prompts(Wire):
+    model: str = ""
+    prompt: str | list[Any] = Field(description="Text or a list of ids, or a list of those.")
+    add_bos: bool | None = None
+
+
+class ScoreRequest(_Prompts):
+    context: str | list[Any] | None = Field(None, description="One, or one for each prompt.")
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+
+
+class StepRewardsRequest(_Prompts):
+    marker: str | int = Field(description="The token that ends each step.")
+    reward_tokens: list[str | int] = Field(
+        max_length=MAX_ALTERNATIVES, description="The good one first."
+    )
+
+
+@router.post("/v1/score", openapi_extra=documented(ScoreRequest))
+async def score(request: Request) -> Response:
+    service = service_of(request)
+
+    def prepare() -> list[Task[Score]]:
+        body, llm = parse(ScoreRequest, request), service.llm
+        prompts = split_prompts(llm, body.prompt)
+        contexts: list[Any] = [None] if body.context is None else split_prompts(llm, body.context)
+        if len(contexts) not in (1, len(prompts)):
+            raise PromptError(f"context has {len(contexts)} entries for {len(prompts)} prompts")
+        options = Options(prompt_logprobs=body.top_logprobs, add_bos=body.add_bos)
+        pairs = zip(prompts, contexts * (len(prompts) // len(contexts)), strict=True)
+        return [llm.frontend.score(prompt, context, options) for prompt, context in pairs]
+
+    tasks = await service.prepare(prepare)
+    await service.finish(tasks)
+    return await reply_with(lambda: {"scores": [task.result().to_json() for task in tasks]})
+
+
+@router.post("/v1/step_rewards", openapi_extra=documented(StepRewardsRequest))
+async def step_rewards(request: Request) -> Response:
+    service = service_of(request)
+
+    def prepare() -> list[Task[list[float]]]:
+        body, llm = parse(StepRewardsRequest, request), service.llm
+        for token in (body.marker, *body.reward_tokens):
+            check_limit("the length of a marker or reward", len(str(token)), MAX_STOP_CHARACTERS)
+        return [
+            llm.frontend.step_rewards(prompt, body.marker, body.reward_tokens, body.add_bos)
+            for prompt in split_prompts(llm, body.prompt)
+        ]
+
+    tasks = await service.prepare(prepare)
+    await service.finish(tasks)
+    return await reply_with(lambda: {"rewards": [task.result() for task in tasks]})

@@ -1,0 +1,129 @@
+"""Triton's HTTP routes."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from megarun.errors import OptionError
+from megarun.server.bodies import JsonReply, dump_json, parse_json
+from megarun.server.protocols import kserve, triton
+from megarun.server.protocols.kserve import InferRequest
+from megarun.server.protocols.translation import Translation
+from megarun.server.protocols.triton import Arrays
+from megarun.server.routes.shared import documented, service_of
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_PLAIN_BODY = {"content": {"application/json": {"schema": {"type": "object"}}}}
+
+router = APIRouter(tags=["Triton"])
+_model_router = APIRouter()
+
+
+@router.get("/v2")
+async def server_metadata() -> dict[str, Any]:
+    return kserve.SERVER_METADATA
+
+
+@router.get("/v2/health/live")
+async def live(request: Request) -> Response:
+    return Response(status_code=503 if service_of(request).pump.failure else 200)
+
+
+@router.get("/v2/health/ready")
+@_model_router.get("/ready")
+async def ready(request: Request) -> Response:
+    return Response(status_code=200 if service_of(request).is_ready else 503)
+
+
+@_model_router.get("/config")
+async def config(request: Request) -> dict[str, Any]:
+    return service_of(request).model.config()
+
+
+@_model_router.post("/infer", openapi_extra=documented(InferRequest))
+async def infer(request: Request) -> Response:
+    service = service_of(request)
+
+    def translate() -> Translation[Response]:
+        header, binary = _split_body(request)
+        body = InferRequest.parse(parse_json(header))
+        translation = triton.translate(service.llm, body.read_inputs(binary))
+        return translation.then(partial(_infer_reply, request, body))
+
+    return await service.answer(translate)
+
+
+@_model_router.post("/generate", openapi_extra={"requestBody": _PLAIN_BODY})
+async def generate(request: Request) -> Response:
+    """Each input and output as a plain JSON value."""
+    service = service_of(request)
+
+    def translate() -> Translation[Response]:
+        inputs = kserve.read_plain_inputs(parse_json(request.state.body))
+        return triton.translate(service.llm, inputs).then(partial(_plain_reply, request))
+
+    return await service.answer(translate)
+
+
+@_model_router.get("")
+async def model_metadata(request: Request) -> dict[str, Any]:
+    return service_of(request).model.metadata()
+
+
+def _split_body(request: Request) -> tuple[bytes, bytes]:
+    body: bytes = request.state.body
+    length = request.headers.get(_JSON_LENGTH, str(len(body)))
+    if not (length.isdecimal() and len(length) < 16 and int(length) <= len(body)):
+        raise OptionError(f"{_JSON_LENGTH} must be a number from 0 to {len(body)}")
+    return body[: int(length)], body[int(length) :]
+
+
+def _infer_reply(request: Request, body: InferRequest, outputs: Arrays) -> Response:
+    described, blobs = [], []
+    for name, array in body.select(outputs).items():
+        if body.wants_binary(name):
+            blobs.append(kserve.to_bytes(array))
+            content: dict[str, Any] = {"parameters": {"binary_data_size": len(blobs[-1])}}
+        else:
+            content = {"data": kserve.to_data(array)}
+        described.append(kserve.describe(name, array) | content)
+    fields = ({} if body.id is None else {"id": body.id}) | _identity(request)
+    if not blobs:
+        return JsonReply(fields | {"outputs": described})
+    header = dump_json(fields | {"outputs": described})
+    return Response(
+        b"".join([header, *blobs]),
+        headers={_JSON_LENGTH: str(len(header))},
+        media_type="application/octet-stream",
+    )
+
+
+def _plain_reply(request: Request, outputs: Arrays) -> Response:
+    fields = _identity(request)
+    for name, array in outputs.items():
+        data = kserve.to_data(array)
+        fields[name] = data[0] if array.dtype == object and len(data) == 1 else data
+    return JsonReply(fields)
+
+
+def _identity(request: Request) -> dict[str, Any]:
+    model = service_of(request).model
+    return {"model_name": model.name, "model_version": model.version}
+
+
+async def _check_version(request: Request, name: str, version: str) -> None:
+    # Triton answers a readiness check for an unknown model with 400.
+    status = 400 if request.scope["path"].endswith("/ready") else 404
+    service_of(request).model.check(name, version, status)
+
+
+async def _check_name(request: Request, name: str) -> None:
+    await _check_version(request, name, "")
+
+
+# A name may hold slashes, as a hub id does, so the longer form is tried first.
+for _suffix, _check in (("/versions/{version}", _check_version), ("", _check_name)):
+    router.include_router(
+        _model_router, prefix="/v2/models/{name:path}" + _suffix, dependencies=[Depends(_check)]
+    )

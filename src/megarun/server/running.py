@@ -1,0 +1,184 @@
+"""A server around a loaded model, from its start to its end."""
+
+import asyncio
+import logging
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import uvicorn
+
+from megarun.errors import EngineError
+from megarun.llm import LLM
+from megarun.server.access import is_loopback
+from megarun.server.app import build_app
+from megarun.server.ports import check_can_listen, join_address, listen
+from megarun.server.service import Service
+from megarun.server.settings import Login, ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+# After the engine fails, for health checks to say so; after a drain, for the errors to be sent.
+_LINGER_SECONDS = 3
+# A proxy's idle connections should expire before ours do.
+_KEEP_ALIVE_SECONDS = 75
+_NUM_TEXT_THREADS = 32
+
+
+class Server:
+    """Runs in a thread of its own. The model stays usable meanwhile, and stays open afterwards.
+
+    `serve()` blocks. `start()` and `stop()`, or `with`, run it in the background.
+    """
+
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.service = Service(llm, settings)
+        # Known once it has started.
+        self.port: int | None = None
+        self.page_port: int | None = None
+        self.grpc_port: int | None = None
+        self._started: Future[None] = Future()
+        self._deadline: float | None = None  # for running requests, once a stop is asked for
+        self._thread = threading.Thread(target=self._run, name="megarun-server", daemon=True)
+
+    @property
+    def url(self) -> str:
+        return self._url(self.port or 0)
+
+    def start(self) -> None:
+        """Returns once requests are accepted."""
+        if self._thread.ident is None:
+            check_can_listen(self.settings)
+            self._thread.start()
+        self._started.result()
+
+    def stop(self) -> None:
+        """Returns once running requests have finished, or `shutdown_seconds` have passed."""
+        self._ask_to_stop()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def serve(self) -> None:
+        """Until SIGINT, SIGTERM or `stop()`. Raises EngineError if the engine fails first."""
+        is_main = threading.current_thread() is threading.main_thread()
+        signals = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        previous = {number: signal.signal(number, self._on_signal) for number in signals}
+        try:
+            self.start()
+            while self._thread.is_alive():
+                self._thread.join(_POLL_SECONDS)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        if self._deadline is None:
+            raise self.service.pump.failure or EngineError("the server has stopped")
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _on_signal(self, *details: object) -> None:
+        """A second signal ends the running requests at once."""
+        if self._deadline is None:
+            self._ask_to_stop()
+        else:
+            self._deadline = time.monotonic()
+
+    def _ask_to_stop(self) -> None:
+        self._deadline = self._deadline or time.monotonic() + self.settings.shutdown_seconds
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._serve())
+        except BaseException as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+
+    async def _serve(self) -> None:
+        threads = ThreadPoolExecutor(_NUM_TEXT_THREADS, "megarun-text")
+        asyncio.get_running_loop().set_default_executor(threads)
+        listeners = self._listen()
+        logins = {each.getsockname()[1]: login for each, login in listeners.items()}
+        http = uvicorn.Server(_configure(build_app(self.service, logins)))
+        grpc = await self._start_grpc()
+        pumping = asyncio.create_task(self.service.pump.run())
+        serving = asyncio.create_task(http.serve(list(listeners)))
+        self._announce()
+        self._started.set_result(None)
+
+        while self._deadline is None and not (pumping.done() or serving.done()):
+            await asyncio.sleep(_POLL_SECONDS)
+        if pumping.done():
+            await asyncio.sleep(_LINGER_SECONDS)
+        self.service.is_draining = http.should_exit = True
+        closing = [serving]
+        if grpc:
+            grace = self.settings.shutdown_seconds + _LINGER_SECONDS
+            closing.append(asyncio.create_task(grpc.stop(grace)))
+        await self._drain(closing)
+        pumping.cancel()
+
+    async def _drain(self, closing: list[asyncio.Task[None]]) -> None:
+        logger.info("Stopping. Running requests get %g seconds.", self.settings.shutdown_seconds)
+        while time.monotonic() < (self._deadline or 0):
+            _, pending = await asyncio.wait(closing, timeout=_POLL_SECONDS)
+            if not pending:
+                return
+        self.service.pump.fail(EngineError("the server shut down before the request had finished"))
+        await asyncio.wait(closing, timeout=_LINGER_SECONDS)
+
+    def _listen(self) -> dict[socket.socket, Login]:
+        settings, listeners = self.settings, {}
+        if settings.port is not None:
+            listener = listen(settings.host, settings.port)
+            listeners[listener], self.port = settings.login, listener.getsockname()[1]
+        if settings.page_port is not None:
+            listener = listen(settings.host, settings.page_port)
+            listeners[listener] = settings.page_login or settings.login
+            self.page_port = listener.getsockname()[1]
+        return listeners
+
+    async def _start_grpc(self) -> Any:
+        if self.settings.grpc_port is None:
+            return None
+        from megarun.server.grpc_service import start_grpc
+
+        address = join_address(self.settings.host, self.settings.grpc_port)
+        server, self.grpc_port = await start_grpc(self.service, address)
+        return server
+
+    def _announce(self) -> None:
+        settings = self.settings
+        places = [self._url(port) for port in (self.port, self.page_port) if port]
+        places += [self._url(self.grpc_port, "grpc")] if self.grpc_port else []
+        logger.info("Serving %s at %s", settings.name, " and ".join(places))
+        address = str(socket.getaddrinfo(settings.host, 0)[0][4][0])
+        if settings.login.is_open and not is_loopback(address):
+            logger.warning(
+                "Warning: anybody who can reach %s can use this model, since no --api-key is set.",
+                settings.host,
+            )
+
+    def _url(self, port: int, scheme: str = "http") -> str:
+        return f"{scheme}://{join_address(self.settings.host, port)}"
+
+
+def _configure(app: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )

@@ -1,0 +1,90 @@
+"""Where a server listens, whom it lets in, and what it calls its model."""
+
+import base64
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from megarun.errors import OptionError
+from megarun.fields import integer, number
+
+
+@dataclass(frozen=True, repr=False)
+class Login:
+    """A key, or a user name with a password, or both. With neither, anybody may enter."""
+
+    api_key: str | None = None
+    username: str | None = None
+    password: str | None = None
+
+    def __post_init__(self) -> None:
+        # An unset shell variable must not open the server.
+        for name, value in vars(self).items():
+            if value is not None and not value.strip():
+                raise OptionError(f"{name} is empty")
+        if (self.username is None) != (self.password is None):
+            raise OptionError("username and password go together; there is no default for either")
+
+    @property
+    def is_open(self) -> bool:
+        return self.api_key is None and self.password is None
+
+    def accepts(self, authorization: bytes) -> bool:
+        """A browser can only ask for a password, so the key also works as one, with any name."""
+        scheme, _, secret = authorization.partition(b" ")
+        if scheme.lower() == b"basic":
+            try:
+                pair = base64.b64decode(secret)
+            except ValueError:
+                return self.is_open
+            if self.password and _matches(pair, f"{self.username}:{self.password}"):
+                return True
+            secret = pair.partition(b":")[2]
+        return self.is_open or (self.api_key is not None and _matches(secret, self.api_key))
+
+
+def _matches(given: bytes, secret: str) -> bool:
+    return secrets.compare_digest(given.strip(), secret.strip().encode(errors="surrogateescape"))
+
+
+@dataclass(frozen=True)
+class PageDefaults:
+    """How the web page starts."""
+
+    chat: bool | None = None  # open on the chat; None: if the model has a chat template
+    system: str = ""
+    # The rest shape NeMo's dialogue layout, which the page uses where there is no template.
+    user: str = "User"
+    assistant: str = "Assistant"
+    # Each has name, key, type and default, and min and max (type int) or choices (type list).
+    attributes: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """A port of 0 is any free one, and None is none."""
+
+    host: str = "127.0.0.1"
+    port: int | None = 8000
+    grpc_port: int | None = None
+    login: Login = field(default_factory=Login)
+    page_port: int | None = None  # a second HTTP port, with a login of its own
+    page_login: Login | None = None  # None: the same as `login`
+    page: PageDefaults = field(default_factory=PageDefaults)
+    allowed_hosts: Sequence[str] = ()  # the names by which a proxy on this machine is reached
+    name: str = "model"
+    version: int = 1  # of the Triton model
+    max_queue: int = 4096  # sequences, running or waiting
+    shutdown_seconds: float = 30
+
+    def __post_init__(self) -> None:
+        for name in ("port", "grpc_port", "page_port"):
+            integer(0, 65535)(name, getattr(self, name) or 0)
+        integer(0)("version", self.version)
+        integer(1)("max_queue", self.max_queue)
+        number(0, 86400)("shutdown_seconds", self.shutdown_seconds)
+        if not self.name or not self.name.isprintable():
+            raise OptionError(f"name must be printable text, not {self.name!r}")
+        if not self.host:
+            raise OptionError("host is empty; 0.0.0.0 listens on every address")
