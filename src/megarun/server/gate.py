@@ -53,7 +53,8 @@ class Gate:
         except Exception as error:
             if status != _CLIENT_LEFT:
                 raise
-            await error_reply(request, error)(scope, receive, send_noting_status)
+            reply = await error_reply(request, error)
+            await reply(scope, receive, send_noting_status)
         finally:
             self._service.pump.metrics.requests.labels(status).inc()
 
@@ -70,7 +71,7 @@ class Gate:
             departure.cancel()
 
 
-def error_reply(request: Request, error: Exception) -> Response:
+async def error_reply(request: Request, error: Exception) -> Response:
     """In the form of the protocol that the path belongs to."""
     headers: Mapping[str, str] | None = None
     if isinstance(error, MegarunError | EngineError):

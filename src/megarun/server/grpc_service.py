@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2 as messages
 
 from megarun.errors import EngineError, MegarunError, OptionError
@@ -60,7 +59,9 @@ def _handler(service: Service, name: str, method: Callable[[Service, Any], Await
             await context.abort(_CODES[status_of(error)], str(error)[:1000])
         except Exception:
             logger.exception("A request failed.")
-            await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
+            await context.abort(
+                grpc.StatusCode.INTERNAL, "the server failed; its log has the cause"
+            )
 
     return grpc.unary_unary_rpc_method_handler(
         handle,
@@ -96,7 +97,7 @@ async def _model_metadata(service: Service, request: Any) -> Any:
 
 async def _model_config(service: Service, request: Any) -> Any:
     service.model.check(request.name, request.version)
-    return ParseDict({"config": service.model.config()}, messages.ModelConfigResponse())
+    return messages.ModelConfigResponse(config=service.model.config())
 
 
 async def _model_infer(service: Service, request: Any) -> Any:

@@ -56,7 +56,9 @@ class Service:
         """Leaving the block cancels the tasks, and frees their places in the queue."""
         requests = [task.request for task in tasks]
         count = sum(map(limits.count_sequences, requests))
-        limits.check_limit("the number of sequences (prompts times n)", count, self.settings.max_queue)
+        limits.check_limit(
+            "the number of sequences (prompts times n)", count, self.settings.max_queue
+        )
         limits.check_reply_size(requests, self.llm.vocab_size)
         self._check_room(count)
         job = self.pump.start(tasks, _arrival.get(), streams)

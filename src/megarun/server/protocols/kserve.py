@@ -75,7 +75,7 @@ class InputTensor(Wire):
     datatype: str
     shape: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(max_length=2)
     data: list[Any] | None = None
-    parameters: dict[str, Any] = Field({})
+    parameters: dict[str, Any] = Field(default={})
 
     def read(self, raw: bytes | None) -> NDArray[Any]:
         """From `raw` if that is given, and otherwise from `data`."""
@@ -99,14 +99,14 @@ class InputTensor(Wire):
 
 class RequestedOutput(Wire):
     name: str
-    parameters: dict[str, Any] = Field({})
+    parameters: dict[str, Any] = Field(default={})
 
 
 class InferRequest(Wire):
     id: str | None = None
     inputs: list[InputTensor] = Field(max_length=len(INPUTS), fail_fast=True)
     outputs: list[RequestedOutput] = Field([], fail_fast=True)
-    parameters: dict[str, Any] = Field({})
+    parameters: dict[str, Any] = Field(default={})
 
     def model_post_init(self, context: Any) -> None:
         names = [tensor.name[:64] for tensor in self.inputs]
@@ -133,7 +133,9 @@ class InferRequest(Wire):
             arrays[tensor.name] = tensor.read(binary[start : start + size])
             start += size
         if start < len(binary):
-            raise OptionError(f"the body has {len(binary) - start} bytes that no input accounts for")
+            raise OptionError(
+                f"the body has {len(binary) - start} bytes that no input accounts for"
+            )
         return arrays
 
     def select(self, produced: Arrays) -> Arrays:

@@ -8,7 +8,12 @@ from pydantic import ConfigDict, Field, TypeAdapter
 from megarun.errors import OptionError, PromptError, refuse_unknown
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.server.protocols.translation import encode, encode_chat, end_string_options, split_prompts
+from megarun.server.protocols.translation import (
+    encode,
+    encode_chat,
+    end_string_options,
+    split_prompts,
+)
 from megarun.server.protocols.wire import Wire
 
 # These say who is asking, or how to bill or cache. None changes the answer.
@@ -35,7 +40,7 @@ _OPTIONS = {
 
 def _document_options(schema: dict[str, Any]) -> None:
     for name, field in _OPTIONS.items():
-        kind = str | list[str] if name == "stop" else field.type
+        kind: Any = str | list[str] if name == "stop" else field.type
         described = {"description": field.metadata["help"]}
         schema["properties"][name] = TypeAdapter(kind).json_schema() | described
 
@@ -57,7 +62,9 @@ class GenerationRequest(Wire):
         for name, off in _ONLY_WHEN_OFF.items():
             if extra.pop(name, off[0]) not in off:
                 raise OptionError(f"{name} is not supported")
-        refuse_unknown("field", [name[:64] for name in extra], [*type(self).model_fields, *_OPTIONS])
+        refuse_unknown(
+            "field", [name[:64] for name in extra], [*type(self).model_fields, *_OPTIONS]
+        )
         if extra.get("top_k") == -1:  # how vLLM's clients turn it off
             del extra["top_k"]
         if extra.get("stop") in ("", []):

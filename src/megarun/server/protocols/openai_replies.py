@@ -106,7 +106,10 @@ class _CompletionChoice:
             prompt + piece.token_ids,
             prompt_texts + self._speller.spell(piece.token_ids, bool(piece.finish_reason)),
             [*(score.logprobs if score else ()), *piece.logprobs],
-            [*((score and score.top_logprobs) or [None] * len(prompt)), *(piece.top_logprobs or ())],
+            [
+                *((score and score.top_logprobs) or [None] * len(prompt)),
+                *(piece.top_logprobs or ()),
+            ],
             strict=True,
         )
         rows = [self._describe(*token) for token in tokens]
@@ -140,7 +143,9 @@ class ChatReply(Reply):
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json:
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        message = {"message" if isinstance(piece, Choice) else "delta": role | {"content": piece.text}}
+        message = {
+            "message" if isinstance(piece, Choice) else "delta": role | {"content": piece.text}
+        }
         if piece.logprobs is None:
             return message | {"logprobs": None}
         tokens = zip(piece.token_ids, piece.logprobs, piece.top_logprobs or (), strict=True)

@@ -30,7 +30,10 @@ class Translation(Generic[T]):
 
     def then(self, convert: Callable[[T], U]) -> "Translation[U]":
         return Translation(
-            self.prompts, self.options, lambda results: convert(self.reply(results)), self.field_names
+            self.prompts,
+            self.options,
+            lambda results: convert(self.reply(results)),
+            self.field_names,
         )
 
     def run(self, llm: LLM) -> T:

@@ -100,7 +100,9 @@ def _encode(llm: LLM, row: dict[str, Any]) -> list[int]:
     try:
         messages = json.loads(row["prompts"])
     except (ValueError, RecursionError):
-        raise PromptError("with apply_chat_template, each prompt is a message list in JSON") from None
+        raise PromptError(
+            "with apply_chat_template, each prompt is a message list in JSON"
+        ) from None
     return encode(llm, encode_chat(llm, messages), add_bos)
 
 
