@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
-from megarun.errors import OptionError, PromptError, refuse_unknown
+from megarun.errors import OptionError, refuse_unknown
 from megarun.llm import LLM
 from megarun.options import Options
 from megarun.server.protocols.translation import (
@@ -116,17 +116,6 @@ class ChatRequest(GenerationRequest):
 
 
 def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect text as the content, and no null fields."""
-    role, content = message.get("role"), message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise PromptError("each of messages needs a role, and content that is text")
-    given = {key: value for key, value in message.items() if value is not None}
-    return given | {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+    """Templates know no developer role, and take a null field for one that is present."""
+    given = {key: value for key, value in message.items() if value is not None or key == "content"}
+    return given | {"role": "system"} if message.get("role") == "developer" else given

@@ -1,0 +1,67 @@
+import time
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+import megarun
+from megarun.server.running import Server
+from megarun.server.settings import ServerSettings
+from support.serving import NAME, Client, Reference, wait_until
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    return Reference.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def llm(reference):
+    with megarun.load(reference.folder, device="cpu", cache_tokens=65536) as loaded:
+        loaded.generate("Compile the kernels", max_tokens=2, logprobs=1)
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def server(llm):
+    with Server(llm, ServerSettings(port=0, grpc_port=0, name=NAME)) as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(llm):
+    """For a test that needs settings of its own."""
+
+    def start(model=llm, **settings):
+        chosen = ServerSettings(**{"port": 0, "name": NAME} | settings)
+        return stack.enter_context(Server(model, chosen))
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url) as session:
+        yield session
+
+
+@pytest.fixture
+def openai_client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as session:
+        yield session
+
+
+@pytest.fixture
+def slow_engine(llm, monkeypatch):
+    """Makes a long answer outlast any test, and checks that the test leaves nothing running."""
+    engine = llm.driver.engine
+    step = engine.step
+
+    def slow_step():
+        time.sleep(0 if engine.is_idle else 0.05)
+        return step()
+
+    monkeypatch.setattr(engine, "step", slow_step)
+    yield
+    wait_until(lambda: engine.is_idle, 30)
