@@ -1,4 +1,5 @@
 import time
+import warnings
 from contextlib import ExitStack
 
 import openai
@@ -48,6 +49,7 @@ def client(server):
 
 @pytest.fixture
 def openai_client(server):
+    warnings.filterwarnings("ignore", "deprecated")  # its own opinion of `completions`
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as session:
         yield session
 

@@ -35,7 +35,10 @@ def test_echo_scores_every_token_even_the_end_token(openai_client, reference, pr
     ids = reference.encode(prompt)
     ids += reference.generate(ids, 1)[:max_tokens]
     (choice,) = openai_client.completions.create(
-        prompt=reference.encode(prompt), echo=True, logprobs=1, **GREEDY | {"max_tokens": max_tokens}
+        prompt=reference.encode(prompt),
+        echo=True,
+        logprobs=1,
+        **GREEDY | {"max_tokens": max_tokens},
     ).choices
     logprobs = choice.logprobs
     assert choice.text == reference.decode(ids)
@@ -91,7 +94,9 @@ def test_chat_renders_the_template_as_transformers_does(openai_client, reference
     assert reply.usage.prompt_tokens == len(ids)
     tokens = choice.logprobs.content
     assert [t.logprob for t in tokens] == approx(reference.logprobs(ids + new_ids)[-12:], abs=1e-4)
-    assert bytes(b for t in tokens for b in t.bytes).decode(errors="replace") == choice.message.content
+    assert (
+        bytes(b for t in tokens for b in t.bytes).decode(errors="replace") == choice.message.content
+    )
     assert {len(token.top_logprobs) for token in tokens} == {3}
 
 

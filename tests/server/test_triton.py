@@ -1,6 +1,7 @@
 """Triton's protocol, through tritonclient over HTTP and gRPC."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -206,7 +207,7 @@ def test_typed_grpc_contents(server, reference):
     ids=str,
 )
 def test_a_malformed_tensor(client, change):
-    assert "input" in client.refusal(INFER, inputs=[PROMPTS | change]).replace("prompts", "input")
+    assert re.search("prompts|shape|datatype", client.refusal(INFER, inputs=[PROMPTS | change]))
 
 
 @pytest.mark.parametrize(

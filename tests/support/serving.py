@@ -71,7 +71,9 @@ class Reference:
 
     def chat_ids(self, messages, **variables):
         variables = {"add_generation_prompt": True} | variables
-        return self.encode(self.tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+        return self.encode(
+            self.tokenizer.apply_chat_template(messages, tokenize=False, **variables)
+        )
 
     def table(self, token_ids):
         """Log-probs, [tokens, vocabulary]: row j is for the token after j."""

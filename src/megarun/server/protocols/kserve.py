@@ -73,7 +73,7 @@ class ServedModel:
 class InputTensor(Wire):
     name: str
     datatype: str
-    shape: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(max_length=2)
+    shape: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(min_length=1, max_length=2)
     data: list[Any] | None = None
     parameters: dict[str, Any] = Field(default={})
 
