@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from megarun.text.files import TOKENIZER_FILES, download_from_hub
+from megarun.text.files import TOKENIZER_FILES
+from megarun.text.hub import download_from_hub
 
 
 def download_model(repository: str) -> Path:

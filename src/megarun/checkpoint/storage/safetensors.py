@@ -1,12 +1,15 @@
-"""Safetensors files, read in place: the library maps whole files, which doubles peak memory."""
+"""Safetensors files, a slab at a time: the library maps or holds whole files."""
 
 import json
+from collections.abc import Mapping
+from typing import Any, BinaryIO
 
 import torch
 
 from megarun.checkpoint.storage.files import Blob, parsing
 from megarun.checkpoint.storage.stored import Stored
 from megarun.errors import CheckpointError
+from megarun.progress import Advance
 from megarun.tensors import LazyTensor
 
 DTYPES = {
@@ -40,3 +43,24 @@ def read_safetensors(blob: Blob) -> dict[str, LazyTensor]:
             if tensors[name].numel * tensors[name].dtype.itemsize != values.size:
                 raise ValueError(f"the shape of {name} does not fit its bytes")
         return tensors
+
+
+def write_safetensors(file: BinaryIO, tensors: Mapping[str, LazyTensor], advance: Advance) -> None:
+    """`advance` is told how many elements were written."""
+    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
+    # Wider types first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in ordered:
+        start, end = end, end + tensor.numel * tensor.dtype.itemsize
+        entry = {"dtype": dtype_names[tensor.dtype], "shape": tensor.shape}
+        header[name] = {**entry, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, tensor in ordered:
+        for _, rows in tensor.slabs():
+            values = torch.empty(rows.shape, dtype=tensor.dtype).copy_(rows)
+            file.write(values.view(torch.uint8).numpy().data)
+            advance(values.numel())

@@ -1,0 +1,87 @@
+"""`megarun inspect`."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from megarun.cli.flags import CheckpointFlags, Model, with_shared_flags
+from megarun.cli.terminal import inert, write
+
+
+@with_shared_flags
+def inspect(
+    model: Model,
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    flags: CheckpointFlags,
+) -> None:
+    """Describe a checkpoint without reading its weights."""
+    from megarun.checkpoint.storage.files import IncompleteError
+    from megarun.jobs.inspect import summarize_checkpoint
+
+    def show(summary: dict[str, Any], lines: Iterator[str]) -> None:
+        write((json.dumps(summary) if as_json else inert("\n".join(lines))) + "\n")
+
+    try:
+        summary = summarize_checkpoint(flags.open(model))
+    except IncompleteError as error:
+        summary = {"path": model, "complete": False, "problem": str(error)}
+        show(summary, _table({"Path": model, "Complete": "no"}))
+        raise
+    show(summary, _report(summary))
+
+
+def _report(summary: dict[str, Any]) -> Iterator[str]:
+    from rich.filesize import decimal
+
+    memory = summary["memory"]
+    layout = [f"{axis} {size}" for axis, size in summary["saved_layout"].items()]
+    yield from _table(
+        {
+            "Path": summary["path"],
+            "Format": summary["format"],
+            "Complete": "yes",
+            "Saved layout": ", ".join(layout) or "not recorded",
+            "Parameters": f"{summary['parameters']:,} in {summary['dtype']}",
+            "Memory": f"{decimal(memory['weights_bytes'])} of weights; for each cached token, "
+            f"{decimal(memory['cpu_cache_bytes_per_token'])} on a CPU or "
+            f"{decimal(memory['gpu_cache_bytes_per_token'])} on a GPU in 16 bits",
+            "Exports as": summary["exports_as"] or "nothing: it has no Hugging Face twin",
+        }
+    )
+    patterns = Counter(re.sub(r"\d+", "*", name) for name in summary["ignored_tensors"])
+    sections = {
+        "Skipped": dict.fromkeys(summary["skipped"], ""),
+        "Tokenizer": summary["tokenizer"],
+        "Architecture": summary["architecture"],
+        "Settings read, and where from": {
+            name: f"{_show(origin['value'])}  ({origin['source']})"
+            for name, origin in summary["settings"].items()
+        },
+        "Tensors ignored": patterns,
+    }
+    for title, rows in sections.items():
+        if rows:
+            yield f"\n{title}"
+            yield from _table(rows, indent="  ")
+
+
+def _table(rows: Mapping[str, Any], indent: str = "") -> Iterator[str]:
+    width = max(map(len, rows))
+    return (f"{indent}{name:{width}}  {_show(value)}".rstrip() for name, value in rows.items())
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        runs = [(_show(item), len(list(run))) for item, run in groupby(value)]
+        return ", ".join(text if count == 1 else f"{text} x {count}" for text, count in runs)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    return "none" if value is None else str(value)

@@ -1,0 +1,79 @@
+"""What a checkpoint is, from its metadata alone."""
+
+import json
+import reprlib
+from typing import Any
+
+from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
+from megarun.checkpoint.types import Checkpoint
+from megarun.model.config import ModelConfig
+from megarun.model.description import describe
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+_CACHE_ITEM_BYTES = {"cpu": 4, "gpu": 2}
+
+
+def summarize_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Plain data that JSON can hold. docs/tools.md lists the keys."""
+    config = checkpoint.config
+    return {
+        "path": str(checkpoint.path),
+        "format": checkpoint.format,
+        "complete": True,  # opening checks that every tensor's bytes are there
+        "skipped": list(checkpoint.skipped),
+        "saved_layout": dict(checkpoint.saved_layout),
+        "dtype": str(checkpoint.dtype).removeprefix("torch."),
+        "parameters": checkpoint.num_parameters,
+        "memory": _describe_memory(checkpoint),
+        "tokenizer": _describe_tokenizer(checkpoint.tokenizer),
+        "exports_as": _name_twin(config),
+        "architecture": describe(config),
+        "settings": {
+            name: {"value": _plain(value), "source": source}
+            for name, (value, source) in checkpoint.settings.origins.items()
+        },
+        "ignored_tensors": list(checkpoint.ignored),
+    }
+
+
+def _describe_memory(checkpoint: Checkpoint) -> dict[str, int]:
+    config, latent = checkpoint.config, checkpoint.config.latent
+    if latent:
+        cached = latent.latent_rank + latent.rotary_size
+    else:
+        cached = 2 * config.num_groups * config.head_size
+    return {
+        "weights_bytes": sum(weight.numel * weight.dtype.itemsize for weight in checkpoint.weights.values()),
+        **{
+            f"{device}_cache_bytes_per_token": config.num_layers * cached * item_bytes
+            for device, item_bytes in _CACHE_ITEM_BYTES.items()
+        },
+    }
+
+
+def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
+    if isinstance(tokenizer, MissingTokenizer):
+        return {"kind": tokenizer.kind, "problem": tokenizer.problem}
+    return {
+        "kind": tokenizer.kind,
+        "source": tokenizer.source,
+        "vocab_size": tokenizer.vocab_size,
+        "bos_id": tokenizer.bos_id,
+        "end_ids": sorted(tokenizer.end_ids),
+        "has_chat_template": tokenizer.chat_template is not None,
+    }
+
+
+def _name_twin(config: ModelConfig) -> str | None:
+    try:
+        return find_twin(config).family.architecture
+    except NoTwinError:
+        return None
+
+
+def _plain(value: Any) -> Any:
+    """A saved setting may be anything that a pickle can hold."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        return reprlib.repr(value)
