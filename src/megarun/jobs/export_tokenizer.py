@@ -35,7 +35,9 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, Any]:
         )
     for text in sample_texts(tokenizer):
         if backend.encode(text).ids != tokenizer.encode(text, add_special_tokens=True):
-            logger.warning("The exported tokenizer gives other ids for some text, such as %r.", text)
+            logger.warning(
+                "The exported tokenizer gives other ids for some text, such as %r.", text
+            )
             break
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",

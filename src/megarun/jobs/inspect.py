@@ -43,7 +43,9 @@ def _describe_memory(checkpoint: Checkpoint) -> dict[str, int]:
     else:
         cached = 2 * config.num_groups * config.head_size
     return {
-        "weights_bytes": sum(weight.numel * weight.dtype.itemsize for weight in checkpoint.weights.values()),
+        "weights_bytes": sum(
+            weight.numel * weight.dtype.itemsize for weight in checkpoint.weights.values()
+        ),
         **{
             f"{device}_cache_bytes_per_token": config.num_layers * cached * item_bytes
             for device, item_bytes in _CACHE_ITEM_BYTES.items()

@@ -1,0 +1,1 @@
+"""Are two checkpoints the same model?"""

@@ -1,0 +1,51 @@
+"""Compares two checkpoints in every way, and gathers what was found."""
+
+from dataclasses import dataclass, replace
+
+from megarun.checkpoint.matching import match_schema
+from megarun.checkpoint.types import Checkpoint
+from megarun.jobs.verify.layers import LayerGap, compare_layers
+from megarun.jobs.verify.tokenizers import compare_tokenizers
+from megarun.jobs.verify.weights import TensorGap, compare_weights
+from megarun.model.description import Difference, find_differences
+from megarun.progress import Advance, ignore_progress
+from megarun.text.tokenizer import MissingTokenizer
+
+
+@dataclass(frozen=True)
+class Report:
+    settings: list[Difference]
+    tokenizers: list[str] | None  # None if either checkpoint has none
+    tensors: list[TensorGap]  # those that differ, in the order that a token meets them
+    layers: list[LayerGap]  # all that were run
+
+    @property
+    def first_different_layer(self) -> LayerGap | None:
+        return next((layer for layer in self.layers if layer.differs), None)
+
+    @property
+    def is_same(self) -> bool:
+        return not (self.settings or self.tokenizers or self.tensors or self.first_different_layer)
+
+
+def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_progress) -> Report:
+    """`advance` is told of each of `a`'s weights twice: when compared, and when run."""
+    a, b = _without_padding(a, b), _without_padding(b, a)
+    has_tokenizers = not any(isinstance(side.tokenizer, MissingTokenizer) for side in (a, b))
+    # Whether the output is tied is how it is stored. The tables themselves are compared.
+    untied = (replace(side.config, tied_output=False) for side in (a, b))
+    return Report(
+        settings=find_differences(*untied),
+        tokenizers=compare_tokenizers(a.tokenizer, b.tokenizer) if has_tokenizers else None,
+        tensors=list(compare_weights(a, b, advance)),
+        layers=list(compare_layers(a, b, advance)),
+    )
+
+
+def _without_padding(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """With no tokenizer, only the other checkpoint can tell which rows are padding."""
+    if not isinstance(checkpoint.tokenizer, MissingTokenizer):
+        return checkpoint
+    vocab_size = min(checkpoint.config.vocab_size, other.config.vocab_size)
+    config = replace(checkpoint.config, vocab_size=vocab_size)
+    return replace(checkpoint, config=config, weights=match_schema(config, checkpoint.weights))

@@ -1,0 +1,86 @@
+"""Compares two checkpoints' weights, a slab at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from megarun.checkpoint.types import Checkpoint
+from megarun.progress import Advance
+from megarun.tensors import LazyTensor
+
+
+@dataclass(frozen=True)
+class TensorGap:
+    name: str
+    problem: str
+
+
+def coarsest_change(pairs: Iterable[tuple[torch.dtype, torch.dtype]]) -> torch.finfo:
+    """The type whose rounding may lie between the two sides. Equal types explain none."""
+    changed = [dtype for pair in pairs if pair[0] != pair[1] for dtype in pair]
+    return max(map(torch.finfo, [torch.float32, *changed]), key=lambda info: info.eps)
+
+
+def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[TensorGap]:
+    first, second = a.weights, b.weights
+    if a.config.tied_output != b.config.tied_output:
+        first, second = _with_output(first), _with_output(second)
+    usual_types = (a.dtype, b.dtype)
+    has_guessed = False
+    for name in {**first, **second}:
+        if name not in first or name not in second:
+            yield TensorGap(name, f"is only in {'A' if name in first else 'B'}")
+            continue
+        x, y = first[name], second[name]
+        if x.shape != y.shape:
+            yield TensorGap(name, f"has shape {list(x.shape)} in A and {list(y.shape)} in B")
+        elif problem := _compare_values(name, x, y, usual_types):
+            # One guess is enough to show the kind of fault, and each reads a whole layer.
+            if not has_guessed and (source := _find_source(name, first, y, usual_types)):
+                problem += f"; B's is A's {source}, so they seem swapped"
+            has_guessed = True
+            yield TensorGap(name, problem)
+        advance(x.numel)
+
+
+def _with_output(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    return {**weights, "output.weight": weights.get("output.weight", weights["embedding.weight"])}
+
+
+def _find_source(
+    name: str,
+    weights: Mapping[str, LazyTensor],
+    wanted: LazyTensor,
+    usual_types: tuple[torch.dtype, torch.dtype],
+) -> str | None:
+    layer = ".".join(name.split(".")[:2]) + "."
+    for other, tensor in weights.items():
+        is_candidate = other != name and other.startswith(layer) and tensor.shape == wanted.shape
+        if is_candidate and not _compare_values(other, tensor, wanted, usual_types):
+            return other
+    return None
+
+
+def _compare_values(
+    name: str, x: LazyTensor, y: LazyTensor, usual_types: tuple[torch.dtype, torch.dtype]
+) -> str | None:
+    types = [(x.dtype, y.dtype), usual_types]
+    rounding = coarsest_change(types)
+    # fp16 rounds tiny values coarsely, and a norm may have been rounded as `scale - 1`.
+    floor = max(
+        torch.finfo(dtype).tiny * torch.finfo(dtype).eps for pair in types for dtype in pair
+    )
+    floor += rounding.eps if name.endswith("_norm.weight") else 0
+    num_different, largest = 0, 0.0
+    for (_, first), (_, second) in zip(x.slabs(), y.slabs(), strict=True):
+        first, second = first.float(), second.float()
+        if torch.equal(first, second):
+            continue
+        differs = ~first.isclose(second, rtol=rounding.eps, atol=floor, equal_nan=True)
+        gaps = (first - second).abs().nan_to_num(torch.inf, torch.inf).where(differs, 0)
+        num_different += int(differs.sum())
+        largest = max(largest, float(gaps.max()))
+    if not num_different:
+        return None
+    return f"differs in {num_different:,} of {x.numel:,} values, by up to {largest:.3g}"

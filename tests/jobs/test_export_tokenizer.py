@@ -1,0 +1,100 @@
+"""Exported tokenizers in transformers, against the libraries that own the originals."""
+
+import io
+import json
+from base64 import b64encode
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tiktoken
+import transformers
+from hypothesis import given, strategies
+
+from megarun.jobs.export_tokenizer import tokenizer_files
+from megarun.text.companions import Companions
+from megarun.text.sentencepiece import SentencePieceTokenizer
+from megarun.text.spec import TiktokenSettings, TokenizerSpec
+from megarun.text.tiktoken import TiktokenTokenizer
+
+CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text()
+FRAGMENTS = [*sorted(set(CORPUS.split()))[::7], *"aet19'.é你🙂Ａ\n\t", *[" "] * 60, "   ", "<turn>"]
+TEXTS = strategies.lists(strategies.sampled_from(FRAGMENTS), max_size=30).map("".join)
+VERBATIM = {
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+}
+TRAINING = {
+    "llama": {"model_type": "bpe", **VERBATIM},
+    "gemma": {
+        "model_type": "bpe",
+        "add_dummy_prefix": False,
+        "user_defined_symbols": ["<turn>", "\n"],
+        **VERBATIM,
+    },
+    "normalised bpe": {"model_type": "bpe", "user_defined_symbols": ["<turn>"]},
+    "unigram": {"model_type": "unigram", "user_defined_symbols": ["<turn>"]},
+    "verbatim unigram": {"model_type": "unigram", **VERBATIM},
+}
+
+
+def in_transformers(tokenizer, folder):
+    # transformers picks some tokenizers by the model's type, and Qwen's splits text its own way.
+    for name, content in {
+        **tokenizer_files(tokenizer),
+        "config.json": {"model_type": "qwen2"},
+    }.items():
+        (folder / name).write_text(json.dumps(content))
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("training", TRAINING)
+def test_sentencepiece(training, tmp_path, caplog):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines()),
+        model_writer=model,
+        vocab_size=500,
+        num_threads=1,
+        minloglevel=2,
+        **TRAINING[training],
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    spec = TokenizerSpec(added_tokens=["<extra_id_0>"])
+    tokenizer = SentencePieceTokenizer(model.getvalue(), spec, Companions())
+    tokenizer.adds_bos = True
+    exported = in_transformers(tokenizer, tmp_path)
+    assert "other ids" not in caplog.text
+    assert exported("<extra_id_0></s>").input_ids == [original.bos_id(), 500, original.eos_id()]
+
+    @given(TEXTS)
+    def check(text):
+        assert exported(text).input_ids == original.encode(text, add_bos=True)
+
+    check()
+
+
+@pytest.mark.parametrize("pattern", ["v1", "v2"])
+def test_tiktoken(pattern, tmp_path):
+    words = sorted(set(CORPUS.encode().split()))[::3]
+    starts = {(b" " + word)[skip:end] for word in words for skip in (0, 1) for end in range(3, 7)}
+    longer = sorted((token for token in starts if len(token) > 1), key=lambda t: (len(t), t))
+    tokens = [*(bytes([byte]) for byte in range(256)), *longer]
+    entries = [{"rank": i, "token_bytes": b64encode(t).decode()} for i, t in enumerate(tokens)]
+    settings = TiktokenSettings(pattern=pattern, num_special_tokens=10)
+    tokenizer = TiktokenTokenizer(json.dumps(entries).encode(), settings)
+    ranks = {token: rank + 10 for rank, token in enumerate(tokens)}
+    original = tiktoken.Encoding(
+        "original", pat_str=tokenizer.pattern, mergeable_ranks=ranks, special_tokens={}
+    )
+    exported = in_transformers(tokenizer, tmp_path)
+    assert exported("<s><SPECIAL_9></s>").input_ids == [1, 9, 2]
+
+    @given(TEXTS)
+    def check(text):
+        assert exported(text).input_ids == original.encode(text)
+        assert exported.decode(original.encode(text)) == text
+
+    check()
