@@ -31,7 +31,7 @@ import logging, sys
 from pathlib import Path
 import megarun
 from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.export import export_checkpoint
+from megarun.jobs.export.folder import export_checkpoint
 logging.disable()
 {}
 print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -9,13 +9,14 @@ from safetensors.torch import load_file
 
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.errors import CheckpointError
-from megarun.jobs.export import export_checkpoint
+from megarun.jobs.export.folder import export_checkpoint
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture
 
 TWINS = {
     "bridge-llama32-tp2pp2": "llama",
+    "megatron-deepseek-dist-pp2ep2": "deepseek_v3",
     "megatron-gpt2-precore-tp2pp2": "gpt2",
     "megatron-gpt3-dist-optim-tp2pp2": "gpt2",
     "megatron-llama2-dist-v012": "llama",
@@ -35,7 +36,6 @@ TWINS = {
     "nemo2-nemotron-pp2": "nemotron",
 }
 WITHOUT_TWIN = {
-    "megatron-deepseek-dist-pp2ep2": "latent.norm_epsilon",
     "megatron-gpt-zarr-tp2pp2": "layer_norm",
     "megatron-qwen2moe-torch-grouped": "shared_gate",
     "nemo1-gpt2b-tp2pp2": "gated",

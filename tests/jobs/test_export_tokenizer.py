@@ -11,7 +11,7 @@ import tiktoken
 import transformers
 from hypothesis import given, strategies
 
-from megarun.jobs.export_tokenizer import tokenizer_files
+from megarun.jobs.export.tokenizer import tokenizer_files
 from megarun.text.companions import Companions
 from megarun.text.sentencepiece import SentencePieceTokenizer
 from megarun.text.spec import TiktokenSettings, TokenizerSpec

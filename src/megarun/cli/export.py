@@ -27,7 +27,7 @@ def export(
 ) -> None:
     """Write a Hugging Face folder that transformers loads."""
     from megarun.engine.devices import chosen_dtype
-    from megarun.jobs.export import export_checkpoint
+    from megarun.jobs.export.folder import export_checkpoint
 
     chosen = chosen_dtype(Settings(dtype=dtype))
     max_shard_bytes = int(number(1e-9, 1e9)("max_shard_gb", max_shard_gb) * 1e9)

@@ -18,7 +18,7 @@ from megarun.checkpoint.huggingface.twin import find_twin
 from megarun.checkpoint.storage.safetensors import write_safetensors
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import OptionError
-from megarun.jobs.export_tokenizer import tokenizer_files
+from megarun.jobs.export.tokenizer import tokenizer_files
 from megarun.progress import Advance, ignore_progress
 from megarun.tensors import Box, Derived, LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
