@@ -8,14 +8,18 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tiktoken
+import tokenizers
 import transformers
 from hypothesis import given, strategies
+from transformers import dynamic_module_utils
 
 from megarun.jobs.export.tokenizer import tokenizer_files
 from megarun.text.companions import Companions
+from megarun.text.files import load_tokenizer
 from megarun.text.sentencepiece import SentencePieceTokenizer
 from megarun.text.spec import TiktokenSettings, TokenizerSpec
 from megarun.text.tiktoken import TiktokenTokenizer
+from support.fixtures import Fixture
 
 CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text()
 FRAGMENTS = [*sorted(set(CORPUS.split()))[::7], *"aet19'.é你🙂Ａ\n\t", *[" "] * 60, "   ", "<turn>"]
@@ -40,14 +44,29 @@ TRAINING = {
 }
 
 
-def in_transformers(tokenizer, folder):
-    # transformers picks some tokenizers by the model's type, and Qwen's splits text its own way.
-    for name, content in {
-        **tokenizer_files(tokenizer),
-        "config.json": {"model_type": "qwen2"},
-    }.items():
-        (folder / name).write_text(json.dumps(content))
-    return transformers.AutoTokenizer.from_pretrained(folder)
+def in_transformers(tokenizer, folder, **options):
+    # The hardest case: transformers prefers Qwen's own tokenizer for this type of model.
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
+    for name, text in tokenizer_files(tokenizer, "qwen2").items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return transformers.AutoTokenizer.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("trusted", [None, False, True])
+def test_gpt2_bpe_is_not_split_as_qwens(trusted, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = Fixture("megatron-gpt2-precore-tp2pp2").folder / "tokenizer"
+    original = tokenizers.ByteLevelBPETokenizer(f"{folder}/vocab.json", f"{folder}/merges.txt")
+    exported = in_transformers(load_tokenizer(str(folder)), tmp_path, trust_remote_code=trusted)
+    text = "The cafe\u0301 counts 1234 boats.\n\n"
+    assert exported(text).input_ids == original.encode(text).ids
+
+
+def test_qwens_own_tokenizer_needs_no_module(tmp_path):
+    folder = Fixture("megatron-gpt2-precore-tp2pp2").folder / "tokenizer"
+    transformers.Qwen2Tokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    files = tokenizer_files(load_tokenizer(str(tmp_path)), "qwen2")
+    assert sorted(files) == ["tokenizer.json", "tokenizer_config.json"]
 
 
 @pytest.mark.parametrize("training", TRAINING)

@@ -30,7 +30,9 @@ def read_config(saved: SavedSettings, num_tensors: int, tokenizer: Tokenizer) ->
 
 def find_family(saved: SavedSettings) -> Family:
     model_type = saved.require(str, "model_type")
-    if model_type == "mistral" and saved.get(list, "layer_types"):  # as AutoConfig has it
+    if (
+        model_type == "mistral" and saved.get(list, "layer_types") is not None
+    ):  # as AutoConfig has it
         model_type = "ministral"
     if model_type not in FAMILIES:
         raise CheckpointError(

@@ -39,7 +39,7 @@ def to_canonical(
         raise CheckpointError(
             f"{config.experts.num_experts} experts cannot be in {len(left)} tensors"
         )
-    weights = {}
+    weights: dict[str, LazyTensor] = {}
     for saved_name, parts in _group_by_saved_name(config, settings).items():
         if (tensor := left.pop(saved_name, None)) is None:
             continue
@@ -76,7 +76,7 @@ def from_canonical(
 
 def saved_name_of(name: str, settings: FamilySettings) -> str:
     module, _, kind = name.rpartition(".")
-    if module.endswith(".query") and settings.get(int, "q_lora_rank"):
+    if module.endswith(".query") and settings.get(int, "q_lora_rank") is not None:
         module += "_up"
     template = settings.family.modules[_NUMBER.sub("#", module)]
     return (
@@ -104,7 +104,7 @@ def _in_usual_form(
             name = body + name
         layer = ".".join(_NUMBER.findall(name))
         stack = _STACKED_EXPERTS.fullmatch(name)
-        if not (layer.isdigit() and settings.get(int, "num_experts")):
+        if not (layer.isdigit() and "num_experts" in settings.family.settings):
             yield name, tensor
         elif name.endswith(".mlp.gate.weight"):
             yield saved_name_of(f"layers.{layer}.mlp.router.weight", settings), tensor
@@ -129,7 +129,9 @@ def _saved_rows(
     if latent and first.endswith((".query.weight", ".latent_down.weight")):
         size = config.head_size if first.endswith(".query.weight") else sizes[0]
         heads = torch.arange(sizes[0]).view(-1, size)
-        plain, rotating = heads.split([size - latent.rotary_size, latent.rotary_size], dim=1)
+        plain, rotating = heads.split_with_sizes(
+            [size - latent.rotary_size, latent.rotary_size], dim=1
+        )
         if settings.is_on("rope_interleave"):
             rotating = torch.cat([rotating[:, 0::2], rotating[:, 1::2]], dim=1)
         return {first: torch.cat([rotating, plain], dim=1).flatten()}
@@ -137,7 +139,11 @@ def _saved_rows(
         return {}
     # Latent keys and values alternate by head. GPT-2's queries, keys and values lie end to end.
     num_runs = config.num_heads if latent else 1
-    runs = torch.arange(sum(sizes)).view(num_runs, -1).split([s // num_runs for s in sizes], dim=1)
+    runs = (
+        torch.arange(sum(sizes))
+        .view(num_runs, -1)
+        .split_with_sizes([s // num_runs for s in sizes], dim=1)
+    )
     return {name: rows.flatten() for name, rows in zip(parts, runs, strict=True)}
 
 

@@ -53,18 +53,19 @@ def export_checkpoint(
         "generation_config.json": token_ids,
         "config.json": {**twin.saved.layers[0].values, **token_ids, "torch_dtype": type_name},
     }
+    texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
     if isinstance(checkpoint.tokenizer, MissingTokenizer):
         logger.warning("The export has %s.", checkpoint.tokenizer.problem)
     else:
-        documents = tokenizer_files(checkpoint.tokenizer) | documents
+        texts = tokenizer_files(checkpoint.tokenizer, twin.family.model_type) | texts
 
     with _appearing_whole(folder, total_bytes) as draft:
         for name, shard in shards.items():
             with (draft / name).open("wb") as file:
                 write_safetensors(file, shard, advance)
         # config.json comes last, so that the draft of a killed export never opens as a model.
-        for name, document in documents.items():
-            (draft / name).write_text(json.dumps(document, indent=2) + "\n")
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")
     return twin.family.architecture
 
 

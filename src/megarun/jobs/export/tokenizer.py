@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, proc
 from megarun.jobs.export.merges import derive_merges
 from megarun.jobs.export.sentencepiece import from_sentencepiece
 from megarun.jobs.samples import sample_texts
-from megarun.text.huggingface import BYTE_OF_LETTER, HuggingFaceTokenizer
+from megarun.text.huggingface import BYTE_OF_LETTER, QWEN_PATTERN, HuggingFaceTokenizer
 from megarun.text.null import NullTokenizer
 from megarun.text.sentencepiece import SentencePieceTokenizer
 from megarun.text.tiktoken import TiktokenTokenizer
@@ -18,9 +18,15 @@ from megarun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
+# For a qwen2 model, transformers 5 splits text as Qwen does, whatever tokenizer.json says, unless
+# the folder names a class of its own. It imports that module only under `trust_remote_code`.
+_OWN_CLASS = {"auto_map": {"AutoTokenizer": [None, f"tokenization_plain.{_PLAIN_CLASS}"]}}
+_OWN_MODULE = {"tokenization_plain.py": f"from transformers import {_PLAIN_CLASS}\n"}
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The content of each JSON file, by name."""
+
+def tokenizer_files(tokenizer: Tokenizer, model_type: str) -> dict[str, str]:
+    """The text of each file, by name."""
     backend = _to_backend(tokenizer)
     if backend.encode("").ids != (opening := tokenizer.encode("", add_special_tokens=True)):
         names = [tokenizer.piece(token_id) for token_id in opening]
@@ -36,13 +42,22 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, Any]:
             )
             break
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": _PLAIN_CLASS,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **tokenizer.template_tokens,
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }
-    return {"tokenizer.json": json.loads(backend.to_str()), "tokenizer_config.json": settings}
+    files = {"tokenizer.json": backend.to_str()}
+    if model_type == "qwen2" and not _splits_as_qwen(json.loads(backend.to_str())):
+        settings, files = settings | _OWN_CLASS, files | _OWN_MODULE
+    return {**files, "tokenizer_config.json": json.dumps(settings, indent=2)}
+
+
+def _splits_as_qwen(saved: dict[str, Any]) -> bool:
+    steps = (saved["pre_tokenizer"] or {}).get("pretokenizers", [])
+    patterns = [step.get("pattern") for step in steps]
+    return saved["normalizer"] == {"type": "NFC"} and patterns == [{"Regex": QWEN_PATTERN}, None]
 
 
 def _to_backend(tokenizer: Tokenizer) -> Any:

@@ -59,10 +59,11 @@ def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[L
 
 def _spread(context_length: int) -> Tensor:
     """Neighbours at the start of the context, then strides to its very end."""
-    near = torch.arange(min(_NUM_TOKENS // 4, context_length))
+    near = range(min(_NUM_TOKENS // 4, context_length))
     last = min(context_length, 2**24) - 1  # fp32 cannot tell later positions apart
-    far = torch.linspace(0, last, _NUM_TOKENS - len(near), dtype=torch.float64).long()
-    return torch.cat([near, far]).unique().int()
+    num_far = _NUM_TOKENS - len(near)
+    far = (last * step // num_far for step in range(1, num_far + 1))
+    return torch.tensor(sorted({*near, *far}), dtype=torch.int32)
 
 
 def _embed(checkpoint: Checkpoint, positions: Tensor) -> Tensor:
