@@ -21,8 +21,11 @@ logger = logging.getLogger(__name__)
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 # For a qwen2 model, transformers 5 splits text as Qwen does, whatever tokenizer.json says, unless
 # the folder names a class of its own. It imports that module only under `trust_remote_code`.
-_OWN_CLASS = {"auto_map": {"AutoTokenizer": [None, f"tokenization_plain.{_PLAIN_CLASS}"]}}
-_OWN_MODULE = {"tokenization_plain.py": f"from transformers import {_PLAIN_CLASS}\n"}
+_OWN_CLASS = {"auto_map": {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}}
+_OWN_MODULE = {
+    "tokenization_plain.py": f"from transformers import {_PLAIN_CLASS}\n\n\n"
+    f"class PlainTokenizer({_PLAIN_CLASS}):\n    pass\n"
+}
 
 
 def tokenizer_files(tokenizer: Tokenizer, model_type: str) -> dict[str, str]:
