@@ -9,6 +9,7 @@ from typing import Any
 from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.huggingface.hub import download_model
 from megarun.checkpoint.megatron import save as megatron
+from megarun.checkpoint.nemo import save as nemo
 from megarun.checkpoint.saved_settings import Layer
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.types import Checkpoint, Overrides
@@ -17,9 +18,9 @@ from megarun.errors import CheckpointError, OptionError
 PathLike = str | os.PathLike[str]
 ConfigSource = PathLike | Mapping[str, Any]
 
-# Each has `recognizes(path)` and `read(path, overrides)`. Megatron saves can hold a Hugging Face
-# config.json too, so they are tried first.
-_FAMILIES = (megatron, huggingface)
+# Each has `recognizes(path)` and `read(path, overrides)`. NeMo's saves are made of Megatron's,
+# which can hold a Hugging Face config.json, so the order matters.
+_FAMILIES = (nemo, megatron, huggingface)
 
 
 def open_checkpoint(
@@ -50,7 +51,7 @@ def open_checkpoint(
 
 def _locate(model: PathLike) -> Path:
     path = Path(model).expanduser()
-    if os.fspath(model) and path.exists():
+    if os.fspath(model) and (path.exists() or nemo.recognizes(path.absolute())):
         return path.absolute()
     is_hub_id = isinstance(model, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
     if is_hub_id and not path.name.endswith((".nemo", ".ckpt", ".pt")):

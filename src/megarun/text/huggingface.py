@@ -12,7 +12,7 @@ from megarun.text.tokenizer import Tokenizer
 
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_QWEN_PATTERN = (
+QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -95,7 +95,7 @@ def read_gpt2_bpe(
     backend.decoder = tokenizers.decoders.ByteLevel()
     # How text is split into words is in neither file, but in the class that reads them.
     if saved.class_name == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_PATTERN), "isolated")
+        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.normalizer = tokenizers.normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])

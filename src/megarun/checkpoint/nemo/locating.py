@@ -1,0 +1,95 @@
+"""From whatever path a user gives to the NeMo saves that it stands for."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from megarun.checkpoint.nemo.archive import is_archive
+from megarun.checkpoint.storage.files import Blob
+from megarun.checkpoint.storage.torch_save import read_torch_save
+from megarun.errors import CheckpointError, summarize
+
+CONFIG = "model_config.yaml"
+RANK_FOLDER = re.compile(r"mp_rank_(\d{1,4})|tp_rank_(\d{1,4})_pp_rank_(\d{1,4})")
+
+_OTHER_FAMILIES = ("config.json", "latest_checkpointed_iteration.txt")
+
+
+def find_saves(path: Path) -> list[Path]:
+    """The save that `path` is or lies in, or else all those of the run that it is."""
+    if save := _enclosing_save(path):
+        return [save]
+    if not path.is_dir() or any((path / name).exists() for name in _OTHER_FAMILIES):
+        return []
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    entries = [*folder.iterdir(), *folder.glob("*_rank_*/*.ckpt")]
+    found = {_enclosing_save(entry) for entry in entries if not entry.name.startswith(".")}
+    return sorted(save for save in found if save)
+
+
+def newest_first(saves: list[Path]) -> list[Path]:
+    """By the step in each name. A run's `.nemo` has none, and is a copy of one of the others."""
+    numbered = [save for save in saves if _step(save) is not None]
+    last = [save for save in saves if save.name.removesuffix(".ckpt").endswith("last")]
+    runs = {re.split(r"--|=", save.name)[0] for save in numbered}
+    if len(runs) == 1:
+        return sorted(numbered, key=lambda save: (_step(save), save in last), reverse=True)
+    if len(last) == 1 and not runs:
+        return last
+    if len(saves) > 1:
+        names = summarize(save.name for save in saves)
+        raise CheckpointError(f"{saves[0].parent} holds several checkpoints; name one of {names}")
+    return saves
+
+
+def is_marked_unfinished(save: Path) -> bool:
+    """NeMo keeps this file beside a save for as long as it is writing it."""
+    return save.with_name(save.name.removesuffix(".ckpt") + "-unfinished").is_file()
+
+
+def is_nemo2(path: Path) -> bool:
+    described = any((path / "context" / name).is_file() for name in ("io.json", "model.yaml"))
+    return described or (path / "weights" / "metadata.json").is_file()
+
+
+def is_packed(path: Path) -> bool:
+    """A `.nemo` archive, or its members."""
+    return (
+        (path / CONFIG).is_file() or is_archive(path) or (path.is_file() and path.suffix == ".nemo")
+    )
+
+
+def rank_files(save: Path) -> list[Path]:
+    """A Lightning save's name exists only inside the rank folders, where there are any."""
+    folders = filter(
+        lambda folder: RANK_FOLDER.fullmatch(folder.name), save.parent.glob("*_rank_*")
+    )
+    return [folder / save.name for folder in sorted(folders)]
+
+
+def _enclosing_save(path: Path) -> Path | None:
+    if RANK_FOLDER.fullmatch(path.parent.name):
+        path = path.parent.parent / path.name
+    if is_nemo2(path) or is_packed(path):
+        return path
+    is_part = path.name in ("context", "weights", "model_weights", "model_weights.ckpt", CONFIG)
+    if is_part and (is_nemo2(path.parent) or is_packed(path.parent)):
+        return path.parent
+    if path.suffix == ".ckpt" and not path.is_dir():
+        if path.is_file() or any(file.is_file() for file in rank_files(path)):
+            return path
+        # A distributed save is a folder, named without the suffix.
+        return _enclosing_save(path.with_suffix("")) if path.with_suffix("").is_dir() else None
+    return path if _is_lightning_folder(path) else None
+
+
+def _is_lightning_folder(path: Path) -> bool:
+    with suppress(CheckpointError):  # Megatron's reader reports the damage
+        common = read_torch_save(Blob.of_file(path / "common.pt"))
+        return isinstance(common, dict) and "pytorch-lightning_version" in common
+    return False
+
+
+def _step(save: Path) -> int | None:
+    match = re.search(r"step=(\d+)", save.name)
+    return int(match[1]) if match else None

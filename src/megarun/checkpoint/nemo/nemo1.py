@@ -1,0 +1,106 @@
+"""NeMo 1: a `.nemo` archive or its members, or a checkpoint of a Lightning run."""
+
+from pathlib import Path
+
+from megarun.checkpoint.megatron.assembly import assemble
+from megarun.checkpoint.megatron.ranks import from_ranks
+from megarun.checkpoint.megatron.save import _stated_layout
+from megarun.checkpoint.nemo.archive import open_archive
+from megarun.checkpoint.nemo.chat import add_chat_layout
+from megarun.checkpoint.nemo.graphs import from_omegaconf
+from megarun.checkpoint.nemo.locating import CONFIG
+from megarun.checkpoint.nemo.nemo1_settings import read_settings
+from megarun.checkpoint.nemo.tokenizer import nemo1_tokenizer
+from megarun.checkpoint.nemo.weights import (
+    RankFiles,
+    read_rank_files,
+    read_sharded,
+    refuse_nemo1_adapter,
+    state_dicts,
+)
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
+from megarun.checkpoint.storage.torch_save import read_torch_save
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.errors import CheckpointError
+from megarun.text.tokenizer import Tokenizer
+
+_HPARAMS = "hparams.yaml"
+_SHARDED, _PER_RANK = "model_weights", "model_weights.ckpt"
+
+
+def read_packed(path: Path, overrides: Overrides) -> Checkpoint:
+    folder = DiskFolder(path) if path.is_dir() else open_archive(path)
+    if CONFIG not in folder:
+        hint = "; extract this NeMo 2 save first" if "context" in folder else ""
+        raise CheckpointError(f"{path} has no {CONFIG}{hint}")
+    settings = read_settings(Layer(CONFIG, folder.blob(CONFIG).read_settings()), overrides.settings)
+    weights = folder / _SHARDED if _SHARDED in folder else read_rank_files(folder, _PER_RANK)
+    tokenizer = nemo1_tokenizer(settings, path, folder, overrides.tokenizer)
+    return _assemble(path, "NeMo 1", weights, settings, tokenizer)
+
+
+def read_lightning(path: Path, overrides: Overrides) -> Checkpoint:
+    weights: Folder | RankFiles
+    if path.is_dir():
+        weights = DiskFolder(path)
+        common = read_torch_save(weights.blob("common.pt"))
+    else:
+        weights = read_rank_files(DiskFolder(path.parent), path.name)
+        common = next(iter(weights.values()))
+    run = path.parents[1] if path.parent.name == "checkpoints" else path.parent
+    files = [folder / _HPARAMS for folder in (path.parent, run) if (folder / _HPARAMS).is_file()]
+    if files:
+        saved = Layer(_HPARAMS, Blob.of_file(files[0]).read_settings())
+    else:
+        with parsing(path):
+            saved = Layer(
+                "hyper_parameters", dict(from_omegaconf(common.get("hyper_parameters", {})))
+            )
+    settings = read_settings(saved, overrides.settings)
+    tokenizer = nemo1_tokenizer(settings, path.parent, None, overrides.tokenizer)
+    return _assemble(path, "NeMo 1 Lightning", weights, settings, tokenizer)
+
+
+def _assemble(
+    path: Path,
+    writer: str,
+    weights: Folder | RankFiles,
+    settings: SavedSettings,
+    tokenizer: Tokenizer,
+) -> Checkpoint:
+    add_chat_layout(tokenizer, settings)
+    if isinstance(weights, Folder):
+        model, backend = read_sharded(weights)
+        refuse_nemo1_adapter(model.tensors)
+        return assemble(
+            model,
+            settings,
+            tokenizer,
+            path=path,
+            saved_layout={**_stated_layout(settings), **model.layout},
+            format=f"{writer} {backend}",
+        )
+
+    states = {rank: state_dicts(file) for rank, file in weights.items()}
+    version = 0 if settings.get(bool, "megatron_legacy") else 3
+    try:
+        model = from_ranks(states, settings, version)
+        return assemble(
+            model,
+            settings,
+            tokenizer,
+            path=path,
+            saved_layout={**_stated_layout(settings), **model.layout},
+            format=f"{writer} torch",
+        )
+    except CheckpointError as error:
+        # A stale config may miscount the ranks, so it is believed only once the tensors fail.
+        tp, pp = (
+            settings.get(int, f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline")
+        )
+        absent = ((t, p) for p in range(pp) for t in range(tp) if (t, p, 0) not in weights)
+        if rank := next(absent, None):
+            name = "tp_rank_{:02}_pp_rank_{:03}" if pp > 1 else "mp_rank_{:02}"
+            raise IncompleteError(f"{path} lacks {name.format(*rank)}: {error}") from error
+        raise

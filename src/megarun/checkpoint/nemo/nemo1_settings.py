@@ -1,0 +1,194 @@
+"""From a NeMo 1 config to Megatron Core's settings."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megarun.checkpoint.megatron.spellings import Changes, core_settings
+from megarun.checkpoint.nemo.gemma import gemma2_settings
+from megarun.checkpoint.nemo.interpolation import Interpolated
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.errors import CheckpointError
+
+_GPT_CLASSES = re.compile(r"(.*\.)?(MegatronGPT(SFT|DPO|Actor)?Model|GPTSFTModel)")
+_SECTIONS = (("tokenizer",), ("data", "chat_prompt_tokens"))
+_CUSTOM = "mcore_customization_config"
+
+# NeMo reads these and no others, so that a stray `rotary_percent`, say, has no effect.
+_ALWAYS_READ = re.compile(
+    r"target|mcore_gpt|(tokenizer|data)\..*|.*_model_parallel_size|num_layers|hidden_size"
+    r"|ffn_hidden_size|num_attention_heads|num_query_groups|kv_channels|encoder_seq_length"
+    r"|max_position_embeddings|normalization|layernorm_epsilon|bias|activation|openai_gelu"
+    r"|bias_activation_fusion|position_embedding_type|rotary_percentage|rotary_base"
+    r"|seq_len_interpolation_factor|apply_embedding_scaling|share_embeddings_and_output_weights"
+    r"|sample_rate"
+)
+_READ_BEFORE_CORE = re.compile(
+    r"megatron_legacy|normalize_attention_scores|apply_query_key_layer_scaling|onnx_safe"
+    r"|transformer_block_type|headscale"
+)
+_READ_BY_CORE = re.compile(
+    r"name|drop_layers|qkv_bias|qk_layernorm|layernorm_zero_centered_gamma|rotary_interleaved"
+    r"|scale_positional_embedding|scale_factor|(low|high)_freq_factor|old_context_len|window_size"
+    r"|softmax_scale|no_rope_freq|num_moe_experts|moe_.*|heterogeneous_block_specs|is_hybrid_model"
+    r"|multi_latent_attention|(q|kv)_lora_rank|(qk|qk_pos_emb|v)_head_dim|rope_type|mscale.*"
+    r"|rotary_scaling_factor|beta_(fast|slow)|original_max_position_embeddings"
+)
+_ADDED_IN_2 = ("apply_embedding_scaling", "scale_positional_embedding")
+_ADDED_TO_CORE_IN_2 = (*_ADDED_IN_2, "openai_gelu", "layernorm_zero_centered_gamma")
+
+_RENAMES = {
+    "bias": "add_bias_linear",
+    "qkv_bias": "add_qkv_bias",
+    "rotary_percentage": "rotary_percent",
+    "scale_positional_embedding": "rope_scaling",
+    "scale_factor": "rope_scaling_factor",
+}
+_NORMS = {
+    "layernorm": "LayerNorm",
+    "layernorm1p": "LayerNorm",
+    "low_precision_layernorm": "LayerNorm",
+    "rmsnorm": "RMSNorm",
+}
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "approx-gelu": "quick_gelu",
+    "squared-relu": "squared_relu",
+    **dict.fromkeys(("geglu", "fast-geglu"), "gelu"),
+    **dict.fromkeys(("reglu", "fast-reglu"), "relu"),
+    **dict.fromkeys(("swiglu", "fast-swiglu"), "silu"),
+}
+_USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast")
+
+
+def read_settings(saved: Layer, overrides: Sequence[Layer]) -> SavedSettings:
+    """A file among `overrides` may be a training config, or another `hparams.yaml`."""
+    layers = [_flatten(layer) for layer in (*overrides, saved)]
+    is_core = bool(SavedSettings(layers).get(bool, "mcore_gpt"))
+    translated: list[Layer] = []
+    so_far: dict[str, Any] = {}
+    for layer in reversed(layers):
+        if not layer.is_override or (_is_nemo_config(layer) and not layer.is_explicit):
+            layer = _keep_what_nemo_reads(layer, is_core)
+        so_far |= layer.values
+        translated.insert(0, layer.respelled(_respell(layer.values, so_far, is_core)))
+    defaults = Layer("default", {"bias_activation_fusion": True, "seq_length": 512})
+    settings = core_settings(translated[:-1], [translated[-1], defaults])
+
+    _check_is_gpt(settings)
+    settings.get(bool, "mcore_gpt")
+    settings.get(bool, "openai_gelu")
+    if settings.get(str, "activation", default="gelu") not in _ACTIVATIONS:
+        raise settings.unsupported("activation")
+    if is_core:
+        _apply_layer_spec(settings)
+    else:
+        _apply_precore_rules(settings)
+    return settings
+
+
+def _flatten(layer: Layer) -> Layer:
+    """The model's own section, resolved, with names such as `tokenizer.model`."""
+    if layer.is_explicit:
+        return layer
+    config = Interpolated(layer.values)
+    root = next(((key,) for key in ("cfg", "model") if config.names(key)), ())
+    if "num_layers" in layer.values:
+        root = ()
+    values = {str(name): config.get(*root, name) for name in config.names(*root)}
+    for section in _SECTIONS:
+        for name in config.names(*root, *section):
+            values[".".join([*section, str(name)])] = config.get(*root, *section, name)
+    if "chat" in config.names(*root, "data"):
+        values["data.chat"] = config.get(*root, "data", "chat")
+    custom = config.names(*root, _CUSTOM)
+    values[_CUSTOM] = {str(name): config.get(*root, _CUSTOM, name) for name in custom}
+    # `???` leaves a value to be filled in: here, by the checkpoint.
+    return layer._replace(values={n: v for n, v in values.items() if v != "???"})
+
+
+def _is_nemo_config(layer: Layer) -> bool:
+    return "encoder_seq_length" in layer.values or "mcore_gpt" in layer.values
+
+
+def _keep_what_nemo_reads(layer: Layer, is_core: bool) -> Layer:
+    also_read = _READ_BY_CORE if is_core else _READ_BEFORE_CORE
+    # Builds made between 1.23 and 2.0, such as the one that converted Gemma, are all 1.23.0rc0.
+    is_version_1 = re.match(r"1\.(?!23\.0rc)", str(layer.values.get("nemo_version")))
+    too_new = (_ADDED_TO_CORE_IN_2 if is_core else _ADDED_IN_2) if is_version_1 else ()
+    values = {
+        name: value
+        for name, value in layer.values.items()
+        if (_ALWAYS_READ.fullmatch(name) or also_read.fullmatch(name)) and name not in too_new
+    }
+    return layer._replace(values=values | (layer.values[_CUSTOM] if is_core else {}))
+
+
+def _respell(own: Mapping[str, Any], so_far: Mapping[str, Any], is_core: bool) -> Changes:
+    """`so_far` is `own` over the layers below, for the settings that have two sources."""
+    changes = {new: (old, own[old]) for old, new in _RENAMES.items() if old in own}
+    norm = str(so_far.get("normalization") or "layernorm").lower()
+    if "normalization" in own:
+        changes["normalization"] = ("normalization", _NORMS.get(norm, norm))
+        is_zero_centered = norm == "layernorm1p" or so_far.get("layernorm_zero_centered_gamma")
+        if norm == "layernorm1p" or "layernorm_zero_centered_gamma" not in own:
+            changes["layernorm_zero_centered_gamma"] = ("normalization", is_zero_centered)
+
+    activation = str(so_far.get("activation") or "gelu")
+    if cause := next((name for name in ("activation", "openai_gelu") if name in own), None):
+        function = "openai_gelu" if so_far.get("openai_gelu") else _ACTIVATIONS.get(activation)
+        changes["activation_func"] = (cause, function)
+        changes["gated_linear_unit"] = (cause, activation.endswith("glu"))
+
+    lengths = [
+        n for n in ("encoder_seq_length", "max_position_embeddings") if type(own.get(n)) is int
+    ]
+    if lengths and not so_far.get("multi_latent_attention"):
+        name = max(lengths, key=own.__getitem__)
+        if so_far.get("position_embedding_type") != "rope":
+            name = lengths[0 if is_core else -1]  # the one that sizes the table
+        changes["max_position_embeddings"] = (name, own[name])
+    return changes
+
+
+def _check_is_gpt(settings: SavedSettings) -> None:
+    target = settings.get(str, "target")
+    if target is not None and not _GPT_CLASSES.fullmatch(target):
+        kind = "a speech model" if re.search(r"\.(asr|tts|audio)\.", target) else "not a GPT model"
+        raise CheckpointError(
+            f"target={target[:200]} is {kind}: megarun runs GPT-style text models"
+        )
+    if target is None and settings.peek("sample_rate"):
+        raise settings.unsupported("sample_rate", "marks a speech model, which megarun cannot run")
+
+
+def _apply_layer_spec(settings: SavedSettings) -> None:
+    settings.refuse("drop_layers")
+    settings.refuse("name", harmless=[*_USUAL_LAYERS, "megatron_gemma2"])
+    # The converter adds the name, so a training config has only the layer's settings.
+    is_unnamed_gemma2 = not settings.peek("name") and settings.peek("query_pre_attn_scalar")
+    if settings.peek("name") == "megatron_gemma2" or is_unnamed_gemma2:
+        settings.overrule_saved(Layer("the Gemma 2 layer", gemma2_settings(settings)))
+    else:
+        settings.refuse("query_pre_attn_scalar", "attn_logit_softcapping")
+
+
+def _apply_precore_rules(settings: SavedSettings) -> None:
+    settings.refuse("headscale")
+    settings.refuse("transformer_block_type", harmless=["pre_ln"])
+    activation = settings.get(str, "activation", default="gelu")
+    is_gelu = _ACTIVATIONS[activation] == "gelu"
+    if not is_gelu:
+        settings.refuse("onnx_safe")
+    is_fused = settings.get(bool, "bias_activation_fusion") and settings.peek("bias") is not False
+    if is_fused and not is_gelu and activation not in ("reglu", "swiglu"):
+        raise settings.unsupported(
+            "activation",
+            "is not supported with bias_activation_fusion, under which NeMo applied no activation",
+        )
+    if not settings.get(bool, "normalize_attention_scores", default=True):
+        if settings.get(bool, "apply_query_key_layer_scaling", default=True):
+            raise settings.unsupported(
+                "normalize_attention_scores", "is not supported with apply_query_key_layer_scaling"
+            )
+        settings.overrule_saved(Layer("normalize_attention_scores", {"softmax_scale": 1.0}))

@@ -1,0 +1,106 @@
+"""NeMo 2: a folder with `context` and `weights`, which may be only an adapter's."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from megarun.checkpoint.megatron.assembly import assemble
+from megarun.checkpoint.megatron.save import _stated_layout
+from megarun.checkpoint.megatron.saved_model import SavedModel
+from megarun.checkpoint.nemo.gemma import with_global_rotary
+from megarun.checkpoint.nemo.graphs import from_fiddle
+from megarun.checkpoint.nemo.locating import find_saves, is_nemo2
+from megarun.checkpoint.nemo.lora import merge_adapters
+from megarun.checkpoint.nemo.nemo2_settings import (
+    BARE_CONTEXT,
+    FULL_CONTEXT,
+    has_gemma3_layers,
+    read_settings,
+)
+from megarun.checkpoint.nemo.tokenizer import nemo2_tokenizer
+from megarun.checkpoint.nemo.weights import read_sharded
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.storage.files import DiskFolder, Folder, IncompleteError, parsing
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.errors import CheckpointError
+
+_ADAPTER_METADATA = "adapter_metadata.json"
+_FIRST_PROJECTION = "decoder.layers.0.self_attention.linear_proj.weight"
+
+
+def is_adapter(path: Path) -> bool:
+    return (path / "weights" / _ADAPTER_METADATA).is_file()
+
+
+def read(path: Path, overrides: Overrides) -> Checkpoint:
+    folder = DiskFolder(path)
+    settings = read_settings(_read_context(folder / "context"), overrides.settings)
+    model, backend = read_sharded(folder / "weights")
+    format = f"NeMo 2 {backend}"
+    if is_adapter(path):
+        base_path = _find_base(path, overrides.base)
+        base, _ = read_sharded(DiskFolder(base_path / "weights"))
+        ignored = [*base.ignored, *model.ignored]
+        model = replace(base, tensors={**base.tensors, **model.tensors}, ignored=ignored)
+        format += " LoRA"
+    model = replace(model, tensors=merge_adapters(model.tensors, settings))
+    _correct_head_size(settings, model)
+
+    tokenizer = nemo2_tokenizer(settings, path / "context", overrides.tokenizer)
+    checkpoint = assemble(
+        model,
+        settings,
+        tokenizer,
+        path=path,
+        saved_layout={**_stated_layout(settings), **model.layout},
+        format=format,
+    )
+    if has_gemma3_layers(settings):
+        return replace(checkpoint, config=with_global_rotary(checkpoint.config, settings))
+    return checkpoint
+
+
+def _read_context(context: Folder) -> Layer:
+    """`model.yaml` is preferred, since it has the defaults of the version that wrote it."""
+    if FULL_CONTEXT in context:
+        values = context.blob(FULL_CONTEXT).read_settings()
+        # Most of the file is the config, and what is left of that would still parse.
+        if BARE_CONTEXT in context and not values.keys() & {"optim", "tokenizer"}:
+            raise IncompleteError(
+                f"{context}/{FULL_CONTEXT} is cut short; remove it to use {BARE_CONTEXT}"
+            )
+        return Layer(FULL_CONTEXT, values)
+    if BARE_CONTEXT not in context:
+        raise IncompleteError(f"{context} has neither {FULL_CONTEXT} nor {BARE_CONTEXT}")
+    graph = context.blob(BARE_CONTEXT)
+    with parsing(graph.name):
+        return Layer(BARE_CONTEXT, dict(from_fiddle(graph.read_settings())))
+
+
+def _find_base(adapter: Path, override: str | None) -> Path:
+    """Only where it was said to be: another model of the same shape would merge just as well."""
+    if override is None:
+        saved = (DiskFolder(adapter) / "weights").blob(_ADAPTER_METADATA).read_settings()
+        name = str(saved.get("model_ckpt_path"))
+        places = list(dict.fromkeys([adapter / name, Path(name).absolute()]))
+    else:
+        places = [Path(override).expanduser().absolute()]
+    for place in places:
+        try:
+            found = find_saves(place)
+        except OSError:  # a saved path may lie in another user's home
+            continue
+        if len(found) == 1 and is_nemo2(found[0]) and not is_adapter(found[0]):
+            return found[0]
+    raise CheckpointError(
+        f"{adapter} is a LoRA adapter, and there is no whole NeMo 2 model at "
+        f"{' or '.join(map(str, places))}; name its base model's folder with --base"
+    )
+
+
+def _correct_head_size(settings: SavedSettings, model: SavedModel) -> None:
+    """A class's default may have changed since, as that of Gemma 2 27B did."""
+    is_saved = any("kv_channels" in layer.values for layer in settings.layers[:-1])
+    projection = model.tensors.get(_FIRST_PROJECTION)
+    if not is_saved and settings.peek("kv_channels") and projection and projection.shape:
+        size = projection.shape[-1] // max(1, settings.require(int, "num_attention_heads"))
+        settings.overrule_saved(Layer("the tensors", {"kv_channels": size}))
