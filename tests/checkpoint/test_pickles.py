@@ -1,4 +1,3 @@
-import io
 import os
 import pickle
 
@@ -14,7 +13,7 @@ def test_a_function_named_in_a_pickle_is_not_called(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    record = unpickle(io.BytesIO(pickle.dumps(MakesFolder())))
+    record = unpickle(pickle.dumps(MakesFolder()))
     assert record.label.endswith(".mkdir")
     assert record.args == (str(tmp_path / "made"),)
     assert not (tmp_path / "made").exists()

@@ -1,10 +1,14 @@
 """A checkpoint's settings, read by name from several sources that overrule one another."""
 
+import logging
 import reprlib
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeVar, overload
 
 from megarun.errors import CheckpointError, OptionError, summarize
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Default = TypeVar("Default")
@@ -92,14 +96,28 @@ class SavedSettings:
         said = [other for other in self.layers if other.is_override]
         self.layers = [*said, layer, *(other for other in self.layers if not other.is_override)]
 
+    def source_of(self, name: str) -> str | None:
+        found = self._find([name])
+        return found[0].source if found else None
+
     def check_all_used(self) -> None:
-        for layer in self.layers:
-            if not layer.is_explicit:
-                continue
+        """Nothing that the user said is dropped in silence."""
+        saved = {name for layer in self.layers if not layer.is_override for name in layer.values}
+        for layer in (layer for layer in self.layers if layer.is_override or layer.is_explicit):
             used = {layer.written_as.get(name, name) for name in self._asked} | self._asked
-            typed = dict.fromkeys(layer.written_as.get(name, name) for name in layer.values)
-            if unused := [name for name in typed if name not in used]:
-                raise OptionError(f"this model has no setting named {summarize(unused)}")
+            given = dict.fromkeys(layer.written_as.get(name, name) for name in layer.values)
+            unused = [str(name) for name in given if name not in used]
+            # A whole config also holds the settings of training, whose names we do not all know.
+            is_whole = "model_type" in given or {"hidden_size", "num_attention_heads"} <= set(given)
+            for name in unused if layer.is_explicit else []:
+                close = get_close_matches(name, used - set(given), 1, 0.94 if is_whole else 0.8)
+                if name not in saved and (close or not is_whole):
+                    hint = f"; did you mean {close[0]}?" if close else ""
+                    raise OptionError(f"this model has no setting named {name}{hint}")
+            if unused and (layer.is_explicit or not is_whole):
+                logger.warning(
+                    "No effect on this model: %s in %s.", summarize(unused), layer.source
+                )
 
     def _find(self, names: Sequence[str]) -> tuple[Layer, str] | None:
         for layer in self.layers:

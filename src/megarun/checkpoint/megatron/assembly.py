@@ -11,6 +11,7 @@ import torch
 
 from megarun.checkpoint.matching import check_shape, count_rows, match_schema
 from megarun.checkpoint.megatron.config import read_config
+from megarun.checkpoint.megatron.fp8 import read_fp8_scales
 from megarun.checkpoint.megatron.names import to_canonical, usual_saved_name
 from megarun.checkpoint.megatron.saved_model import (
     EMBEDDING,
@@ -82,13 +83,14 @@ def assemble(
         settings=settings,
         saved_layout=saved_layout,
         ignored=ignored,
+        fp8_scales=partial(read_fp8_scales, saved.extra_states, weights),
     )
 
 
 def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokenizer) -> int:
     num_rows = count_rows(saved.tensors, EMBEDDING)
-    stated = settings.get(int, "vocab_size")
-    if stated and isinstance(tokenizer, MissingTokenizer):
+    stated = settings.get(int, "vocab_size") or 0  # Pai-Megatron-Patch saves -1
+    if stated > 0 and isinstance(tokenizer, MissingTokenizer):
         return min(num_rows, stated)
     return tokenizer.real_rows(num_rows)
 

@@ -1,5 +1,7 @@
 """From Megatron Core's settings to a `ModelConfig`."""
 
+import re
+
 from megarun.checkpoint.megatron.experts import read_experts
 from megarun.checkpoint.megatron.patterns import read_layer_pattern
 from megarun.checkpoint.megatron.positions import read_latent_rotary, read_rotary
@@ -148,8 +150,11 @@ def _read_window(settings: SavedSettings) -> int | None:
             return None
         case [before, after] if str(before) == "-1" and str(after) in ("0", "-1"):
             return None
-        case [before, after] if str(before).isdecimal() and str(after) in ("0", "-1"):
-            return int(before) + 1
+        case [before, after] if re.fullmatch(r"[0-9]{1,9}", str(before)) and str(after) in (
+            "0",
+            "-1",
+        ):
+            return int(str(before)) + 1
     raise settings.unsupported("window_size", "is not [keys before, 0]")
 
 

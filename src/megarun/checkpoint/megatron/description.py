@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarun.checkpoint.huggingface.config import find_family
+from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.megatron.run_config import RUN_CONFIG, flatten_run_config
-from megarun.checkpoint.megatron.saved_model import SavedModel
 from megarun.checkpoint.megatron.spellings import (
     core_settings,
     describes_huggingface_model,
@@ -22,39 +23,10 @@ from megarun.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-# Fields whose meaning lies in the code of Megatron-LM's scripts, or of a fork.
-_UNSUPPORTED = (
-    "add_output_layer_bias",
-    "add_rmsnorm_offset",
-    "dim_model_base",
-    "geglu",
-    "gelu_tanh",
-    "input_embeds_norm",
-    "interleave_sliding_window",
-    "multi_head_latent_attention",
-    "noop_layers",
-    "norm_topk_prob",
-    "parallel_attn",
-    "post_norm",
-    "qk_nope_head_dim",
-    "qk_rope_head_dim",
-    "retro_add_retriever",
-    "rope_scaling_type",
-    "scale_depth",
-    "shared_moe_ffn_hidden_size",
-    "sliding_window",
-    "spec",
-    "use_alibi_mask",
-    "use_glm_rope",
-    "use_normhead",
+# The arguments that say how the files were written, and not which architecture they hold.
+_ABOUT_FILES = re.compile(
+    r".*(parallel_size|tokenizer|tiktoken|special_tokens|_file|interleaved|centered|1p|extend_ep).*"
 )
-_UNSUPPORTED_FACTORS = (
-    "embedding_multiplier_scale",
-    "output_multiplier_scale",
-    "routed_scaling_factor",
-    "scale_emb",
-)
-_ZERO_CENTERED_FAMILIES = ("gemma", "gemma2", "nemotron")
 
 
 class Description(NamedTuple):
@@ -63,64 +35,34 @@ class Description(NamedTuple):
     is_huggingface: bool  # else the settings are in Megatron Core's spelling
 
 
-def describe(folders: Sequence[Path], args: object, overrides: Sequence[Layer]) -> Description:
+def describe(
+    folders: Sequence[Path], args: object, overrides: Sequence[Layer]
+) -> Description | None:
     """`folders` are the iteration's and the run's."""
     overrides = [flatten_run_config(layer) for layer in overrides]
     saved = [] if args is None else [_read_arguments(args)]
     writer = "Megatron-LM"
-    if (folders[0] / RUN_CONFIG).is_file():
-        values = Blob.of_file(folders[0] / RUN_CONFIG).read_settings()
+    if run_config := _read_first([folders[0] / RUN_CONFIG]):
         writer = writer if saved else "Megatron-Bridge"
-        saved.append(flatten_run_config(Layer(RUN_CONFIG, values)))
+        saved.append(flatten_run_config(run_config))
 
-    beside = next((f / "config.json" for f in folders if (f / "config.json").is_file()), None)
-    if beside and not saved and not any(map(describes_megatron_model, overrides)):
-        saved = [Layer("config.json", Blob.of_file(beside).read_settings())]
-        if not describes_huggingface_model(saved[0]):
-            saved = [from_arguments(saved[0])]
-    theirs = next(filter(describes_huggingface_model, [*overrides, *saved]), None)
-    if theirs:
-        return Description(writer, _over_huggingface(theirs, overrides, saved), True)
+    beside = [folder / "config.json" for folder in folders]
+    is_described = saved or any(map(describes_megatron_model, overrides))
+    if not is_described and (config := _read_first(beside)):
+        saved = [config if describes_huggingface_model(config) else from_arguments(config)]
+    if any(map(describes_huggingface_model, [*overrides, *saved])):
+        return Description(writer, _over_huggingface(overrides, saved), True)
     if not saved and not overrides:
-        raise CheckpointError(
-            f"{folders[0]} does not say which model it is: it has no args, {RUN_CONFIG} or "
-            "config.json. Give a --config file, or --set KEY=VALUE for each setting"
-        )
-    return Description(writer, core_settings(overrides, saved), False)
+        return None
+    settings = core_settings(overrides, saved)
+    if settings.peek("patch_tokenizer_type"):
+        _warn_of_hidden_scaling(settings, _read_first(beside))
+    return Description(writer, settings, False)
 
 
-def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
-    """Honour or refuse what Megatron-LM's scripts and the forks add to Megatron Core."""
-    capped = [n for layer in settings.layers if layer.source == "args" for n in layer.values]
-    capped = [name for name in capped if re.fullmatch(r"\w+_logit_softcapping", str(name))]
-    said = {name for layer in settings.layers if layer.is_override for name in layer.values}
-    settings.refuse(*(name for name in (*_UNSUPPORTED, *capped) if name not in said - {"spec"}))
-    settings.refuse(*(name for name in _UNSUPPORTED_FACTORS if name not in said), harmless=[1])
-
-    has_biases = any(name.endswith("linear_fc2.bias") for name in saved.tensors)
-    defaults: dict[str, Any] = {"bias_activation_fusion": has_biases}
-    if not any(layer.source == RUN_CONFIG for layer in settings.layers):
-        defaults["rotary_scaling_factor"] = 1.0
-    settings.layers = [*settings.layers, Layer("default", defaults)]
-    if saved.precore_layers:
-        settings.refuse("apply_residual_connection_post_layernorm")
-        _choose_precore_gelu(settings)
-
-    factor = settings.peek("use_rope_scaling") and settings.peek("rope_scaling_factor")
-    if factor and factor != 8 and "rope_scaling_factor" not in said:
-        logger.warning(
-            "Using the saved rope_scaling_factor of %s. Up to 0.19, pretrain_gpt.py trained with 8 "
-            "whatever was saved: for such a run, add --set rope_scaling_factor=8.",
-            factor,
-        )
-
-
-def _choose_precore_gelu(settings: SavedSettings) -> None:
-    if settings.get(bool, "openai_gelu"):
-        flags = {"swiglu": False, "squared_relu": False, "activation_func": "openai_gelu"}
-        settings.overrule_saved(Layer("openai_gelu", flags))
-    elif settings.peek("swiglu") is not None and settings.get(bool, "onnx_safe"):
-        settings.overrule_saved(Layer("onnx_safe", {"bias_activation_fusion": False}))
+def _read_first(paths: Sequence[Path]) -> Layer | None:
+    path = next(filter(Path.is_file, paths), None)
+    return Layer(path.name, Blob.of_file(path).read_settings()) if path else None
 
 
 def _read_arguments(args: object) -> Layer:
@@ -138,19 +80,27 @@ def _read_arguments(args: object) -> Layer:
     return from_arguments(Layer("args", defaults | dict(values) | {"model_type": None}))
 
 
-def _over_huggingface(
-    theirs: Layer, overrides: Sequence[Layer], saved: Sequence[Layer]
-) -> SavedSettings:
-    """A Hugging Face config replaces the architecture, but not how the files were written."""
-    kept = re.compile(r".*(parallel|token|vocab_file|merge_file|interleaved|centered|_ep).*")
-    below = [
-        layer
-        if describes_huggingface_model(layer)
-        else layer._replace(
-            values={n: v for n, v in layer.values.items() if kept.fullmatch(str(n))}
-        )
-        for layer in saved
-    ]
-    is_zero_centered = theirs.values["model_type"] in _ZERO_CENTERED_FAMILIES
+def _over_huggingface(overrides: Sequence[Layer], saved: Sequence[Layer]) -> SavedSettings:
+    """A Hugging Face config replaces the saved architecture."""
+
+    def about_files(layer: Layer) -> Layer:
+        names = filter(_ABOUT_FILES.fullmatch, map(str, layer.values))
+        return layer._replace(values={name: layer.values[name] for name in names})
+
+    below = [layer if describes_huggingface_model(layer) else about_files(layer) for layer in saved]
+    settings = huggingface_settings(overrides, below)
+    # Converters copy the norms of such a family as they are.
+    is_zero_centered = FamilySettings(find_family(settings), settings).is_on("zero_centered_norms")
     family = Layer("the model_type", {"layernorm_zero_centered_gamma": is_zero_centered})
-    return huggingface_settings(overrides, [*below, family])
+    settings.layers = [*settings.layers, family]
+    return settings
+
+
+def _warn_of_hidden_scaling(settings: SavedSettings, config: Layer | None) -> None:
+    """Pai-Megatron-Patch's own copies of a model can scale the rotation in code."""
+    scalings = ("rope_scaling", "seq_len_interpolation_factor", "multi_latent_attention")
+    if config and config.values.get("rope_scaling") and not any(map(settings.peek, scalings)):
+        logger.warning(
+            "The config.json beside the save has a rope_scaling, but the saved args, which are "
+            "used, have none. To use that file instead, name it with --config."
+        )

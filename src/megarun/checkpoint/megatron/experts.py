@@ -63,11 +63,10 @@ def _read_routing(settings: SavedSettings) -> Routing:
     top_groups = settings.get(int, "moe_router_group_topk")
     if not top_groups or top_groups == num_groups:
         return routing
-    score_size = top_k // top_groups
-    if not sigmoid and not softmax_first and score_size > 1:
-        raise settings.unsupported(
-            "moe_router_group_topk", "needs moe_router_pre_softmax or sigmoid"
-        )
     return replace(
-        routing, num_groups=num_groups, top_groups=top_groups, group_score_size=score_size
+        routing,
+        num_groups=num_groups,
+        top_groups=top_groups,
+        group_score_size=top_k // top_groups,
+        groups_by_logits=not sigmoid and not softmax_first,
     )

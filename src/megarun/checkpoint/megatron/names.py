@@ -65,7 +65,8 @@ def to_canonical(
     tensors: Mapping[str, LazyTensor], config: ModelConfig
 ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """The weights, and the saved name of each. A tensor that is not recognised keeps its name."""
-    weights, saved_names = {}, {}
+    weights: dict[str, LazyTensor] = {}
+    saved_names: dict[str, str] = {}
     for name, tensor in tensors.items():
         for canonical, part in _cut(name, tensor, config):
             if canonical in weights:

@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megarun.checkpoint.megatron.rank_state import read_rank_state
 from megarun.checkpoint.megatron.ranks import Rank, from_ranks
-from megarun.checkpoint.megatron.saved_model import SavedModel
+from megarun.checkpoint.megatron.saved_model import EMBEDDING, FINAL_NORM, SavedModel
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import Blob, Folder, IncompleteError
 from megarun.checkpoint.storage.torch_save import read_torch_save
@@ -48,20 +48,22 @@ def from_rank_files(where: object, files: RankFiles, settings: SavedSettings) ->
         Rank(0, 0)._replace(**dict(zip(axes, numbers, strict=True))): _chunks(file)
         for numbers, file in files.items()
     }
-    # Where experts are split differently from the rest, only some pairs of tp and ep are saved.
-    is_grid = settings.peek("expert_tensor_parallel_size") in (None, sizes.tp)
-    counts = [min(size, len(files) + 1) for size in sizes]
-    for wanted in itertools.starmap(Rank, itertools.product(*map(range, counts))):
-        same_stage = [rank for rank in states if rank.pp == wanted.pp and not is_grid]
-        is_covered = any(r.tp == wanted.tp for r in same_stage) and any(
-            r.ep == wanted.ep for r in same_stage
-        )
-        if wanted not in states and not is_covered:
-            raise IncompleteError(f"{where} lacks {_folder_name(wanted, sizes)}")
+    if absent := _find_absent(states.keys(), sizes, settings):
+        raise IncompleteError(f"{where} lacks {_folder_name(absent, sizes)}")
     version = first.get("checkpoint_version") or 0
     if not isinstance(version, int | float):
         raise CheckpointError(f"checkpoint_version in {where} is not a number")
     return from_ranks(states, settings, version)
+
+
+def _find_absent(ranks: Collection[Rank], sizes: Rank, settings: SavedSettings) -> Rank | None:
+    wanted = itertools.product(*(range(min(size, len(ranks) + 1)) for size in sizes))
+    absent = (rank for rank in itertools.starmap(Rank, wanted) if rank not in ranks)
+    if settings.peek("expert_tensor_parallel_size") not in (None, sizes.tp):
+        # Only some pairs of tp and ep exist. Each of the two must be in one of them.
+        tps, eps = {(r.pp, r.tp) for r in ranks}, {(r.pp, r.ep) for r in ranks}
+        absent = (r for r in absent if (r.pp, r.tp) not in tps or (r.pp, r.ep) not in eps)
+    return next(absent, None)
 
 
 def _name_axes(num_numbers: int, sizes: Rank, first: dict[str, Any]) -> tuple[str, ...]:
@@ -71,9 +73,7 @@ def _name_axes(num_numbers: int, sizes: Rank, first: dict[str, Any]) -> tuple[st
         return ("tp", "pp" if sizes.pp > 1 else "ep")
     # No argument says which, but only a rank outside a pipeline holds the model from end to end.
     names = read_rank_state(_chunks(first)[0]).tensors
-    ends = ("embedding.", "decoder.final_layernorm.")
-    is_whole = all(any(name.startswith(end) for name in names) for end in ends)
-    return ("tp", "ep" if is_whole else "pp")
+    return ("tp", "ep" if EMBEDDING in names and FINAL_NORM in names else "pp")
 
 
 def _chunks(file: dict[str, Any]) -> list[object]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megarun.checkpoint.megatron.joining import join_shards, modernize_qkv
 from megarun.checkpoint.megatron.rank_state import read_rank_state, ungroup_experts
-from megarun.checkpoint.megatron.saved_model import EMBEDDING, FREQUENCIES, SavedModel
+from megarun.checkpoint.megatron.saved_model import EMBEDDING, FINAL_NORM, FREQUENCIES, SavedModel
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
@@ -54,8 +54,11 @@ def from_ranks(
 
     model = _Joined(settings, layout, version if precore_layers else 3.0)
     for chunk in range(layout["vpp"]):
-        for stage in range(pp):
-            _add_stage(model, stage, {r: c[chunk] for r, c in chunks.items() if r.pp == stage})
+        stages = [{r: c[chunk] for r, c in chunks.items() if r.pp == stage} for stage in range(pp)]
+        # MindSpeed's DualPipeV walks its second chunks backwards, to end on the first rank.
+        is_backwards = chunk > 0 and any(FINAL_NORM in part.tensors for part in stages[0].values())
+        for stage in sorted(range(pp), reverse=is_backwards):
+            _add_stage(model, stage, stages[stage])
     ignored = list(dict.fromkeys(model.ignored))
     return SavedModel(model.tensors, ignored, layout, model.extra_states, precore_layers)
 
@@ -71,7 +74,7 @@ def _add_stage(model: _Joined, stage: int, parts: Mapping[Rank, SavedModel]) -> 
     shards: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
     for rank, part in parts.items():
         experts = _place_experts(model, rank, parts)
-        for name, tensor in ungroup_experts(part.tensors, experts.count).items():
+        for name, tensor in ungroup_experts(part.tensors, experts.num_held).items():
             index = experts.shard if _EXPERT.search(name) else rank.tp
             shards[_renumber(name, layers, experts.first)].setdefault(index, tensor)
         for name, states in part.extra_states.items():
@@ -104,7 +107,7 @@ def _check_whole(stage: int, parts: Mapping[Rank, SavedModel], layout: Mapping[s
 
 class _ExpertPlace(NamedTuple):
     first: int  # the global number of the rank's first expert
-    count: int
+    num_held: int
     shard: int  # which part of each of them it holds
 
 
@@ -119,7 +122,12 @@ def _place_experts(model: _Joined, rank: Rank, parts: Mapping[Rank, SavedModel])
     is_extended = model.settings.get(bool, "moe_tp_extend_ep")  # MindSpeed's whole experts
     if numbers:
         is_extended = tp > 1 and len(numbers) * ep * tp == num_experts
-    elif is_extended is None and tp > 1 and ep > 1 and model.settings.peek("num_layers") is None:
+    elif (
+        is_extended is None
+        and tp > 1
+        and ep > 1
+        and model.settings.source_of("num_layers") != "args"
+    ):
         logger.warning(
             "Taking the experts as split over tensor-parallel ranks. If MindSpeed saved them "
             "whole, add --set moe_tp_extend_ep=true."

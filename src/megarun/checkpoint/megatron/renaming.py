@@ -29,7 +29,6 @@ _RENAMES = [
         # The spellings of one numbered expert.
         (r"\.experts\.local_experts\.", ".experts."),
         (r"\.experts\.(linear_fc[12]\.(?:weight|bias))(\d+)(_[wv])?$", r".experts.\2.\1\3"),
-        (r"\.experts\.(linear_fc[12]\._extra_state)(\d+)$", r".experts.\2.\1"),
     )
 ]
 _UP_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_v")

@@ -7,7 +7,8 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
 from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.description import apply_conventions, describe
+from megarun.checkpoint.megatron.conventions import apply_conventions
+from megarun.checkpoint.megatron.description import describe
 from megarun.checkpoint.megatron.iterations import ITERATION, TRACKER, is_run, read_newest
 from megarun.checkpoint.megatron.rank_files import (
     RANK_FOLDER,
@@ -26,6 +27,7 @@ from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
 
 _OWN_FILES = (MANIFEST, ".metadata", "common.pt", RUN_CONFIG, TRACKER)
+_HOW_TO_DESCRIBE = "Say which model it is with --config FILE, or --set KEY=VALUE for each setting"
 _LAYOUT = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -82,7 +84,12 @@ def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
         raise CheckpointError(f"{path} has a modelopt_state: quantised saves are not supported")
 
     folders = [folder.path, *([path.parent] if ITERATION.fullmatch(path.name) else [])]
-    writer, settings, is_huggingface = describe(folders, common.get("args"), overrides.settings)
+    description = describe(folders, common.get("args"), overrides.settings)
+    if description is None and contents and not common and "common.pt" not in folder:
+        raise IncompleteError(f"{path} lacks common.pt, which holds its args. {_HOW_TO_DESCRIBE}")
+    if description is None:
+        raise CheckpointError(f"{path} has no args or config.json. {_HOW_TO_DESCRIBE}")
+    writer, settings, is_huggingface = description
     saved = from_sharded(contents) if contents else from_rank_files(path, files, settings)
     tokenizer = read_tokenizer(settings, folder.path, overrides.tokenizer)
     config = None

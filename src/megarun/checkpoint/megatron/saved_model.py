@@ -8,6 +8,7 @@ from megarun.tensors import LazyTensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITIONS = "embedding.position_embeddings.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
 OUTPUT = "output_layer.weight"
 FREQUENCIES = "rotary_pos_emb.inv_freq"
 EXTRA_STATE = "._extra_state"
@@ -15,7 +16,7 @@ EXTRA_STATE = "._extra_state"
 _WRAPPERS = re.compile(r"((model|module)\.)*")
 _TRAINING_ONLY = re.compile(
     r"(optimizer|opt_param_scheduler|mtp|mtp_layers)\..*|(chained_|rng_state|rerun_state).*"
-    r"|(.*\.)?_extra_state\d*(/.*)?|.*\.router\.local_tokens_per_expert"
+    r"|(.*\.)?_extra_state|.*\.router\.local_tokens_per_expert"
 )
 
 

@@ -25,13 +25,15 @@ _MAX_STACK = 1 << 14
 
 
 def from_sharded(contents: Contents) -> SavedModel:
-    relevant, ignored = {}, list(contents.objects)
+    relevant = {}
+    ignored = list(dict.fromkeys(key.partition("/")[0] for key in contents.objects))
     for name, tensor in contents.tensors.items():
         if is_training_only(unwrapped(name)) or not tensor.numel:
             ignored.append(name)
         else:
             check_tiled(name, tensor)
-            relevant[to_core_name(unwrapped(name))] = tensor
+            if relevant.setdefault(to_core_name(unwrapped(name)), tensor) is not tensor:
+                raise CheckpointError(f"{name} is saved under two names")
 
     tensors: dict[str, LazyTensor] = {}
     for name, tensor in relevant.items():
@@ -40,7 +42,6 @@ def from_sharded(contents: Contents) -> SavedModel:
             if part_name in tensors:
                 raise CheckpointError(f"{part_name} is saved twice")
             tensors[part_name] = join_gated(part.chunks(num_ranks)) if num_ranks > 1 else part
-    ignored = [name for name in ignored if name in contents.tensors or is_training_only(name)]
     return SavedModel(join_glu_halves(tensors), ignored, extra_states=_extra_states(contents))
 
 
@@ -60,9 +61,8 @@ def _count_interleaved_ranks(name: str, tensors: Mapping[str, Mosaic]) -> int:
     """
     weight = tensors.get(name.removesuffix("bias") + "weight")
     bias = tensors[name]
-    if not name.endswith("linear_fc1.bias") or not weight or weight.shape[:-1] != bias.shape:
-        return 1
-    if not bias.shape:
+    is_pair = name.endswith("linear_fc1.bias") and weight and weight.shape[:-1] == bias.shape != ()
+    if not weight or not is_pair:
         return 1
     length = bias.pieces[0][1].shape[-1]
     is_interleaved = length == 2 * weight.pieces[0][1].shape[-2] and bias.shape[-1] % length == 0
@@ -74,13 +74,9 @@ def _extra_states(contents: Contents) -> dict[str, list[object]]:
     for key, blob in contents.objects.items():
         module, found, shard = unwrapped(key).partition(f"{EXTRA_STATE}/shard_")
         if found:
-            indices = iter(shard.partition("_")[0].split("."))
+            indices = map(int, re.findall(r"[0-9]{1,9}", shard))
             for pattern, numbered in _STACKS:
                 if pattern.search(module):
-                    module = pattern.sub(numbered.format(_number(next(indices, ""))), module)
+                    module = pattern.sub(numbered.format(next(indices, 0)), module)
             states[module].append(blob)
     return states
-
-
-def _number(text: str) -> str:
-    return text if text.isdecimal() else "?"

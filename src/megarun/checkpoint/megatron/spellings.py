@@ -119,7 +119,8 @@ def from_arguments(layer: Layer) -> Layer:
 
 def _from_user(layer: Layer) -> Layer:
     layer = from_arguments(_from_hugging_face(_with_underscores(layer)))
-    values, changes = layer.values, {}
+    values = layer.values
+    changes: Changes = {}
     # What the user switches on replaces what was saved, even under another name.
     chosen = [name for name in (*ACTIVATION_FLAGS, "activation_func") if values.get(name)]
     if chosen:

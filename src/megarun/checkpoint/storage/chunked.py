@@ -25,4 +25,4 @@ def check_tiled(name: str, tensor: Mosaic) -> None:
         for runs, size in zip(cuts, tensor.shape, strict=True)
     )
     if not is_gapless or len(pieces) != math.prod(map(len, cuts)):
-        raise IncompleteError(f"the saved chunks of {name} do not cover it")
+        raise IncompleteError(f"a chunk of {name} is missing: those saved do not cover it")

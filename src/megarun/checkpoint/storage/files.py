@@ -24,6 +24,8 @@ def parsing(name: object) -> Iterator[None]:
         yield
     except MegarunError:
         raise
+    except EOFError as error:
+        raise IncompleteError(f"{name} is cut short") from error
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"[:200]
         raise CheckpointError(f"{name} is damaged ({reason})") from error
@@ -44,6 +46,10 @@ class Blob:
         if not path.is_file():
             raise IncompleteError(f"{path} is missing")
         return cls(str(path), path, 0, path.stat().st_size)
+
+    @staticmethod
+    def of_bytes(name: str, data: bytes) -> "Blob":
+        return _BytesBlob(name, Path(), 0, len(data), data)
 
     def part(self, start: int, size: int) -> "Blob":
         if not 0 <= start <= start + size <= self.size:
@@ -83,6 +89,12 @@ class Blob:
         if not isinstance(values, dict):
             raise CheckpointError(f"{self.name} does not hold named settings")
         return values
+
+
+class _BytesBlob(Blob):
+    def read_into(self, buffer: memoryview) -> None:
+        assert isinstance(self.owner, bytes)
+        buffer[:] = self.owner[self.start : self.start + self.size]
 
 
 class _BlobReader(io.RawIOBase):

@@ -1,13 +1,18 @@
 """The one unpickler. Plain data and tensors come back; nothing that a file names is imported."""
 
+import io
 import pickle
-from collections.abc import Callable
-from typing import IO, Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from megarun.checkpoint.storage.files import Blob
+from megarun.checkpoint.storage.pickle_scan import find_end
 from megarun.checkpoint.storage.stored import Stored
+
+FindStorage = Callable[[str, torch.dtype], Blob]
+Functions = Mapping[str, Callable[..., Any]]
 
 
 class Record:
@@ -88,7 +93,7 @@ _DTYPES = {
     **{f"torch.cuda.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
     "torch.storage.UntypedStorage": torch.uint8,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: Functions = {
     "collections.OrderedDict": _OrderedDict,
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": _rebuild_tensor,
@@ -103,26 +108,33 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], find_storage: Callable[[str], Blob] | None) -> None:
-        super().__init__(file)
+    def __init__(self, data: bytes, find_storage: FindStorage | None, functions: Functions) -> None:
+        super().__init__(io.BytesIO(data), encoding="latin-1")
         self._find_storage = find_storage
+        self._functions = functions
 
     def find_class(self, module: str, name: str) -> Any:
         label = f"{module}.{name}"
         if label in _DTYPES:
             return _DTYPES[label]
         # Always a new object: a pickle can set attributes on whatever this returns.
-        if label in _FUNCTIONS:
-            return lambda *args: _FUNCTIONS[label](*args)
+        if function := self._functions.get(label):
+            return lambda *args: function(*args)
         return type("Record", (Record,), {"label": label})
 
     def persistent_load(self, persistent_id: Any) -> Storage:
         _, dtype, key, *_ = persistent_id
         if self._find_storage is None or not isinstance(dtype, torch.dtype):
             raise pickle.UnpicklingError(f"unexpected storage of type {dtype!r}")
-        return Storage(self._find_storage(key), dtype)
+        return Storage(self._find_storage(key, dtype), dtype)
 
 
-def unpickle(file: IO[bytes], find_storage: Callable[[str], Blob] | None = None) -> Any:
-    """Call it while `parsing` the file. Tensors come back lazy."""
-    return _Unpickler(file, find_storage).load()
+def unpickle(
+    data: bytes, find_storage: FindStorage | None = None, functions: Functions | None = None
+) -> Any:
+    """Call it while `parsing` the file. Tensors come back lazy.
+
+    `functions` are more of our own, to stand for those that the pickle names.
+    """
+    find_end(data)
+    return _Unpickler(data, find_storage, {**_FUNCTIONS, **(functions or {})}).load()

@@ -43,7 +43,7 @@ def read_torch_dist(folder: Folder) -> Contents:
     metadata_file = folder.blob(".metadata")
     file_named = cache(folder.blob)
     with parsing(metadata_file.name):
-        metadata = unpickle(metadata_file.open()).fields
+        metadata = unpickle(metadata_file.read()).fields
         blobs: dict[str, dict[Shape | None, Blob]] = defaultdict(dict)
         for index, place in metadata["storage_data"].items():
             where = place.fields

@@ -1,7 +1,7 @@
 """Zarr arrays as Megatron wrote them: a folder for each tensor, of uncompressed chunks."""
 
-import itertools
 import math
+import re
 
 import torch
 
@@ -12,6 +12,7 @@ from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor, Mosaic, Shape
 
 _HEADER = ".zarray"
+_CHUNK = re.compile(r"[0-9]+(\.[0-9]+)*")
 _DTYPES = {
     "<f8": torch.float64,
     "<f4": torch.float32,
@@ -25,13 +26,13 @@ _DTYPES = {
 
 
 def read_zarr(folder: Folder) -> Contents:
-    """Fails if any chunk is missing or short."""
+    """Fails if any chunk is short. One that is missing leaves a gap in its tensor."""
     contents = Contents("zarr", {}, {})
     for name in folder.names():
         files = (folder / name).names()
         if _HEADER in files:
-            contents.tensors[name] = _read_array(folder / name, len(files))
-        elif files and all(file.replace(".", "").isdecimal() for file in files):
+            contents.tensors[name] = _read_array(folder / name, files)
+        elif files and all(map(_CHUNK.fullmatch, files)):
             raise IncompleteError(f"{folder / name} has no {_HEADER}")
         for file in files:
             if file.startswith("shard_") and file.endswith(".pt"):
@@ -39,28 +40,27 @@ def read_zarr(folder: Folder) -> Contents:
     return contents
 
 
-def _read_array(folder: Folder, num_files: int) -> Mosaic:
+def _read_array(folder: Folder, files: list[str]) -> Mosaic:
     header = folder.blob(_HEADER)
     layout = header.read_settings()
+    for key in ("compressor", "filters"):
+        if layout.get(key):
+            raise CheckpointError(f"the {key} in {header.name} is not supported")
     with parsing(header.name):
-        for key, plain in {"compressor": [None], "filters": [None, []], "order": ["C"]}.items():
-            if layout.get(key) not in plain:
-                raise CheckpointError(f"{key}={layout.get(key)} in {header.name} is not supported")
         dtype = _DTYPES[layout["dtype"]]
         shape, chunk = (tuple(map(int, layout[key])) for key in ("shape", "chunks"))
-        if min((*shape, *chunk), default=1) < 1:
-            raise ValueError("a size is not positive")
-        counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
+        if layout["order"] != "C" or len(shape) != len(chunk):
+            raise ValueError("its order is not C, or its shape and chunks differ in their dims")
         pieces: list[tuple[Shape, LazyTensor]] = []
-        # However many chunks are claimed, one is found missing before the files run out.
-        for index in itertools.product(*(range(min(count, num_files + 1)) for count in counts)):
-            blob = folder.blob(".".join(map(str, index)) or "0")
+        for file in filter(_CHUNK.fullmatch, files):
+            blob = folder.blob(file)
             piece: LazyTensor = Stored.contiguous(blob, chunk, dtype)
             if blob.size != math.prod(chunk) * dtype.itemsize:
-                raise ValueError(f"its chunks are smaller than {blob.name}")
+                raise ValueError(f"its chunks are smaller than the file {file}")
+            index = map(int, file.split(".") if shape else [])
             origin = tuple(i * step for i, step in zip(index, chunk, strict=True))
             for dim, start in enumerate(origin):
-                if start + chunk[dim] > shape[dim]:  # chunks at an edge are saved at full size
+                if start < shape[dim] < start + chunk[dim]:  # an edge is saved at full size
                     piece = piece.narrow(dim, 0, shape[dim] - start)
             pieces.append((origin, piece))
         return Mosaic(shape, dtype, pieces)
