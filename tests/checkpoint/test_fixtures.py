@@ -18,9 +18,15 @@ def llm(fixture):
         yield llm
 
 
+def test_every_fixture_is_here():
+    assert len(ALL_FIXTURES) == 23
+
+
 def test_logits(fixture, llm):
     actual = torch.stack([llm.logits(ids) for ids in fixture.expected["input_ids"]])
-    torch.testing.assert_close(actual, fixture.expected["logits"], atol=2e-4, rtol=0)
+    num_tokens = fixture.about["tokenizer"].get("vocab_size") or fixture.about["vocab_size"]
+    expected = fixture.expected["logits"][..., :num_tokens]  # NeMo's have the padding columns
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 def test_greedy_tokens(fixture, llm):
@@ -31,7 +37,9 @@ def test_greedy_tokens(fixture, llm):
 
 def test_token_ids(fixture, llm):
     about = fixture.about["tokenizer"]
-    (result,) = llm.generate(about["sample"], max_tokens=0)
-    assert result.prompt_token_ids == about["sample_ids"]
-    assert llm.tokenizer.decode(about["sample_ids"], skip_special_tokens=True) == about["sample"]
-    assert about["eod"] in llm.tokenizer.end_ids
+    for sample in about.get("samples") or [{"text": about["sample"], "ids": about["sample_ids"]}]:
+        (result,) = llm.generate(sample["text"], max_tokens=0)
+        assert result.prompt_token_ids == sample["ids"]
+        decoded = llm.tokenizer.decode(sample["ids"], skip_special_tokens=True)
+        assert decoded == sample.get("decoded", sample["text"])
+    assert about.get("eod", about.get("eos_id")) in llm.tokenizer.end_ids

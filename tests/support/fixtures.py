@@ -38,7 +38,14 @@ class Fixture:
 LLAMA3 = Fixture("megatron-llama3-dist-tp2pp2")
 LLAMA2 = Fixture("megatron-llama2-dist-v012")
 GPT3 = Fixture("megatron-gpt3-dist-optim-tp2pp2")
-MEGATRON_FIXTURES = [
-    Fixture(path.name) for path in sorted(ROOT.iterdir()) if not path.name.startswith("nemo")
-]
-ALL_FIXTURES = MEGATRON_FIXTURES
+QWEN2 = Fixture("megatron-qwen2-torch-tp2pp2")
+QWEN2_MOE = Fixture("megatron-qwen2moe-torch-grouped")
+QWEN3 = Fixture("megatron-qwen3-dist-v021")
+PRECORE = Fixture("megatron-gpt2-precore-tp2pp2")
+ZARR = Fixture("megatron-gpt-zarr-tp2pp2")
+MIXTRAL = Fixture("megatron-mixtral-torch-ep2-release")
+NEMOTRON = Fixture("megatron-nemotron-torch-vpp")
+DEEPSEEK = Fixture("megatron-deepseek-dist-pp2ep2")
+BRIDGE = Fixture("bridge-llama32-tp2pp2")
+ALL_FIXTURES = [Fixture(path.parent.name) for path in sorted(ROOT.glob("*/about.json"))]
+MEGATRON_FIXTURES = [fixture for fixture in ALL_FIXTURES if not fixture.name.startswith("nemo")]

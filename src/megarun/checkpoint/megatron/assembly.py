@@ -39,6 +39,13 @@ _SWITCHES = {
     "moe_router_enable_expert_bias": r"mlp\.router\.expert_bias",
     "moe_shared_expert_gate": r"mlp\.shared_experts\.gate_weight",
 }
+_LAYOUT = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+}
 _SAMPLED_ROWS = 16
 
 
@@ -49,7 +56,6 @@ def assemble(
     *,
     path: Path,
     format: str,
-    saved_layout: Mapping[str, int],
     config: ModelConfig | None = None,
 ) -> Checkpoint:
     """`config` is for settings that are not Megatron's."""
@@ -81,10 +87,16 @@ def assemble(
         weights=_rearrange(weights, config, settings),
         tokenizer=tokenizer,
         settings=settings,
-        saved_layout=saved_layout,
+        saved_layout={**_stated_layout(settings), **saved.layout},
         ignored=ignored,
         fp8_scales=partial(read_fp8_scales, saved.extra_states, weights),
     )
+
+
+def _stated_layout(settings: SavedSettings) -> dict[str, int]:
+    sizes = {axis: settings.peek(name) for axis, name in _LAYOUT.items()}
+    stated = {axis: size for axis, size in sizes.items() if type(size) is int}
+    return {"tp": 1, "pp": 1, "vpp": 1, "ep": 1} | stated if stated else {}
 
 
 def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokenizer) -> int:

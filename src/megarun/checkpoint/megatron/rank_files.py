@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from megarun.checkpoint.megatron.rank_state import read_rank_state
+from megarun.checkpoint.megatron.rank_state import model_chunks, read_rank_state
 from megarun.checkpoint.megatron.ranks import Rank, from_ranks
 from megarun.checkpoint.megatron.saved_model import EMBEDDING, FINAL_NORM, SavedModel
 from megarun.checkpoint.saved_settings import SavedSettings
@@ -35,7 +35,7 @@ def read_rank_files(folder: Folder) -> RankFiles:
 
 def read_rank_file(blob: Blob) -> dict[str, Any]:
     saved = read_torch_save(blob)
-    if not isinstance(saved, dict) or not _chunks(saved):
+    if not isinstance(saved, dict) or not model_chunks(saved):
         raise CheckpointError(f"{blob.name} is not a Megatron checkpoint: it holds no 'model'")
     return saved
 
@@ -45,7 +45,7 @@ def from_rank_files(where: object, files: RankFiles, settings: SavedSettings) ->
     sizes = Rank(*(settings.get(int, f"{kind}_model_parallel_size") or 1 for kind in _SIZES))
     axes = _name_axes(len(next(iter(files))), sizes, first)
     states = {
-        Rank(0, 0)._replace(**dict(zip(axes, numbers, strict=True))): _chunks(file)
+        Rank(0, 0)._replace(**dict(zip(axes, numbers, strict=True))): model_chunks(file)
         for numbers, file in files.items()
     }
     if absent := _find_absent(states.keys(), sizes, settings):
@@ -72,15 +72,8 @@ def _name_axes(num_numbers: int, sizes: Rank, first: dict[str, Any]) -> tuple[st
     if (sizes.pp > 1) != (sizes.ep > 1):
         return ("tp", "pp" if sizes.pp > 1 else "ep")
     # No argument says which, but only a rank outside a pipeline holds the model from end to end.
-    names = read_rank_state(_chunks(first)[0]).tensors
+    names = read_rank_state(model_chunks(first)[0]).tensors
     return ("tp", "ep" if EMBEDDING in names and FINAL_NORM in names else "pp")
-
-
-def _chunks(file: dict[str, Any]) -> list[object]:
-    if "model" in file:
-        return [file["model"]]
-    names = itertools.takewhile(file.__contains__, map("model{}".format, itertools.count()))
-    return [file[name] for name in names]
 
 
 def _folder_name(rank: Rank, sizes: Rank) -> str:

@@ -1,5 +1,6 @@
 """One rank's state dict, flattened and under core names, but still its own shard of the model."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,14 @@ from megarun.tensors import LazyTensor
 
 _MAX_DEPTH = 6
 _EXTRA_STATE = re.compile(rf"(.*){re.escape(EXTRA_STATE)}")
+
+
+def model_chunks(file: Mapping[str, Any]) -> list[object]:
+    """`model`, or under a virtual pipeline `model0`, `model1` and so on."""
+    if "model" in file:
+        return [file["model"]]
+    names = itertools.takewhile(file.__contains__, map("model{}".format, itertools.count()))
+    return [file[name] for name in names]
 
 
 def read_rank_state(state: object) -> SavedModel:

@@ -16,7 +16,7 @@ _PLAIN_MODELS = re.compile(
     r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"
 )
 _GEMMA = re.compile(r"(?:Code)?Gemma(2?)ModelProvider(\d\w*)?")
-_PLAIN_LAYERS = re.compile(
+PLAIN_LAYER_SPECS = re.compile(
     r"(default|local|transformer_engine(_full)?|modelopt_transformer|gemma2)_layer_spec"
     r"|get_gpt_(decoder_block_spec|layer_local_spec|layer_with_transformer_engine_spec)"
 )
@@ -31,7 +31,7 @@ def flatten_run_config(layer: Layer) -> Layer:
         raise CheckpointError(f"peft in {layer.source} is not supported: it holds adapters only")
     values = _section(layer.values, "tokenizer") | _section(model, "transformer") | model
     spec = values.get("transformer_layer_spec")
-    if spec and not _PLAIN_LAYERS.fullmatch(last_name(spec)):
+    if spec and not PLAIN_LAYER_SPECS.fullmatch(last_name(spec)):
         raise CheckpointError(
             f"transformer_layer_spec={last_name(spec)} in {layer.source} is not supported"
         )

@@ -1,9 +1,7 @@
 """A Megatron run folder, one of its iterations, or a file in one."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
 from megarun.checkpoint.megatron.assembly import assemble
@@ -20,7 +18,6 @@ from megarun.checkpoint.megatron.rank_files import (
 from megarun.checkpoint.megatron.run_config import RUN_CONFIG
 from megarun.checkpoint.megatron.sharded import from_sharded
 from megarun.checkpoint.megatron.tokenizer import read_tokenizer
-from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.distributed import MANIFEST, read_common_state, read_distributed
 from megarun.checkpoint.storage.files import Blob, DiskFolder, IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
@@ -28,13 +25,6 @@ from megarun.errors import CheckpointError, OptionError
 
 _OWN_FILES = (MANIFEST, ".metadata", "common.pt", RUN_CONFIG, TRACKER)
 _HOW_TO_DESCRIBE = "Say which model it is with --config FILE, or --set KEY=VALUE for each setting"
-_LAYOUT = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "vpp": "virtual_pipeline_model_parallel_size",
-    "ep": "expert_model_parallel_size",
-    "etp": "expert_tensor_parallel_size",
-}
 
 
 def recognizes(path: Path) -> bool:
@@ -97,19 +87,5 @@ def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
         config = read_huggingface_config(settings, len(saved.tensors), tokenizer)
     else:
         apply_conventions(settings, saved)
-    return assemble(
-        saved,
-        settings,
-        tokenizer,
-        path=path,
-        format=f"{writer} {contents.backend if contents else 'torch'}",
-        saved_layout={**_stated_layout(settings), **saved.layout},
-        config=config,
-    )
-
-
-def _stated_layout(settings: SavedSettings) -> Mapping[str, Any]:
-    sizes = {axis: settings.peek(name) for axis, name in _LAYOUT.items()}
-    if sizes["tp"] is None:
-        return {}
-    return {axis: size or 1 for axis, size in sizes.items() if size or axis != "etp"}
+    format = f"{writer} {contents.backend if contents else 'torch'}"
+    return assemble(saved, settings, tokenizer, path=path, format=format, config=config)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from megarun.checkpoint.megatron.assembly import assemble
 from megarun.checkpoint.megatron.ranks import from_ranks
-from megarun.checkpoint.megatron.save import _stated_layout
 from megarun.checkpoint.nemo.archive import open_archive
 from megarun.checkpoint.nemo.chat import add_chat_layout
 from megarun.checkpoint.nemo.graphs import from_omegaconf
@@ -78,7 +77,6 @@ def _assemble(
             settings,
             tokenizer,
             path=path,
-            saved_layout={**_stated_layout(settings), **model.layout},
             format=f"{writer} {backend}",
         )
 
@@ -91,7 +89,6 @@ def _assemble(
             settings,
             tokenizer,
             path=path,
-            saved_layout={**_stated_layout(settings), **model.layout},
             format=f"{writer} torch",
         )
     except CheckpointError as error:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.save import _stated_layout
 from megarun.checkpoint.megatron.saved_model import SavedModel
 from megarun.checkpoint.nemo.gemma import with_global_rotary
 from megarun.checkpoint.nemo.graphs import from_fiddle
@@ -51,7 +50,6 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
         settings,
         tokenizer,
         path=path,
-        saved_layout={**_stated_layout(settings), **model.layout},
         format=format,
     )
     if has_gemma3_layers(settings):

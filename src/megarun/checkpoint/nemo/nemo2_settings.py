@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megarun.checkpoint.megatron.config import last_name
-from megarun.checkpoint.megatron.run_config import _PLAIN_LAYERS as PLAIN_LAYER_SPECS
+from megarun.checkpoint.megatron.run_config import PLAIN_LAYER_SPECS
 from megarun.checkpoint.megatron.spellings import Changes, core_settings
 from megarun.checkpoint.nemo.classes import CONFIG_CLASSES
 from megarun.checkpoint.nemo.gemma import gemma2_settings, gemma3_settings

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megarun.checkpoint.megatron.rank_files import _chunks as model_chunks
+from megarun.checkpoint.megatron.rank_state import model_chunks
 from megarun.checkpoint.megatron.ranks import Rank
 from megarun.checkpoint.megatron.saved_model import SavedModel
 from megarun.checkpoint.megatron.sharded import from_sharded
