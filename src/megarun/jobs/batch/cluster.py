@@ -4,8 +4,9 @@ import logging
 import math
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from urllib.parse import urlsplit
 
 from megarun.errors import MegarunError, OptionError
 from megarun.jobs.batch.answers import Answerer
+from megarun.parallel.layout import Layout
 from megarun.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MAX_RETRIES = 3  # of one chunk: a row that kills every process it meets must end the job
+_MAX_RESTARTS = 5  # of one replica: a row that kills every process it meets must end the job
 _CONNECT_SECONDS = 10
 
 
@@ -74,14 +76,16 @@ def on_cluster(
             **needs,
             scheduling_strategy="SPREAD",
             max_concurrency=CHUNKS_AT_ONCE,
-            max_restarts=-1,
-            max_task_retries=_MAX_RETRIES,
+            max_restarts=_MAX_RESTARTS,
+            # A finite number would be spent before Ray has noticed that a node is gone.
+            max_task_retries=-1,
         )
         settings = settings.replace(dp=1, device="cuda" if "num_gpus" in needs else "cpu")
         keywords = {name: _absolute(value) for name, value in keywords.items()}
         replicas = [actor.remote(_absolute(model), keywords, settings) for _ in range(count)]
         share = math.ceil(num_rows / (count * CHUNKS_AT_ONCE))
-        yield ClusterAnswerer(replicas, max(1, min(settings.max_batch_size, share)))
+        with redirect_stdout(sys.stderr):  # where Ray's news of lost workers belongs
+            yield ClusterAnswerer(replicas, max(1, min(settings.max_batch_size, share)))
     finally:
         ray.shutdown()
 
@@ -92,7 +96,7 @@ def plan_replicas(
     """How many replicas to run, and what each reserves. A replica's ranks share one node."""
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     if settings.device == "cuda" or (settings.device == "auto" and any(gpus)):
-        num_ranks = settings.pp * settings.cp * max(settings.tp, settings.ep)
+        num_ranks = Layout.of(settings).replica_size
         num_fitting = sum(num_gpus // num_ranks for num_gpus in gpus)
         if not (count or num_fitting):
             raise OptionError(
