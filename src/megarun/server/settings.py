@@ -52,7 +52,7 @@ def _matches(given: bytes, secret: str) -> bool:
 class PageDefaults:
     """How the web page starts."""
 
-    chat: bool | None = None  # open on the chat; None: if the model has a chat template
+    chat: bool = False  # open on the chat, not the playground
     system: str = ""
     # The rest shape NeMo's dialogue layout, which the page uses where there is no template.
     user: str = "User"

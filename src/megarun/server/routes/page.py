@@ -1,5 +1,56 @@
 """The web page, and what it needs to know of the model."""
 
-from fastapi import APIRouter
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from megarun.jobs.inspect import summarize_checkpoint
+from megarun.server.errors import Refusal
+from megarun.server.routes.shared import reply_with, service_of
 
 router = APIRouter(tags=["Page"])
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    # Nothing from other hosts, no inline script, and no framing by another site.
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+@router.get("/", include_in_schema=False)
+@router.get("/index.html", include_in_schema=False)
+async def index() -> Response:
+    return await asset("index.html")
+
+
+@router.get("/web/{name}", include_in_schema=False)
+async def asset(name: str) -> Response:
+    if name not in _read_assets():
+        raise Refusal(404, "Not Found")
+    media_type = _TYPES.get(name.rpartition(".")[2])
+    return Response(_read_assets()[name], headers=_HEADERS, media_type=media_type)
+
+
+@router.get("/info")
+async def info(request: Request) -> Response:
+    """The served model, with the summary that `megarun inspect --json` prints."""
+    service = service_of(request)
+
+    def describe() -> dict[str, Any]:
+        return {
+            "name": service.model.name,
+            "max_length": service.llm.max_length,
+            "page": service.settings.page,
+            "summary": summarize_checkpoint(service.llm.checkpoint),
+        }
+
+    return await reply_with(describe)
+
+
+@cache
+def _read_assets() -> dict[str, bytes]:
+    return {each.name: each.read_bytes() for each in (files("megarun.server") / "web").iterdir()}

@@ -1,0 +1,69 @@
+// Starts the page, and switches between its views.
+
+import { call } from "./api.js";
+import { setUpChat } from "./chat.js";
+import { showModel } from "./model.js";
+import { setUpPlayground } from "./playground.js";
+import { setUpSettings } from "./settings.js";
+import { show, watchTokens } from "./tooltip.js";
+
+const byId = (id) => document.getElementById(id);
+const VIEWS = ["playground", "chat", "model"];
+
+function openView(name) {
+  for (const view of VIEWS) {
+    byId(view).hidden = view !== name;
+    Object.assign(byId(`${view}-tab`), { ariaSelected: view === name, tabIndex: view === name ? 0 : -1 });
+  }
+  document.body.dataset.view = name;
+  byId("settings-toggle").ariaExpanded = false;
+  show(null);
+}
+
+function setUpTabs() {
+  VIEWS.forEach((view, index) => {
+    const choose = (name) => {
+      openView(name);
+      history.replaceState(null, "", `#${name}`);
+      byId(`${name}-tab`).focus();
+    };
+    byId(`${view}-tab`).addEventListener("click", () => choose(view));
+    byId(`${view}-tab`).addEventListener("keydown", ({ key }) => {
+      const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
+      if (step) choose(VIEWS.at((index + step) % VIEWS.length));
+    });
+  });
+  byId("settings-toggle").addEventListener("click", ({ currentTarget: button }) => {
+    button.ariaExpanded = button.ariaExpanded !== "true";
+  });
+}
+
+function setUpTheme() {
+  const root = document.documentElement;
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  root.dataset.theme = localStorage.getItem("theme") ?? "";
+  byId("theme").addEventListener("click", () => {
+    const isDark = root.dataset.theme ? root.dataset.theme === "dark" : prefersDark.matches;
+    root.dataset.theme = isDark ? "light" : "dark";
+    localStorage.setItem("theme", root.dataset.theme);
+  });
+}
+
+async function start() {
+  setUpTheme();
+  const info = await (await call("info")).json();
+  byId("model-name").textContent = info.name;
+  document.title = `${info.name} · megarun`;
+  setUpSettings(info);
+  setUpPlayground(byId("playground"));
+  setUpChat(byId("chat"), info);
+  showModel(byId("model"), info);
+  setUpTabs();
+  watchTokens();
+  const asked = location.hash.slice(1);
+  openView(VIEWS.includes(asked) ? asked : info.page.chat ? "chat" : "playground");
+}
+
+start().catch((error) => {
+  byId("page-error").textContent = error.message;
+});
