@@ -1,0 +1,113 @@
+"""What beams cost beside greedy requests, and how much memory scoring takes.
+
+python benchmarks/decoding.py beams
+python benchmarks/decoding.py memory
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+import megarun
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def beams(args: argparse.Namespace) -> None:
+    options = megarun.Options(max_tokens=args.tokens, temperature=0, ignore_eos=True)
+    pairs = []
+    with megarun.load(args.model) as llm:
+        for _ in range(1 + args.repeats):  # the first warms up
+            # A new prompt each time. The greedy requests share theirs through the prefix cache.
+            first, second = torch.randint(llm.vocab_size, (2, args.prompt_tokens)).tolist()
+            greedy = seconds_of(lambda: llm.generate([first] * 4, options))  # noqa: B023
+            beam = seconds_of(lambda: llm.generate(second, options, num_beams=4))  # noqa: B023
+            pairs.append((beam / greedy, beam, greedy))
+    ratio, beam, greedy = statistics.median_low(pairs[1:])
+    print(f"{ratio:.2f}x: 4 beams took {beam:.2f} s, and 4 greedy requests {greedy:.2f} s")
+
+
+def write_wide_model(folder: Path, vocab_size: int, context_length: int) -> None:
+    """One small Llama layer, so that the logits are all that could be large."""
+    size = 32
+    config = {
+        "model_type": "llama",
+        "vocab_size": vocab_size,
+        "hidden_size": size,
+        "intermediate_size": size,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": context_length,
+        "tie_word_embeddings": True,
+    }
+    shapes = {"embed_tokens": (vocab_size, size), "norm": (size,)}
+    shapes |= {f"layers.0.{name}_layernorm": (size,) for name in ("input", "post_attention")}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (size, size) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (size, size) for name in ("gate", "up", "down")}
+    weights = {f"model.{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+
+
+def peak_growth(work: Callable[[], object]) -> int:
+    """In bytes of resident memory. The system's own peak would include loading and compiling."""
+    process, is_done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not is_done.wait(0.002):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    work()
+    is_done.set()
+    return max(sizes) - sizes[0]
+
+
+def memory(args: argparse.Namespace) -> None:
+    token_ids = torch.randint(args.vocab_size, (args.tokens,)).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        write_wide_model(Path(folder), args.vocab_size, args.tokens)
+        with megarun.load(folder, device="cpu", cache_tokens=args.tokens) as llm:
+            llm.score(token_ids[:2], top_logprobs=args.top_logprobs)
+            growth = peak_growth(lambda: llm.score(token_ids, top_logprobs=args.top_logprobs))
+    print(
+        f"{growth / 1e6:.0f} MB beyond the loaded model, to score {args.tokens} tokens of "
+        f"{args.vocab_size} with {args.top_logprobs} alternatives each"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("beams")
+    command.set_defaults(run=beams)
+    command.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    command.add_argument("--prompt-tokens", type=int, default=64)
+    command.add_argument("--tokens", type=int, default=64)
+    command.add_argument("--repeats", type=int, default=5)
+    command = commands.add_parser("memory")
+    command.set_defaults(run=memory)
+    command.add_argument("--tokens", type=int, default=8000)
+    command.add_argument("--vocab-size", type=int, default=128_256)
+    command.add_argument("--top-logprobs", type=int, default=5)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()
