@@ -68,7 +68,7 @@ def test_an_export_gives_the_writers_logits_and_ids_and_verifies(name, tmp_path)
         assert ids == chat["ids"]
 
     run = run_megarun("verify", fixture.path, out, *base)
-    assert run.status == 0, run.stdout
+    assert (run.status, "Notes" in run.stdout) == (0, False), run.stdout
 
 
 @pytest.mark.parametrize("name", WITHOUT_TWIN)

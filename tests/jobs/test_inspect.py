@@ -18,8 +18,8 @@ SIZES = {
     "num_heads": ("num_attention_heads",),
     "num_groups": ("num_query_groups", "num_key_value_heads"),
     "head_size": ("kv_channels",),
-    "rotary.base": ("rotary_base", "rope_theta"),
-    "experts.num_experts": ("num_experts", "num_moe_experts"),
+    "rotary_base": ("rotary_base", "rope_theta"),
+    "num_experts": ("num_experts", "num_moe_experts"),
 }
 
 

@@ -58,7 +58,7 @@ def test_swapped_gate_and_up_are_named(copy):
 def test_a_changed_rotary_base_is_named(copy):
     edit_json(copy / "config.json", lambda config: config.update(rope_theta=10000))
     report = verify(LLAMA3.path, copy)
-    assert report["settings"] == [{"name": "rotary.base", "a": 500000, "b": 10000}]
+    assert report["settings"] == [{"name": "rotary_base", "a": 500000, "b": 10000}]
     assert (report["tensors"], report["first_different_layer"]) == ([], 0)
     assert verify(LLAMA3.path, copy, "--set-b", "rope_theta=500000")["same"]
 
@@ -107,6 +107,15 @@ def test_swapped_tokens_are_named(copy):
 
     edit_json(copy / "tokenizer.json", swap)
     assert verify(LLAMA3.path, copy)["tokenizers"] == ["token 48 is 'Q' in A and 'Z' in B"]
+
+
+def test_other_end_tokens_get_a_note(copy):
+    edit_json(copy / "generation_config.json", lambda config: config.update(eos_token_id=5))
+    report = verify(LLAMA3.path, copy)
+    assert (report["same"], report["notes"]) == (
+        True,
+        ["answers end at [419] in A and [5, 419] in B"],
+    )
 
 
 def test_padding_rows_are_no_difference_when_the_tokenizer_is_lost(export, tmp_path):

@@ -54,7 +54,7 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
             "Exports as": summary["exports_as"] or "nothing: it has no Hugging Face twin",
         }
     )
-    patterns = Counter(re.sub(r"\d+", "*", name) for name in summary["ignored_tensors"])
+    patterns = Counter(map(_kind_of, summary["ignored_tensors"]))
     sections = {
         "Skipped": dict.fromkeys(summary["skipped"], ""),
         "Tokenizer": summary["tokenizer"],
@@ -69,6 +69,13 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
         if rows:
             yield f"\n{title}"
             yield from _table(rows, indent="  ")
+
+
+def _kind_of(tensor_name: str) -> str:
+    """A pattern that stands for many tensors: a large save ignores tens of thousands."""
+    if "_extra_state" in tensor_name:
+        return "*._extra_state"
+    return re.sub(r"\d+|(?<=optimizer\.).*|(?<=/).*", "*", tensor_name)
 
 
 def _table(rows: Mapping[str, Any], indent: str = "") -> Iterator[str]:

@@ -1,7 +1,6 @@
 """`megarun verify`."""
 
 import json
-import reprlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -55,8 +54,10 @@ def _as_data(report: "Report") -> dict[str, Any]:
 
 
 def _lines(report: "Report") -> Iterator[str]:
+    from megarun.model.description import show_setting
+
     settings = [
-        f"{name} is {reprlib.repr(a)} in A and {reprlib.repr(b)} in B"
+        f"{name} is {show_setting(a)} in A and {show_setting(b)} in B"
         for name, a, b in report.settings
     ]
     tensors = [f"{gap.name} {gap.problem}" for gap in report.tensors[:1]]
@@ -68,6 +69,7 @@ def _lines(report: "Report") -> Iterator[str]:
         "Tokenizers": report.tokenizers or no_tokenizer or ["same"],
         "Tensors": tensors or ["same, within the rounding of their types"],
         "Outputs": [_describe_outputs(report)],
+        "Notes": report.notes,
     }
     for title, findings in sections.items():
         for index, finding in enumerate(findings):

@@ -1,6 +1,7 @@
 """A model's settings as flat plain data, spelt alike for any two models with the same maths."""
 
 import math
+import reprlib
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -50,6 +51,10 @@ def find_differences(first: ModelConfig, second: ModelConfig) -> list[Difference
     return [pair for pair in pairs if not _is_same(pair.first, pair.second)]
 
 
+def show_setting(value: Any) -> str:
+    return "off" if value is None else "on" if value is True else reprlib.repr(value)
+
+
 def _describe_layer(layer: LayerConfig) -> dict[str, Any]:
     rotary = _describe_rotary(layer.rotary) if layer.rotary else {}
     return {"window": layer.window, "has_experts": layer.has_experts, **_under("rotary", rotary)}
@@ -77,7 +82,7 @@ def _describe_experts(experts: ExpertsConfig) -> dict[str, Any]:
 
 
 def _under(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}.{name}": value for name, value in values.items()}
+    return {name if prefix in name else f"{prefix}_{name}": value for name, value in values.items()}
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -4,7 +4,6 @@ Each family is given the settings that it has a place for, and the result is rea
 a family cannot say shows up as a difference, and no list of conditions has to be kept in step.
 """
 
-import reprlib
 from typing import Any
 
 from megarun.checkpoint.huggingface.config import LAYER_TYPES, to_model_config
@@ -14,7 +13,7 @@ from megarun.checkpoint.huggingface.rope import write_rope_scaling
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ExpertsConfig, ModelConfig
-from megarun.model.description import Difference, find_differences
+from megarun.model.description import Difference, find_differences, show_setting
 
 
 class NoTwinError(CheckpointError):
@@ -37,15 +36,14 @@ def find_twin(config: ModelConfig) -> FamilySettings:
             return settings
         nearest.append((family, differences))
     family, differences = min(nearest, key=lambda candidate: len(candidate[1]))
-    reasons = [f"{name} is {_show(own)}, not {_show(its)}" for name, own, its in differences]
+    reasons = [
+        f"{name} ({show_setting(own)} here, {show_setting(its)} there)"
+        for name, own, its in differences
+    ]
     raise NoTwinError(
         "this model has no exact Hugging Face twin. The nearest is "
-        f"{family.architecture}, but {summarize(f'({reason})' for reason in reasons)}"
+        f"{family.architecture}, which differs in {summarize(reasons)}"
     )
-
-
-def _show(value: Any) -> str:
-    return "off" if value is None else "on" if value is True else reprlib.repr(value)
 
 
 def _write_settings(config: ModelConfig, family: Family) -> dict[str, Any]:

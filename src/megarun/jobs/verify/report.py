@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from megarun.checkpoint.matching import match_schema
 from megarun.checkpoint.types import Checkpoint
 from megarun.jobs.verify.layers import LayerGap, compare_layers
-from megarun.jobs.verify.tokenizers import compare_tokenizers
+from megarun.jobs.verify.tokenizers import compare_conventions, compare_tokenizers
 from megarun.jobs.verify.weights import TensorGap, compare_weights
 from megarun.model.description import Difference, find_differences
 from megarun.progress import Advance, ignore_progress
@@ -18,6 +18,7 @@ class Report:
     tokenizers: list[str] | None  # None if either checkpoint has none
     tensors: list[TensorGap]  # those that differ, in the order that a token meets them
     layers: list[LayerGap]  # all that were run
+    notes: list[str]  # differences in how the model is used, which leave it the same model
 
     @property
     def first_different_layer(self) -> LayerGap | None:
@@ -39,6 +40,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
         tokenizers=compare_tokenizers(a.tokenizer, b.tokenizer) if has_tokenizers else None,
         tensors=list(compare_weights(a, b, advance)),
         layers=list(compare_layers(a, b, advance)),
+        notes=compare_conventions(a.tokenizer, b.tokenizer) if has_tokenizers else [],
     )
 
 

@@ -8,14 +8,9 @@ from megarun.text.tokenizer import Tokenizer
 
 def compare_tokenizers(a: Tokenizer, b: Tokenizer) -> list[str]:
     """Each way in which they differ, in words."""
-    facts = {
-        "the size": (a.vocab_size, b.vocab_size),
-        "the list of end tokens": (sorted(a.end_ids), sorted(b.end_ids)),
-        "what is added to a prompt": (a.encode("", True), b.encode("", True)),
-    }
-    problems = [f"{name} is {x} in A and {y} in B" for name, (x, y) in facts.items() if x != y]
-    if a.chat_template and b.chat_template and a.chat_template != b.chat_template:
-        problems.append("the chat templates differ")
+    problems = []
+    if a.vocab_size != b.vocab_size:
+        problems.append(f"A has {a.vocab_size} tokens and B has {b.vocab_size}")
     for token_id in range(min(a.vocab_size, b.vocab_size)):
         x, y = a.piece(token_id), b.piece(token_id)
         if x != y and a.token_bytes(token_id) != b.token_bytes(token_id):
@@ -26,6 +21,16 @@ def compare_tokenizers(a: Tokenizer, b: Tokenizer) -> list[str]:
             problems.append(f"they give different ids for {text!r}")
             break
     return problems
+
+
+def compare_conventions(a: Tokenizer, b: Tokenizer) -> list[str]:
+    """These vary between programs for one model: NeMo adds no BOS where transformers does."""
+    facts = {
+        "answers end at": (sorted(a.end_ids), sorted(b.end_ids)),
+        "prompts gain the ids": (a.encode("", True), b.encode("", True)),
+    }
+    notes = [f"{name} {x} in A and {y} in B" for name, (x, y) in facts.items() if x != y]
+    return notes if a.chat_template == b.chat_template else [*notes, "the chat templates differ"]
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int] | None:
