@@ -15,7 +15,7 @@ from megarun.engine.runner import Runner
 from megarun.engine.scheduler import Policy, Scheduler
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.decoder import Decoder, Observer
+from megarun.model.decoder import Decoder
 from megarun.model.quantization import choose_quantization, is_quantized
 from megarun.model.sharding import own_weights
 from megarun.model.weights import Weights
@@ -38,12 +38,11 @@ def build_engine(
     settings: Settings,
     advance: Advance = ignore_progress,
     ops: Ops | None = None,
-    observe: Observer | None = None,
 ) -> StepLoop:
     """On one device. `advance` is told how many weights have been read; `ops` overrides its own."""
     assert Layout.of(settings).num_ranks == 1
     ops = ops or choose_ops(settings, checkpoint.dtype)
-    return build_loop(build_runner(checkpoint, settings, ops, ALONE, advance, observe), settings)
+    return build_loop(build_runner(checkpoint, settings, ops, ALONE, advance), settings)
 
 
 def build_runner(
@@ -52,14 +51,13 @@ def build_runner(
     ops: Ops,
     mesh: Mesh,
     advance: Advance = ignore_progress,
-    observe: Observer | None = None,
     num_sharing: int = 1,
 ) -> Runner:
     """Every rank of `mesh` must call this. `num_sharing` ranks draw on the same memory."""
     config = checkpoint.config
     max_length = _max_length(config, settings)
     tensors = own_weights(config, checkpoint.weights, mesh)
-    fp8 = choose_quantization(settings.fp8, config, dict)
+    fp8 = choose_quantization(settings.fp8, config, checkpoint.fp8_scales)
     itemsize = (chosen_dtype(settings) or checkpoint.dtype).itemsize
     num_bytes = sum(
         tensor.numel * (1 if fp8 and is_quantized(config, name) else itemsize)
@@ -67,7 +65,7 @@ def build_runner(
     )
     _check_weights_fit(num_bytes, ops)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    decoder = Decoder(Weights(config, tensors, ops, dtype, advance, fp8=fp8), mesh, observe)
+    decoder = Decoder(Weights(config, tensors, ops, dtype, advance, fp8=fp8), mesh)
 
     block_size = ops.block_size * mesh.context.size
     num_blocks = mesh.least(_num_blocks(decoder, settings, max_length, num_sharing))

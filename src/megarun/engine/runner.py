@@ -34,7 +34,7 @@ class Runner:
         self._cache = Cache(ops, spec, len(decoder.layers), num_blocks)
         self._sampler = Sampler(decoder)
         self._graphs = Graphs(ops.device, may_pad)
-        self._uses_graphs = ops.is_asynchronous and not decoder.observe
+        self._uses_graphs = ops.is_asynchronous
         self._padded_inputs: dict[int, Inputs] = {}
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=ops.device)
 

@@ -32,7 +32,7 @@ def work(parent: Parent) -> None:
             parent.send(Progress(num_weights))
 
     num_sharing = task.num_local_ranks if ops.device.type == "cpu" else 1
-    runner = build_runner(checkpoint, task.settings, ops, mesh, advance, num_sharing=num_sharing)
+    runner = build_runner(checkpoint, task.settings, ops, mesh, advance, num_sharing)
     del checkpoint
     if rank == 0:
         loop = build_loop(runner, task.settings)

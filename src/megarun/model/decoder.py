@@ -1,6 +1,6 @@
 """The transformer decoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -10,8 +10,6 @@ from megarun.model.mlp import MixtureOfExperts, Mlp
 from megarun.model.weights import Weights
 from megarun.ops.types import Epilogue, LayerCache, Paging
 from megarun.parallel.mesh import ALONE, Mesh
-
-Observer = Callable[[Tensor], None]  # given the residual stream after each layer
 
 
 class Layer:
@@ -52,13 +50,10 @@ class Layer:
 class Decoder:
     """One rank's part of the model, given its share of the weights. Alone, it is the whole."""
 
-    def __init__(
-        self, weights: Weights, mesh: Mesh = ALONE, observe: Observer | None = None
-    ) -> None:
+    def __init__(self, weights: Weights, mesh: Mesh = ALONE) -> None:
         self.config = config = weights.config
         self.ops = weights.ops
         self.mesh = mesh
-        self.observe = observe
         to_logits = Epilogue(softcap=config.logit_softcap or 0.0, in_float32=True)
         if weights.get("embedding.weight"):
             self.embedding = weights.matrix("embedding", to_logits)
@@ -91,8 +86,6 @@ class Decoder:
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             turns = rotations[layer.rotary] if layer.rotary else None
             update = layer(residual, update, turns, layer_cache, paging)
-            if self.observe:
-                self.observe(residual + update)
         if self.mesh.is_last_stage:
             return self.ops.norm(residual, self.final_norm, add=update)
         assert update is not None

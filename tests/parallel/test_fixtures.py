@@ -1,0 +1,47 @@
+"""Real saves in every layout, against their writers' logits and one process's tokens."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from megarun import Options
+from support.backends import make_ops
+from support.fixtures import ALL_FIXTURES
+from support.models import run_on
+from support.ranks import open_fixture
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = [{"tp": 2}, {"tp": 4}, {"pp": 2}, {"ep": 2}, {"cp": 2}, {"tp": 2, "pp": 2}]
+CASES = [
+    pytest.param(fixture, layout, id=f"{fixture.name}-{layout}")
+    for fixture in ALL_FIXTURES
+    for layout in LAYOUTS
+    if "ep" not in layout or any(name in fixture.name for name in ("mixtral", "moe", "deepseek"))
+]
+BEAMS = Options(num_beams=3, n=2, max_tokens=4)
+
+
+def beams(llm, fixture):
+    # Long enough to reach a second block, which is another context-parallel rank's.
+    (result,) = llm.generate(fixture.expected["input_ids"].flatten()[:40].tolist(), BEAMS)
+    return [choice.token_ids for choice in result.choices]
+
+
+@cache
+def beams_in_one_process(fixture):
+    return beams(run_on(make_ops("cpu"), open_fixture(fixture.name)), fixture)
+
+
+@pytest.mark.parametrize(("fixture", "layout"), CASES)
+def test_logits_and_tokens(ranks, fixture, layout):
+    token_ids, greedy = fixture.expected["input_ids"], fixture.expected["greedy"]
+    with ranks.load(partial(open_fixture, fixture.name), **layout) as llm:
+        logits = torch.stack([llm.logits(ids) for ids in token_ids])
+        results = llm.generate(
+            token_ids[:, :8], temperature=0, max_tokens=greedy.shape[1], ignore_eos=True
+        )
+        assert beams(llm, fixture) == beams_in_one_process(fixture)
+    torch.testing.assert_close(logits, fixture.expected["logits"], atol=2e-4, rtol=0)
+    assert [result.token_ids for result in results] == greedy.tolist()
