@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 EXPERTS = ARCHITECTURES["latent-experts"]
 MODELS = ARCHITECTURES | {
     "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
+    "one-head": replace(LLAMA, layers=LLAMA.layers[:1], num_heads=1, num_groups=1),
     "eight-heads": replace(LLAMA, num_heads=8, mlp_size=70),
     "biased-experts": replace(
         EXPERTS,
@@ -42,6 +43,11 @@ CASES = [
     ("biased-experts", {"tp": 2, "ep": 4}),
     ("biased-experts", {"tp": 4, "ep": 2}),
     ("biased-experts", {"ep": 2, "cp": 2}),
+]
+CASES_FOR_TRITON = [
+    ("biased-experts", {"tp": 2, "ep": 2}),
+    ("llama", {"pp": 2}),
+    ("one-head", {"cp": 2}),
 ]
 REPORTED = {"logprobs": 3, "prompt_logprobs": 2, "max_tokens": 8}
 OPTIONS = [
@@ -138,14 +144,14 @@ def test_fp8_stays_close(ranks, fp8):
 
 
 @pytest.mark.parametrize("backend", backends.INTERPRETED[:1])
-@pytest.mark.parametrize("layout", [{"ep": 2, "tp": 2}, {"pp": 2}, {"cp": 2}], ids=str)
-def test_on_the_gpu_path(ranks, backend, layout):
+@pytest.mark.parametrize(("name", "layout"), CASES_FOR_TRITON, ids=str)
+def test_on_the_gpu_path(ranks, backend, name, layout):
     """Triton's kernels, padded buffers and tokens in flight, with Gloo in place of NCCL."""
-    prompts = random_prompts(33 if "cp" in layout else 2, 1)
+    prompts = random_prompts(32 if "cp" in layout else 2)
     options = Options(temperature=0, max_tokens=2)
-    with ranks.load(opener("biased-experts"), backend, **layout) as llm:
+    with ranks.load(opener(name), backend, **layout) as llm:
         results = llm.generate(prompts, options)
-    assert results == on_the_twins("biased-experts").generate(prompts, options)
+    assert results == on_the_twins(name).generate(prompts, options)
 
 
 # Mostly matrices, in sizes that need no padding.
@@ -154,7 +160,7 @@ DENSE = replace(DENSE, num_heads=8, num_groups=4, head_size=32)
 SPARSE = replace(
     DENSE,
     layers=(replace(DENSE.layers[0], has_experts=True),) * 2,
-    experts=replace(MODELS["biased-experts"].experts, size=512, shared_size=0),
+    experts=replace(MODELS["biased-experts"].experts, size=512, shared_size=0, shared_gate=False),
 )
 DENSE_WEIGHTS = 2 * 512 * 256 + 4 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 1024)
 EXPERT_WEIGHTS, OTHER_WEIGHTS = 2 * 8 * 3 * 256 * 512, 2 * 512 * 256 + 2 * 256 * 768

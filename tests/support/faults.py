@@ -1,0 +1,29 @@
+"""Checkpoints that make the rank that opens them go wrong, or slowly."""
+
+import threading
+import time
+
+from torch import distributed
+
+from megarun.engine.runner import Runner
+from support.models import random_checkpoint
+
+FATAL_TOKEN = 100
+
+
+def failing_checkpoint(how):
+    """The last rank raises or hangs at a prompt that starts with `FATAL_TOKEN`."""
+    launch = Runner.launch
+
+    def faulty(self, plan):
+        rank = distributed.get_rank() if distributed.is_initialized() else 0
+        is_last = rank == self.decoder.mesh.layout.replica_size - 1
+        if is_last and any(c.position == 0 and c.token_ids[0] == FATAL_TOKEN for c in plan.chunks):
+            if how == "raise":
+                raise ZeroDivisionError("on purpose")
+            threading.Event().wait()
+        time.sleep(0.02)  # so that a request is still pending when a test acts
+        return launch(self, plan)
+
+    Runner.launch = faulty
+    return random_checkpoint()
