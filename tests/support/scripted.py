@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import torch
 
@@ -45,3 +46,8 @@ def reciting_model(tokenizer, token_ids):
     for token_id, following in pairwise(token_ids):
         table[token_id, following] = 100
     return table_model(table, tokenizer)
+
+
+def loading_gives(llm):
+    """A context in which any command runs `llm`, whatever model it names."""
+    return mock.patch("megarun.loading.load", return_value=llm)
