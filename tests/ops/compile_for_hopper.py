@@ -111,7 +111,7 @@ def launch_fp8_products(ops):
         multiply(Recipe.ROWWISE, rows, width)
     for recipe in Recipe:
         multiply(recipe, 8, 1536, groups=128)
-    ops.code_dtype = torch.int8
+    ops.has_fp8_units = False
     multiply(Recipe.ROWWISE, 1, 4096)
 
 

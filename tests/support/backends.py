@@ -42,7 +42,7 @@ def make_ops(backend):
     where, dtype, *as_bytes = backend.split("-")
     ops = CudaOps(torch.device("cuda:0" if where == "cuda" else "cpu"), getattr(torch, dtype))
     if as_bytes:
-        ops.code_dtype = torch.int8
+        ops.has_fp8_units = False
     return ops
 
 

@@ -43,6 +43,7 @@ class Ops:
 
     block_size = 32  # tokens in a cache block
     is_asynchronous = False  # calls only queue work, and never wait for the device
+    has_fp8_units = False  # otherwise FP8 codes are widened before they are multiplied
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -30,13 +30,11 @@ class CudaOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.code_dtype, self.shared_bytes = fp8.E4M3, tiles.SHARED_MEMORY_BYTES
+        self.has_fp8_units, self.shared_bytes = True, tiles.SHARED_MEMORY_BYTES
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
+            self.has_fp8_units = (card.major, card.minor) >= (8, 9)
             self.shared_bytes = card.shared_memory_per_block_optin
-            if (card.major, card.minor) < (8, 9):
-                # Without FP8 units, the product takes codes as bytes and widens them to float16.
-                self.code_dtype = torch.int8
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
@@ -50,7 +48,8 @@ class CudaOps(Ops):
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)
-            x, weight = codes.view(self.code_dtype), weight.view(self.code_dtype)
+            code_dtype = fp8.E4M3 if self.has_fp8_units else torch.int8
+            x, weight = codes.view(code_dtype), weight.view(code_dtype)
             weight_factors, num_blocks = scaling.factors, x_factors.shape[1]
             tile = tiles.for_fp8_product(rows_per_group, width, has_blocks=num_blocks > 1)
         else:

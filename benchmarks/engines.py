@@ -1,0 +1,169 @@
+"""Runs one engine for `cpu.py` or `gpu.py`: engines.py NAME MODEL KEYWORDS_AS_JSON.
+
+Each line of input is a job, and each line of output the seconds that it took. A job has prompts of
+ids and a count of new tokens for each; counts of 0 ask for the prompts' log-probs. Decoding is
+greedy and never stops early. An engine imports only its own library, so it may have its own Python.
+"""
+
+import json
+import os
+import sys
+import time
+
+
+class Megarun:
+    def __init__(self, model, **settings):
+        import megarun
+
+        self.llm = megarun.load(model, progress=False, **settings)
+        self.greedy = megarun.Options(temperature=0, ignore_eos=True)
+
+    def generate(self, prompts, counts):
+        options = [self.greedy.replace(max_tokens=count) for count in counts]
+        return [result.token_ids for result in self.llm.generate(prompts, options)]
+
+    def score(self, prompts):
+        return self.llm.score(prompts)
+
+
+class Transformers:
+    """Takes requests of one length. With a static cache, it compiles itself on a GPU."""
+
+    def __init__(self, model, device, dtype, cache=None):
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        self.model.generation_config = GenerationConfig(
+            do_sample=False, pad_token_id=0, cache_implementation=cache
+        )
+
+    def generate(self, prompts, counts):
+        ids = self._tensor(prompts)
+        rows = self.model.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=counts[0])
+        return rows[:, ids.shape[1] :].tolist()
+
+    def score(self, prompts):
+        import torch
+
+        scores = []
+        with torch.inference_mode():
+            for ids in self._tensor(prompts).split(4):
+                logprobs = self.model(ids, use_cache=False).logits.log_softmax(2, torch.float32)
+                scores.append(logprobs[:, :-1].gather(2, ids[:, 1:, None]))
+        return torch.cat(scores).tolist()
+
+    def _tensor(self, prompts):
+        import torch
+
+        return torch.tensor(prompts, device=self.model.device)
+
+
+class TransformersBatching(Transformers):
+    """Its continuous batching."""
+
+    def __init__(self, model, device, dtype, **limits):
+        from transformers import ContinuousBatchingConfig
+
+        super().__init__(model, device, dtype)
+        config = ContinuousBatchingConfig(**limits)
+        self.manager = self.model.init_continuous_batching(continuous_batching_config=config)
+        self.manager.warmup()
+        self.manager.start()
+
+    def generate(self, prompts, counts):
+        names = [
+            self.manager.add_request(prompt, max_new_tokens=count, eos_token_id=-1)
+            for prompt, count in zip(prompts, counts, strict=True)
+        ]
+        answers = {}
+        while len(answers) < len(names):
+            assert self.manager.is_running()
+            if (result := self.manager.get_result(timeout=1)) and result.is_finished():
+                answers[result.request_id] = result.generated_tokens
+        return [answers[name] for name in names]
+
+
+class LlamaCpp:
+    """Through its C interface, which decodes many sequences in one batch."""
+
+    MAX_TOKENS, MAX_SEQUENCES = 2048, 16
+
+    def __init__(self, model, num_threads):
+        import llama_cpp
+
+        self.api = api = llama_cpp
+        api.llama_backend_init()
+        weights = api.llama_model_load_from_file(model.encode(), api.llama_model_default_params())
+        self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
+        options = api.llama_context_default_params()
+        options.n_threads = options.n_threads_batch = num_threads
+        options.n_ctx, options.n_seq_max = self.MAX_TOKENS, self.MAX_SEQUENCES
+        options.kv_unified = True
+        self.context = api.llama_init_from_model(weights, options)
+        self.batch = api.llama_batch_init(self.MAX_TOKENS, 0, 1)
+
+    def generate(self, prompts, counts):
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
+        sequences, num_cached = [list(prompt) for prompt in prompts], 0
+        for _ in range(counts[0]):
+            last_rows = self._evaluate(sequences, num_cached)
+            num_cached = len(sequences[0])
+            for sequence, row in zip(sequences, last_rows, strict=True):
+                sequence.append(self._likeliest(row))
+        return [sequence[len(prompts[0]) :] for sequence in sequences]
+
+    def _evaluate(self, sequences, num_cached):
+        batch, row, last_rows = self.batch, 0, []
+        for index, sequence in enumerate(sequences):
+            for position in range(num_cached, len(sequence)):
+                batch.token[row], batch.pos[row] = sequence[position], position
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, index
+                batch.logits[row] = position == len(sequence) - 1
+                row += 1
+            last_rows.append(row - 1)
+        batch.n_tokens = row
+        if status := self.api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        return last_rows
+
+    def _likeliest(self, row):
+        import numpy as np
+
+        logits = self.api.llama_get_logits_ith(self.context, row)
+        return int(np.ctypeslib.as_array(logits, (self.vocab_size,)).argmax())
+
+
+def run(engine, prompts, counts):
+    start = time.perf_counter()
+    if any(counts):
+        assert list(map(len, engine.generate(prompts, counts))) == counts
+    else:
+        assert len(engine.score(prompts)) == len(prompts)
+    return time.perf_counter() - start
+
+
+def profile(engine, prompts, counts):
+    """A table of the kernels that took longest."""
+    import torch
+
+    with torch.profiler.profile() as profiler:
+        run(engine, prompts, counts)
+    column = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    return profiler.key_averages().table(column, row_limit=10, max_name_column_width=30)
+
+
+def main():
+    name, model, keywords = sys.argv[1:]
+    # Libraries print, so replies get the real stdout to themselves.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    engines = Megarun, Transformers, TransformersBatching, LlamaCpp
+    engine = {kind.__name__: kind for kind in engines}[name](model, **json.loads(keywords))
+    for line in sys.stdin:
+        action, *job = json.loads(line)
+        reply = {"run": run, "profile": profile}[action](engine, *job)
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Timing a model against what its hardware allows."""

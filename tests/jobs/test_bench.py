@@ -1,0 +1,96 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from megarun.jobs.bench.hardware import Hardware
+from megarun.jobs.bench.limits import Costs
+from megarun.jobs.bench.shapes import SHAPES, random_checkpoint
+from megarun.jobs.bench.workloads import WORKLOADS, Lengths, Workload
+from support.commands import run_megarun
+from support.fixtures import LLAMA3
+
+H100 = Hardware("H100", 3.04e12, 690e12, "bfloat16")
+ONE_BYTE_A_SECOND = Hardware("slow memory", 1, 1e30, "bfloat16")
+ONE_FLOP_A_SECOND = Hardware("slow arithmetic", 1e30, 1, "bfloat16")
+
+
+def least_seconds(config, workload, hardware):
+    return Costs(config, lambda name: 2, cache_itemsize=2).least_seconds(workload, hardware)
+
+
+@pytest.mark.parametrize(
+    ("shape", "published"),
+    [("llama3-1b", 1_235_814_400), ("llama3-8b", 8_030_261_248), ("qwen3-30b-a3b", 30_532_122_624)],
+)
+def test_shapes_have_as_many_parameters_as_their_models(shape, published):
+    assert random_checkpoint(shape).num_parameters == published
+
+
+@pytest.mark.parametrize(("shape", "step_bytes"), [("llama3-8b", 15.0e9), ("llama3-1b", 2.47e9)])
+def test_one_request_is_limited_by_reading_the_weights(shape, step_bytes):
+    seconds = least_seconds(SHAPES[shape], WORKLOADS["request"], H100)
+    assert seconds == pytest.approx(256 * step_bytes / 3.04e12, rel=0.01)
+
+
+def test_the_limit_counts_every_product_and_cached_byte():
+    # A tiny layer has 64 x (128 + 64 + 3 x 128) weights, and the output layer 64 x 512.
+    layers, head, tiny = 2 * 36864, 32768, SHAPES["tiny"]
+    flops_per_key, bytes_per_key = 2 * 4 * 4 * 16, 2 * 2 * 2 * 16 * 2
+    scored = least_seconds(tiny, Workload([Lengths(3, 0)]), ONE_FLOP_A_SECOND)
+    assert scored == 3 * 2 * (layers + head) + (1 + 2 + 3) * flops_per_key
+    decoded = least_seconds(tiny, Workload([Lengths(3, 3), Lengths(10, 2)]), ONE_BYTE_A_SECOND)
+    assert decoded == 3 * 2 * (layers + head) + (4 + 11 + 5) * bytes_per_key
+    windowed = replace(tiny, layers=tuple(replace(layer, window=2) for layer in tiny.layers))
+    saved = scored - least_seconds(windowed, Workload([Lengths(3, 0)]), ONE_FLOP_A_SECOND)
+    assert saved == flops_per_key
+
+
+def test_one_token_reads_only_its_own_experts():
+    # The model's 3.3 billion active weights include an embedding of 0.3, which is not read.
+    num_bytes = least_seconds(SHAPES["qwen3-30b-a3b"], Workload([Lengths(1, 1)]), ONE_BYTE_A_SECOND)
+    assert num_bytes == pytest.approx(2 * 3.0e9, rel=0.02)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("max_length", [16, 100, 1024])
+def test_workloads_shrink_to_fit_the_context(name, max_length):
+    whole, shrunk = WORKLOADS[name], WORKLOADS[name].within(max_length)
+    assert max(map(sum, shrunk.requests)) <= max_length
+    assert (len(shrunk.requests), shrunk.is_scoring) == (len(whole.requests), whole.is_scoring)
+
+
+def test_a_checkpoint_gets_a_table():
+    run = run_megarun("bench", LLAMA3.path, "--device", "cpu", "--repeats", 1)
+    assert run.status == 0, run.stderr
+    assert [line.split()[0] for line in run.stdout.splitlines() if line] == [
+        *("Hardware", "Memory", "Matrix", "Start-up", "Peak"),
+        *("Workload", "single", "batch16", "prompt"),
+    ]
+
+
+def test_random_weights_as_json():
+    workloads = "--workload", "request", "--workload", "scoring"
+    run = run_megarun("bench", "tiny", "--random-weights", "--fp8", "--json", *workloads)
+    assert run.status == 0, run.stderr
+    request, scoring = json.loads(run.stdout)["workloads"].values()
+    assert (request["requests"], scoring["requests"]) == ("1 x 21 in, 42 out", "32 x 63 scored")
+    assert scoring["first_token_seconds"] is None
+    assert request["share_of_limit"] == pytest.approx(
+        request["tokens_per_second"] / request["limit_tokens_per_second"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["llama-8b"], "did you mean 'llama3-8b'"),
+        (["tiny", "--workload", "batch"], "did you mean 'batch16'"),
+        (["tiny", "--set", "num_layers=1"], "takes no"),
+        (["tiny", "--tp", "3"], "tp"),
+    ],
+)
+def test_refusals(arguments, message):
+    run = run_megarun("bench", "--random-weights", *arguments)
+    assert run.status == 2
+    assert message in run.stderr
