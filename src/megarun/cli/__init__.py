@@ -1,13 +1,12 @@
 """The `megarun` command. Each subcommand imports what is heavy only when it runs."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import pairwise
 
 import typer
 
 from megarun import __version__
+from megarun.cli import batch, bench, chat, export, generate, inspect, score, serve, verify
 from megarun.cli.terminal import log_to_stderr, report_error
 from megarun.errors import EngineError, MegarunError
 from megarun.launch.leading import on_rank_0
@@ -20,9 +19,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in ("generate", "chat", "score", "batch", "serve", "inspect", "export", "verify", "bench"):
-    if find_spec(f"megarun.cli.{name}"):
-        app.command(no_args_is_help=True)(getattr(import_module(f"megarun.cli.{name}"), name))
+for command in (
+    generate.generate,
+    chat.chat,
+    score.score,
+    batch.batch,
+    serve.serve,
+    inspect.inspect,
+    export.export,
+    verify.verify,
+    bench.bench,
+):
+    app.command(no_args_is_help=True)(command)
 
 
 @app.callback(invoke_without_command=True)
