@@ -16,7 +16,7 @@ from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
 
 PathLike = str | os.PathLike[str]
-ConfigSource = PathLike | Mapping[str, Any]
+ConfigSource = PathLike | Mapping[str, Any] | Layer
 
 # Each has `recognizes(path)` and `read(path, overrides)`. NeMo's saves are made of Megatron's,
 # which can hold a Hugging Face config.json, so the order matters.
@@ -31,10 +31,9 @@ def open_checkpoint(
     base: PathLike | None = None,
 ) -> Checkpoint:
     """Reads metadata only. Of several `config` sources, the last wins."""
-    sources = config if isinstance(config, list | tuple) else [] if config is None else [config]
     overrides = Overrides(
         None if tokenizer is None else os.fspath(tokenizer),
-        [_as_layer(source) for source in reversed(sources)],
+        [_as_layer(source) for source in reversed(_as_list(config))],
         None if base is None else os.fspath(base),
     )
     try:
@@ -59,7 +58,15 @@ def _locate(model: PathLike) -> Path:
     raise CheckpointError(f"{os.fspath(model)!r} does not exist")
 
 
+def _as_list(config: object) -> list[Any]:
+    if isinstance(config, list | tuple) and not isinstance(config, Layer):
+        return list(config)
+    return [] if config is None else [config]
+
+
 def _as_layer(source: Any) -> Layer:
+    if isinstance(source, Layer):
+        return source
     if isinstance(source, Mapping):
         return Layer("--set", source, is_explicit=True, is_override=True)
     if not isinstance(source, str | os.PathLike):

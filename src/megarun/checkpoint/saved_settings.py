@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     is_explicit: bool = False  # typed one by one, so a name that nothing reads is a mistake
     is_override: bool = False  # from the user, not from the checkpoint
     written_as: Mapping[str, str] = {}  # for each respelled name, the one in the source
+    is_lenient: bool = False  # a training command line, whose unused names are only reported
 
     def respelled(self, changes: Mapping[str, tuple[str, Any]]) -> "Layer":
         """With more settings, each given as `new name: (the name it comes from, value)`."""
@@ -102,22 +103,25 @@ class SavedSettings:
 
     def check_all_used(self) -> None:
         """Nothing that the user said is dropped in silence."""
-        saved = {name for layer in self.layers if not layer.is_override for name in layer.values}
         for layer in (layer for layer in self.layers if layer.is_override or layer.is_explicit):
             used = {layer.written_as.get(name, name) for name in self._asked} | self._asked
             given = dict.fromkeys(layer.written_as.get(name, name) for name in layer.values)
             unused = [str(name) for name in given if name not in used]
             # A whole config also holds the settings of training, whose names we do not all know.
             is_whole = "model_type" in given or {"hidden_size", "num_attention_heads"} <= set(given)
-            for name in unused if layer.is_explicit else []:
-                close = get_close_matches(name, used - set(given), 1, 0.94 if is_whole else 0.8)
-                if name not in saved and (close or not is_whole):
-                    hint = f"; did you mean {close[0]}?" if close else ""
-                    raise OptionError(f"this model has no setting named {name}{hint}")
-            if unused and (layer.is_explicit or not is_whole):
-                logger.warning(
-                    "No effect on this model: %s in %s.", summarize(unused), layer.source
-                )
+            if layer.is_explicit and not layer.is_lenient:
+                self._refuse_typos(unused, used - set(given), is_whole)
+            if unused and (layer.is_explicit or layer.is_lenient or not is_whole):
+                names = ", ".join(unused) if layer.is_lenient else summarize(unused)
+                logger.warning("No effect on this model: %s in %s.", names, layer.source)
+
+    def _refuse_typos(self, unused: Sequence[str], known: set[str], is_whole: bool) -> None:
+        saved = {name for layer in self.layers if not layer.is_override for name in layer.values}
+        for name in unused:
+            close = get_close_matches(name, known, 1, 0.94 if is_whole else 0.8)
+            if name not in saved and (close or not is_whole):
+                hint = f"; did you mean {close[0]}?" if close else ""
+                raise OptionError(f"this model has no setting named {name}{hint}")
 
     def _find(self, names: Sequence[str]) -> tuple[Layer, str] | None:
         for layer in self.layers:

@@ -56,20 +56,30 @@ def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
     _refuse_forks(settings)
     has_biases = any(name.endswith("linear_fc2.bias") for name in saved.tensors)
     defaults: dict[str, Any] = {"bias_activation_fusion": has_biases}
-    if not any(layer.source == RUN_CONFIG for layer in settings.layers):
+    has_run_config = any(layer.source == RUN_CONFIG for layer in settings.layers)
+    if not has_run_config:
         defaults["rotary_scaling_factor"] = 1.0
     settings.layers = [*settings.layers, Layer("default", defaults)]
     if saved.precore_layers:
         settings.refuse("apply_residual_connection_post_layernorm")
         _choose_precore_gelu(settings)
+    if not has_run_config:
+        _warn_of_unapplied_scaling(settings)
 
-    factor = settings.peek("rope_scaling") and settings.peek("rope_scaling_factor")
-    if factor and factor != 8 and settings.source_of("rope_scaling_factor") == "args":
-        logger.warning(
-            "Using the saved rope_scaling_factor of %s. Up to 0.19, pretrain_gpt.py trained with 8 "
-            "whatever was saved: for such a run, add --set rope_scaling_factor=8.",
-            factor,
-        )
+
+def _warn_of_unapplied_scaling(settings: SavedSettings) -> None:
+    """Converted weights want the saved value, and a run of the stock script may not."""
+    advice = (
+        "Using the saved %s of %s. Up to %s, pretrain_gpt.py trained with %s whatever was saved: "
+        "for such a run, add --set %s=%s."
+    )
+    cases = [("seq_len_interpolation_factor", "0.18", 1)]
+    if settings.peek("rope_scaling"):
+        cases.append(("rope_scaling_factor", "0.19", 8))
+    for name, version, trained in cases:
+        factor = settings.peek(name)
+        if factor and factor != trained and settings.source_of(name) == "args":
+            logger.warning(advice, name, factor, version, trained, name, trained)
 
 
 def _refuse_forks(settings: SavedSettings) -> None:

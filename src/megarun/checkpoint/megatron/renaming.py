@@ -27,7 +27,7 @@ _RENAMES = [
         (r"\.mlp\.shared_expert\.", ".mlp.shared_experts."),
         (r"\.mlp\.shared_expert_gate\.weight$", ".mlp.shared_experts.gate_weight"),
         # The spellings of one numbered expert.
-        (r"\.experts\.local_experts\.", ".experts."),
+        (r"\.experts\.(local_)?experts\.(?=\d)", ".experts."),
         (r"\.experts\.(linear_fc[12]\.(?:weight|bias))(\d+)(_[wv])?$", r".experts.\2.\1\3"),
     )
 ]

@@ -17,6 +17,7 @@ _WRAPPERS = re.compile(r"((model|module)\.)*")
 _TRAINING_ONLY = re.compile(
     r"(optimizer|opt_param_scheduler|mtp|mtp_layers)\..*|(chained_|rng_state|rerun_state).*"
     r"|(.*\.)?_extra_state|.*\.router\.local_tokens_per_expert"
+    r"|.*attention\.rotary_emb\.inv_freq"  # Pai-Megatron-Patch's copies of what the settings give
 )
 
 

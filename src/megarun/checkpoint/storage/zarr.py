@@ -12,6 +12,7 @@ from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor, Mosaic, Shape
 
 _HEADER = ".zarray"
+_LOCKS = ".sync"  # beside an optimizer's array; its lock files are named like the chunks
 _CHUNK = re.compile(r"[0-9]+(\.[0-9]+)*")
 _DTYPES = {
     "<f8": torch.float64,
@@ -32,7 +33,7 @@ def read_zarr(folder: Folder) -> Contents:
         files = (folder / name).names()
         if _HEADER in files:
             contents.tensors[name] = _read_array(folder / name, files)
-        elif files and all(map(_CHUNK.fullmatch, files)):
+        elif files and all(map(_CHUNK.fullmatch, files)) and not name.endswith(_LOCKS):
             raise IncompleteError(f"{folder / name} has no {_HEADER}")
         for file in files:
             if file.startswith("shard_") and file.endswith(".pt"):
