@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError, PromptError
 from megarun.options import Options
 from megarun.results import Choice, Delta, Result, Score
+from megarun.startup import collector_paused
 
 if TYPE_CHECKING:
     from megarun.llm import LLM
@@ -34,5 +35,6 @@ _HEAVY_NAMES = {"LLM": "megarun.llm", "follow": "megarun.loading", "load": "mega
 
 def __getattr__(name: str) -> Any:
     if name in _HEAVY_NAMES:
-        return getattr(import_module(_HEAVY_NAMES[name]), name)
+        with collector_paused():
+            return getattr(import_module(_HEAVY_NAMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,19 @@
 """How the CPU kernels are compiled, cached and given memory."""
 
 import hashlib
+import logging
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, event, types
 from numba.extending import intrinsic
+
+logger = logging.getLogger(__name__)
 
 # A typed address. Unlike an array it has no reference count for threads to fight over.
 Pointer = Any
@@ -24,13 +29,33 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
+class _CompilingNotice(event.Listener):  # type: ignore[misc]
+    """Explains the wait, on a terminal. Numba has no such event when it finds the code in its cache."""
+
+    is_given = False
+
+    def on_start(self, compilation: Any) -> None:
+        is_ours = compilation.data["dispatcher"].__module__.startswith(__package__)
+        if is_ours and not self.is_given and sys.stderr.isatty():
+            self.is_given = True
+            logger.warning("Compiling kernels for this CPU, which takes up to a minute, once.")
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompilingNotice())
+
+
 def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
     """An entry point, called from Python. There is no fast-math: it would reorder sums."""
 
     def compile_on_first_call(function: Function) -> Function:
         function.__qualname__ += f"_{_DIGEST}"
-        options = {"cache": True, "nogil": True, "parallel": parallel, "error_model": "numpy"}
-        return cast(Function, numba.njit(**options)(function))
+        compiled = numba.njit(function, nogil=True, parallel=parallel, error_model="numpy")
+        with suppress(RuntimeError):  # Neither the package's folder nor the home can be written.
+            compiled.enable_caching()
+        return cast(Function, compiled)
 
     return compile_on_first_call
 
