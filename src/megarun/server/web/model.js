@@ -30,7 +30,7 @@ export function showModel(view, { summary, max_length }) {
       skipped: summary.skipped,
       ignored_tensors: summary.ignored_tensors.length || null,
     }),
-    table("Architecture", architecture),
+    table("Architecture", architecture, "card paired"),
     table("Tokenizer", tokenizer),
     element("details", { className: "card" }, element("summary", {}, "Saved settings"), list(settings)),
   );
@@ -40,11 +40,11 @@ function figure(value, caption) {
   return element("p", { className: "card" }, element("strong", {}, value), caption);
 }
 
-function table(title, values) {
+function table(title, values, className = "card") {
   const rows = Object.entries(values)
     .filter(([, value]) => value !== null && value.length !== 0)
     .map(([name, value]) => [name.replace(/[_.]/g, " "), spell(value)]);
-  return element("section", { className: "card" }, element("h2", {}, title), list(rows));
+  return element("section", { className }, element("h2", {}, title), list(rows));
 }
 
 function list(rows) {

@@ -17,6 +17,13 @@ export class Runner {
     this.#stop = view.querySelector(".stop");
     this.#error = view.querySelector(".error");
     this.#stop.addEventListener("click", () => this.stop());
+    for (const example of view.querySelectorAll(".examples button")) {
+      example.addEventListener("click", () => {
+        const input = Object.assign(view.querySelector("textarea"), { value: example.textContent });
+        input.focus();
+        input.form.requestSubmit();
+      });
+    }
     document.addEventListener("keydown", ({ key }) => key === "Escape" && !view.hidden && this.stop());
   }
 
@@ -82,10 +89,11 @@ class Clock {
 
   describe() {
     const seconds = (this.#last - this.#first) / 1000;
+    const wait = this.#first - this.#began;
     return [
       `${this.numTokens} ${this.numTokens === 1 ? "token" : "tokens"}`,
       ...(seconds > 0 ? [`${((this.numTokens - 1) / seconds).toFixed(1)} tokens/s`] : []),
-      `first after ${Math.round(this.#first - this.#began)} ms`,
+      `first in ${wait < 1000 ? `${Math.round(wait)} ms` : `${(wait / 1000).toFixed(1)} s`}`,
     ].join(" · ");
   }
 }

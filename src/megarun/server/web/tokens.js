@@ -46,6 +46,7 @@ export class TokenWriter {
     const probability = Math.exp(scored.reduce((sum, token) => sum + token.logprob, 0));
     const level = LEVELS.findIndex((least) => probability >= least);
     const span = element("span", { className: `token level-${level}` }, text);
+    span.classList.toggle("break", text.startsWith("\n"));
     attach(span, scored);
     this.#box.append(span);
   }
