@@ -8,7 +8,8 @@ import pytest
 import megarun
 from megarun.server.running import Server
 from megarun.server.settings import ServerSettings
-from support.serving import NAME, Client, Reference, wait_until
+from support.processes import wait_until
+from support.serving import NAME, Client, Reference
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +32,12 @@ def server(llm):
 
 @pytest.fixture
 def start_server(llm):
-    """For a test that needs settings of its own."""
+    """For a test that needs settings of its own. Gives the server and a client of it."""
 
     def start(model=llm, **settings):
         chosen = ServerSettings(**{"port": 0, "name": NAME} | settings)
-        return stack.enter_context(Server(model, chosen))
+        running = stack.enter_context(Server(model, chosen))
+        return running, stack.enter_context(Client(running.url))
 
     with ExitStack() as stack:
         yield start
@@ -66,4 +68,4 @@ def slow_engine(llm, monkeypatch):
 
     monkeypatch.setattr(engine, "step", slow_step)
     yield
-    wait_until(lambda: engine.is_idle, 30)
+    wait_until(lambda: engine.is_idle)

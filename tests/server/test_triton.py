@@ -13,9 +13,8 @@ from pytest import approx
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from support.serving import NAME, PROMPT, QUESTION, error_message, triton_inputs
+from support.serving import INFER, NAME, PROMPT, QUESTION, error_message, triton_inputs
 
-INFER = f"/v2/models/{NAME}/infer"
 OUTPUTS = ["sentences", "log_probs", "top_logprobs"]
 PROMPTS = {"name": "prompts", "datatype": "BYTES", "shape": [1, 1], "data": ["a"]}
 

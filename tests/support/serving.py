@@ -2,9 +2,9 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,14 @@ import transformers
 from tritonclient.utils import np_to_triton_dtype
 
 from support.fixtures import LLAMA3
+from support.processes import wait_until
 
 NAME = "org/tiny"
+INFER = f"/v2/models/{NAME}/infer"
+TRITON_GENERATE = f"/v2/models/{NAME}/generate"
 CONTEXT = 4096
 PROMPT = "The baker counts 12 yellow boats"
+LONG_ANSWER = {"prompt": PROMPT, "max_tokens": 4000, "temperature": 0}
 QUESTION = "Why?"  # the model answers a question mark with its end token
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content | tojson }}{{ eos_token }}\n"
@@ -164,11 +168,13 @@ def triton_inputs(module, **columns):
     return inputs
 
 
-def wait_until(is_true, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not is_true():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+def send_without_reading(port, path, **fields):
+    """The open socket of a request."""
+    body = json.dumps(fields).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection = socket.create_connection(("127.0.0.1", port))
+    connection.sendall(head.encode() + body)
+    return connection
 
 
 @dataclass
@@ -186,7 +192,7 @@ def megarun_serve(log, *args, **keywords):
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, **keywords)
     try:
-        wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, 600)
+        wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         urls = dict(re.findall(r"(http|grpc)://(\S+)", log.read_text()))
         with Client(f"http://{urls['http']}") as client:

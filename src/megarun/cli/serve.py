@@ -30,7 +30,7 @@ def serve(
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        Option(help="A name by which a proxy in front is reached. May be repeated."),
+        Option(help="Another name of this server, such as a proxy's. May be repeated."),
     ] = None,
     max_queue: Annotated[
         int, Option(help="Most sequences running or waiting; more get status 429.")
@@ -63,4 +63,6 @@ def serve(
     from megarun.server.running import Server
 
     with load_isolated(model, **flags.keywords) as llm:
+        # Kernels are compiled or loaded at first use, which no client should have to wait for.
+        llm.generate([0], max_tokens=min(2, llm.max_length - 1), top_p=0.9, logprobs=1)
         Server(llm, settings).serve()

@@ -16,10 +16,12 @@ HEALTH_PATHS = frozenset(
 
 
 def check_access(request: Request, login: Login, allowed_hosts: Collection[str]) -> None:
-    if request.scope["path"].rstrip("/") in HEALTH_PATHS:
+    if request.scope["path"].rstrip("/") in HEALTH_PATHS and request.method in ("GET", "HEAD"):
         return
     allowed = {name.lower() for name in allowed_hosts}
-    _check_host(request, allowed)
+    # Programs on a network know a server by any name, and a login keeps strangers' pages out.
+    if is_loopback(request.scope["server"][0]) or (login.is_open and "origin" in request.headers):
+        _check_host(request, allowed)
     _check_origin(request, allowed)
     check_login(login, request.headers.get("authorization", "").encode("latin-1"))
 
@@ -34,9 +36,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _check_host(request: Request, allowed: set[str]) -> None:
-    """A site can point its own name at 127.0.0.1, and so make this server its own origin."""
-    if not is_loopback(request.scope["server"][0]):
-        return
+    """A site can point its own name at this server's address, and so become its origin."""
     name = _hostname("//" + request.headers.get("host", "localhost"))
     own_names = {"localhost", socket.gethostname().lower(), *allowed}
     if not (name in own_names or name.endswith(".localhost") or _is_address(name)):

@@ -1,5 +1,6 @@
 """Reading the body of an HTTP request, within its limit, and writing that of a reply."""
 
+import asyncio
 import zlib
 from typing import Any
 
@@ -24,7 +25,7 @@ async def read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body))
-    return bytes(body) if encoding == "identity" else _decompress(body)
+    return bytes(body) if encoding == "identity" else await asyncio.to_thread(_decompress, body)
 
 
 def parse_json(data: bytes) -> Any:

@@ -1,7 +1,6 @@
 """What every HTTP request passes through, before and around its route."""
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +9,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from megarun.errors import EngineError, MegarunError
 from megarun.server.access import check_access
 from megarun.server.bodies import JsonReply, read_body
-from megarun.server.errors import openai_error, status_of
+from megarun.server.errors import CLIENT_LEFT, explain, openai_error
 from megarun.server.service import Service
 from megarun.server.settings import Login
 
-logger = logging.getLogger(__name__)
-
-_CLIENT_LEFT = 499
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="megarun", charset="UTF-8"'},
     429: {"Retry-After": "1"},
@@ -35,11 +30,12 @@ class Gate:
         self._logins = logins  # by port
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = _CLIENT_LEFT
+        status, is_complete = None, False
 
         async def send_noting_status(message: Message) -> None:
-            nonlocal status
+            nonlocal status, is_complete
             status = message.get("status", status)
+            is_complete = "body" in message and not message.get("more_body")
             await send(message)
 
         request = Request(scope, receive)
@@ -51,12 +47,12 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            if status != _CLIENT_LEFT:
+            if status:
                 raise
             reply = await error_reply(request, error)
             await reply(scope, receive, send_noting_status)
         finally:
-            self._service.pump.metrics.requests.labels(status).inc()
+            self._service.pump.metrics.requests.labels(status if is_complete else CLIENT_LEFT).inc()
 
     async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left is that the client has gone.
@@ -73,15 +69,11 @@ class Gate:
 
 async def error_reply(request: Request, error: Exception) -> Response:
     """In the form of the protocol that the path belongs to."""
-    headers: Mapping[str, str] | None = None
-    if isinstance(error, MegarunError | EngineError):
-        status, message = status_of(error), str(error)
-        headers = _ERROR_HEADERS.get(status)
-    elif isinstance(error, HTTPException):
+    if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
     else:
-        logger.error("A request failed.", exc_info=error)
-        status, message = 500, "the server failed; its log has the cause"
+        status, message = explain(error)
+        headers = _ERROR_HEADERS.get(status)
     match request.scope["path"].split("/")[1:2]:
         case ["generate" | "api"]:
             content: dict[str, Any] = {"message": message}

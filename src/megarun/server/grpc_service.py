@@ -1,28 +1,27 @@
 """Triton's gRPC service, on the message classes that tritonclient ships."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
-from megarun.errors import EngineError, MegarunError, OptionError
+from megarun.errors import OptionError
 from megarun.server.access import check_login
-from megarun.server.errors import Refusal, status_of
+from megarun.server.errors import CLIENT_LEFT, Refusal, explain
 from megarun.server.limits import MAX_BODY_BYTES
 from megarun.server.protocols import kserve, triton
 from megarun.server.protocols.kserve import InferRequest
 from megarun.server.protocols.translation import Translation
 from megarun.server.service import Service
 
-logger = logging.getLogger(__name__)
-
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 _HEALTH_METHODS = ("ServerLive", "ServerReady")
@@ -48,26 +47,30 @@ async def start_grpc(service: Service, address: str) -> tuple[Any, int]:
 
 
 def _handler(service: Service, name: str, method: Callable[[Service, Any], Awaitable[Any]]) -> Any:
-    async def handle(request: Any, context: Any) -> Any:
+    async def handle(data: bytes, context: Any) -> Any:
+        status = CLIENT_LEFT
         try:
             if name not in _HEALTH_METHODS:
                 metadata = dict(context.invocation_metadata())
                 check_login(service.settings.login, metadata.get("authorization", "").encode())
-            return await method(service, request)
-        except (MegarunError, EngineError) as error:
-            # The message travels in a header, and those are short.
-            await context.abort(_CODES[status_of(error)], str(error)[:1000])
-        except Exception:
-            logger.exception("A request failed.")
-            await context.abort(
-                grpc.StatusCode.INTERNAL, "the server failed; its log has the cause"
-            )
+            status, reply = 200, await method(service, _parse(f"{name}Request", data))
+            return reply.SerializeToString()
+        except Exception as error:
+            status, message = explain(error)
+            # Clients take 8 kB of headers, in which each byte of UTF-8 may need three.
+            await context.abort(_CODES[status], message.encode()[:2000].decode(errors="ignore"))
+        finally:
+            service.pump.metrics.requests.labels(status).inc()
 
-    return grpc.unary_unary_rpc_method_handler(
-        handle,
-        getattr(messages, f"{name}Request").FromString,
-        getattr(messages, f"{name}Response").SerializeToString,
-    )
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _parse(kind: str, data: bytes) -> Any:
+    """gRPC would do this before the login is checked, and blame a bad message on the server."""
+    try:
+        return getattr(messages, kind).FromString(data)
+    except DecodeError:
+        raise OptionError(f"the message is not a {kind}") from None
 
 
 async def _server_live(service: Service, request: Any) -> Any:

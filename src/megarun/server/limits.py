@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megarun.engine.messages import Report, Request
+from megarun.engine.messages import Request
 from megarun.errors import OptionError
 from megarun.options import Options
 
@@ -15,6 +15,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 4096
 MAX_ALTERNATIVES = 128
 MAX_REPLY_ALTERNATIVES = 2**22
+MAX_ECHOED_TOKENS = 2**23
 MAX_REPLY_VOCABULARY_VALUES = 2**25
 MAX_CHARACTERS_PER_TOKEN = 64  # prose has about 4
 MAX_TOKENIZE_CHARACTERS = 2**22
@@ -42,15 +43,25 @@ def count_sequences(request: Request) -> int:
 
 def check_reply_size(requests: Sequence[Request], vocab_size: int) -> None:
     """The most that the reply could hold, since it is built in memory."""
-    rows: list[tuple[int, Report]] = [(len(r.prompt_rows), r.prompt_report) for r in requests]
-    rows += [(r.max_tokens * count_sequences(r), r.report) for r in requests if r.report]
     check_limit(
         "the number of alternatives (tokens times logprobs)",
-        sum(count * report.num_top for count, report in rows),
+        sum(map(_count_alternatives, requests)),
         MAX_REPLY_ALTERNATIVES,
     )
+    # Every row of such a reply is padded to the longest.
+    longest = max(map(_count_whole_rows, requests))
     check_limit(
-        "the number of whole-vocabulary log-probs (all_probs: tokens times vocabulary)",
-        sum(count * vocab_size for count, report in rows if report.vocabulary),
+        "the size of all_probs (rows times the longest row's tokens times vocabulary)",
+        len(requests) * longest * vocab_size,
         MAX_REPLY_VOCABULARY_VALUES,
     )
+
+
+def _count_alternatives(request: Request) -> int:
+    in_prompt = len(request.prompt_rows) * request.prompt_report.num_top
+    in_answer = request.max_tokens * request.report.num_top if request.report else 0
+    return (in_prompt + in_answer) * count_sequences(request)
+
+
+def _count_whole_rows(request: Request) -> int:
+    return len(request.prompt_rows) + request.max_tokens if request.options.full_logprobs else 0

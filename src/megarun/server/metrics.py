@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -32,9 +32,14 @@ class Metrics(Collector):
         self._read_stats = read_stats
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
-            "megarun_http_requests",
-            "Requests, by status; 499 if the client left first.",
+            "megarun_requests",
+            "Requests, by their HTTP status or its gRPC equivalent; 499 if the client left first.",
             ["status"],
+            registry=registry,
+        )
+        self.admitted = Gauge(
+            "megarun_sequences_admitted",
+            "Sequences of unanswered requests, which count against --max-queue.",
             registry=registry,
         )
         self.first_token_seconds = Histogram(

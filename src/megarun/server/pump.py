@@ -1,6 +1,7 @@
 """Steps the model's driver in a thread, for callers in an event loop."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from megarun.frontend.driver import Driver
 from megarun.frontend.tasks import Task
 from megarun.results import Delta
 from megarun.server.metrics import Metrics, Stopwatch
+
+logger = logging.getLogger(__name__)
 
 # How soon an idle engine's death is noticed.
 _IDLE_SECONDS = 0.25
@@ -117,7 +120,9 @@ class Pump:
                         job, row, delta = self._events.popleft()
                         job.take(row, delta)
             except Exception as error:
-                self.fail(EngineError(f"the engine has stopped: {error}"))
+                # The cause may hold a traceback, which is not for clients.
+                logger.error("The engine failed: %s", error)
+                self.fail(EngineError("the engine has stopped; the server's log has the cause"))
             finally:
                 # The model may outlive this server.
                 tasks = [task for job in (*self._jobs, *self._departures) for task in job.tasks]

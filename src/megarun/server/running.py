@@ -128,7 +128,8 @@ class Server:
         pumping.cancel()
 
     async def _drain(self, closing: list[asyncio.Task[None]]) -> None:
-        logger.info("Stopping. Running requests get %g seconds.", self.settings.shutdown_seconds)
+        if self._deadline:
+            logger.info("Stopping. Running requests get %g s.", self.settings.shutdown_seconds)
         while time.monotonic() < (self._deadline or 0):
             _, pending = await asyncio.wait(closing, timeout=_POLL_SECONDS)
             if not pending:

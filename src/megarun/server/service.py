@@ -33,6 +33,7 @@ class Service:
         self.pump = Pump(llm.driver)
         self.is_draining = False
         self._num_sequences = 0
+        self.pump.metrics.admitted.set_function(lambda: self._num_sequences)
 
     @property
     def is_ready(self) -> bool:

@@ -72,7 +72,7 @@ class ServerSettings:
     page_port: int | None = None  # a second HTTP port, with a login of its own
     page_login: Login | None = None  # None: the same as `login`
     page: PageDefaults = field(default_factory=PageDefaults)
-    allowed_hosts: Sequence[str] = ()  # the names by which a proxy on this machine is reached
+    allowed_hosts: Sequence[str] = ()  # other names of this server, such as a proxy's
     name: str = "model"
     version: int = 1  # of the Triton model
     max_queue: int = 4096  # sequences, running or waiting

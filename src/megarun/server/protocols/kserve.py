@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class InputTensor(Wire):
             raise OptionError(f"the input {self.name} {problem}") from None
 
     def _from_data(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        values = list(_flatten(self.data or []))
+        values = list(islice(_flatten(self.data or []), MAX_PROMPTS + 1))
         if not all(type(value) in _PYTHON_TYPES[dtype.kind] for value in values):
             raise ValueError
         with np.errstate(over="raise"):

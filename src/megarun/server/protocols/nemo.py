@@ -52,7 +52,7 @@ class NemoRequest(Wire):
     add_BOS: bool = False
     all_probs: bool = False
     repetition_penalty: float = Field(1.2, gt=0)
-    end_strings: list[str] = Field(["<|endoftext|>"])
+    end_strings: list[str] = Field(["<|endoftext|>"], fail_fast=True)
     compute_logprob: bool = True
     random_seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
 

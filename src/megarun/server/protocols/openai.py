@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 from megarun.errors import OptionError, refuse_unknown
 from megarun.llm import LLM
 from megarun.options import Options
+from megarun.server.limits import MAX_ECHOED_TOKENS, check_limit
 from megarun.server.protocols.translation import (
     encode,
     encode_chat,
@@ -51,8 +52,10 @@ class GenerationRequest(Wire):
 
     model: str = Field("", description="Any name: a server has one model.")
     stream: bool = False
-    stream_options: dict[str, bool | None] = Field({}, description="Reads include_usage.")
-    end_strings: list[str] = Field([], description="NeMo's stop strings, which stay in the text.")
+    stream_options: dict[str, Any] = Field({}, description="Reads include_usage.")
+    end_strings: list[str] = Field(
+        [], fail_fast=True, description="NeMo's stop strings, which stay in the text."
+    )
     best_of: int | None = Field(None, description="Must equal n. For a search, use num_beams.")
 
     def _options(self, **own: Any) -> Options:
@@ -73,6 +76,8 @@ class GenerationRequest(Wire):
         if ends and "stop" in extra:
             raise OptionError("stop and end_strings cannot both be set")
         options = Options(**ends | extra | {k: v for k, v in own.items() if v is not None})
+        if extra.get("max_tokens", options.max_tokens) != options.max_tokens:
+            raise OptionError("max_tokens and max_completion_tokens differ; send one of them")
         if self.best_of not in (None, options.n):
             raise OptionError("best_of must equal n; to search for the best, use num_beams")
         return options
@@ -87,8 +92,11 @@ class CompletionRequest(GenerationRequest):
         # NeMo's server takes a flag here, and OpenAI's a count.
         num_top = None if self.logprobs is False else 0 if self.logprobs is True else self.logprobs
         options = self._options(logprobs=num_top, prompt_logprobs=num_top if self.echo else None)
-        prompts = split_prompts(llm, self.prompt)
-        return [encode(llm, prompt, options.add_bos) for prompt in prompts], options
+        prompts = [encode(llm, each, options.add_bos) for each in split_prompts(llm, self.prompt)]
+        if self.echo:
+            num_echoed = sum(map(len, prompts)) * options.n
+            check_limit("the size of echo (prompt tokens times n)", num_echoed, MAX_ECHOED_TOKENS)
+        return prompts, options
 
 
 class ChatRequest(GenerationRequest):

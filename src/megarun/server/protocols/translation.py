@@ -48,7 +48,7 @@ def named_as(field_names: Mapping[str, str]) -> Generator[None]:
     try:
         yield
     except (OptionError, PromptError) as error:
-        pattern = r"\w+_\w+|\w+(?= must|=| is \d)"  # a plain word only where it is a name
+        pattern = r"\b\w+_\w+|\b\w+(?= must|=| is \d)"  # a plain word only where it is a name
         message = re.sub(pattern, lambda word: field_names.get(word[0], word[0]), str(error))
         raise type(error)(message) from None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from megarun.errors import OptionError, PromptError, refuse_unknown
 from megarun.llm import LLM
@@ -98,8 +99,8 @@ def _encode(llm: LLM, row: dict[str, Any]) -> list[int]:
     if not row.get("apply_chat_template"):
         return encode(llm, row["prompts"], add_bos)
     try:
-        messages = json.loads(row["prompts"])
-    except (ValueError, RecursionError):
+        messages = from_json(row["prompts"])
+    except (ValueError, TypeError):
         raise PromptError(
             "with apply_chat_template, each prompt is a message list in JSON"
         ) from None

@@ -7,9 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from megarun.errors import EngineError, MegarunError
 from megarun.server.bodies import dump_json
-from megarun.server.errors import openai_error, status_of
+from megarun.server.errors import explain, openai_error
 from megarun.server.protocols.openai import ChatRequest, CompletionRequest
 from megarun.server.protocols.openai_replies import ChatReply, CompletionReply, Reply
 from megarun.server.protocols.translation import named_as
@@ -96,8 +95,8 @@ class _EventStream(Response):
                     else:
                         await write(self._encode(batch))
                 ending = _event(self._reply.usage_chunk()) if self._sends_usage else b""
-            except (MegarunError, EngineError) as error:
-                ending = _event(openai_error(status_of(error), str(error)))
+            except Exception as error:
+                ending = _event(openai_error(*explain(error)))
         await write(ending + b"data: [DONE]\n\n", is_last=True)
 
     def _encode(self, batch: list[RowDelta]) -> bytes:
