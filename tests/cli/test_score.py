@@ -1,5 +1,6 @@
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -51,6 +52,20 @@ def test_a_file_longer_than_the_context_however_it_was_saved(tmp_path, saved, fl
     (row,) = score_json(*flag, path, "--add-bos")
     assert (row["file"], len(row["logprobs"])) == (str(path), 100)
     assert row["log_likelihood"] == pytest.approx(50 * math.log(0.6) + 49 * math.log(0.02), 1e-5)
+
+
+def test_a_pipe_from_the_shell_is_read_as_a_file():
+    reader, writer = os.pipe()
+    os.write(writer, b"#+")
+    os.close(writer)
+    (row,) = score_json(f"/dev/fd/{reader}", "--add-bos")
+    os.close(reader)
+    assert row["log_likelihood"] == pytest.approx(math.log(0.6 * 0.3), abs=1e-5)
+
+
+def test_a_mistyped_file_name_is_not_scored_in_silence():
+    assert "There is no file bok.txt" in run_megarun("score", "model", "bok.txt").stderr
+    assert run_megarun("score", "model", "It is.").stderr == ""
 
 
 def test_a_terminal_gets_coloured_tokens():

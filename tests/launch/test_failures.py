@@ -63,9 +63,9 @@ def test_a_rank_raises():
 
 
 def test_a_rank_hangs_with_its_heartbeat_running():
-    cause = "a step has not ended after 40 s"
+    cause = "a step has not ended after 5 s"
     with (
-        doomed("hang", rank_timeout=2) as (llm, _),
+        doomed("hang", rank_timeout=5) as (llm, _),
         pytest.raises(megarun.EngineError, match=cause),
     ):
         llm.generate([FATAL_TOKEN])

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -44,7 +45,8 @@ print(json.dumps(found))
 @pytest.mark.slow
 def test_a_program_on_two_torchrun_nodes(tmp_path):
     (script := tmp_path / "program.py").write_text(PROGRAM)
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"
+    launcher = Path(__file__).parents[1] / "support" / "torchrun.py"
+    torchrun = sys.executable, "-P", launcher, "--nnodes=2", "--nproc-per-node=1"
     master = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     with ExitStack() as stack:
         nodes = [
@@ -104,6 +106,8 @@ def test_a_task_fails(victim, number, cause):
     with srun("generate", LLAMA3.path, *["Hi"] * 200, *flags) as tasks:
         ranks = [wait_until(task.children)[0] for task in tasks]
         wait_until(lambda: all(len(rank.net_connections()) > 2 for rank in ranks))
+        hosts = {each.laddr.ip for process in tasks + ranks for each in process.net_connections()}
+        assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
         tasks[victim].send_signal(number)
         status, _, stderr = finish(tasks[1 - victim])
         wait_until_gone(ranks)
@@ -124,6 +128,7 @@ MASTER = {"MASTER_ADDR": "first"}
         ({"RANK": "0"}, None),
         (SLURM | {"SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}, None),
         (SLURM | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        (TORCHRUN | MASTER | {"MEGARUN_STANDALONE": "1"}, None),
         (SRUN | MASTER | {"ENVIRONMENT": "BATCH"}, Job(5, 8, 1, 4, "first", 21234)),
         (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "8"}, Job(5, 8, 1, 8, "127.0.0.1", 21234)),
         (SRUN | TORCHRUN | MASTER | {"MASTER_PORT": "99"}, Job(3, 4, 1, 2, "first", 99)),

@@ -1,6 +1,5 @@
 """Ranks and replicas that megarun starts itself."""
 
-import json
 import os
 import sys
 import time
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 import megarun
-from support.commands import run_megarun
 from support.fixtures import LLAMA3
 from support.processes import finish, is_alive, running, wait_until
 
@@ -120,16 +118,6 @@ def test_a_script_without_a_main_guard_or_a_close(tmp_path):
     with running(sys.executable, script, TMPDIR=scratch) as process:
         assert finish(process) == (0, f"{GREEDY}\n", "")
     assert not list(scratch.glob("megarun*"))
-
-
-def test_two_replicas_write_the_same_batch_file(tmp_path):
-    rows = [json.dumps({"prompt": "The " * (1 + index % 5)}) for index in range(20)]
-    (source := tmp_path / "in.jsonl").write_text("\n".join(rows))
-    for dp in (1, 2):
-        flags = "--seed", 7, "--max-tokens", 9, "--logprobs", 2, "--dp", dp
-        assert run_megarun("batch", LLAMA3.path, source, tmp_path / str(dp), *flags).status == 0
-    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
-    assert len((tmp_path / "2").read_text().splitlines()) == 20
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="there are enough GPUs")

@@ -43,5 +43,7 @@ def test_logits_and_tokens(ranks, fixture, layout):
             token_ids[:, :8], temperature=0, max_tokens=greedy.shape[1], ignore_eos=True
         )
         assert beams(llm, fixture) == beams_in_one_process(fixture)
-    torch.testing.assert_close(logits, fixture.expected["logits"], atol=2e-4, rtol=0)
+    num_tokens = fixture.about["tokenizer"].get("vocab_size") or fixture.about["vocab_size"]
+    expected = fixture.expected["logits"][..., :num_tokens]  # NeMo's have the padding columns
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
     assert [result.token_ids for result in results] == greedy.tolist()

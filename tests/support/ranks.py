@@ -28,8 +28,7 @@ MOST_RANKS = 4
 
 
 def open_fixture(name):
-    fixture = Fixture(name)
-    return open_checkpoint(fixture.path, **fixture.keywords)
+    return open_checkpoint(Fixture(name).path)
 
 
 class RankPool:

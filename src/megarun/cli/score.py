@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from typing import Annotated, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from megarun.results import Score
 from megarun.text.detokenizer import token_texts
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
+_LIKE_A_FILE_NAME = re.compile(r"\S*\w\.[A-Za-z]{1,5}")
 _MAX_COLOURED_TOKENS = 4096
 # The least probability of each band, its name, and its style.
 _BANDS = [
@@ -114,18 +116,23 @@ def score(
 
 
 def _read_sources(texts: list[str], files: list[str]) -> list[_Source]:
-    sources = []
-    for text in texts if texts or files else ["-"]:
-        # Unlike Path's, this test does not raise on a text that is too long to be a name.
-        if os.path.isfile(text):  # noqa: PTH113
-            sources.append(_Source(read_text(text), text))
-        else:
-            sources.append(_Source(read_text("-") if text == "-" else text))
+    sources = list(map(_read_argument, texts if texts or files else ["-"]))
     sources += [_Source(read_text(file), file) for file in files]
     for source in sources:
         if not source.text:
             raise PromptError(f"there is nothing to score: {source.file or 'the text'} is empty")
     return sources
+
+
+def _read_argument(text: str) -> _Source:
+    if text == "-":
+        return _Source(read_text(text))
+    # Unlike Path's, these tests do not raise on a text that is too long to be a name.
+    if os.path.exists(text) and not os.path.isdir(text):  # noqa: PTH110, PTH112
+        return _Source(read_text(text), text)
+    if _LIKE_A_FILE_NAME.fullmatch(text):
+        note(f"There is no file {text}, so the name itself is scored.")
+    return _Source(text)
 
 
 def _to_token(text: str, as_ids: bool, tokenizer: Tokenizer) -> str | int:

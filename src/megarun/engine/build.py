@@ -107,7 +107,8 @@ def _max_length(config: ModelConfig, settings: Settings) -> int:
 def _check_weights_fit(needed: int, ops: Ops) -> None:
     if needed > (free := free_bytes(ops.device)):
         raise OptionError(
-            f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB free"
+            f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB "
+            "free; split them over more devices or machines with tp, pp or ep"
         )
 
 

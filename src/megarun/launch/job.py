@@ -7,6 +7,9 @@ from ipaddress import ip_address
 
 from megarun.errors import OptionError
 
+# Set to 1, it keeps a process out of the job whose variables it has inherited.
+STANDALONE = "MEGARUN_STANDALONE"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -18,12 +21,15 @@ class Job:
     port: int
 
     @property
-    def is_on_one_machine(self) -> bool:
+    def meets_on_loopback(self) -> bool:
         try:
-            is_loopback = ip_address(self.host).is_loopback
+            return ip_address(self.host).is_loopback
         except ValueError:
-            is_loopback = self.host == "localhost"
-        return is_loopback or self.local_size == self.size
+            return self.host == "localhost"
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        return self.meets_on_loopback or self.local_size == self.size
 
 
 def current_job(variables: Mapping[str, str] = os.environ) -> Job | None:
@@ -34,6 +40,8 @@ def current_job(variables: Mapping[str, str] = os.environ) -> Job | None:
             raise OptionError(f"{name} must be set to a whole number, not {variables.get(name)!r}")
         return int(text)
 
+    if integer(STANDALONE, 0):
+        return None
     if "RANK" in variables and "WORLD_SIZE" in variables:
         rank, size = integer("RANK"), integer("WORLD_SIZE")
         local_rank, local_size = integer("LOCAL_RANK", 0), integer("LOCAL_WORLD_SIZE", 1)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from torch import distributed
-from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, TCPStore, rendezvous  # type: ignore[attr-defined]
 
 from megarun.errors import EngineError
 from megarun.launch.child import loopback_variables
@@ -39,6 +39,9 @@ class Meeting:
         if job.is_on_one_machine:
             os.environ.update(loopback_variables() | os.environ)
         with _explained("could not join the job"):
+            if job.rank == 0 and job.meets_on_loopback:
+                with suppress(OSError):  # torchrun or the user's program already has a store there
+                    self._server = serve_store_on(job.host, job.port)
             self._store, _, _ = next(rendezvous(url, job.rank, job.size))
             if not distributed.is_initialized():
                 store = PrefixStore(self._prefix, self._store)
@@ -97,6 +100,13 @@ class Meeting:
 def join(job: Job) -> Meeting:
     """Every process must call this. It gives them a default process group, if they have none."""
     return Meeting(job)
+
+
+def serve_store_on(host: str, port: int) -> TCPStore:
+    """PyTorch's own listens on every interface. It uses this one instead, while this one lives."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    descriptor = socket.create_server((host, port), family=family).detach()
+    return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=descriptor)
 
 
 def _identify(connection: socket.socket, token: bytes) -> int | None:

@@ -42,14 +42,13 @@ class Parent:
         self.inbox.put(message)
 
     def _watch(self, pid: int) -> None:
-        limit = _STEP_TIMEOUTS * self.assignment.settings.rank_timeout
         step, seconds = None, 0.0
         # A fork of the parent can hold the socket open after the parent has gone.
         while os.getppid() == pid:
             time.sleep(HEARTBEAT_SECONDS)
             step, previous = self.current_step, step
             seconds = seconds + HEARTBEAT_SECONDS if step and step is previous else 0
-            if seconds >= limit:
+            if seconds >= (limit := _STEP_TIMEOUTS * self.assignment.settings.rank_timeout):
                 self.send(Ended(EngineError(f"a step has not ended after {limit:g} s")))
         self._exit()
 

@@ -1,5 +1,6 @@
 """Deals rows out to copies of a model that run as Ray actors, and puts the answers in order."""
 
+import os
 from collections import Counter, deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from megarun.jobs.batch.answers import LocalAnswerer, Origin
 from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.lines import Line
 from megarun.jobs.batch.rows import Row
+from megarun.launch.job import STANDALONE
 from megarun.loading import load
 from megarun.settings import Settings
 
@@ -26,6 +28,7 @@ class Replica:
     """A Ray actor. After a restart it loads the model again."""
 
     def __init__(self, model: str, keywords: dict[str, Any], settings: Settings) -> None:
+        os.environ[STANDALONE] = "1"  # Ray's nodes are often the tasks of a Slurm job
         self._answerer: LocalAnswerer | MegarunError
         try:
             llm = load(model, progress=False, **keywords | settings.changed())
