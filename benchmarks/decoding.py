@@ -1,12 +1,14 @@
-"""What beams cost beside greedy requests, and how much memory scoring takes.
+"""What beams cost beside greedy requests, and how much memory scoring and batch files take.
 
 python benchmarks/decoding.py beams
 python benchmarks/decoding.py memory
+python benchmarks/decoding.py rows
 """
 
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -90,6 +92,27 @@ def memory(args: argparse.Namespace) -> None:
     )
 
 
+def rows(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_wide_model(folder, vocab_size=128, context_length=64)
+        source, output = folder / "in.jsonl", folder / "out.jsonl"
+        with source.open("w") as file:
+            file.writelines(f'{{"prompt": [{number % 128}]}}\n' for number in range(args.rows))
+        command = [sys.executable, "-m", "megarun", "batch", folder, source, output]
+        samples = []  # bytes written, and bytes of memory
+        with psutil.Popen([*command, "--max-tokens=1", "--device=cpu"]) as process:
+            while process.poll() is None:
+                written = output.stat().st_size if output.exists() else 0
+                samples.append((written, process.memory_info().rss))
+                time.sleep(0.05)
+        with output.open("rb") as file:
+            assert sum(b'"text"' in line for line in file) == args.rows
+        early = max(size for written, size in samples if written < output.stat().st_size // 10)
+    growth = max(size for _, size in samples) - early
+    print(f"{growth / 1e6:.0f} MB more after {args.rows} rows than after the first tenth of them")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
@@ -104,6 +127,9 @@ def main() -> None:
     command.add_argument("--tokens", type=int, default=8000)
     command.add_argument("--vocab-size", type=int, default=128_256)
     command.add_argument("--top-logprobs", type=int, default=5)
+    command = commands.add_parser("rows")
+    command.set_defaults(run=rows)
+    command.add_argument("--rows", type=int, default=1_000_000)
     args = parser.parse_args()
     torch.manual_seed(0)
     args.run(args)

@@ -19,6 +19,7 @@ from megarun.model.layouts import check_layout
 from megarun.parallel.layout import Layout
 from megarun.progress import progress_bar
 from megarun.settings import Settings
+from megarun.startup import collector_paused
 from megarun.text.tokenizer import MissingTokenizer
 
 logger = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ def follow(llm: LLM) -> bool:
     return isinstance(engine, MirrorEngine)
 
 
+@collector_paused()
 def _load(
     model: PathLike,
     is_isolated: bool,

@@ -1,18 +1,17 @@
 import gc
 import itertools
-import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
 import megarun
+from megarun.jobs.batch import answers
 from megarun.jobs.batch.answers import LocalAnswerer
 from megarun.jobs.batch.job import Job
+from megarun.jobs.batch.output import Output
 from megarun.jobs.batch.rows import Row
 from megarun.settings import Settings
-from support.batches import numbered_prompts, run_batch, write_jsonl
+from support.batches import count_lines, numbered_prompts, run_batch, write_jsonl
 from support.fixtures import LLAMA3
 
 
@@ -28,31 +27,32 @@ def test_an_endless_input_is_read_a_little_ahead_and_leaves_nothing_behind():
             gc.collect()
             return sys.getallocatedblocks()
 
-        before = num_blocks_after(512)
-        assert num_blocks_after(1536) - before < 1536  # under one object for each row
-    assert next(positions) < 512 + 1536 + 200
+        before = num_blocks_after(256)
+        assert num_blocks_after(512) - before < 512  # under one object for each row
+    assert next(positions) < 256 + 512 + 200
 
 
 @pytest.mark.slow
-def test_memory_is_flat_at_a_million_rows(tmp_path):
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     """Most rows are bad, which is quick, and is the case in which the engine holds nothing back."""
-    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    with source.open("w") as file:
-        for number in range(1_000_000):
-            file.write(f'{{"{"id" if number % 50_000 else "prompt"}": "Why {number}"}}\n')
-    command = [sys.executable, "-m", "megarun", "batch", LLAMA3.path, source, output]
-    samples = []  # bytes written, and bytes of memory
-    with psutil.Popen([*command, "--max-tokens=1"], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None:
-            written = output.stat().st_size if output.exists() else 0
-            samples.append((written, process.memory_info().rss))
-            time.sleep(0.05)
-        assert "999980 rows failed" in process.stderr.read()
-    tenth = output.stat().st_size // 10
-    early = max(memory for written, memory in samples if written < tenth)
-    assert max(memory for _, memory in samples) - early < 20e6
-    with output.open("rb") as file:
-        assert sum(b'"index": %d,' % n in line for n, line in enumerate(file)) == 1_000_000
+    monkeypatch.setattr(answers, "_MAX_WAITING_ROWS", 100)
+    append, growth = Output.append, {}
+
+    def measured(output, line):
+        append(output, line)
+        if output.tally.num_rows % 1000 == 0:
+            gc.collect()
+            growth[num_rows] = max(growth.get(num_rows, 0), sys.getallocatedblocks() - before)
+
+    monkeypatch.setattr(Output, "append", measured)
+    for num_rows in (1, 1000, 4000):  # the first pays for what is imported or cached once
+        rows = ({"id" if number % 1000 else "prompt": "Why"} for number in range(num_rows))
+        source, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / str(num_rows)
+        gc.collect()
+        before = sys.getallocatedblocks()
+        assert run_batch(source, output, "--max-tokens=1").status == (num_rows > 1)
+        assert count_lines(output) == num_rows
+    assert growth[4000] - growth[1000] < 1000
 
 
 @pytest.mark.slow

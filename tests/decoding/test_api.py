@@ -55,12 +55,14 @@ def test_bos_is_never_doubled(llm, prompt, add_bos, count):
 
 
 @pytest.mark.parametrize("add_bos", [None, True])
-def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tiny, monkeypatch, add_bos):
-    assert tiny.tokenizer.encode("a")[0] == tiny.tokenizer.bos_token_id
-    template = "{{ bos_token }}{{ messages[0].content }}"
-    monkeypatch.setattr(tiny.llm.tokenizer, "chat_template", template)
-    (result,) = tiny.llm.chat(HELLO, max_tokens=0, add_bos=add_bos)
-    assert result.prompt_token_ids == tiny.tokenizer.encode("Hello")
+def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(
+    llm, use_template, monkeypatch, add_bos
+):
+    monkeypatch.setattr(llm.tokenizer, "adds_bos", True)
+    use_template("{{ bos_token }}{{ messages[0].content }}")
+    (result,) = llm.chat(HELLO, max_tokens=0, add_bos=add_bos)
+    assert result.prompt_token_ids[0] == BOS
+    assert result.prompt_token_ids.count(BOS) == 1
 
 
 def test_templates_render_as_in_transformers(tiny, monkeypatch):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
+import megarun
 from megarun.errors import OptionError
 from megarun.fields import CheckedFields
 from megarun.options import Options
@@ -55,9 +56,7 @@ class ModelFlags:
         return vars(self.checkpoint) | self.settings.changed()
 
     def load(self, model: str) -> "LLM":
-        from megarun.loading import load
-
-        return load(model, **self.keywords)
+        return megarun.load(model, **self.keywords)
 
 
 def _flag(name: str, kind: Any, panel: str, description: str, *spellings: str) -> inspect.Parameter:

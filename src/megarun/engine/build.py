@@ -8,8 +8,8 @@ from megarun.engine.cache import bytes_per_block
 from megarun.engine.devices import choose_ops, chosen_dtype
 from megarun.engine.loop import StepLoop
 from megarun.engine.memory import free_bytes
-from megarun.engine.messages import Limits
-from megarun.engine.plan import Executor
+from megarun.engine.messages import Limits, Report
+from megarun.engine.plan import Chunk, Draw, Executor, Plan
 from megarun.engine.ranks import Leader
 from megarun.engine.runner import Runner
 from megarun.engine.scheduler import Policy, Scheduler
@@ -71,7 +71,10 @@ def build_runner(
     num_blocks = mesh.least(_num_blocks(decoder, settings, max_length, num_sharing))
     max_length = _fit_length(max_length, num_blocks * block_size, settings)
     limits = Limits(config.vocab_size, max_length, settings.max_batch_size)
-    return Runner(decoder, num_blocks, limits, may_pad=not (fp8 and fp8.depends_on_batch))
+    runner = Runner(decoder, num_blocks, limits, may_pad=not (fp8 and fp8.depends_on_batch))
+    if not ops.is_asynchronous:
+        _warm_up(runner)
+    return runner
 
 
 def build_loop(runner: Runner, settings: Settings) -> StepLoop:
@@ -89,6 +92,12 @@ def build_loop(runner: Runner, settings: Settings) -> StepLoop:
     max_idle = None if ops.device.type == "cuda" else _CPU_MAX_IDLE_TOKENS // ops.block_size
     pool = BlockPool(runner.num_blocks, block_size, max_idle)
     return StepLoop(Scheduler(pool, policy), executor, runner.limits)
+
+
+def _warm_up(runner: Runner) -> None:
+    """One token, so that kernels are compiled while loading and not during the first request."""
+    draw = Draw(0, temperature=1.0, noise_key=1, report=Report())
+    runner.launch(Plan(chunks=[Chunk(0, [0], [0])], draws=[draw], num_tokens=1))()
 
 
 def _max_step_tokens(settings: Settings, ops: Ops) -> int:

@@ -37,7 +37,8 @@ class Sampler:
         self._decoder = decoder
         self._ops = decoder.ops
         budget = _GPU_LOGITS_AT_ONCE if self._ops.device.type == "cuda" else _CPU_LOGITS_AT_ONCE
-        self.rows_at_once = max(1, budget // decoder.config.vocab_size)
+        # A power of two, so that the product's tiles of rows are full.
+        self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
 
     def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """A token for each draw. Reads nothing from the host, so it can be part of a graph."""

@@ -8,6 +8,7 @@ import traceback
 
 from megarun.errors import EngineError, MegarunError
 from megarun.launch.parent import Parent
+from megarun.startup import collector_paused
 
 
 def main() -> None:
@@ -15,8 +16,8 @@ def main() -> None:
     descriptor, pid = map(int, sys.argv[1:])
     parent = Parent(socket.socket(fileno=descriptor), pid)
     try:
-        from megarun.launch.work import work  # after the heartbeat has started: torch is slow
-
+        with collector_paused():  # after the heartbeat has started: torch is slow to import
+            from megarun.launch.work import work
         work(parent)
     except MegarunError as error:
         parent.fail(error)

@@ -9,31 +9,18 @@ from megarun.engine.build import build_loop, build_runner
 from megarun.engine.devices import choose_ops
 from megarun.engine.loop import StepLoop
 from megarun.engine.ranks import follow
+from megarun.engine.runner import Runner
 from megarun.launch.messages import Cancel, JobStore, Logged, Progress, Ready, Stepped
 from megarun.launch.parent import Parent
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import connect
+from megarun.startup import collector_paused
 
 
 def work(parent: Parent) -> None:
     task = parent.assignment
-    layout = Layout.of(task.settings)
-    replica, rank = divmod(task.rank, layout.replica_size)
-    checkpoint = task.open_checkpoint()
-    # The parent has opened the checkpoint too, and given the warnings about that.
-    if task.rank == 0:
-        logging.getLogger("megarun").addHandler(_Forwarder(parent))
-        logging.getLogger("megarun").setLevel(logging.INFO)
-    ops = choose_ops(task.settings, checkpoint.dtype)
-    mesh = connect(layout, rank, _open_store(task.meeting, replica), ops.device)
-
-    def advance(num_weights: int) -> None:
-        if replica == 0 and mesh.context.index == 0:
-            parent.send(Progress(num_weights))
-
-    num_sharing = task.num_local_ranks if ops.device.type == "cpu" else 1
-    runner = build_runner(checkpoint, task.settings, ops, mesh, advance, num_sharing)
-    del checkpoint
+    replica, rank = divmod(task.rank, Layout.of(task.settings).replica_size)
+    runner = _load(parent, replica, rank)
     if rank == 0:
         loop = build_loop(runner, task.settings)
         parent.send(Stepped(replica, [], loop.stats))
@@ -42,6 +29,25 @@ def work(parent: Parent) -> None:
     else:
         parent.send(Ready(runner.limits))
         follow(runner)
+
+
+@collector_paused()
+def _load(parent: Parent, replica: int, rank: int) -> Runner:
+    task = parent.assignment
+    checkpoint = task.open_checkpoint()
+    # The parent has opened the checkpoint too, and given the warnings about that.
+    if task.rank == 0:
+        logging.getLogger("megarun").addHandler(_Forwarder(parent))
+        logging.getLogger("megarun").setLevel(logging.INFO)
+    ops = choose_ops(task.settings, checkpoint.dtype)
+    mesh = connect(Layout.of(task.settings), rank, _open_store(task.meeting, replica), ops.device)
+
+    def advance(num_weights: int) -> None:
+        if replica == 0 and mesh.context.index == 0:
+            parent.send(Progress(num_weights))
+
+    num_sharing = task.num_local_ranks if ops.device.type == "cpu" else 1
+    return build_runner(checkpoint, task.settings, ops, mesh, advance, num_sharing)
 
 
 def _open_store(meeting: Path | JobStore, replica: int) -> Store:
