@@ -24,6 +24,7 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(name, value, "a list of token ids")
     return tuple(_token_id(f"each of {name}", token_id) for token_id in value)

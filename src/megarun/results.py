@@ -15,8 +15,18 @@ FinishReason = Literal["stop", "length"]
 Alternatives = dict[int, float]
 
 
-@dataclass(frozen=True)
-class Choice:
+class _EqualByValue:
+    """A dataclass's own comparison raises if a field is an array."""
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return all(_to_list(own) == _to_list(theirs) for own, theirs in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(_EqualByValue):
     """One continuation of a prompt. A field that was not asked for is None."""
 
     index: int
@@ -32,8 +42,8 @@ class Choice:
         return _json_fields(vars(self))
 
 
-@dataclass(frozen=True)
-class Score:
+@dataclass(frozen=True, eq=False)
+class Score(_EqualByValue):
     """How likely a text is. The first token has no log-prob unless a context precedes it."""
 
     token_ids: list[int]
@@ -102,8 +112,8 @@ class Result:
         return fields
 
 
-@dataclass(frozen=True)
-class Delta:
+@dataclass(frozen=True, eq=False)
+class Delta(_EqualByValue):
     """What one choice gained since its last delta. The last one has a `finish_reason`."""
 
     index: int
@@ -126,6 +136,9 @@ def _json_value(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
         return {str(key): _json_value(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_json_value, value))
-    return _json_value(value.tolist()) if hasattr(value, "tolist") else value
+    value = _to_list(value)
+    return list(map(_json_value, value)) if isinstance(value, list) else value
+
+
+def _to_list(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -145,6 +145,10 @@ def test_conversations_go_through_the_template(batch, tmp_path, reference_tokeni
     assert answer["prompt_token_ids"] == reference_tokenizer.encode("2user: Why\nbot:")
     _, (score,) = batch([row], "--task=score", "--tokenizer", folder)
     assert score["token_ids"] == reference_tokenizer.encode("2user: Why\n")
+    rows = [row | {"prompt": None}, row | {"prompt": ""}, {"prompt": None, "text": "A reference"}]
+    _, (*mixed, blank) = batch(rows, *SHORT, "--details", "--tokenizer", folder)
+    assert [each["prompt_token_ids"] for each in mixed] == [answer["prompt_token_ids"]] * 2
+    assert "error" in blank
 
 
 def test_scores_are_megatrons(batch):

@@ -135,6 +135,17 @@ def test_a_bad_prompt_is_named_before_anything_runs(llm, prompt, cause):
     assert llm.stats.num_steps == num_steps
 
 
+def test_results_with_whole_rows_can_be_compared(llm):
+    options = GREEDY.replace(full_logprobs=True, prompt_logprobs=0)
+    first, same, other = llm.generate(["a b", "a b", "a c"], options)
+    assert first == same
+    assert first.prompt_score != other.prompt_score
+
+
+def test_stop_token_ids_may_be_a_tensor():
+    assert Options(stop_token_ids=torch.tensor([5, 6])).stop_token_ids == (5, 6)
+
+
 def test_the_default_length_is_256_or_what_the_context_leaves():
     results = table_model(torch.zeros(4)).generate([[0], [0] * 500])
     assert [len(result.token_ids) for result in results] == [256, 12]

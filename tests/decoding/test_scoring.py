@@ -119,7 +119,8 @@ def test_the_space_that_sentencepiece_adds_is_not_the_reward_token():
     [
         ("on the", "e", ["+", "-"], "merges with the text before it"),
         ([10, 11], 10, ["+", "-"], "starts with the marker"),
-        ("a ки", "", ["+", "-"], "marker"),
+        ("a ки", "", ["+", "-"], "marker is empty"),
+        ("a ки", 420, ["+", "-"], "marker that is not text must be an integer from 0 to 419"),
         ("a ки", "ки", ["good!", "-"], "'good!' is . tokens"),
         ("a ки", "ки", ["+", "+"], "must differ"),
         ("a ки", "ки", "+-", "a list of two or more"),

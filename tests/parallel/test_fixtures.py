@@ -7,20 +7,28 @@ import torch
 
 from megarun import Options
 from support.backends import make_ops
-from support.fixtures import ALL_FIXTURES
+from support.fixtures import ALL_FIXTURES, GPT3
 from support.models import run_on
 from support.ranks import open_fixture
 
 pytestmark = pytest.mark.slow
 
 LAYOUTS = [{"tp": 2}, {"tp": 4}, {"pp": 2}, {"ep": 2}, {"cp": 2}, {"tp": 2, "pp": 2}]
+BEAMS = Options(num_beams=3, n=2, max_tokens=4)
+
+
+def is_possible(fixture, layout):
+    if "ep" in layout:
+        return any(name in fixture.name for name in ("mixtral", "moe", "deepseek"))
+    return layout != {"tp": 4} or fixture != GPT3  # which has two heads
+
+
 CASES = [
     pytest.param(fixture, layout, id=f"{fixture.name}-{layout}")
     for fixture in ALL_FIXTURES
     for layout in LAYOUTS
-    if "ep" not in layout or any(name in fixture.name for name in ("mixtral", "moe", "deepseek"))
+    if is_possible(fixture, layout)
 ]
-BEAMS = Options(num_beams=3, n=2, max_tokens=4)
 
 
 def beams(llm, fixture):

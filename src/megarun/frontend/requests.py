@@ -15,7 +15,7 @@ from megarun.errors import OptionError, PromptError
 from megarun.fields import integer
 from megarun.frontend.generation import Generation
 from megarun.frontend.prompts import Prompt, check_prompt, check_token_ids, to_token_ids
-from megarun.frontend.rewards import Token, reward_rows, to_reward_ids, to_rewards
+from megarun.frontend.rewards import Token, checked_marker, reward_rows, to_reward_ids, to_rewards
 from megarun.frontend.scoring import Windows
 from megarun.frontend.tasks import ReadingTask, Task, stack_rows
 from megarun.options import DEFAULT_MAX_TOKENS, Options
@@ -84,6 +84,7 @@ class Frontend:
     ) -> Task[list[float]]:
         """A fault in `marker` or `reward_tokens` is an OptionError, whatever the prompt."""
         report = Report(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
+        marker = checked_marker(marker, self.limits.vocab_size)
         token_ids = to_token_ids(self.tokenizer, prompt, add_bos)
         check_prompt(token_ids, self.limits)
         rows = reward_rows(self.tokenizer, prompt, token_ids, marker)

@@ -44,9 +44,19 @@ def _to_reward_id(tokenizer: Tokenizer, token: Any) -> int:
     return token_ids[0]
 
 
-def reward_rows(tokenizer: Tokenizer, prompt: Any, token_ids: list[int], marker: Any) -> list[int]:
+def checked_marker(marker: Any, vocab_size: int) -> Token:
+    if marker == "":
+        raise OptionError("the marker is empty")
+    if isinstance(marker, str):
+        return marker
+    return int(integer(0, vocab_size - 1)("a marker that is not text", marker))
+
+
+def reward_rows(
+    tokenizer: Tokenizer, prompt: Any, token_ids: list[int], marker: Token
+) -> list[int]:
     """The position before each marker. A prompt with no marker is one step."""
-    if isinstance(marker, str) and marker:
+    if isinstance(marker, str):
         starts = _find_in_text(tokenizer, token_ids, marker)
         if isinstance(prompt, str) and len(starts) != prompt.count(marker):
             raise PromptError(
@@ -54,8 +64,7 @@ def reward_rows(tokenizer: Tokenizer, prompt: Any, token_ids: list[int], marker:
                 f"tokens spell it {len(starts)} times; choose one that the tokenizer keeps"
             )
     else:
-        marker_id = _token_id("a marker that is not text", marker)
-        starts = [index for index, token_id in enumerate(token_ids) if token_id == marker_id]
+        starts = [index for index, token_id in enumerate(token_ids) if token_id == marker]
     if starts[:1] == [0]:
         raise PromptError(f"the prompt starts with the marker {marker!r}, so no step precedes it")
     return [start - 1 for start in starts or [len(token_ids)]]

@@ -80,6 +80,10 @@ class Job:
         if row.problem:
             raise PromptError(row.problem)
         name = _required(row.fields, self.prompt_fields)
+        # An export of mixed rows gives each both columns. Any other could be a reference answer.
+        if self.prompt_field is None and row.fields[name] in (None, ""):
+            other = find_field(row.fields, ["messages"])
+            name = other if other and row.fields[other] else name
         is_structured = name.strip().casefold() == "messages"
         return _structured(row.fields, name) if is_structured else row.fields[name]
 
