@@ -1,0 +1,194 @@
+"""NeMo's deployable model: what a Triton server wraps."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from threading import Thread
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megarun.checkpoint.opening import PathLike, open_checkpoint
+from megarun.compat.core_inference import InferenceRequest, SamplingParams, run_requests
+from megarun.compat.hardware import Hardware, load_on
+from megarun.compat.ranks import broadcast_signal, is_rank_0
+from megarun.compat.seeds import seed_stream
+from megarun.errors import OptionError
+from megarun.llm import LLM
+from megarun.loading import follow
+from megarun.parallel.layout import Layout
+from megarun.server.protocols import triton
+from megarun.server.protocols.translation import named_as
+from megarun.text.chat import render_chat
+
+MAX_SEQUENCE_LENGTH = 4096
+
+_DTYPES = {"BYTES": np.bytes_, "INT64": np.int64, "FP32": np.float32, "BOOL": np.bool_}
+_NUM_DECLARED_INPUTS = list(triton.INPUTS).index("echo") + 1
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """With the fields of PyTriton's."""
+
+    shape: tuple[int, ...]
+    dtype: type
+    name: str
+    optional: bool = False
+
+
+def dict_to_str(messages: Any) -> str:
+    return json.dumps(messages)
+
+
+def load_for_serving(hardware: Hardware, path: PathLike, max_length: int, **settings: Any) -> LLM:
+    """`max_length` may pass the length of training, as in NeMo, but not a table of positions."""
+    model = open_checkpoint(path).config
+    if model.learned_positions:
+        max_length = min(max_length, model.context_length)
+    return load_on(hardware, path, max_length=max_length, **settings)
+
+
+class MegatronLLMDeployableNemo2:
+    def __init__(
+        self,
+        nemo_checkpoint_filepath: PathLike | None = None,
+        num_devices: int = 1,
+        num_nodes: int = 1,
+        tensor_model_parallel_size: int = 1,
+        pipeline_model_parallel_size: int = 1,
+        context_parallel_size: int = 1,
+        expert_model_parallel_size: int = 1,
+        expert_tensor_parallel_size: int = 1,
+        params_dtype: torch.dtype = torch.bfloat16,
+        inference_batch_times_seqlen_threshold: int = 1000,
+        inference_max_seq_length: int = MAX_SEQUENCE_LENGTH,
+        max_batch_size: int = 32,
+        random_seed: int | None = None,
+        enable_flash_decode: bool = True,
+        legacy_ckpt: bool = False,
+    ) -> None:
+        if nemo_checkpoint_filepath is None:
+            raise OptionError("nemo_checkpoint_filepath is required")
+        layout = Layout(
+            tp=tensor_model_parallel_size,
+            pp=pipeline_model_parallel_size,
+            ep=expert_model_parallel_size,
+            cp=context_parallel_size,
+        )
+        self.nemo_checkpoint_filepath = nemo_checkpoint_filepath
+        self.random_seed = random_seed
+        self.llm = load_for_serving(
+            Hardware(layout=layout, num_devices=num_devices * num_nodes, dtype=params_dtype),
+            nemo_checkpoint_filepath,
+            inference_max_seq_length,
+            max_batch_size=max_batch_size,
+        )
+        self._seeds = seed_stream(random_seed)
+
+    @property
+    def get_triton_input(self) -> tuple[Tensor, ...]:
+        declared = islice(triton.INPUTS.items(), _NUM_DECLARED_INPUTS)
+        return tuple(
+            Tensor((-1,), _DTYPES[kind], name, optional=name != "prompts")
+            for name, kind in declared
+        )
+
+    @property
+    def get_triton_output(self) -> tuple[Tensor, ...]:
+        return tuple(Tensor((-1,), _DTYPES[kind], name) for name, kind in triton.OUTPUTS.items())
+
+    def generate(
+        self, prompts: Sequence[str], inference_params: SamplingParams | None = None
+    ) -> list[InferenceRequest]:
+        params, fits_context = inference_params or SamplingParams(), inference_params is None
+        return run_requests(self.llm, prompts, params, self._seeds, fits_context=fits_context)
+
+    def generate_other_ranks(self) -> None:
+        """Works for rank 0 until it broadcasts a non-zero int64, or exits."""
+        if is_rank_0():
+            return
+        following = Future[bool]()
+
+        def work() -> None:
+            try:
+                following.set_result(follow(self.llm))
+            except Exception as error:
+                following.set_exception(error)
+
+        Thread(target=work, name="megarun-follow", daemon=True).start()
+        with suppress(RuntimeError):  # rank 0 has gone; `follow` knows whether it meant to
+            while not broadcast_signal():
+                pass
+            return
+        following.result()
+
+    def triton_infer_fn(
+        self, requests: Iterable[Mapping[str, NDArray[Any]]]
+    ) -> list[dict[str, NDArray[Any]]]:
+        """The requests run together, but each row has its own options."""
+        translations = [triton.translate(self.llm, dict(each.items())) for each in requests]
+        prompts = [prompt for each in translations for prompt in each.prompts]
+        options = [
+            row if row.seed is not None else row.replace(seed=next(self._seeds))
+            for each in translations
+            for row in each.options
+        ]
+        with named_as(translations[0].field_names if translations else {}):
+            results = iter(self.llm.generate(prompts, options))
+        replies = (each.reply(list(islice(results, len(each.prompts)))) for each in translations)
+        return [{name: _as_declared(array) for name, array in each.items()} for each in replies]
+
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True
+    ) -> str:
+        tokenizer = self.llm.tokenizer
+        return render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt)
+
+    def remove_eos_token(self, text: Iterable[str]) -> list[str]:
+        """Cuts each text at its last end token."""
+        tokenizer = self.llm.tokenizer
+        if tokenizer.eos_id is None:
+            return list(text)
+        return [each.rsplit(tokenizer.decode([tokenizer.eos_id]), 1)[0] for each in text]
+
+    def str_to_dict(self, json_str: str) -> Any:
+        return json.loads(json_str)
+
+
+class MegatronLLMDeploy:
+    @staticmethod
+    def get_deployable(
+        nemo_checkpoint_filepath: PathLike,
+        num_devices: int = 1,
+        num_nodes: int = 1,
+        tensor_model_parallel_size: int = 1,
+        pipeline_model_parallel_size: int = 1,
+        context_parallel_size: int = 1,
+        max_batch_size: int = 32,
+        random_seed: int | None = None,
+        enable_flash_decode: bool = False,
+        legacy_ckpt: bool = False,
+        *,
+        expert_model_parallel_size: int = 1,
+    ) -> MegatronLLMDeployableNemo2:
+        return MegatronLLMDeployableNemo2(
+            nemo_checkpoint_filepath,
+            num_devices,
+            num_nodes,
+            tensor_model_parallel_size,
+            pipeline_model_parallel_size,
+            context_parallel_size,
+            expert_model_parallel_size,
+            max_batch_size=max_batch_size,
+            random_seed=random_seed,
+        )
+
+
+def _as_declared(array: NDArray[Any]) -> NDArray[Any]:
+    return array.astype(np.bytes_) if array.dtype == object else array

@@ -1,0 +1,160 @@
+"""Generate, score and serve, in place of NeMo 1's megatron_gpt_eval.py and MegatronGPTModel."""
+
+import logging
+import secrets
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from megarun.cli.terminal import read_text, write
+from megarun.compat.hardware import Hardware, load_on
+from megarun.compat.hydra_config import read_command_line
+from megarun.compat.lightning import NLPDDPStrategy, NLPSaveRestoreConnector, Trainer, hardware_of
+from megarun.compat.nemo1_config import layout_in, read_config
+from megarun.compat.nemo1_generation import answer, parse_request
+from megarun.compat.nemo1_model import (
+    LengthParam,
+    MegatronGPTModel,
+    MegatronServer,
+    SamplingParam,
+    generate,
+)
+from megarun.compat.programs import run_program
+from megarun.compat.ranks import job_size
+from megarun.compat.serving import api_login
+from megarun.errors import OptionError, PromptError
+from megarun.fields import flag, integer
+from megarun.jobs.batch.rows import parse_json
+from megarun.server.ports import check_can_listen
+from megarun.server.settings import Login, PageDefaults, ServerSettings
+
+__all__ = [
+    "LengthParam",
+    "MegatronGPTModel",
+    "MegatronServer",
+    "NLPDDPStrategy",
+    "NLPSaveRestoreConnector",
+    "SamplingParam",
+    "Trainer",
+    "generate",
+]
+
+logger = logging.getLogger("megarun.compat.megatron_gpt_eval")  # also when it is __main__
+
+Config = dict[str, Any]
+
+_PREDICT_BATCH_SIZE = 2
+
+
+def _find_model(config: Config) -> tuple[str, str | None]:
+    """Its path, and the file that describes it."""
+    if config["gpt_model_file"]:
+        return str(config["gpt_model_file"]), None
+    if not config["checkpoint_dir"]:
+        raise OptionError("set gpt_model_file, or checkpoint_dir and checkpoint_name")
+    path = Path(str(config["checkpoint_dir"]), str(config["checkpoint_name"] or ""))
+    return str(path.absolute()), config["hparams_file"]
+
+
+def _read_prompts(config: Config) -> list[Any]:
+    prompts = config["prompts"] or []
+    if not isinstance(prompts, list):
+        raise PromptError(f"prompts must be a list, as in prompts=[one,two], not {prompts!r}")
+    if file := config["prompts_jsonl"]:
+        for number, line in enumerate(read_text(str(file)).split("\n"), 1):
+            try:
+                prompts += [parse_json(line)] if line.strip() else []
+            except PromptError as error:
+                raise PromptError(f"{file}, line {number}: {error}") from None
+    for prompt in prompts:
+        if not isinstance(prompt, str | list):
+            raise PromptError(f"the prompt {prompt!r} is not text; put it in quotes")
+        if type(prompt) is not type(prompts[0]):
+            raise PromptError("prompts must be all texts or all conversations; try prompts=[]")
+    return prompts
+
+
+def _choose_hardware(config: Config, path: str, hparams: str | None) -> Hardware:
+    hardware = hardware_of(Trainer(**config["trainer"]))
+    names = [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")]
+    given = {name: config[name] for name in names if integer(-1)(name, config[name]) > 0}
+    has_several = max(hardware.num_devices, job_size()) > 1
+    saved = read_config(path, override=hparams) if has_several else DictConfig({})
+    sizes = {name: given.get(name) or saved.get(name) for name in names}
+    return replace(hardware, layout=layout_in(sizes))
+
+
+def _choose_server(config: Config) -> ServerSettings | None:
+    if flag("share", config["share"]):
+        raise OptionError("share=True would publish the model through a tunnel; use a proxy")
+    has_page = flag("web_server", config["web_server"])
+    if not flag("server", config["server"]):
+        if has_page:
+            logger.warning("No effect: web_server=True, which needs server=True.")
+        return None
+    settings = ServerSettings(host=str(config["host"]), port=config["port"], login=api_login())
+    if has_page:
+        settings = replace(
+            settings,
+            page_port=config["web_port"],
+            page_login=_page_login(config),
+            page=_page_defaults(config),
+        )
+    check_can_listen(settings)
+    return settings
+
+
+def _page_login(config: Config) -> Login:
+    username, password = str(config["username"]), config["password"]
+    if password is None:
+        password = secrets.token_urlsafe(12)
+        logger.warning("Log in to the web page as %s, with the password %s", username, password)
+    return Login(username=username, password=str(password))
+
+
+def _page_defaults(config: Config) -> PageDefaults:
+    if not flag("chat", config["chat"]):
+        return PageDefaults()
+    chat = config["chatbot_config"]
+    return PageDefaults(
+        chat=True,
+        system=str(chat["system"] or ""),
+        user=str(chat["user"]),
+        assistant=str(chat["assistant"]),
+        attributes=chat["attributes"] if chat["value"] else (),
+    )
+
+
+def _print_block(value: object) -> None:
+    write(f"{'*' * 27}\n{value!r}\n{'*' * 27}\n")
+
+
+def _run_script() -> None:
+    config = read_command_line(__doc__)
+    server, (path, hparams) = _choose_server(config), _find_model(config)
+    prompts, inference = _read_prompts(config), config["inference"]
+    if not (prompts or server):
+        raise PromptError("there are no prompts")
+    is_scoring = flag("inference.compute_logprob", inference["compute_logprob"])
+    request = parse_request(prompts, inference, is_scoring) if prompts else None
+    hardware = _choose_hardware(config, path, hparams)
+    with load_on(hardware, path, config=hparams, is_isolated=bool(server)) as llm:
+        if request:
+            answers, size = answer(llm, request, is_scoring), _PREDICT_BATCH_SIZE
+            _print_block(answers.reply())
+            starts = range(0, len(answers.results), size)
+            _print_block([answers.reply(slice(start, start + size)) for start in starts])
+        if server:
+            from megarun.server.running import Server
+
+            Server(llm, server).serve()
+
+
+def main() -> None:
+    run_program(_run_script)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,233 @@
+"""NeMo 1's model class, and the functions and server that take one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self, TypedDict
+
+from omegaconf import DictConfig
+
+from megarun.checkpoint.opening import PathLike
+from megarun.compat.hardware import load_on
+from megarun.compat.lightning import hardware_of
+from megarun.compat.nemo1_config import as_override, layout_in, read_config
+from megarun.compat.nemo1_generation import END_OF_TEXT, Reply, answer, parse_request
+from megarun.compat.ranks import broadcast_signal, from_rank_0, is_rank_0, job_size
+from megarun.compat.seeds import MEGATRON_SEED, seed_stream
+from megarun.compat.serving import api_login
+from megarun.errors import OptionError, refuse_unknown
+from megarun.llm import LLM
+from megarun.loading import follow
+from megarun.server.settings import ServerSettings
+from megarun.text.tokenizer import Tokenizer
+
+
+class LengthParam(TypedDict, total=False):
+    max_length: int  # of the new tokens alone
+    min_length: int
+
+
+class SamplingParam(TypedDict, total=False):
+    use_greedy: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    add_BOS: bool
+    all_probs: bool
+    compute_logprob: bool  # scores the prompts, and generates nothing
+    end_strings: list[str]
+
+
+_LENGTH_DEFAULTS = LengthParam(max_length=30, min_length=0)
+_SAMPLING_DEFAULTS = SamplingParam(
+    use_greedy=True,
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    repetition_penalty=1.0,
+    add_BOS=True,
+    all_probs=False,
+    compute_logprob=False,
+    end_strings=[END_OF_TEXT, "<extra_id_1>"],
+)
+_FIELD_NAMES = {
+    "max_length": "tokens_to_generate",
+    "min_length": "min_tokens_to_generate",
+    "use_greedy": "greedy",
+}
+
+
+class NemoTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.bos_id, self.eos_id = tokenizer.bos_id, tokenizer.eos_id
+        self.vocab_size = tokenizer.vocab_size
+
+    def text_to_ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text)
+
+    def text_to_tokens(self, text: str) -> list[str]:
+        return self.ids_to_tokens(self.text_to_ids(text))
+
+    def ids_to_text(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
+        return [self._tokenizer.piece(token_id) for token_id in ids]
+
+
+class MegatronGPTModel:
+    """Made by `restore_from` or `load_from_checkpoint`."""
+
+    def __init__(self, llm: LLM, trainer: Any = None) -> None:
+        self.llm = llm
+        self.trainer = trainer
+        self.tokenizer = NemoTokenizer(llm.tokenizer)
+        self.seeds = seed_stream(MEGATRON_SEED)
+        self._inference_config: dict[str, Any] | None = None
+
+    @classmethod
+    def restore_from(
+        cls,
+        restore_path: PathLike,
+        override_config_path: PathLike | Mapping[Any, Any] | None = None,
+        map_location: Any = None,
+        strict: bool = True,
+        return_config: bool = False,
+        save_restore_connector: Any = None,
+        trainer: Any = None,
+    ) -> Self | DictConfig:
+        path = getattr(save_restore_connector, "model_extracted_dir", None) or restore_path
+        if return_config:
+            return read_config(path)
+        return cls._load(path, override_config_path, trainer)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: PathLike,
+        map_location: Any = None,
+        hparams_file: PathLike | None = None,
+        strict: bool = True,
+        trainer: Any = None,
+    ) -> Self:
+        return cls._load(checkpoint_path, hparams_file, trainer)
+
+    @classmethod
+    def _load(cls, path: PathLike, config: Any, trainer: Any) -> Self:
+        hardware, is_edited = hardware_of(trainer), isinstance(config, Mapping)
+        if max(hardware.num_devices, job_size()) > 1:
+            layout = layout_in(config if is_edited else read_config(path, override=config))
+            hardware = replace(hardware, layout=layout)
+        with as_override(path, config) as override:
+            model = cls(load_on(hardware, path, config=override), trainer)
+        if is_edited:
+            model.cfg = DictConfig(config)
+        return model
+
+    @cached_property
+    def cfg(self) -> DictConfig:
+        return read_config(self.llm.checkpoint.path, self.llm.checkpoint)
+
+    def freeze(self) -> None:
+        """Nothing here is ever trained."""
+
+    def eval(self) -> Self:
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        """The model stays where the trainer put it."""
+        return self
+
+    def generate(
+        self,
+        inputs: Any,
+        length_params: LengthParam | None = None,
+        sampling_params: SamplingParam | None = None,
+    ) -> Reply:
+        refuse_unknown("key of length_params", length_params or {}, _LENGTH_DEFAULTS)
+        params = {**_LENGTH_DEFAULTS, **_SAMPLING_DEFAULTS}
+        params |= {**(length_params or {}), **(sampling_params or {})}
+        return self._answer(inputs, {_FIELD_NAMES.get(n, n): v for n, v in params.items()})
+
+    def set_inference_config(self, inference_config: Mapping[str, Any]) -> None:
+        self._inference_config = dict(inference_config)
+
+    def get_inference_config(self) -> dict[str, Any] | None:
+        return self._inference_config
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Reply:
+        if self._inference_config is None:
+            raise OptionError("call set_inference_config before predict")
+        return self._answer(batch, self._inference_config)
+
+    def _answer(self, inputs: Any, settings: Mapping[str, Any]) -> Reply:
+        reply = generate(self, inputs, **settings, scores=bool(settings.get("compute_logprob")))
+        assert reply
+        return reply
+
+
+def generate(
+    model: MegatronGPTModel,
+    inputs: Any = None,
+    tokens_to_generate: int = 0,
+    all_probs: bool = False,
+    temperature: float = 1.0,
+    add_BOS: bool = False,
+    top_k: int = 0,
+    top_p: float = 0.0,
+    greedy: bool = False,
+    *,
+    repetition_penalty: float = 1.0,
+    min_tokens_to_generate: int = 0,
+    end_strings: Sequence[str] = (END_OF_TEXT,),
+    compute_logprob: bool = False,
+    random_seed: int | None = None,
+    scores: bool = False,
+    **others: Any,
+) -> Reply | None:
+    """Every rank calls this, and rank 0's arguments count. `scores` is NeMo's log-prob mode.
+
+    While rank 0 runs a `MegatronServer`, the others work for it here, and then get None.
+    """
+    settings = {
+        "tokens_to_generate": tokens_to_generate,
+        "min_tokens_to_generate": min_tokens_to_generate,
+        "all_probs": all_probs,
+        "temperature": temperature,
+        "add_BOS": add_BOS,
+        "top_k": top_k,
+        "top_p": top_p,
+        "greedy": greedy,
+        "repetition_penalty": repetition_penalty,
+        "end_strings": end_strings,
+        "random_seed": next(model.seeds) if random_seed is None else random_seed,
+    }
+    call: tuple[Any, dict[str, Any], bool] | None = from_rank_0((inputs, settings | others, scores))
+    if call is None:
+        follow(model.llm)
+        return None
+    return answer(model.llm, parse_request(*call), is_scoring=call[-1]).reply()
+
+
+class MegatronServer:
+    def __init__(self, model: MegatronGPTModel, inference_strategy: None = None) -> None:
+        if inference_strategy is not None:
+            raise OptionError("inference_strategy is not supported")
+        self.model = model
+
+    def run(self, url: str, port: int = 5000) -> None:
+        """Serves at the address `url` until interrupted.
+
+        The other ranks either call this too, or keep NeMo's loop of a broadcast and `generate`.
+        """
+        from megarun.server.running import Server
+
+        if job_size() > 1:
+            broadcast_signal()
+            from_rank_0(None)
+        if is_rank_0():
+            Server(self.model.llm, ServerSettings(host=url, port=port, login=api_login())).serve()
+        else:
+            follow(self.model.llm)
