@@ -63,7 +63,9 @@ class Answers:
         decode = self.llm.tokenizer.decode
         sentences = [
             given if isinstance(given, str) else decode(token_ids, skip_special_tokens=True)
-            for given, token_ids in zip(self.request.sentences[rows], cut["token_ids"], strict=False)
+            for given, token_ids in zip(
+                self.request.sentences[rows], cut["token_ids"], strict=False
+            )
         ]
         return {"sentences": sentences, **cut}
 
