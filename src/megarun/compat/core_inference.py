@@ -79,7 +79,7 @@ def to_options(params: SamplingParams) -> Options:
         return Options(
             max_tokens=params.num_tokens_to_generate,
             temperature=params.temperature,
-            top_k=int(top_k) if isinstance(top_k, float) and top_k.is_integer() else top_k,
+            top_k=int(top_k) if isinstance(top_k, float) and top_k % 1 == 0 else top_k,
             top_p=params.top_p,
             keep_special_tokens=True,
             logprobs=num_top if params.return_log_probs or num_top else None,

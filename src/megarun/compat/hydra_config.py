@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from megarun.compat.programs import new_parser
 from megarun.errors import OptionError, summarize
@@ -53,7 +51,6 @@ def _compose(file: Path, overrides: list[str]) -> dict[str, Any]:
     if not find_spec("hydra"):
         raise OptionError("this script needs Hydra; add it with: pip install 'megarun[hydra]'")
     from hydra import compose, initialize_config_dir
-    from hydra.errors import HydraException
 
     defaults = OmegaConf.load(_DEFAULTS)
 
@@ -67,7 +64,7 @@ def _compose(file: Path, overrides: list[str]) -> dict[str, Any]:
         with initialize_config_dir(str(file.parent), version_base=None):
             own = compose(file.name, list(map(for_any_version, overrides)))
         config: Any = OmegaConf.to_container(OmegaConf.merge(defaults, own), resolve=True)
-    except (HydraException, OmegaConfBaseException, YAMLError, ValueError, TypeError) as error:
+    except Exception as error:  # Hydra, OmegaConf and YAML share no base class
         raise OptionError(f"in {file.name} or its overrides: {error}") from error
     if unknown := [key for key in config if key not in defaults]:
         logger.warning("No effect: the keys %s.", summarize(unknown))

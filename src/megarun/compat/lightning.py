@@ -114,7 +114,7 @@ def hardware_of(trainer: Any) -> Hardware:
 def fp8_recipe_of(trainer: Any) -> str | None:
     plugins = getattr(trainer, "plugins", None)
     for plugin in plugins if isinstance(plugins, list | tuple) else [plugins]:
-        if getattr(plugin, "fp8", None):
+        if plugin and getattr(plugin, "fp8", None):
             return str(plugin.fp8_recipe)
     return None
 

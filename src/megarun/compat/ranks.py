@@ -22,7 +22,8 @@ def ensure_process_group() -> None:
         join(job)
     elif not distributed.is_initialized():
         os.environ.update(loopback_variables() | os.environ)
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 
 
 def is_rank_0() -> bool:
