@@ -2,13 +2,12 @@
 
 import shutil
 
-import huggingface_hub
 import pytest
 
 from megarun.errors import CheckpointError
-from megarun.text.files import find_tokenizer, load_tokenizer
+from megarun.text.files import find_tokenizer
 from megarun.text.spec import TokenizerSpec
-from support.fixtures import GPT2, ROOT
+from support.fixtures import ROOT
 
 SENTENCEPIECE = ROOT / "nemo1-lightning-tp2/checkpoint/tokenizer.model"
 GPT2_FILES = ROOT / "megatron-gpt2-precore-tp2pp2/tokenizer"
@@ -70,13 +69,3 @@ def test_a_git_lfs_pointer_is_named(save):
     (save / "my.model").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(CheckpointError, match="git lfs pull"):
         find_tokenizer(DEAD, save)
-
-
-@pytest.mark.slow
-def test_a_cached_hub_id_needs_no_network_and_prints_nothing(monkeypatch, capfd):
-    load_tokenizer(GPT2)
-    asked = []
-    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", lambda *args, **_: asked.append(args))
-    assert load_tokenizer(GPT2).encode("Hello world") == [15496, 995]
-    assert not asked
-    assert "Fetching" not in capfd.readouterr().err

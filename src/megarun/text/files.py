@@ -7,8 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from megarun.errors import CheckpointError
 from megarun.text.companions import COMPANION_FILES, Companions
-from megarun.text.hub import download_from_hub as download_from_hub
-from megarun.text.hub import is_hub_id
+from megarun.text.hub import download_from_hub, is_hub_id
 from megarun.text.reading import read_tokenizer
 from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer

@@ -96,6 +96,9 @@ def _list_members(whole: Blob) -> _Tree:
             if parts and not parts[-1].startswith("._"):  # macOS adds those
                 files[member.name] = replace(content, name="/".join([whole.name, *parts]))
                 _insert(tree, parts, files[member.name])
+        # The library takes a short or damaged header for the end, where only zeros belong.
+        if any(whole.part(archive.offset, tarfile.BLOCKSIZE).read()):
+            raise ValueError(f"there is no member's header at byte {archive.offset}")
     return tree
 
 

@@ -18,7 +18,8 @@ _GPT3 = _like(_GPT, seq_length=2048, bias_activation_fusion=True)
 _ROTARY = _like(
     {_TIED: False}, seq_length=4096, position_embedding_type="rope", add_bias_linear=False
 )
-_LLAMA = _like(_ROTARY, normalization="RMSNorm", activation_func="silu", gated_linear_unit=True)
+_SWIGLU = _like(_ROTARY, normalization="RMSNorm", activation_func="silu", gated_linear_unit=True)
+_LLAMA = _like(_SWIGLU, bias_activation_fusion=True)
 _LLAMA3 = _like(_LLAMA, num_query_groups=8)
 _LLAMA3_SIZED = _like(_LLAMA3, rotary_base=500_000, seq_length=8192)
 _LLAMA31 = _like(
@@ -26,11 +27,19 @@ _LLAMA31 = _like(
 )
 _LLAMA31_SIZED = _like(_LLAMA31, rotary_base=500_000, seq_length=131_072)
 _CODE_LLAMA = _like(_LLAMA, rotary_base=1e6, seq_length=16384)
-_MISTRAL_NEMO = _like(_LLAMA, kv_channels=128, rotary_base=1e6)
+_MISTRAL_NEMO = _like(_SWIGLU, kv_channels=128, rotary_base=1e6)
 _MIXTRAL = _like(
-    _LLAMA, 32, 4096, 14336, 32, 8, rotary_base=1e6, num_moe_experts=8, max_position_embeddings=4096
+    _SWIGLU,
+    32,
+    4096,
+    14336,
+    32,
+    8,
+    rotary_base=1e6,
+    num_moe_experts=8,
+    max_position_embeddings=4096,
 )
-_QWEN2 = _like(_LLAMA, add_qkv_bias=True, rotary_base=1e6, layernorm_epsilon=1e-6)
+_QWEN2 = _like(_SWIGLU, add_qkv_bias=True, rotary_base=1e6, layernorm_epsilon=1e-6)
 _QWEN25 = _like(_QWEN2, seq_length=131_072)
 _QWEN3 = _like(
     _QWEN2,
@@ -45,7 +54,7 @@ _NEMOTRON = _like(
     _ROTARY, activation_func="squared_relu", rotary_percent=0.5, layernorm_zero_centered_gamma=True
 )
 _GEMMA = _like(
-    _LLAMA | {_TIED: True},
+    _SWIGLU | {_TIED: True},
     activation_func="openai_gelu",
     layernorm_zero_centered_gamma=True,
     kv_channels=256,
@@ -75,11 +84,11 @@ _STARCODER2 = _like(
     _STARCODER, seq_length=16384, num_query_groups=None, position_embedding_type="rope"
 )
 _CHATGLM = _like(
-    _LLAMA | _GPT | {"add_qkv_bias": True, "rotary_percent": 0.5, "rotary_interleaved": True},
+    _SWIGLU | _GPT | {"add_qkv_bias": True, "rotary_percent": 0.5, "rotary_interleaved": True},
     *(28, 4096, 13696, 32, 2),
 )
 _DEEPSEEK = _like(
-    _LLAMA,
+    _SWIGLU,
     num_attention_heads=128,
     layernorm_epsilon=1e-6,
     multi_latent_attention=True,
@@ -126,7 +135,7 @@ CONFIG_CLASSES: dict[str, Defaults] = {
     "Llama32Config1B": _like(_LLAMA31_SIZED | {_TIED: True}, 16, 2048, 8192, 32, scale_factor=32),
     "Llama32Config3B": _like(_LLAMA31_SIZED | {_TIED: True}, 28, 3072, 8192, 24, scale_factor=32),
     "MistralConfig7B": _like(
-        _LLAMA, 32, 4096, 14336, 32, 8, seq_length=32768, window_size=[4096, 0]
+        _SWIGLU, 32, 4096, 14336, 32, 8, seq_length=32768, window_size=[4096, 0]
     ),
     "MistralNeMoConfig12B": _like(_MISTRAL_NEMO, 40, 5120, 14336, 32, 8),
     "MistralNeMoConfig123B": _like(_MISTRAL_NEMO, 88, 12288, 28672, 96, 8),
@@ -177,8 +186,8 @@ CONFIG_CLASSES: dict[str, Defaults] = {
     "Gemma3Config27B": _like(
         _GEMMA3_LARGE, 62, 5376, 21504, 32, 16, kv_channels=128, softmax_scale=168**-0.5
     ),
-    "Phi3Config": _LLAMA,
-    "Phi3ConfigMini": _like(_LLAMA, 32, 3072, 8192, 32, 32),
+    "Phi3Config": _SWIGLU,
+    "Phi3ConfigMini": _like(_SWIGLU, 32, 3072, 8192, 32, 32),
     "StarcoderConfig": _STARCODER,
     "StarcoderConfig15B": _like(_STARCODER, 40, 6144, 24576, 48),
     "Starcoder2Config": _STARCODER2,

@@ -12,6 +12,7 @@ from megarun.errors import CheckpointError, summarize
 CONFIG = "model_config.yaml"
 RANK_FOLDER = re.compile(r"mp_rank_(\d{1,4})|tp_rank_(\d{1,4})_pp_rank_(\d{1,4})")
 
+_PARTS = ("context", "weights", "model_weights", "model_weights.ckpt", CONFIG)
 _OTHER_FAMILIES = ("config.json", "latest_checkpointed_iteration.txt")
 
 
@@ -23,7 +24,7 @@ def find_saves(path: Path) -> list[Path]:
         return []
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     entries = [*folder.iterdir(), *folder.glob("*_rank_*/*.ckpt")]
-    found = {_enclosing_save(entry) for entry in entries if not entry.name.startswith(".")}
+    found = {_enclosing_save(entry) for entry in entries if _may_be_save(entry)}
     return sorted(save for save in found if save)
 
 
@@ -33,7 +34,10 @@ def newest_first(saves: list[Path]) -> list[Path]:
     last = [save for save in saves if save.name.removesuffix(".ckpt").endswith("last")]
     runs = {re.split(r"--|=", save.name)[0] for save in numbered}
     if len(runs) == 1:
-        return sorted(numbered, key=lambda save: (_step(save), save in last), reverse=True)
+        # Of one step's saves, the trained weights come before their moving average.
+        return sorted(
+            numbered, key=lambda s: (_step(s), "-EMA" not in s.name, s in last), reverse=True
+        )
     if len(last) == 1 and not runs:
         return last
     if len(saves) > 1:
@@ -67,14 +71,20 @@ def rank_files(save: Path) -> list[Path]:
     return [folder / save.name for folder in sorted(folders)]
 
 
+def _may_be_save(entry: Path) -> bool:
+    """A folder may hold other archives too, which count only if the user names one."""
+    return not entry.name.startswith(".") and (entry.is_dir() or entry.suffix in (".nemo", ".ckpt"))
+
+
 def _enclosing_save(path: Path) -> Path | None:
     if RANK_FOLDER.fullmatch(path.parent.name):
         path = path.parent.parent / path.name
     if is_nemo2(path) or is_packed(path):
         return path
-    is_part = path.name in ("context", "weights", "model_weights", "model_weights.ckpt", CONFIG)
-    if is_part and (is_nemo2(path.parent) or is_packed(path.parent)):
-        return path.parent
+    for part in (path, path.parent) if path.is_file() else (path,):
+        is_part = part.name in _PARTS or RANK_FOLDER.fullmatch(part.name)
+        if is_part and (is_nemo2(part.parent) or is_packed(part.parent)):
+            return part.parent
     if path.suffix == ".ckpt" and not path.is_dir():
         if path.is_file() or any(file.is_file() for file in rank_files(path)):
             return path

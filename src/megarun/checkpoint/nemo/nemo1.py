@@ -24,7 +24,7 @@ from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError
 from megarun.text.tokenizer import Tokenizer
 
-_HPARAMS = "hparams.yaml"
+_HPARAMS, _PICKLED = "hparams.yaml", "hyper_parameters"
 _SHARDED, _PER_RANK = "model_weights", "model_weights.ckpt"
 
 
@@ -33,7 +33,8 @@ def read_packed(path: Path, overrides: Overrides) -> Checkpoint:
     if CONFIG not in folder:
         hint = "; extract this NeMo 2 save first" if "context" in folder else ""
         raise CheckpointError(f"{path} has no {CONFIG}{hint}")
-    settings = read_settings(Layer(CONFIG, folder.blob(CONFIG).read_settings()), overrides.settings)
+    saved = Layer(CONFIG, folder.blob(CONFIG).read_settings())
+    settings = read_settings([saved], overrides.settings)
     weights = folder / _SHARDED if _SHARDED in folder else read_rank_files(folder, _PER_RANK)
     tokenizer = nemo1_tokenizer(settings, path, folder, overrides.tokenizer)
     return _assemble(path, "NeMo 1", weights, settings, tokenizer)
@@ -49,13 +50,10 @@ def read_lightning(path: Path, overrides: Overrides) -> Checkpoint:
         common = next(iter(weights.values()))
     run = path.parents[1] if path.parent.name == "checkpoints" else path.parent
     files = [folder / _HPARAMS for folder in (path.parent, run) if (folder / _HPARAMS).is_file()]
-    if files:
-        saved = Layer(_HPARAMS, Blob.of_file(files[0]).read_settings())
-    else:
-        with parsing(path):
-            saved = Layer(
-                "hyper_parameters", dict(from_omegaconf(common.get("hyper_parameters", {})))
-            )
+    saved = [Layer(_HPARAMS, Blob.of_file(file).read_settings()) for file in files[:1]]
+    # What a short or empty hparams.yaml lacks must not be left to the defaults.
+    with parsing(path):
+        saved.append(Layer(_PICKLED, dict(from_omegaconf(common.get(_PICKLED, {})))))
     settings = read_settings(saved, overrides.settings)
     tokenizer = nemo1_tokenizer(settings, path.parent, None, overrides.tokenizer)
     return _assemble(path, "NeMo 1 Lightning", weights, settings, tokenizer)
@@ -72,25 +70,13 @@ def _assemble(
     if isinstance(weights, Folder):
         model, backend = read_sharded(weights)
         refuse_nemo1_adapter(model.tensors)
-        return assemble(
-            model,
-            settings,
-            tokenizer,
-            path=path,
-            format=f"{writer} {backend}",
-        )
+        return assemble(model, settings, tokenizer, path=path, format=f"{writer} {backend}")
 
     states = {rank: state_dicts(file) for rank, file in weights.items()}
     version = 0 if settings.get(bool, "megatron_legacy") else 3
     try:
         model = from_ranks(states, settings, version)
-        return assemble(
-            model,
-            settings,
-            tokenizer,
-            path=path,
-            format=f"{writer} torch",
-        )
+        return assemble(model, settings, tokenizer, path=path, format=f"{writer} torch")
     except CheckpointError as error:
         # A stale config may miscount the ranks, so it is believed only once the tensors fail.
         tp, pp = (

@@ -21,7 +21,7 @@ _ALWAYS_READ = re.compile(
     r"|max_position_embeddings|normalization|layernorm_epsilon|bias|activation|openai_gelu"
     r"|bias_activation_fusion|position_embedding_type|rotary_percentage|rotary_base"
     r"|seq_len_interpolation_factor|apply_embedding_scaling|share_embeddings_and_output_weights"
-    r"|sample_rate"
+    r"|sample_rate|nemo_version"
 )
 _READ_BEFORE_CORE = re.compile(
     r"megatron_legacy|normalize_attention_scores|apply_query_key_layer_scaling|onnx_safe"
@@ -61,9 +61,9 @@ _ACTIVATIONS = {
 _USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast")
 
 
-def read_settings(saved: Layer, overrides: Sequence[Layer]) -> SavedSettings:
+def read_settings(saved: Sequence[Layer], overrides: Sequence[Layer]) -> SavedSettings:
     """A file among `overrides` may be a training config, or another `hparams.yaml`."""
-    layers = [_flatten(layer) for layer in (*overrides, saved)]
+    layers = [_flatten(layer) for layer in (*overrides, *saved)]
     is_core = bool(SavedSettings(layers).get(bool, "mcore_gpt"))
     translated: list[Layer] = []
     so_far: dict[str, Any] = {}
@@ -73,7 +73,9 @@ def read_settings(saved: Layer, overrides: Sequence[Layer]) -> SavedSettings:
         so_far |= layer.values
         translated.insert(0, layer.respelled(_respell(layer.values, so_far, is_core)))
     defaults = Layer("default", {"bias_activation_fusion": True, "seq_length": 512})
-    settings = core_settings(translated[:-1], [translated[-1], defaults])
+    settings = core_settings(
+        translated[: len(overrides)], [*translated[len(overrides) :], defaults]
+    )
 
     _check_is_gpt(settings)
     settings.get(bool, "mcore_gpt")
@@ -115,7 +117,11 @@ def _keep_what_nemo_reads(layer: Layer, is_core: bool) -> Layer:
     also_read = _READ_BY_CORE if is_core else _READ_BEFORE_CORE
     # Builds made between 1.23 and 2.0, such as the one that converted Gemma, are all 1.23.0rc0.
     is_version_1 = re.match(r"1\.(?!23\.0rc)", str(layer.values.get("nemo_version")))
-    too_new = (_ADDED_TO_CORE_IN_2 if is_core else _ADDED_IN_2) if is_version_1 else ()
+    too_new: tuple[str, ...] = ()
+    if is_version_1:
+        too_new = _ADDED_TO_CORE_IN_2 if is_core else _ADDED_IN_2
+        if layer.values.get("tokenizer.library") != "huggingface":
+            too_new += ("tokenizer.special_tokens",)
     values = {
         name: value
         for name, value in layer.values.items()
@@ -147,7 +153,11 @@ def _respell(own: Mapping[str, Any], so_far: Mapping[str, Any], is_core: bool) -
         name = max(lengths, key=own.__getitem__)
         if so_far.get("position_embedding_type") != "rope":
             name = lengths[0 if is_core else -1]  # the one that sizes the table
-        changes["max_position_embeddings"] = (name, own[name])
+        length, factor = own[name], so_far.get("seq_len_interpolation_factor")
+        if not is_core and isinstance(factor, int | float) and factor >= 1:
+            # Beyond this, the older layers rescale every position as the sequence grows.
+            length = int(min(length, own[lengths[-1]] * factor))
+        changes["max_position_embeddings"] = (name, length)
     return changes
 
 

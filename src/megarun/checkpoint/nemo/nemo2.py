@@ -45,13 +45,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     _correct_head_size(settings, model)
 
     tokenizer = nemo2_tokenizer(settings, path / "context", overrides.tokenizer)
-    checkpoint = assemble(
-        model,
-        settings,
-        tokenizer,
-        path=path,
-        format=format,
-    )
+    checkpoint = assemble(model, settings, tokenizer, path=path, format=format)
     if has_gemma3_layers(settings):
         return replace(checkpoint, config=with_global_rotary(checkpoint.config, settings))
     return checkpoint

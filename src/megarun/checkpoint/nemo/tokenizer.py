@@ -24,6 +24,8 @@ def nemo1_tokenizer(
     settings: SavedSettings, near: Path, packed: Folder | None, override: str | None
 ) -> Tokenizer:
     """`packed` holds the files that were saved with the model, if any were."""
+    if settings.get(str, "tokenizer.library") == "null" and override is None:
+        return _null_tokenizer(settings)
     spec = _describe_nemo1(settings)
     if isinstance(spec, str):
         return _unsupported(settings, spec, override)
@@ -41,11 +43,19 @@ def nemo1_tokenizer(
 def nemo2_tokenizer(settings: SavedSettings, context: Path, override: str | None) -> Tokenizer:
     kind = last_name(settings.get(str, "tokenizer._target_", default="AutoTokenizer"))
     if kind == "NullTokenizer" and override is None:
-        return NullTokenizer(settings.require(int, "tokenizer.vocab_size") + 1)
+        return _null_tokenizer(settings)
     spec = _describe_nemo2(kind, settings)
     if isinstance(spec, str):
         return _unsupported(settings, spec, override)
     return find_tokenizer(spec, context, override)
+
+
+def _null_tokenizer(settings: SavedSettings) -> Tokenizer:
+    """The saved size leaves out the id that ends a document."""
+    size = settings.get(int, "tokenizer.vocab_size")
+    if size is None:
+        return MissingTokenizer("the null tokenizer has no tokenizer.vocab_size")
+    return NullTokenizer(size + 1)
 
 
 def _describe_nemo1(settings: SavedSettings) -> TokenizerSpec | str:
@@ -57,9 +67,11 @@ def _describe_nemo1(settings: SavedSettings) -> TokenizerSpec | str:
     if library == "tiktoken":
         return TokenizerSpec(path=vocabulary, adds_bos=False)
     if library == "sentencepiece" or kind == "GPTSentencePieceTokenizer" or (model and not library):
-        is_legacy = settings.get(bool, "tokenizer.sentencepiece_legacy") is not False
         spec = TokenizerSpec(path=model, adds_bos=False)
-        return _with_special_tokens(spec, settings, {}) if is_legacy else spec
+        if not settings.get(bool, "tokenizer.sentencepiece_legacy", default=library != "megatron"):
+            return spec
+        trims = str(settings.peek("nemo_version")).startswith("2.")
+        return _with_special_tokens(replace(spec, trims_separator=trims), settings, {})
     if library == "megatron" and not re.search("gpt", kind or "gpt", re.IGNORECASE):
         return "tokenizer.type"
     if library not in ("megatron", "huggingface", None):
