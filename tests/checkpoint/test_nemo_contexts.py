@@ -84,6 +84,13 @@ def test_the_base_flag(orphan):
     assert_is_the_writers(LORA, orphan, base=LLAMA.path)
 
 
+def test_an_adapter_that_lost_its_metadata_needs_a_base(orphan):
+    (orphan / "weights/adapter_metadata.json").unlink()
+    with pytest.raises(CheckpointError, match=r"adapter_metadata\.json is missing"):
+        open_checkpoint(orphan)
+    assert_is_the_writers(LORA, orphan, base=LLAMA.path)
+
+
 @pytest.mark.parametrize(("base", "cause"), [(LORA, "no whole NeMo 2 model"), (GEMMA, "shape")])
 def test_a_wrong_base_beats_the_saved_one_and_is_refused(base, cause):
     with pytest.raises(CheckpointError, match=cause):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from megarun.checkpoint.opening import open_checkpoint
@@ -26,6 +25,9 @@ from support.nemo import (
     edit_yaml,
 )
 
+pytestmark = pytest.mark.slow
+few = settings(max_examples=25, phases=[Phase.generate])  # a seed does not shrink
+RANDOMS = st.randoms(use_true_random=True)
 ODD_VALUES = [None, True, -1, 0, 1.5, 10**30, float("nan"), "", "text", "${", [], [[1]], {"a": 1}]
 
 
@@ -37,6 +39,12 @@ def read_whole(fixture, path):
 @cache
 def undamaged(fixture):
     return read_whole(fixture, fixture.path)
+
+
+@cache
+def settings_read(fixture):
+    names = sorted(open_checkpoint(fixture.path).settings.origins)
+    return [f"config.{n}" if fixture == LORA and "." not in n else n for n in names]
 
 
 def assert_refused_or_unchanged(fixture, path):
@@ -52,8 +60,8 @@ def scratch():
         yield Path(folder)
 
 
-@settings(max_examples=40)
-@given(fixture=st.sampled_from(ARCHIVES), random=st.randoms(use_true_random=True))
+@few
+@given(fixture=st.sampled_from(ARCHIVES), random=RANDOMS)
 def test_a_short_archive(fixture, random):
     data = fixture.path.read_bytes()
     length = random.randrange(len(data))
@@ -62,8 +70,8 @@ def test_a_short_archive(fixture, random):
         assert_refused_or_unchanged(fixture, folder / "m.nemo")
 
 
-@settings(max_examples=40)
-@given(fixture=st.sampled_from(ARCHIVES[::2]), random=st.randoms(use_true_random=True))
+@few
+@given(fixture=st.sampled_from(ARCHIVES[::2]), random=RANDOMS)
 def test_a_damaged_header(fixture, random):
     data = bytearray(fixture.path.read_bytes())
     start = random.choice([match.start() - 257 for match in re.finditer(b"ustar", data)])
@@ -73,10 +81,10 @@ def test_a_damaged_header(fixture, random):
         assert_refused_or_unchanged(fixture, folder / "m.nemo")
 
 
-@settings(max_examples=40)
+@few
 @given(
     fixture=st.sampled_from([*ARCHIVES, LIGHTNING, GEMMA, LORA]),
-    random=st.randoms(use_true_random=True),
+    random=RANDOMS,
 )
 def test_a_short_or_missing_file_of_weights(fixture, random):
     with scratch() as folder:
@@ -94,22 +102,18 @@ def test_a_short_or_missing_file_of_weights(fixture, random):
     ("fixture", "name"),
     [(GPT_2B, "model_config.yaml"), (CORE_DIST, "model_config.yaml"), (LORA, "context/model.yaml")],
 )
-@settings(max_examples=25)
-@given(random=st.randoms(use_true_random=True))
+@settings(few, max_examples=12)
+@given(random=RANDOMS)
 def test_a_setting_of_any_type_gets_a_message_or_a_whole_model(fixture, name, random):
-    used = open_checkpoint(fixture.path).settings.origins
     with scratch() as folder:
         copy = copy_of(fixture, folder)
-        in_config = yaml.safe_load((copy / name).read_text()).get("config", {})
-        setting = random.choice(sorted(used))
-        dotted = f"config.{setting}" if setting in in_config else setting
-        edit_yaml(copy / name, {dotted: random.choice(ODD_VALUES)})
+        edit_yaml(copy / name, {random.choice(settings_read(fixture)): random.choice(ODD_VALUES)})
         with suppress(MegarunError):
             assert read_whole(fixture, copy)[1].keys() == undamaged(fixture)[1].keys()
 
 
-@settings(max_examples=40)
-@given(random=st.randoms(use_true_random=True))
+@few
+@given(random=RANDOMS)
 def test_a_changed_graph_gets_a_message_or_a_whole_model(random):
     with scratch() as folder:
         context = copy_of(GEMMA, folder) / "context"

@@ -13,12 +13,16 @@ _DOWN, _UP = ".adapter.linear_in.weight", ".adapter.linear_out.weight"
 _LORA = "nemo.collections.llm.peft.lora.LoRA"
 
 
+def has_adapters(tensors: Mapping[str, LazyTensor]) -> bool:
+    return any(".adapter." in name for name in tensors)
+
+
 def merge_adapters(
     tensors: Mapping[str, LazyTensor], settings: SavedSettings
 ) -> dict[str, LazyTensor]:
     """Half an adapter, or one with no weight to change, is left over for the caller to refuse."""
     merged = dict(tensors)
-    if not any(".adapter." in name for name in tensors):
+    if not has_adapters(tensors):
         return merged
     if settings.require(str, "model_transform._target_") != _LORA:
         raise settings.unsupported("model_transform._target_")

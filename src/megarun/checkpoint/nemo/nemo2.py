@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.saved_model import SavedModel
+from megarun.checkpoint.megatron.saved_model import EMBEDDING, SavedModel
 from megarun.checkpoint.nemo.gemma import with_global_rotary
 from megarun.checkpoint.nemo.graphs import from_fiddle
 from megarun.checkpoint.nemo.locating import find_saves, is_nemo2
-from megarun.checkpoint.nemo.lora import merge_adapters
+from megarun.checkpoint.nemo.lora import has_adapters, merge_adapters
 from megarun.checkpoint.nemo.nemo2_settings import (
     BARE_CONTEXT,
     FULL_CONTEXT,
@@ -20,14 +20,15 @@ from megarun.checkpoint.nemo.weights import read_sharded
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
 from megarun.checkpoint.storage.files import DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.types import Checkpoint, Overrides
-from megarun.errors import CheckpointError
+from megarun.errors import CheckpointError, OptionError
 
 _ADAPTER_METADATA = "adapter_metadata.json"
 _FIRST_PROJECTION = "decoder.layers.0.self_attention.linear_proj.weight"
 
 
-def is_adapter(path: Path) -> bool:
-    return (path / "weights" / _ADAPTER_METADATA).is_file()
+def refuse_base(path: Path, overrides: Overrides) -> None:
+    if overrides.base:
+        raise OptionError(f"base is for NeMo 2 LoRA adapters, and {path} is not one")
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint:
@@ -35,12 +36,14 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     settings = read_settings(_read_context(folder / "context"), overrides.settings)
     model, backend = read_sharded(folder / "weights")
     format = f"NeMo 2 {backend}"
-    if is_adapter(path):
+    if _names_a_base(path) or (has_adapters(model.tensors) and EMBEDDING not in model.tensors):
         base_path = _find_base(path, overrides.base)
         base, _ = read_sharded(DiskFolder(base_path / "weights"))
         ignored = [*base.ignored, *model.ignored]
         model = replace(base, tensors={**base.tensors, **model.tensors}, ignored=ignored)
         format += " LoRA"
+    else:
+        refuse_base(path, overrides)
     model = replace(model, tensors=merge_adapters(model.tensors, settings))
     _correct_head_size(settings, model)
 
@@ -68,6 +71,10 @@ def _read_context(context: Folder) -> Layer:
         return Layer(BARE_CONTEXT, dict(from_fiddle(graph.read_settings())))
 
 
+def _names_a_base(path: Path) -> bool:
+    return (path / "weights" / _ADAPTER_METADATA).is_file()
+
+
 def _find_base(adapter: Path, override: str | None) -> Path:
     """Only where it was said to be: another model of the same shape would merge just as well."""
     if override is None:
@@ -81,7 +88,7 @@ def _find_base(adapter: Path, override: str | None) -> Path:
             found = find_saves(place)
         except OSError:  # a saved path may lie in another user's home
             continue
-        if len(found) == 1 and is_nemo2(found[0]) and not is_adapter(found[0]):
+        if len(found) == 1 and is_nemo2(found[0]) and not _names_a_base(found[0]):
             return found[0]
     raise CheckpointError(
         f"{adapter} is a LoRA adapter, and there is no whole NeMo 2 model at "

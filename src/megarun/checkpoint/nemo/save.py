@@ -14,7 +14,6 @@ from megarun.checkpoint.nemo.locating import (
 )
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
-from megarun.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +40,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
 def _read_save(path: Path, overrides: Overrides) -> Checkpoint:
     if is_marked_unfinished(path):
         raise IncompleteError(f"NeMo marked {path} as unfinished")
-    if overrides.base and not nemo2.is_adapter(path):
-        raise OptionError(f"base is for NeMo 2 LoRA adapters, and {path} is not one")
-    if is_packed(path):
-        return nemo1.read_packed(path, overrides)
-    return nemo2.read(path, overrides) if is_nemo2(path) else nemo1.read_lightning(path, overrides)
+    if is_nemo2(path) and not is_packed(path):
+        return nemo2.read(path, overrides)
+    nemo2.refuse_base(path, overrides)
+    return (nemo1.read_packed if is_packed(path) else nemo1.read_lightning)(path, overrides)
