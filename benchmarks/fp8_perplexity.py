@@ -22,7 +22,7 @@ def perplexity(model, recipe, num_passages, length):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--passages", type=int, default=16)
+    parser.add_argument("--passages", type=int, default=8)
     parser.add_argument("--length", type=int, default=512, help="tokens in a passage")
     args = parser.parse_args()
     print(f"{args.passages} x {args.length} tokens, from Python {platform.python_version()}")

@@ -29,7 +29,9 @@ SHARE_BARS = {"8B": {"request": 0.8, "crowd": 0.7, "scoring": 0.78}, "1B": {"req
 FP8_BARS = {"request": 1.4, "scoring": 1.3}
 START_BAR_SECONDS = 20
 TESTS_SHARE_OF_TIME = 0.35
-REPEATS = {"request": 3, "crowd": 2, "scoring": 3}  # the first also compiles
+# Collecting the others would need the server's libraries, and Ray.
+GPU_TESTS = "tests/ops", "tests/engine", "tests/decoding/test_sampling.py"
+REPEATS = {"request": 3, "crowd": 2, "scoring": 3}  # the first also records graphs
 
 
 class Trial:
@@ -71,25 +73,38 @@ class Trial:
         run = partial(contestant.seconds, self.workloads[name])
         return min(run(seed, self.seconds_left) for seed in range(REPEATS[name]))
 
-    def show_profile(self, contestant, name):
+    def excerpt(self, name):
         workload = self.workloads[name]
         requests = workload.requests[:4] if workload.is_scoring else workload.requests
-        excerpt = Workload([Lengths(num_in, min(num_out, 24)) for num_in, num_out in requests])
+        return Workload([Lengths(num_in, min(num_out, 24)) for num_in, num_out in requests])
+
+    def show_profile(self, contestant, name):
+        excerpt = self.excerpt(name)
         print(excerpt.description, contestant.profile(excerpt, -1, self.seconds_left), sep="\n")
 
     def speed(self, name, seconds):
         return f"{self.workloads[name].num_tokens / seconds:,.0f} tokens/s"
 
 
-def run_tests_and_write_models(trial):
-    """At once: the tests mostly compile, and neither is timed."""
+def prepare_models(trial):
+    """Writes them, and fills Triton's cache with the kernels that the workloads need."""
+    for size, shape in trial.shapes.items():
+        export_checkpoint(random_checkpoint(shape), trial.folder / size)
+    for fp8, names in [(None, SHARE_BARS["8B"]), ("rowwise", FP8_BARS)]:
+        starting = trial.start("Megarun", "8B", fp8=fp8, cache_tokens=1 << 17)
+        with trial.stage("compiling for 8B"), starting as (megarun, _):
+            for name in names:
+                megarun.seconds(trial.excerpt(name), 0, trial.seconds_left)
+
+
+def run_tests_and_prepare_models(trial):
+    """At once: both mostly compile, and neither is timed."""
     stop_at = time.monotonic() + TESTS_SHARE_OF_TIME * trial.seconds_left
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=line"]
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=line", *GPU_TESTS]
     command += ["--numprocesses", str(min(12, len(os.sched_getaffinity(0)) * 3 // 4))]
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], start_new_session=True) as tests:
         try:
-            for size, shape in trial.shapes.items():
-                export_checkpoint(random_checkpoint(shape), trial.folder / size)
+            prepare_models(trial)
             status = tests.wait(stop_at - time.monotonic())
             trial.record("gpu tests", f"pytest exited with {status}", status == 0)
         except subprocess.TimeoutExpired:
@@ -171,7 +186,7 @@ def main():
 
     with tempfile.TemporaryDirectory(prefix="megarun-bench-") as folder:
         trial = Trial(Path(folder), args.seconds, args.rehearse)
-        run_tests_and_write_models(trial)
+        run_tests_and_prepare_models(trial)
         hardware = measure_hardware(torch.device(trial.device), getattr(torch, trial.dtype))
         torch.cuda.empty_cache()
         for size in MODELS:

@@ -1,17 +1,19 @@
-"""Compiles every kernel that real models launch for sm_90, which needs no GPU. Prints their names.
+"""Compiles the kernels that real models launch for sm_90, which needs no GPU.
 
-A script of its own, because a process that has loaded Triton's interpreter cannot compile.
+Prints each one's name, registers, spilled bytes and shared memory. A script of its own, because a
+process that has loaded Triton's interpreter cannot compile.
 """
 
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from megarun.ops.cuda.backend import CudaOps
 from megarun.ops.types import (
@@ -29,41 +31,62 @@ from megarun.ops.types import (
 )
 
 SHARED_MEMORY_BYTES = 227 * 1024
+# Attention parks a few addresses outside its inner loop. A spilled tile would be far more.
+MAX_SPILLED_BYTES = 128
 E4M3 = torch.float8_e4m3fn
+GATED = Epilogue(Activation.SILU, gated=True)
+LLAMA = AttentionSpec(32, 8, 128, 128, 0.1)
+GEMMA = AttentionSpec(14, 2, 256, 256, 0.1, softcap=50.0, window=4096)
+DEEPSEEK = AttentionSpec(128, 1, 576, 512, 0.1, latent=True)
+
+
+class Hopper:
+    """As much of a driver as compiling needs, so that arguments are specialised as on a card."""
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
 
 
 class CompilingOps(CudaOps):
     def launch(self, kernel, grid, *args, **options):
-        values = dict(zip(kernel.arg_names, args, strict=False))
-        values |= {name: options.pop(name) for name in kernel.arg_names if name in options}
-        constants = {
-            p.name: values[p.name]
-            for p in kernel.params
-            if p.is_constexpr or values[p.name] is None
-        }
-        types = {n: "constexpr" if n in constants else mangle_type(v) for n, v in values.items()}
-        signature = {name: types[name] for name in kernel.arg_names}
-        aligned = {
-            (index,): [["tt.divisibility", 16]]
-            for index, kind in enumerate(signature.values())
-            if kind.startswith("*")
-        }
-        compiled = triton.compile(
-            ASTSource(kernel, signature, constants, aligned),
-            target=GPUTarget("cuda", 90, 32),
-            options=options | {"enable_fp_fusion": False},
-        )
-        assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, (compiled.name, constants)
-        assert "tf32" not in compiled.asm["ptx"], compiled.name
-        if compiled.name == "linear":
-            check_product(compiled, values)
-        print(compiled.name)
+        super().launch({grid: partial(compile_and_check, kernel)}, grid, *args, **options)
 
 
-def check_product(compiled, values):
+def compile_and_check(kernel, *args, **options):
+    compiled = kernel.warmup(*args, grid=(1,), **options)
+    (num_registers, spilled_bytes), ptx = registers_and_spills(compiled), compiled.asm["ptx"]
+    print(compiled.name, num_registers, spilled_bytes, compiled.metadata.shared, flush=True)
+    assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, options
+    assert spilled_bytes <= MAX_SPILLED_BYTES, options
+    assert "tf32" not in ptx
+    for parameter, value in zip(kernel.params, args, strict=False):
+        if isinstance(value, int) and not parameter.is_constexpr:
+            assert parameter.do_not_specialize, f"each {parameter.name} would compile it anew"
+    first_access = re.search(r"griddepcontrol\.wait|(ld|st|cp)\.\S*global", ptx)[0]
+    assert first_access == "griddepcontrol.wait", "it would race with the kernel before"
+    if compiled.name == "linear":
+        check_product(compiled, weight=args[2])
+
+
+def registers_and_spills(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        report = subprocess.check_output(command, text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+
+
+def check_product(compiled, weight):
     """What the same bits in every tile rest on, and that loads overlap the arithmetic."""
     ptx, ttir = compiled.asm["ptx"], compiled.asm["ttir"]
-    if values["weight"].dtype == E4M3:
+    if weight.dtype == E4M3:
         assert re.search(r"wgmma\S+e4m3\.e4m3", ptx) and "mma.sync" not in ptx
     if "scf.for" in ttir:
         assert "cp.async" in ptx
@@ -76,74 +99,71 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def launch_products(ops):
-    gated = Epilogue(Activation.SILU, gated=True)
-    for rows, width in [
-        (1, 2048),
-        (1, 28672),
-        (64, 28672),
-        (128, 4096),
-        (1024, 4096),
-        (4096, 28672),
-    ]:
-        matrices = Matrices(empty(1, width, 4096, dtype=ops.dtype), None, width, gated)
-        ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices)
-    ragged = Epilogue(Activation.GELU, softcap=30.0, in_float32=True)
-    experts = Matrices(empty(60, 1401, 200, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
-    ops.linear(empty(8, 200, dtype=ops.dtype), experts, empty(61, dtype=torch.int32))
-    shallow = Matrices(empty(1, 64, 32, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
-    ops.linear(empty(1, 32, dtype=ops.dtype), shallow)
-
-
-def launch_fp8_products(ops):
-    def multiply(recipe, rows, width, groups=1):
+def multiply(ops, rows, width, recipe=None, groups=1):
+    weight, scaling = empty(groups, width, 4096, dtype=ops.dtype), None
+    if recipe is not None:
         factors = empty(groups, width, 128 if recipe == Recipe.MXFP8 else 1)
-        scaling = Scaling(recipe, factors, empty(groups))
-        weight, gated = empty(groups, width, 4096, dtype=E4M3), Epilogue(Activation.SILU, True)
-        bounds = empty(groups + 1, dtype=torch.int32) if groups > 1 else None
-        matrices = Matrices(weight, None, width, gated, scaling=scaling)
-        ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices, bounds)
-
-    multiply(Recipe.ROWWISE, 1, 4096)
-    if ops.dtype != torch.bfloat16:
-        return
-    for rows, width in [(1, 28672), (128, 4096), (1024, 4096), (4096, 28672)]:
-        multiply(Recipe.ROWWISE, rows, width)
-    for recipe in Recipe:
-        multiply(recipe, 8, 1536, groups=128)
-    ops.has_fp8_units = False
-    multiply(Recipe.ROWWISE, 1, 4096)
+        weight, scaling = empty(*weight.shape, dtype=E4M3), Scaling(recipe, factors, empty(groups))
+    bounds = empty(groups + 1, dtype=torch.int32) if groups > 1 else None
+    matrices = Matrices(weight, None, width, GATED, scaling=scaling)
+    ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices, bounds)
 
 
-def launch_attention(ops):
-    llama = AttentionSpec(32, 8, 128, 128, 0.1)
-    gemma = AttentionSpec(14, 2, 256, 256, 0.1, softcap=50.0, window=4096)
-    deepseek = AttentionSpec(128, 1, 576, 512, 0.1, latent=True)
-    indices = empty(4, 4, dtype=torch.int32)
-    for spec in (llama, replace(llama, key_size=80, value_size=80), gemma, deepseek):
-        stores = [empty(4, *shape, dtype=ops.dtype) for shape in ops.cache_shapes(spec)]
-        qkv = empty(1, (spec.num_heads + 2 * spec.num_groups) * spec.key_size, dtype=ops.dtype)
-        ops.attend(
-            qkv, empty(1, 64), LayerCache(stores[0], stores[-1]), Paging(*[indices] * 4), spec
-        )
+def attend(ops, spec):
+    stores = [empty(4, *shape, dtype=ops.dtype) for shape in ops.cache_shapes(spec)]
+    qkv = empty(1, (spec.num_heads + 2 * spec.num_groups) * spec.key_size, dtype=ops.dtype)
+    paging = Paging(*[empty(4, 4, dtype=torch.int32)] * 4)
+    ops.attend(qkv, empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec)
+
+
+def launch_what_varies_with_the_type(ops):
+    multiply(ops, 1, 4096)
+    multiply(ops, 4096, 28672)
+    multiply(ops, 1, 4096, Recipe.ROWWISE)
+    shallow = Matrices(empty(1, 64, 16, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
+    ops.linear(empty(1, 16, dtype=ops.dtype), shallow)
+    attend(ops, LLAMA)
+    x = empty(4, 5120, dtype=ops.dtype)
+    ops.norm(empty(4, 5120), Norm(empty(5120), empty(5120), 1e-5, True), x)
+    ops.norm_heads(x, Norm(empty(36, 128), None, 1e-6, False))
+    ops.combine(x, empty(4, 8, dtype=torch.int32), empty(4, 8))
+
+
+def launch_wide_heads(ops):
+    attend(ops, GEMMA)
+    attend(ops, DEEPSEEK)
 
 
 def launch_the_rest(ops):
-    x, logits, indices = (
-        empty(4, 5120, dtype=ops.dtype),
-        empty(4, 128256),
-        empty(4, 8, dtype=torch.int32),
-    )
-    ops.norm(empty(4, 5120), Norm(empty(5120), empty(5120), 1e-5, True), x)
-    ops.norm_heads(x, Norm(empty(36, 128), None, 1e-6, False))
+    for rows, width in [(1, 2048), (1, 28672)]:
+        multiply(ops, rows, width)
+    for recipe in (None, Recipe.ROWWISE):
+        for rows in (64, 128, 256, 512):
+            multiply(ops, rows, 4096, recipe)
+    multiply(ops, 4096, 28672, Recipe.ROWWISE)
+    ragged = Epilogue(Activation.GELU, softcap=30.0, in_float32=True)
+    experts = Matrices(empty(60, 1401, 600, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
+    ops.linear(empty(8, 600, dtype=ops.dtype), experts, empty(61, dtype=torch.int32))
+    for recipe in Recipe:
+        multiply(ops, 8, 1536, recipe, groups=128)
+    attend(ops, replace(LLAMA, key_size=80, value_size=80))
+
+    logits, indices = empty(4, 128256), empty(4, 8, dtype=torch.int32)
     ops.route(empty(4, 60), None, Routing(4))
     ops.route(empty(4, 256), empty(256), Routing(8, True, True, 2.5, 8, 4, 2))
-    ops.combine(x, indices, empty(4, 8))
     ops.log_sum_exp(logits)
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))
     ops.add_noise(logits, indices)
+    ops.has_fp8_units = False
+    multiply(ops, 1, 4096, Recipe.ROWWISE)
 
 
 if __name__ == "__main__":
-    for launch_some in (launch_products, launch_fp8_products, launch_attention, launch_the_rest):
-        launch_some(CompilingOps(torch.device("meta"), getattr(torch, sys.argv[1])))
+    triton.runtime.driver.set_active(Hopper())
+    for dtype in sys.argv[1:] or ("bfloat16", "float16", "float32"):
+        ops = CompilingOps(torch.device("meta"), getattr(torch, dtype))
+        launch_what_varies_with_the_type(ops)
+        if dtype != "float16":  # which takes the same tiles as bfloat16
+            launch_wide_heads(ops)
+        if dtype == "bfloat16":
+            launch_the_rest(ops)

@@ -10,13 +10,11 @@ from megarun.ops import cuda
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_every_kernel_compiles_for_hopper(dtype):
+def test_every_kernel_compiles_for_hopper():
     script = Path(__file__).with_name("compile_for_hopper.py")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(
-        [sys.executable, script, dtype], env=environment, capture_output=True, text=True
-    )
+    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     backend = Path(cuda.__file__).with_name("backend.py").read_text()
-    assert set(run.stdout.split()) == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))
+    compiled = {line.split()[0] for line in run.stdout.splitlines()}
+    assert compiled == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))

@@ -126,9 +126,9 @@ def test_an_overflow_is_not_hidden_and_stays_in_its_row(ops, recipe, bad):
 @pytest.mark.parametrize("recipe", [Recipe.ROWWISE, Recipe.DELAYED, Recipe.MXFP8])
 def test_a_row_has_the_same_bits_in_any_batch(backend, recipe):
     ops = backends.make_ops(backend)
-    num_rows, width, depth = backends.size_that_takes_every_tile(ops)
-    x = uneven(num_rows, depth).to(ops.device, ops.dtype)
-    matrices = pack(ops, [uneven(width, depth)], recipe)
-    whole = ops.linear(x, matrices)
-    for count in backends.BATCH_SIZES:
-        assert torch.equal(ops.linear(x[-count:].clone(), matrices), whole[-count:]), count
+    for num_rows, width, depth in backends.sizes_that_take_every_tile(ops):
+        x = uneven(num_rows, depth).to(ops.device, ops.dtype)
+        matrices = pack(ops, [uneven(width, depth)], recipe)
+        whole = ops.linear(x, matrices)
+        for count in backends.BATCH_SIZES:
+            assert torch.equal(ops.linear(x[-count:].clone(), matrices), whole[-count:]), count

@@ -1,20 +1,15 @@
 """Each tuned kernel against its PyTorch twin."""
 
-from dataclasses import replace
 from itertools import accumulate
 
 import pytest
 import torch
 
-from megarun.engine.cache import Cache
-from megarun.engine.inputs import exact_sizes, pack, unpack
-from megarun.engine.plan import Chunk, Plan
 from megarun.ops.reference import Ops
-from megarun.ops.types import Activation, AttentionSpec, Epilogue, Filters, Norm, Routing
+from megarun.ops.types import Activation, Epilogue, Filters, Norm, Routing
 from megarun.tensors import in_memory
 from support import backends
-
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+from support.backends import assert_close, randn
 
 
 @pytest.fixture(params=backends.ALL)
@@ -27,17 +22,8 @@ def twin(ops):
     return Ops(ops.device, ops.dtype)
 
 
-def randn(ops, *shape, dtype=None):
-    return torch.randn(shape).to(ops.device, dtype or ops.dtype)
-
-
 def ints(ops, values):
     return torch.tensor(values, dtype=torch.int32, device=ops.device)
-
-
-def assert_close(ops, actual, expected):
-    tolerance = TOLERANCES[ops.dtype]
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
 def multiply(ops, x, weights, biases, epilogue, bounds=None):
@@ -74,11 +60,10 @@ def test_grouped_linear(ops, twin, counts):
 @pytest.mark.parametrize("is_shallow", [False, True])
 def test_a_row_has_the_same_bits_in_any_batch(backend, is_shallow):
     ops = backends.make_ops(backend)
-    num_rows, width, depth = backends.size_that_takes_every_tile(ops)
-    depth = 128 if is_shallow else depth
-    x, weight, bias = randn(ops, num_rows, depth), torch.randn(width, depth), torch.randn(width)
-    for count in (width, width // 2):
-        parts = [weight[:count]], [bias[:count]], Epilogue(in_float32=True)
+    for num_rows, width, full_depth in backends.sizes_that_take_every_tile(ops):
+        depth = 128 if is_shallow else full_depth
+        x = randn(ops, num_rows, depth)
+        parts = [torch.randn(width, depth)], [torch.randn(width)], Epilogue(in_float32=True)
         whole = multiply(ops, x, *parts)
         for size in backends.BATCH_SIZES:
             assert torch.equal(multiply(ops, x[-size:].clone(), *parts), whole[-size:]), size
@@ -114,70 +99,6 @@ def test_norm_heads(ops, twin):
     ops.norm_heads(x, norm)
     twin.norm_heads(expected, norm)
     assert_close(ops, x, expected)
-
-
-SPEC = AttentionSpec(num_heads=6, num_groups=2, key_size=24, value_size=24, scale=0.2)
-
-
-def attend_in_chunks(ops, spec, qkv, num_turning, ends):
-    cache = Cache(ops, spec, num_layers=1, num_blocks=16).layers[0]
-    for stored in cache:
-        stored.fill_(torch.nan)
-    frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
-    results = []
-    for start, end in zip([0, *ends], ends, strict=False):
-        chunk = Chunk(start, [0] * (end - start), [3, 9, 1, 12, 5, 0, 7, 2])
-        plan, tile_tokens = Plan(chunks=[chunk], num_tokens=end - start), ops.tile_tokens(spec)
-        sizes = exact_sizes(plan, tile_tokens)
-        packed = torch.from_numpy(pack(plan, sizes, ops.block_size, tile_tokens))
-        paging = unpack(packed.to(ops.device), sizes).paging
-        turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
-        results.append(ops.attend(qkv[start:end].clone(), turns, cache, paging, spec))
-    return [torch.cat(parts) for parts in zip(*results, strict=True)]
-
-
-ATTENTION_CASES = {
-    "grouped": (SPEC, 24),
-    "partial rotary": (replace(SPEC, num_heads=2, key_size=80, value_size=80, scale=0.1), 20),
-    "window and cap": (replace(SPEC, num_heads=2, window=37, softcap=2.0), 0),
-    "latent": (AttentionSpec(5, 1, 40, 32, 0.2, latent=True), 8),
-}
-# Real models' heads take other tiles. They are too slow for the interpreter.
-REAL_ATTENTION_CASES = {
-    "llama": (AttentionSpec(32, 8, 128, 128, 0.09), 128),
-    "gemma": (AttentionSpec(8, 4, 256, 256, 0.06, softcap=50.0, window=100), 256),
-    "deepseek": (AttentionSpec(32, 1, 576, 512, 0.04, latent=True), 64),
-}
-
-
-def random_qkv(ops, spec, num_tokens):
-    num_values = 0 if spec.latent else spec.num_groups * spec.value_size
-    return randn(ops, num_tokens, (spec.num_heads + spec.num_groups) * spec.key_size + num_values)
-
-
-@pytest.mark.parametrize("case", ATTENTION_CASES)
-@pytest.mark.parametrize("split_programs", [0, 8])
-def test_attention(ops, twin, case, split_programs, monkeypatch):
-    if ops.is_asynchronous:
-        monkeypatch.setattr("megarun.ops.cuda.backend._MAX_PROGRAMS_TO_SPLIT", split_programs)
-    spec, num_turning = ATTENTION_CASES[case]
-    qkv = random_qkv(ops, spec, 75)
-    actual = attend_in_chunks(ops, spec, qkv, num_turning, [62, 66, 67, 75])
-    assert_close(ops, actual, attend_in_chunks(twin, spec, qkv, num_turning, [75]))
-
-
-@pytest.mark.parametrize("backend", backends.BIT_EXACT)
-@pytest.mark.parametrize("case", ATTENTION_CASES | REAL_ATTENTION_CASES)
-def test_attention_has_the_same_bits_in_any_chunks(backend, case):
-    ops = backends.make_ops(backend)
-    spec, num_turning = (ATTENTION_CASES | REAL_ATTENTION_CASES)[case]
-    qkv = random_qkv(ops, spec, 230)
-    whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
-    singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
-    torch.testing.assert_close(singly, whole, atol=0, rtol=0)
-    assert_close(
-        ops, whole, attend_in_chunks(Ops(ops.device, ops.dtype), spec, qkv, num_turning, [230])
-    )
 
 
 @pytest.mark.parametrize(

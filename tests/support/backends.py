@@ -30,6 +30,8 @@ WITHOUT_FP8_UNITS = [
     pytest.param("cuda-bfloat16-bytes", marks=pytest.mark.gpu),
 ]
 BATCH_SIZES = (1, 2, 7, 16, 17, 64, 65, 200, 1024)
+GPU_WIDTHS = (1536, 3072, 6144)
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def make_ops(backend):
@@ -46,6 +48,17 @@ def make_ops(backend):
     return ops
 
 
-def size_that_takes_every_tile(ops):
-    """A product's rows, outputs and inputs, to be compared with those of `BATCH_SIZES` rows."""
-    return (4096, 4096, 1024) if ops.device.type == "cuda" else (300, 100, 200)
+def randn(ops, *shape, dtype=None):
+    return torch.randn(shape).to(ops.device, dtype or ops.dtype)
+
+
+def assert_close(ops, actual, expected):
+    tolerance = _TOLERANCES[ops.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def sizes_that_take_every_tile(ops):
+    """Products' rows, outputs and inputs, to be compared with those of `BATCH_SIZES` rows."""
+    if ops.device.type == "cuda":
+        return [(4096, width, 1024) for width in GPU_WIDTHS]
+    return [(300, 100, 200), (300, 50, 200)]

@@ -1,6 +1,8 @@
 """CUDA graphs: a whole step's kernels, launched as one."""
 
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -49,7 +51,7 @@ class Graphs:
     def _record(self, work: Work) -> Work:
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's caches.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
@@ -61,3 +63,15 @@ class Graphs:
             return result
 
         return replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying another graph, such as an abandoned model's, would ruin a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

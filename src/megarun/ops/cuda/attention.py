@@ -1,17 +1,17 @@
 """Paged attention.
 
 Keys are folded in segments that absolute position fixes: segment s holds s + 1 blocks, and the last
-holds all the rest. A small step gives each segment a program of its own and folds them afterwards;
-a large one folds as it goes. Both run one compiled kernel with one tile, so their bits agree.
+holds all the rest. A small step deals the segments out to several programs and folds them later; a
+large one folds as it goes. Both run one compiled kernel with one tile, so their bits agree.
 """
 
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap, take_turn
 
 BLOCK_SIZE = tl.constexpr(64)
-NUM_SEGMENTS = tl.constexpr(32)
+NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens
 HEADS_AT_ONCE = tl.constexpr(8)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
 
@@ -31,6 +31,7 @@ def rotate_and_store(
     half: tl.constexpr,
 ) -> None:
     """Program (token, run of heads) rotates queries and keys, and caches keys with their values."""
+    take_turn()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
     row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))[None, :]
@@ -116,7 +117,7 @@ def _load_dims(
     return tl.load(at[:, None] + dims, mask=live[:, None] & (dims < size), other=0.0)
 
 
-@triton.jit(do_not_specialize=["is_split"])
+@triton.jit
 def attend(
     out: Pointer,  # [tokens, heads, value_size]
     log_sum_exp: Pointer,  # [tokens, heads]
@@ -126,7 +127,6 @@ def attend(
     values: Pointer,  # each is the last `value_size` of `value_stride`
     tiles: Pointer,
     blocks: Pointer,
-    is_split: Scalar,
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
     num_groups: tl.constexpr,
@@ -142,13 +142,14 @@ def attend(
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    """Program (tile, group and run of rows, segment). A row is one head of one token."""
+    """Program (tile, group and run of rows, first segment). A row is one head of one token."""
+    take_turn()
     per_group: tl.constexpr = num_heads // num_groups
     tile, group = tiles + 4 * tl.program_id(0), tl.program_id(1) % num_groups
     count, first_position = tl.load(tile + 1), tl.load(tile + 2)
     first_row = tl.program_id(1) // num_groups * tile_rows
     end = first_position + count
-    first_segment = tl.program_id(2)
+    first_segment, num_splits = tl.program_id(2), tl.num_programs(2)
     if (first_row >= count * per_group) | (_segment_start(first_segment) >= end):
         return
 
@@ -163,22 +164,20 @@ def attend(
     table = blocks + tl.load(tile + 3)
     oldest = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys if window else 0
 
+    at = tokens * num_heads + heads
     all_top, all_total, all_mixed = _nothing(tile_rows, value_width)
-    end_segment = tl.where(is_split != 0, first_segment + 1, _num_segments(end))
-    for segment in range(first_segment, end_segment):
+    for segment in range(first_segment, _num_segments(end), num_splits):
         top, total, mixed = _nothing(tile_rows, value_width)
         stop = tl.minimum(_segment_start(segment + 1), end)
         for start in range(tl.maximum(_segment_start(segment), oldest), stop, tile_keys):
-            block, key_positions = (
-                tl.load(table + start // BLOCK_SIZE),
-                start + tl.arange(0, tile_keys),
-            )
+            block = tl.load(table + start // BLOCK_SIZE)
+            key_positions = start + tl.arange(0, tile_keys)
             # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
             written = key_positions < tl.where(block >= 0, end, 0)
-            places = (
-                block.to(tl.int64) * num_groups + group
-            ) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-            key_at = keys + places * key_size
+            # Only the block's own offset needs 64 bits.
+            base = (block.to(tl.int64) * num_groups + group) * BLOCK_SIZE
+            offsets = key_positions % BLOCK_SIZE
+            key_at = keys + base * key_size + offsets * key_size
             key = _load_dims(key_at, written, 0, key_width, key_size)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
             if rest_width:
@@ -194,20 +193,20 @@ def attend(
             scores = tl.where(visible, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-            value_at = values + places * value_stride + (value_stride - value_size)
+            value_at = values + base * value_stride + ((offsets + 1) * value_stride - value_size)
             value = _load_dims(value_at, written, 0, value_width, value_size)
             top, total = new_top, tl.fma(total, fade, tl.sum(weights, 1))
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
-        all_top, all_total, all_mixed = _fold(all_top, all_total, all_mixed, top, total, mixed)
+        if num_splits > 1:
+            partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
+            tl.store(partial[:, None] + tl.arange(0, value_width), mixed, mask=live[:, None])
+            tl.store(partial + value_width, top, mask=live)
+            tl.store(partial + value_width + 1, total, mask=live)
+        else:
+            all_top, all_total, all_mixed = _fold(all_top, all_total, all_mixed, top, total, mixed)
 
-    at = tokens * num_heads + heads
-    if is_split != 0:
-        partial = partials + (at * NUM_SEGMENTS + first_segment) * (value_width + 4)
-        tl.store(partial[:, None] + tl.arange(0, value_width), all_mixed, mask=live[:, None])
-        tl.store(partial + value_width, all_top, mask=live)
-        tl.store(partial + value_width + 1, all_total, mask=live)
-    else:
+    if num_splits == 1:
         _store_result(out, log_sum_exp, at, live, all_top, all_total, all_mixed, value_size)
 
 
@@ -221,9 +220,11 @@ def fold_segments(
     value_width: tl.constexpr,
 ) -> None:
     """Program (token, head)."""
+    take_turn()
     at = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
     top, total, mixed = _nothing(1, value_width)
-    for segment in range(_num_segments(tl.load(positions + tl.program_id(0)) + 1)):
+    end = tl.load(positions + tl.program_id(0)) + 1
+    for segment in tl.range(_num_segments(end), num_stages=4):
         partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
         next_top, next_total = tl.load(partial + value_width), tl.load(partial + value_width + 1)
         next_mixed = tl.load(partial[:, None] + tl.arange(0, value_width))

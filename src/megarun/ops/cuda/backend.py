@@ -20,8 +20,8 @@ from megarun.ops.types import (
     Scaling,
 )
 
-# With no more programs than this, attention would leave SMs idle, so each segment gets its own.
-_MAX_PROGRAMS_TO_SPLIT = tiles.NUM_SMS
+# A small step's keys are split until attention has about this many programs. Two fit an SM.
+_ATTENTION_PROGRAMS = 2 * tiles.NUM_SMS
 
 
 class CudaOps(Ops):
@@ -30,32 +30,35 @@ class CudaOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.has_fp8_units, self.shared_bytes = True, tiles.SHARED_MEMORY_BYTES
+        capability, self.shared_bytes = (9, 0), tiles.SHARED_MEMORY_BYTES
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
-            self.has_fp8_units = (card.major, card.minor) >= (8, 9)
+            capability = card.major, card.minor
             self.shared_bytes = card.shared_memory_per_block_optin
+        self.has_fp8_units = capability >= (8, 9)
+        self.launches_early = capability >= (9, 0)  # see `take_turn`
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
-        kernel[grid](*args, enable_fp_fusion=False, **options)
+        kernel[grid](*args, enable_fp_fusion=False, launch_pdl=self.launches_early, **options)
 
     def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
         num_groups, width, depth = matrices.weight.shape
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
-        x, weight, rows_per_group = x.contiguous(), matrices.weight, cdiv(num_rows, num_groups)
+        x, weight = x.contiguous(), matrices.weight
+        product = tiles.Product(num_rows, min(num_groups, num_rows), width)
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)
             code_dtype = fp8.E4M3 if self.has_fp8_units else torch.int8
             x, weight = codes.view(code_dtype), weight.view(code_dtype)
             weight_factors, num_blocks = scaling.factors, x_factors.shape[1]
-            tile = tiles.for_fp8_product(rows_per_group, width, has_blocks=num_blocks > 1)
+            tile = tiles.for_fp8_product(product, has_blocks=num_blocks > 1)
         else:
-            tile = tiles.for_product(rows_per_group, width, x.itemsize)
+            tile = tiles.for_product(product, x.itemsize)
         # Each group that has rows can leave one tile part empty.
-        num_row_tiles = cdiv(num_rows, tile.tile_rows) + min(num_groups, num_rows) - 1
+        num_row_tiles = cdiv(num_rows, tile.tile_rows) + product.num_groups - 1
         self.launch(
             linear.linear,
             (num_row_tiles * cdiv(width, tile.tile_outputs),),
@@ -125,19 +128,19 @@ class CudaOps(Ops):
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
         tile = tiles.for_attention(spec, self.dtype.itemsize)
         num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
-        is_split = num_tokens * spec.num_groups * num_runs <= _MAX_PROGRAMS_TO_SPLIT
-        num_segments = attention.NUM_SEGMENTS.value if is_split else 1
+        num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
+        num_splits = min(max(_ATTENTION_PROGRAMS // (num_tokens * num_programs), 1), num_segments)
         partials = log_sum_exp
-        if is_split:
+        if num_splits > 1:
             partials = partials.new_empty(num_tokens, heads, num_segments, tile["value_width"] + 4)
         self.launch(
             attention.attend,
-            (len(paging.tiles), spec.num_groups * num_runs, num_segments),
-            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks, int(is_split)),
+            (len(paging.tiles), num_programs, num_splits),
+            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks),
             *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window),
             **tile,
         )
-        if is_split:
+        if num_splits > 1:
             self.launch(
                 attention.fold_segments,
                 (num_tokens, heads),

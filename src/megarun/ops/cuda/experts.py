@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Block, Pointer, Scalar, sigmoid
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, sigmoid, take_turn
 
 COMBINE_WIDTH = tl.constexpr(1024)
 
@@ -56,6 +56,7 @@ def route(
     top_groups: tl.constexpr,
     group_score_size: tl.constexpr,
 ) -> None:
+    take_turn()
     token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(num_experts))
     is_open = experts < num_experts
     values = tl.load(logits + token * num_experts + experts, mask=is_open, other=float("-inf"))
@@ -89,6 +90,7 @@ def combine(
     size: tl.constexpr,
     top_k: tl.constexpr,
 ) -> None:
+    take_turn()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COMBINE_WIDTH + tl.arange(0, COMBINE_WIDTH)
     total = tl.zeros((COMBINE_WIDTH,), tl.float32)

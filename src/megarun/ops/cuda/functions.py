@@ -1,9 +1,11 @@
-"""Elementwise functions that the kernels share."""
+"""What the kernels share."""
 
 from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from megarun.ops.types import Activation
 
@@ -19,6 +21,17 @@ _QUICK_GELU = tl.constexpr(Activation.QUICK_GELU.value)
 _RELU = tl.constexpr(Activation.RELU.value)
 _SQUARED_RELU = tl.constexpr(Activation.SQUARED_RELU.value)
 _SIGMOID = tl.constexpr(Activation.SIGMOID.value)
+
+
+@triton.jit
+def take_turn() -> None:
+    """Every kernel must begin with this: from Hopper on, it is launched before the last has ended.
+
+    It waits for that one's writes, then lets the next be launched, which hides the launch's delay.
+    """
+    if cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

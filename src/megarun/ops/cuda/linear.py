@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap
+from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap, take_turn
 from megarun.ops.cuda.quantize import decode
 
 _BAND = tl.constexpr(8)  # tile rows that run together, and so share weights in the L2 cache
@@ -46,6 +46,7 @@ def linear(
     tile_outputs: tl.constexpr,
     tile_depth: tl.constexpr,
 ) -> None:
+    take_turn()
     band_size = _BAND * tl.cdiv(width, tile_outputs)
     band_top, in_band = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
     band_height = tl.minimum(num_row_tiles - band_top, _BAND)

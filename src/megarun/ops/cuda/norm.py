@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Pointer
+from megarun.ops.cuda.functions import Pointer, take_turn
 
 
 @triton.jit
@@ -18,6 +18,7 @@ def norm(
     epsilon: tl.constexpr,
     centered: tl.constexpr,
 ) -> None:
+    take_turn()
     lanes = tl.arange(0, triton.next_power_of_2(size))
     inside, columns = lanes < size, tl.program_id(1) * size + lanes
     at = tl.program_id(0).to(tl.int64) * stride + columns

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from megarun.ops import fp8
-from megarun.ops.cuda.functions import Block, Pointer, Scalar
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, take_turn
 from megarun.ops.types import Recipe
 
 _LARGEST = tl.constexpr(fp8.LARGEST)
@@ -59,6 +59,7 @@ def quantize(
     block_width: tl.constexpr,  # a power of two
 ) -> None:
     """Each program takes a row."""
+    take_turn()
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(num_blocks))
     columns = blocks[:, None] * block_width + tl.arange(0, block_width)[None, :]
     values = tl.load(x + row * depth + columns, mask=columns < depth, other=0.0).to(tl.float32)

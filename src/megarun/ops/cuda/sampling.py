@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Block, Pointer, Scalar
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, take_turn
 
 
 @triton.jit
@@ -28,6 +28,7 @@ def _max_of(row: Pointer, size: tl.constexpr, width: tl.constexpr) -> Scalar:
 
 @triton.jit
 def log_sum_exp(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
+    take_turn()
     row = logits + tl.program_id(0).to(tl.int64) * size
     top, totals = _max_of(row, size, width), tl.zeros((width,), tl.float32)
     for start in range(0, size, width):
@@ -110,6 +111,7 @@ def filter_logits(
     width: tl.constexpr,
 ) -> None:
     """A barrier follows each pass that writes, as the next may give a logit to another thread."""
+    take_turn()
     index = tl.program_id(0)
     row, temperature = logits + index.to(tl.int64) * size, tl.load(temperatures + index)
     if temperature == 0:
@@ -145,6 +147,7 @@ def _scramble(bits: Block) -> Block:
 @triton.jit(do_not_specialize_on_alignment=["keys"])
 def add_noise(logits: Pointer, keys: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
     """Program (row, run of `width` logits)."""
+    take_turn()
     index, start = tl.program_id(0), tl.program_id(1) * width
     low = tl.load(keys + 2 * index).to(tl.uint32, bitcast=True)
     high = tl.load(keys + 2 * index + 1).to(tl.uint32, bitcast=True)

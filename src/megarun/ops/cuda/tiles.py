@@ -3,9 +3,10 @@
 A product's tile changes which program makes an output, but not the order of its sum.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from megarun.ops.fp8 import MX_BLOCK
 from megarun.ops.types import AttentionSpec
@@ -27,28 +28,47 @@ class Tile(NamedTuple):
         return self._replace(num_stages=min(self.num_stages, shared_bytes // stage_bytes))
 
 
-def for_product(rows_per_group: int, num_outputs: int, itemsize: int) -> Tile:
+class Product(NamedTuple):
+    num_rows: int
+    num_groups: int  # that can have rows
+    width: int
+
+    @property
+    def rows_per_group(self) -> int:
+        return cdiv(self.num_rows, self.num_groups)
+
+    def busiest_load(self, tile: Tile) -> int:
+        """How many rows, of inputs and of weights, the SM with the most programs has to read."""
+        num_row_tiles = self.num_groups * cdiv(self.rows_per_group, tile.tile_rows)
+        num_programs = num_row_tiles * cdiv(self.width, tile.tile_outputs)
+        return cdiv(num_programs, NUM_SMS) * (tile.tile_rows + tile.tile_outputs)
+
+
+FOR_FEW_ROWS = Tile(16, 16, 256, 2, 6), Tile(16, 32, 256, 4, 4), Tile(16, 64, 256, 4, 4)
+FOR_MANY_ROWS = (
+    Tile(64, 32, 128, 4, 6),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 128, 128, 4, 4),
+    Tile(128, 128, 64, 8, 6),
+    Tile(128, 256, 64, 8, 3),
+)
+
+
+@lru_cache(maxsize=1024)
+def for_product(product: Product, itemsize: int) -> Tile:
+    """Small tiles read the same bytes many times, and large ones leave SMs idle."""
+    has_few_rows = product.rows_per_group <= 16
     if itemsize == 4:
-        return Tile(16 if rows_per_group <= 16 else 64, 64, 32, 4, 3)
-    # With few rows the weights are the traffic, and narrow tiles get every SM reading them.
-    narrow = 64 if num_outputs >= 8192 else 32
-    if rows_per_group <= 16:
-        return Tile(16, narrow, 256, 4, 4) if num_outputs >= 4096 else Tile(16, 16, 256, 2, 6)
-    if rows_per_group <= 64:
-        return Tile(64, narrow, 128, 4, 4 if narrow == 64 else 6)
-    # Two of either of the next tiles fit an SM, which softens a last wave that is part empty.
-    if rows_per_group * num_outputs < NUM_SMS * 128 * 128:
-        return Tile(64, 128, 64, 4, 4)
-    if rows_per_group * num_outputs < 4 * NUM_SMS * 128 * 128:
-        return Tile(128, 128, 64, 4, 3)
-    return Tile(128, 256, 64, 8, 3)
+        return Tile(16 if has_few_rows else 64, 64, 32, 4, 3)
+    return min(FOR_FEW_ROWS if has_few_rows else FOR_MANY_ROWS, key=product.busiest_load)
 
 
-def for_fp8_product(rows_per_group: int, num_outputs: int, has_blocks: bool) -> Tile:
+@lru_cache(maxsize=1024)
+def for_fp8_product(product: Product, has_blocks: bool) -> Tile:
     """Never under 64 rows: Hopper has FP8 units only for those, and they round in their own way."""
     if has_blocks:
         return Tile(64, 64, MX_BLOCK, 4, 8)
-    tile = for_product(max(rows_per_group, 64), num_outputs, itemsize=2)
+    tile = min(FOR_MANY_ROWS, key=product.busiest_load)
     return tile._replace(tile_depth=2 * tile.tile_depth)
 
 

@@ -1,0 +1,122 @@
+"""The tuned attention kernels against their PyTorch twin."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megarun.engine.cache import Cache
+from megarun.engine.inputs import exact_sizes, pack, unpack
+from megarun.engine.plan import Chunk, Plan
+from megarun.ops.reference import Ops
+from megarun.ops.types import AttentionSpec
+from megarun.parallel.group import Group
+from support import backends
+from support.backends import assert_close, randn
+
+SPEC = AttentionSpec(num_heads=6, num_groups=2, key_size=24, value_size=24, scale=0.2)
+# Each has a count of dims that rotate.
+CASES = {
+    "grouped": (SPEC, 24),
+    "partial rotary": (replace(SPEC, num_heads=2, key_size=80, value_size=80, scale=0.1), 20),
+    "window and cap": (replace(SPEC, num_heads=2, window=37, softcap=2.0), 0),
+    "latent": (AttentionSpec(5, 1, 40, 32, 0.2, latent=True), 8),
+}
+# Real models' heads take other tiles.
+REAL_CASES = {
+    "llama": (AttentionSpec(32, 8, 128, 128, 0.09), 128),
+    "gemma": (AttentionSpec(8, 4, 256, 256, 0.06, softcap=50.0, window=100), 256),
+    "deepseek": (AttentionSpec(32, 1, 576, 512, 0.04, latent=True), 64),
+}
+ALL_CASES = CASES | REAL_CASES
+
+
+def random_qkv(ops, spec, num_tokens):
+    num_values = 0 if spec.latent else spec.num_groups * spec.value_size
+    return randn(ops, num_tokens, (spec.num_heads + spec.num_groups) * spec.key_size + num_values)
+
+
+def attend(ops, spec, qkv, num_turning, cache, start, blocks):
+    plan = Plan(chunks=[Chunk(start, [0] * len(qkv), blocks)], num_tokens=len(qkv))
+    sizes = exact_sizes(plan, ops.tile_tokens(spec))
+    packed = pack(plan, sizes, ops.block_size, ops.tile_tokens(spec), Group())
+    paging = unpack(torch.from_numpy(packed).to(ops.device), sizes).paging
+    frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
+    turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
+    return ops.attend(qkv.clone(), turns, cache, paging, spec)
+
+
+def attend_in_chunks(ops, spec, qkv, num_turning, ends):
+    cache = Cache(ops, spec, num_layers=1, num_blocks=16).layers[0]
+    for stored in cache:
+        stored.fill_(torch.nan)
+    results = [
+        attend(ops, spec, qkv[start:end], num_turning, cache, start, [3, 9, 1, 12, 5, 0, 7, 2])
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+def on_the_twin(ops, spec, qkv, num_turning):
+    return attend_in_chunks(Ops(ops.device, ops.dtype), spec, qkv, num_turning, [len(qkv)])
+
+
+def aim_for_programs(monkeypatch, count):
+    monkeypatch.setattr("megarun.ops.cuda.backend._ATTENTION_PROGRAMS", count)
+
+
+@pytest.mark.parametrize("backend", backends.ALL)
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_and_decoding(backend, case, monkeypatch):
+    ops, (spec, num_turning) = backends.make_ops(backend), CASES[case]
+    aim_for_programs(monkeypatch, 16)  # so that only the two smallest chunks are split
+    qkv = random_qkv(ops, spec, 77)
+    actual = attend_in_chunks(ops, spec, qkv, num_turning, [62, 66, 67, 77])
+    assert_close(ops, actual, on_the_twin(ops, spec, qkv, num_turning))
+
+
+def decode_after_a_random_cache(ops, spec, position):
+    """Gives the result and the twin's. Blocks repeat, so a long context costs no memory."""
+    twin = Ops(ops.device, ops.dtype)
+    twin.block_size = ops.block_size
+    torch.manual_seed(0)
+    cache, qkv = Cache(ops, spec, num_layers=1, num_blocks=8).layers[0], random_qkv(ops, spec, 1)
+    for stored in cache:
+        stored.normal_()
+    blocks = [*torch.randint(7, (position // ops.block_size,)).tolist(), 7]
+    return [attend(o, spec, qkv, 0, cache, position, blocks) for o in (ops, twin)]
+
+
+@pytest.mark.parametrize("backend", backends.INTERPRETED[1:])
+@pytest.mark.parametrize("case", ["window and cap", "latent", "gemma", "deepseek"])
+@pytest.mark.parametrize("num_programs", [1, 8])
+def test_keys_in_many_segments(backend, case, num_programs, monkeypatch):
+    aim_for_programs(monkeypatch, num_programs)
+    ops = backends.make_ops(backend)
+    assert_close(ops, *decode_after_a_random_cache(ops, ALL_CASES[case][0], 400))
+
+
+@pytest.mark.parametrize("backend", backends.ON_GPU)
+@pytest.mark.parametrize("case", ALL_CASES)
+@pytest.mark.parametrize("position", [700, 140_000])
+def test_any_split_of_the_keys_gives_the_same_bits(backend, case, position, monkeypatch):
+    ops, spec = backends.make_ops(backend), ALL_CASES[case][0]
+    if position > 700:  # the twin copies the keys for every head
+        spec = replace(spec, num_heads=2 * spec.num_groups)
+    split, expected = decode_after_a_random_cache(ops, spec, position)
+    assert_close(ops, split, expected)
+    for num_programs in (1, 24):
+        aim_for_programs(monkeypatch, num_programs)
+        actual, _ = decode_after_a_random_cache(ops, spec, position)
+        torch.testing.assert_close(actual, split, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("backend", backends.BIT_EXACT)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_the_same_bits_in_any_chunks(backend, case):
+    ops, (spec, num_turning) = backends.make_ops(backend), ALL_CASES[case]
+    qkv = random_qkv(ops, spec, 230)
+    whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
+    singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
+    torch.testing.assert_close(singly, whole, atol=0, rtol=0)
+    assert_close(ops, whole, on_the_twin(ops, spec, qkv, num_turning))
