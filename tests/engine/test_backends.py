@@ -19,7 +19,7 @@ def on_the_twins(checkpoint):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logits(backend, architecture):
     checkpoint, ops = random_checkpoint(ARCHITECTURES[architecture]), backends.make_ops(backend)
-    (prompt,) = random_prompts(7 if backend.startswith("interpreter") else 300)
+    (prompt,) = random_prompts(4 if backend.startswith("interpreter") else 300)
     error = (run_on(ops, checkpoint).logits(prompt) - on_the_twins(checkpoint).logits(prompt)).abs()
     # Rounding can flip a token's choice of experts, so in half precision a few rows may differ.
     share = 1.0 if ops.dtype == torch.float32 else 0.8

@@ -18,6 +18,8 @@ from megarun.engine.graphs import Graphs
 from megarun.ops.cuda.backend import CudaOps
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
+pytestmark = pytest.mark.slow
+
 
 class DryOps(CudaOps):
     def __init__(self):

@@ -19,6 +19,7 @@ def least_seconds(config, workload, hardware):
     return Costs(config, lambda name: 2, cache_itemsize=2).least_seconds(workload, hardware)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "published"),
     [("llama3-1b", 1_235_814_400), ("llama3-8b", 8_030_261_248), ("qwen3-30b-a3b", 30_532_122_624)],
@@ -60,6 +61,7 @@ def test_workloads_shrink_to_fit_the_context(name, max_length):
     assert (len(shrunk.requests), shrunk.is_scoring) == (len(whole.requests), whole.is_scoring)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_gets_a_table():
     run = run_megarun("bench", LLAMA3.path, "--device", "cpu", "--repeats", 1)
     assert run.status == 0, run.stderr
@@ -69,6 +71,7 @@ def test_a_checkpoint_gets_a_table():
     ]
 
 
+@pytest.mark.slow
 def test_random_weights_as_json():
     workloads = "--workload", "request", "--workload", "scoring"
     run = run_megarun("bench", "tiny", "--random-weights", "--fp8", "--json", *workloads)

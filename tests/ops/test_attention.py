@@ -57,57 +57,55 @@ def attend_in_chunks(ops, spec, qkv, num_turning, ends):
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def on_the_twin(ops, spec, qkv, num_turning):
-    return attend_in_chunks(Ops(ops.device, ops.dtype), spec, qkv, num_turning, [len(qkv)])
-
-
-def aim_for_programs(monkeypatch, count):
-    monkeypatch.setattr("megarun.ops.cuda.backend._ATTENTION_PROGRAMS", count)
-
-
-@pytest.mark.parametrize("backend", backends.ALL)
-@pytest.mark.parametrize("case", CASES)
-def test_prompts_and_decoding(backend, case, monkeypatch):
-    ops, (spec, num_turning) = backends.make_ops(backend), CASES[case]
-    aim_for_programs(monkeypatch, 16)  # so that only the two smallest chunks are split
-    qkv = random_qkv(ops, spec, 77)
-    actual = attend_in_chunks(ops, spec, qkv, num_turning, [62, 66, 67, 77])
-    assert_close(ops, actual, on_the_twin(ops, spec, qkv, num_turning))
-
-
-def decode_after_a_random_cache(ops, spec, position):
-    """Gives the result and the twin's. Blocks repeat, so a long context costs no memory."""
-    twin = Ops(ops.device, ops.dtype)
+def continue_a_random_cache(ops, case, position, num_tokens):
+    """The results of `ops`, then the twin's. Blocks repeat, so a long context costs no memory."""
+    (spec, num_turning), twin = case, Ops(ops.device, ops.dtype)
     twin.block_size = ops.block_size
     torch.manual_seed(0)
-    cache, qkv = Cache(ops, spec, num_layers=1, num_blocks=8).layers[0], random_qkv(ops, spec, 1)
+    cache, qkv = Cache(ops, spec, 1, num_blocks=8).layers[0], random_qkv(ops, spec, num_tokens)
     for stored in cache:
         stored.normal_()
-    blocks = [*torch.randint(7, (position // ops.block_size,)).tolist(), 7]
-    return [attend(o, spec, qkv, 0, cache, position, blocks) for o in (ops, twin)]
+        stored[6, :, position % ops.block_size :] = stored[7] = torch.nan
+    blocks = [*torch.randint(6, (position // ops.block_size,)).tolist(), 6, 7]
+    return [attend(o, spec, qkv, num_turning, cache, position, blocks) for o in (ops, twin)]
+
+
+@pytest.mark.parametrize("backend", backends.INTERPRETED[:1])
+def test_a_prompt_of_two_tiles(backend):
+    ops = backends.make_ops(backend)
+    ops.num_attention_programs = 1
+    assert_close(ops, *continue_a_random_cache(ops, (SPEC, 24), 0, 23))
+
+
+@pytest.mark.parametrize("backend", backends.INTERPRETED)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("num_splits", [1, 2])
+def test_tokens_on_both_sides_of_a_segments_start(backend, case, num_splits):
+    ops = backends.make_ops(backend)
+    ops.num_attention_programs = num_splits * 2 * CASES[case][0].num_groups
+    assert_close(ops, *continue_a_random_cache(ops, CASES[case], 191, num_tokens=2))
 
 
 @pytest.mark.parametrize("backend", backends.INTERPRETED[1:])
-@pytest.mark.parametrize("case", ["window and cap", "latent", "gemma", "deepseek"])
-@pytest.mark.parametrize("num_programs", [1, 8])
-def test_keys_in_many_segments(backend, case, num_programs, monkeypatch):
-    aim_for_programs(monkeypatch, num_programs)
+@pytest.mark.parametrize("case", REAL_CASES)
+def test_real_models_heads(backend, case):
     ops = backends.make_ops(backend)
-    assert_close(ops, *decode_after_a_random_cache(ops, ALL_CASES[case][0], 400))
+    ops.num_attention_programs = 1
+    assert_close(ops, *continue_a_random_cache(ops, REAL_CASES[case], 70, num_tokens=1))
 
 
 @pytest.mark.parametrize("backend", backends.ON_GPU)
 @pytest.mark.parametrize("case", ALL_CASES)
 @pytest.mark.parametrize("position", [700, 140_000])
-def test_any_split_of_the_keys_gives_the_same_bits(backend, case, position, monkeypatch):
-    ops, spec = backends.make_ops(backend), ALL_CASES[case][0]
+def test_any_split_of_the_keys_gives_the_same_bits(backend, case, position):
+    ops, (spec, num_turning) = backends.make_ops(backend), ALL_CASES[case]
     if position > 700:  # the twin copies the keys for every head
-        spec = replace(spec, num_heads=2 * spec.num_groups)
-    split, expected = decode_after_a_random_cache(ops, spec, position)
+        spec = replace(spec, num_heads=spec.num_groups)
+    split, expected = continue_a_random_cache(ops, (spec, num_turning), position, 1)
     assert_close(ops, split, expected)
     for num_programs in (1, 24):
-        aim_for_programs(monkeypatch, num_programs)
-        actual, _ = decode_after_a_random_cache(ops, spec, position)
+        ops.num_attention_programs = num_programs
+        actual, _ = continue_a_random_cache(ops, (spec, num_turning), position, 1)
         torch.testing.assert_close(actual, split, atol=0, rtol=0)
 
 
@@ -119,4 +117,5 @@ def test_the_same_bits_in_any_chunks(backend, case):
     whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
     singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
     torch.testing.assert_close(singly, whole, atol=0, rtol=0)
-    assert_close(ops, whole, on_the_twin(ops, spec, qkv, num_turning))
+    twin = Ops(ops.device, ops.dtype)
+    assert_close(ops, whole, attend_in_chunks(twin, spec, qkv, num_turning, [230]))

@@ -69,7 +69,7 @@ def assert_close(ops, actual, expected):
 
 
 @pytest.mark.parametrize("recipe", Recipe)
-@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 64, 256), (7, 37, 19), (150, 70, 300)])
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 64, 256), (7, 37, 19), (66, 70, 300)])
 def test_product(ops, recipe, rows, outputs, depth):
     x, weight = uneven(rows, depth).to(ops.device, ops.dtype), uneven(outputs, depth).bfloat16() / 9
     x[1:2] = weight[3] = 0

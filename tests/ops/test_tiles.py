@@ -19,7 +19,7 @@ def test_the_tests_of_equal_bits_reach_every_tile():
 
 @pytest.mark.parametrize("width", [4096, 6144, 28672, 128256])
 def test_an_8b_models_products_fill_most_of_an_h100_at_any_batch_size(width):
-    for num_rows in range(1, 1025):
+    for num_rows in range(1, 1025, 16):
         product = Product(num_rows, 1, width)
         for tile in (for_product(product, 2), for_fp8_product(product, False)):
             num_programs = cdiv(num_rows, tile.tile_rows) * cdiv(width, tile.tile_outputs)

@@ -1,5 +1,8 @@
 """Each set of kernels, as a test parameter."""
 
+from dataclasses import replace
+from functools import cache
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from megarun.ops.cpu.backend import CpuOps
 
 _HAS_GPU = torch.cuda.is_available()
 _NO_INTERPRETER = [
+    pytest.mark.slow,
     pytest.mark.skipif(_HAS_GPU, reason="the kernels are compiled for the GPU"),
     # NumPy remarks on the infinities and unwritten lanes that the kernels mask.
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"),
@@ -43,9 +47,31 @@ def make_ops(backend):
 
     where, dtype, *as_bytes = backend.split("-")
     ops = CudaOps(torch.device("cuda:0" if where == "cuda" else "cpu"), getattr(torch, dtype))
+    if where == "interpreter":
+        _hurry_the_interpreter()
+        ops.num_attention_programs = 8  # it takes as long over an idle one
     if as_bytes:
         ops.has_fp8_units = False
     return ops
+
+
+@cache
+def _hurry_the_interpreter():
+    """It patches all of `triton.language` anew at every call of a helper, where once is enough.
+
+    It also repeats each integer operation for a check of overflow that only debug mode reads.
+    """
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    first_call = InterpretedFunction.__call__
+
+    def call(helper, *args, **keywords):
+        if helper.fn in helper.rewritten_fn:
+            return helper.rewrite()(*args, **keywords)
+        return first_call(helper, *args, **keywords)
+
+    InterpretedFunction.__call__ = call
 
 
 def randn(ops, *shape, dtype=None):

@@ -20,9 +20,6 @@ from megarun.ops.types import (
     Scaling,
 )
 
-# A small step's keys are split until attention has about this many programs. Two fit an SM.
-_ATTENTION_PROGRAMS = 2 * tiles.NUM_SMS
-
 
 class CudaOps(Ops):
     block_size = attention.BLOCK_SIZE.value
@@ -37,6 +34,8 @@ class CudaOps(Ops):
             self.shared_bytes = card.shared_memory_per_block_optin
         self.has_fp8_units = capability >= (8, 9)
         self.launches_early = capability >= (9, 0)  # see `take_turn`
+        # A small step's keys are split until attention has about this many. Two fit an SM.
+        self.num_attention_programs = 2 * tiles.NUM_SMS
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
@@ -129,7 +128,8 @@ class CudaOps(Ops):
         tile = tiles.for_attention(spec, self.dtype.itemsize)
         num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
         num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
-        num_splits = min(max(_ATTENTION_PROGRAMS // (num_tokens * num_programs), 1), num_segments)
+        num_splits = self.num_attention_programs // (num_tokens * num_programs)
+        num_splits = min(max(num_splits, 1), num_segments)
         partials = log_sum_exp
         if num_splits > 1:
             partials = partials.new_empty(num_tokens, heads, num_segments, tile["value_width"] + 4)
