@@ -22,7 +22,7 @@ from megarun.jobs.bench.hardware import measure_hardware
 from megarun.jobs.bench.limits import Costs
 from megarun.jobs.bench.shapes import SHAPES, random_checkpoint
 from megarun.jobs.bench.workloads import WORKLOADS, Lengths, Workload
-from megarun.jobs.export import export_checkpoint
+from megarun.jobs.export.folder import export_checkpoint
 
 MODELS = {"8B": "llama3-8b", "1B": "llama3-1b"}
 SHARE_BARS = {"8B": {"request": 0.8, "crowd": 0.7, "scoring": 0.78}, "1B": {"request": 0.6}}
