@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from megarun import OptionError
-from megarun.compat import hardware
-from megarun.compat.hardware import fit_layout, load_on
-from megarun.compat.lightning import MegatronStrategy, Trainer, hardware_of
+from megarun.compat.shared import hardware
+from megarun.compat.shared.hardware import fit_layout, load_on
+from megarun.compat.shared.lightning import MegatronStrategy, Trainer, hardware_of
 from megarun.parallel.layout import Layout
 from support.fixtures import QWEN2
 from support.models import LLAMA

@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 import megarun
-from megarun.compat import hardware, nemo_generate
+from megarun.compat import nemo_generate
 from megarun.compat.nemo_generate import (
     CommonInferenceParams,
     MegatronMixedPrecision,
@@ -15,6 +15,7 @@ from megarun.compat.nemo_generate import (
     Trainer,
     generate,
 )
+from megarun.compat.shared import hardware
 from support.fixtures import Fixture
 from support.serving import QUESTION
 

@@ -7,9 +7,7 @@ import typer
 
 from megarun import __version__
 from megarun.cli import batch, bench, chat, export, generate, inspect, score, serve, verify
-from megarun.cli.terminal import log_to_stderr, report_error
-from megarun.errors import EngineError, MegarunError
-from megarun.launch.leading import on_rank_0
+from megarun.cli.running import run_program
 from megarun.settings import FP8_RECIPES
 
 app = typer.Typer(
@@ -52,10 +50,4 @@ def _with_fp8_recipe(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    """Exits 2 if the input was at fault, and 1 if the engine was. In a job, only rank 0 runs it."""
-    log_to_stderr()
-    try:
-        on_rank_0(lambda: app(_with_fp8_recipe(sys.argv[1:]), prog_name="megarun"))
-    except (MegarunError, EngineError) as error:
-        report_error(error)
-        sys.exit(2 if isinstance(error, MegarunError) else 1)
+    run_program(lambda: app(_with_fp8_recipe(sys.argv[1:]), prog_name="megarun"))

@@ -8,22 +8,27 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from megarun.cli.running import run_program
 from megarun.cli.terminal import read_text, write
-from megarun.compat.hardware import Hardware, load_on
-from megarun.compat.hydra_config import read_command_line
-from megarun.compat.lightning import NLPDDPStrategy, NLPSaveRestoreConnector, Trainer, hardware_of
-from megarun.compat.nemo1_config import layout_in, read_config
-from megarun.compat.nemo1_generation import answer, parse_request
-from megarun.compat.nemo1_model import (
+from megarun.compat.nemo1.command_line import read_command_line
+from megarun.compat.nemo1.config import layout_in, read_config
+from megarun.compat.nemo1.generation import answer, parse_request
+from megarun.compat.nemo1.model import (
     LengthParam,
     MegatronGPTModel,
     MegatronServer,
     SamplingParam,
     generate,
 )
-from megarun.compat.programs import run_program
-from megarun.compat.ranks import job_size
-from megarun.compat.serving import api_login
+from megarun.compat.shared.hardware import Hardware, load_on
+from megarun.compat.shared.lightning import (
+    NLPDDPStrategy,
+    NLPSaveRestoreConnector,
+    Trainer,
+    hardware_of,
+)
+from megarun.compat.shared.ranks import job_size
+from megarun.compat.shared.serving import api_login
 from megarun.errors import OptionError, PromptError
 from megarun.fields import flag, integer
 from megarun.jobs.batch.rows import parse_json

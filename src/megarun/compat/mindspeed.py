@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 
 from megarun.checkpoint.opening import PathLike
-from megarun.compat.megatron_arguments import current_args, get_args, initialize_megatron
-from megarun.compat.megatron_loading import load_model
-from megarun.compat.mindspeed_generation import Call, Keywords
-from megarun.compat.mindspeed_prompts import Prompter, TransformersView
-from megarun.compat.ranks import from_rank_0
-from megarun.compat.seeds import seed_stream
+from megarun.compat.megatron.arguments import current_args, get_args, initialize_megatron
+from megarun.compat.megatron.loading import load_model
+from megarun.compat.mindspeed_llm.generation import Call, Keywords
+from megarun.compat.mindspeed_llm.prompts import Prompter, TransformersView
+from megarun.compat.shared.ranks import from_rank_0
+from megarun.compat.shared.seeds import seed_stream
 from megarun.errors import OptionError, summarize
 from megarun.llm import LLM
 

@@ -1,9 +1,8 @@
 """Generate from a checkpoint, in place of NeMo 2's scripts/llm/generate.py and api.generate."""
 
 import json
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from argparse import ArgumentParser
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 import torch
 
 from megarun.checkpoint.opening import PathLike
+from megarun.cli.running import run_program
 from megarun.cli.terminal import write
-from megarun.compat.core_inference import (
+from megarun.compat.nemo2.inference import (
     CommonInferenceParams,
     InferenceRequest,
     SamplingParams,
@@ -20,19 +20,20 @@ from megarun.compat.core_inference import (
     run_requests,
     to_options,
 )
-from megarun.compat.hardware import load_on
-from megarun.compat.lightning import (
+from megarun.compat.shared.hardware import load_on
+from megarun.compat.shared.lightning import (
     MegatronMixedPrecision,
     MegatronStrategy,
     Trainer,
     fp8_recipe_of,
     hardware_of,
 )
-from megarun.compat.programs import new_parser, run_program
-from megarun.compat.ranks import is_rank_0
-from megarun.compat.seeds import MEGATRON_SEED, seed_stream
-from megarun.errors import MegarunError, OptionError, PromptError
+from megarun.compat.shared.parsing import new_parser
+from megarun.compat.shared.ranks import is_rank_0
+from megarun.compat.shared.seeds import MEGATRON_SEED, seed_stream
+from megarun.errors import OptionError, PromptError
 from megarun.jobs.batch.readers import read_rows
+from megarun.jobs.batch.record import writing
 
 __all__ = [
     "CommonInferenceParams",
@@ -87,7 +88,7 @@ def generate(
     to_options(params)  # refuses a bad value before the wait for the model
     output = Path(output_path) if output_path is not None and is_rank_0() else None
     if output:
-        with _writing(output):
+        with writing(output):
             output.open("a").close()
 
     hardware = replace(hardware_of(trainer), dtype=params_dtype)
@@ -98,7 +99,7 @@ def generate(
         )
     texts = [request.generated_text for request in requests]
     if output:
-        with _writing(output), output.open("w", encoding="utf-8") as file:
+        with writing(output), output.open("w", encoding="utf-8") as file:
             for row, text in zip(rows, texts, strict=True):
                 print(json.dumps(row | {"prediction": text}), file=file)
     return texts if text_only else requests
@@ -114,15 +115,7 @@ def _read_dataset(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MegarunError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _parse_arguments() -> Namespace:
+def build_parser() -> ArgumentParser:
     parser = new_parser("nemo_generate", __doc__)
     add = parser.add_argument
     add("--model_path", required=True, help="any checkpoint that megarun opens")
@@ -144,11 +137,11 @@ def _parse_arguments() -> Namespace:
     add("--fp8_recipe", choices=["tensorwise", "delayed", "mxfp8"], default="tensorwise")
     add("--legacy_ckpt", action="store_true", help="no effect: old saves load as they are")
     add("--disable_flash_decode", action="store_true", help="no effect")
-    return parser.parse_args()
+    return parser
 
 
 def _run_script() -> None:
-    args = _parse_arguments()
+    args = build_parser().parse_args()
     trainer = Trainer(
         devices=args.devices,
         num_nodes=args.nodes,

@@ -3,20 +3,21 @@
 import sys
 from typing import Any
 
+from megarun.cli.running import run_program
 from megarun.cli.terminal import note
-from megarun.compat.megatron_arguments import (
+from megarun.compat.megatron.arguments import build_parser as build_parser
+from megarun.compat.megatron.arguments import (
     current_args,
     get_args,
     get_patch_args,
     initialize_megatron,
 )
-from megarun.compat.megatron_generation import (
+from megarun.compat.megatron.generation import (
     beam_search_and_post_process,
     generate_and_post_process,
 )
-from megarun.compat.megatron_loading import load_model
-from megarun.compat.pai_job import run_job
-from megarun.compat.programs import run_program
+from megarun.compat.megatron.loading import load_model
+from megarun.compat.pai.job import run_job
 from megarun.errors import PromptError
 from megarun.launch.leading import on_rank_0
 from megarun.llm import LLM

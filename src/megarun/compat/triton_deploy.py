@@ -1,22 +1,23 @@
 """Serve Triton's clients, in place of NeMo's deploy_inframework_triton.py and DeployPyTriton."""
 
 import logging
-from argparse import Namespace
+from argparse import ArgumentParser
 from dataclasses import replace
 
 import torch
 
-from megarun.compat.core_inference import CommonInferenceParams, InferenceRequest
-from megarun.compat.deployable import (
+from megarun.cli.running import run_program
+from megarun.compat.nemo2.deployable import (
     MAX_SEQUENCE_LENGTH,
     MegatronLLMDeploy,
     MegatronLLMDeployableNemo2,
     dict_to_str,
     load_for_serving,
 )
-from megarun.compat.hardware import Hardware
-from megarun.compat.programs import new_parser, run_program
-from megarun.compat.serving import api_login
+from megarun.compat.nemo2.inference import CommonInferenceParams, InferenceRequest
+from megarun.compat.shared.hardware import Hardware
+from megarun.compat.shared.parsing import new_parser
+from megarun.compat.shared.serving import api_login
 from megarun.errors import OptionError
 from megarun.parallel.layout import Layout
 from megarun.server.ports import check_can_listen
@@ -113,7 +114,7 @@ def _with_free_ports(settings: ServerSettings) -> ServerSettings:
     return settings
 
 
-def _parse_arguments() -> Namespace:
+def build_parser() -> ArgumentParser:
     parser = new_parser("triton_deploy", __doc__)
     add = parser.add_argument
     add("-nc", "--nemo_checkpoint", required=True, help="any checkpoint that megarun opens")
@@ -132,11 +133,11 @@ def _parse_arguments() -> Namespace:
     add("-dm", "--debug_mode", action="store_true", help="log more")
     add("-fd", "--enable_flash_decode", action="store_true", help="no effect")
     add("-lc", "--legacy_ckpt", action="store_true", help="no effect: old saves load as they are")
-    return parser.parse_args()
+    return parser
 
 
 def _run_script() -> None:
-    args = _parse_arguments()
+    args = build_parser().parse_args()
     if args.debug_mode:
         logging.getLogger("megarun").setLevel(logging.DEBUG)
     settings = ServerSettings(

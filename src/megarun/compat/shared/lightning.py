@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from megarun.compat.hardware import Hardware
-from megarun.compat.ranks import is_rank_0, job_size
+from megarun.compat.shared.hardware import Hardware
+from megarun.compat.shared.ranks import is_rank_0, job_size
 from megarun.errors import OptionError
 from megarun.fields import one_of
 from megarun.launch.job import current_job

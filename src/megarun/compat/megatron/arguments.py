@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from megarun.compat.programs import new_parser
-from megarun.compat.ranks import ensure_process_group
-from megarun.compat.seeds import MEGATRON_SEED
+from megarun.compat.shared.parsing import new_parser
+from megarun.compat.shared.ranks import ensure_process_group
+from megarun.compat.shared.seeds import MEGATRON_SEED
 
 _DESCRIPTION = "Answer a file of prompts, in place of Pai-Megatron-Patch's generate_text scripts."
 _EPILOG = "Megatron's architecture flags describe the model. Its training flags have no effect."
@@ -37,7 +37,7 @@ def initialize_megatron(
 ) -> None:
     """Reads the command line, for `get_args`."""
     global _global_args
-    parser = _new_parser()
+    parser = build_parser()
     parser = extra_args_provider(parser) if extra_args_provider else parser
     parser.set_defaults(**args_defaults)
     _global_args = _parse(parser)
@@ -58,15 +58,15 @@ def get_patch_args(parser: ArgumentParser) -> ArgumentParser:
 
 def current_args() -> Namespace:
     """The global arguments or, if nobody has set them up, the command line's."""
-    return _global_args or _parse(_new_parser())
+    return _global_args or _parse(build_parser())
 
 
 def undeclared(args: Namespace) -> dict[str, Any]:
-    declared = vars(_new_parser().parse_args([]))
+    declared = vars(build_parser().parse_args([]))
     return {n: v for n, v in vars(args).items() if n not in declared and v is not None}
 
 
-def _new_parser() -> ArgumentParser:
+def build_parser() -> ArgumentParser:
     parser = new_parser(
         "pai_predict", _DESCRIPTION, epilog=_EPILOG, allow_abbrev=False, conflict_handler="resolve"
     )

@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from megarun.checkpoint.opening import PathLike, open_checkpoint
-from megarun.compat.core_inference import InferenceRequest, SamplingParams, run_requests
-from megarun.compat.hardware import Hardware, load_on
-from megarun.compat.ranks import broadcast_signal, is_rank_0
-from megarun.compat.seeds import seed_stream
+from megarun.compat.nemo2.inference import InferenceRequest, SamplingParams, run_requests
+from megarun.compat.shared.hardware import Hardware, load_on
+from megarun.compat.shared.ranks import broadcast_signal, is_rank_0
+from megarun.compat.shared.seeds import seed_stream
 from megarun.errors import OptionError
 from megarun.llm import LLM
 from megarun.loading import follow

@@ -8,13 +8,13 @@ from typing import Any, Self, TypedDict
 from omegaconf import DictConfig
 
 from megarun.checkpoint.opening import PathLike
-from megarun.compat.hardware import load_on
-from megarun.compat.lightning import hardware_of
-from megarun.compat.nemo1_config import as_override, layout_in, read_config
-from megarun.compat.nemo1_generation import END_OF_TEXT, Reply, answer, parse_request
-from megarun.compat.ranks import broadcast_signal, from_rank_0, is_rank_0, job_size
-from megarun.compat.seeds import MEGATRON_SEED, seed_stream
-from megarun.compat.serving import api_login
+from megarun.compat.nemo1.config import as_override, layout_in, read_config
+from megarun.compat.nemo1.generation import END_OF_TEXT, Reply, answer, parse_request
+from megarun.compat.shared.hardware import load_on
+from megarun.compat.shared.lightning import hardware_of
+from megarun.compat.shared.ranks import broadcast_signal, from_rank_0, is_rank_0, job_size
+from megarun.compat.shared.seeds import MEGATRON_SEED, seed_stream
+from megarun.compat.shared.serving import api_login
 from megarun.errors import OptionError, refuse_unknown
 from megarun.llm import LLM
 from megarun.loading import follow

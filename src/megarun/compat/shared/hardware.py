@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megarun.checkpoint.opening import PathLike, open_checkpoint
-from megarun.compat.ranks import ensure_process_group, is_rank_0, job_size
+from megarun.compat.shared.ranks import ensure_process_group, is_rank_0, job_size
 from megarun.errors import OptionError
 from megarun.fields import integer
 from megarun.llm import LLM

@@ -10,13 +10,14 @@ from itertools import starmap, tee
 from pathlib import Path
 
 from megarun.cli.terminal import write
-from megarun.compat.megatron_loading import load_model
+from megarun.compat.megatron.loading import load_model
 from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.fields import integer
 from megarun.frontend.prompts import to_token_ids
 from megarun.jobs.batch.answers import LocalAnswerer
 from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.lines import Line, to_line
+from megarun.jobs.batch.record import writing
 from megarun.jobs.batch.rows import Fields, Row
 from megarun.jobs.batch.run import run_batch
 from megarun.jobs.batch.source import Source
@@ -51,10 +52,7 @@ def run_job(args: Namespace) -> int:
     if args.text_generate_output_format == "jsonl":
         model = _load(args, source)
         return run_batch(job, source, output, model, overwrite=args.overwrite).num_errors
-    try:
-        return _write_text(args, job, source, output)
-    except OSError as error:
-        raise MegarunError(f"cannot write {error.filename or output}: {error.strerror}") from error
+    return _write_text(args, job, source, output)
 
 
 def _describe_job(args: Namespace) -> Job:
@@ -76,11 +74,12 @@ def _write_text(args: Namespace, job: Job, source: Source, output: Path) -> int:
     """A row that failed is an empty line, so that the later ones keep their places."""
     if output.exists() and output.samefile(source.path):
         raise MegarunError(f"{output} is the input; name another output")
-    output.open("a").close()  # fails before the wait for the model, and spoils nothing
+    with writing(output):
+        output.open("a").close()  # fails before the wait for the model, and spoils nothing
     num_failed = 0
     with _load(args, source) as predictor:
         predictor.check(job)
-        with output.open("w", encoding="utf-8") as file:
+        with writing(output), output.open("w", encoding="utf-8") as file:
             for _, answer in predictor.predict(job, source.rows()):
                 print(answer.get("text", ""), file=file, flush=True)
                 num_failed += "error" in answer

@@ -7,9 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch.nn.utils.rnn import pad_sequence
 
-from megarun.compat.megatron_arguments import current_args
-from megarun.compat.ranks import from_rank_0
-from megarun.compat.seeds import seed_stream
+from megarun.compat.megatron.arguments import current_args
+from megarun.compat.shared.ranks import from_rank_0
+from megarun.compat.shared.seeds import seed_stream
 from megarun.errors import OptionError
 from megarun.fields import integer
 from megarun.llm import LLM

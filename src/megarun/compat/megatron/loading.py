@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.saved_settings import Layer
-from megarun.compat.hardware import Hardware, load_on
-from megarun.compat.megatron_arguments import undeclared
+from megarun.compat.megatron.arguments import undeclared
+from megarun.compat.shared.hardware import Hardware, load_on
 from megarun.errors import OptionError
 from megarun.fields import one_of
 from megarun.llm import LLM

@@ -1,0 +1,1 @@
+"""Behind `megatron_gpt_eval`."""

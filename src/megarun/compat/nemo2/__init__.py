@@ -1,0 +1,1 @@
+"""Behind `nemo_generate` and `triton_deploy`."""
