@@ -58,14 +58,8 @@ def test_the_nemo_1_server_and_its_page(password, visit, run_script, twin_of):
             defaults = page.get("/info").json()["page"]
         assert (defaults["chat"], defaults["user"], len(defaults["attributes"])) == (True, "Ada", 8)
 
-    keys = (
-        "server=True",
-        "web_server=True",
-        "port=0",
-        "web_port=0",
-        f"password={password or 'null'}",
-    )
-    keys += "chat=True", "chatbot_config.value=True", "chatbot_config.user=Ada"
+    keys = "server=True", "web_server=True", "port=0", "web_port=0", "chat=True"
+    keys += f"password={password or 'null'}", "chatbot_config.value=True", "chatbot_config.user=Ada"
     assert run_script(megatron_gpt_eval, f"gpt_model_file={NEMO1.path}", *keys).status == 0
 
 

@@ -10,9 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from megarun.checkpoint.nemo.archive import open_archive
 from megarun.checkpoint.nemo.locating import CONFIG, is_packed
-from megarun.checkpoint.opening import PathLike, open_checkpoint
+from megarun.checkpoint.opening import PathLike
 from megarun.checkpoint.storage.files import DiskFolder
 from megarun.checkpoint.types import Checkpoint
+from megarun.compat.shared.hardware import preview
 from megarun.parallel.layout import Layout
 
 _SIZES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
@@ -25,7 +26,7 @@ def read_config(
     if is_packed(packed := Path(path)):
         folder = DiskFolder(packed) if packed.is_dir() else open_archive(packed)
         return OmegaConf.create(folder.blob(CONFIG).read_settings())
-    checkpoint = checkpoint or open_checkpoint(path, config=override)
+    checkpoint = checkpoint or preview(path, config=override)
     values = {name: origin.value for name, origin in checkpoint.settings.origins.items()}
     sizes = {
         f"{kind}_model_parallel_size": checkpoint.saved_layout.get(axis, 1)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megarun.checkpoint.opening import PathLike, open_checkpoint
+from megarun.checkpoint.opening import PathLike
 from megarun.compat.nemo2.inference import InferenceRequest, SamplingParams, run_requests
-from megarun.compat.shared.hardware import Hardware, load_on
+from megarun.compat.shared.hardware import Hardware, load_on, preview
 from megarun.compat.shared.ranks import broadcast_signal, is_rank_0
 from megarun.compat.shared.seeds import seed_stream
 from megarun.errors import OptionError
@@ -48,7 +48,7 @@ def dict_to_str(messages: Any) -> str:
 
 def load_for_serving(hardware: Hardware, path: PathLike, max_length: int, **settings: Any) -> LLM:
     """`max_length` may pass the length of training, as in NeMo, but not a table of positions."""
-    model = open_checkpoint(path).config
+    model = preview(path).config
     if model.learned_positions:
         max_length = min(max_length, model.context_length)
     return load_on(hardware, path, max_length=max_length, **settings)

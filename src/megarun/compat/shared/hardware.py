@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megarun.checkpoint.opening import PathLike, open_checkpoint
+from megarun.checkpoint.types import Checkpoint
 from megarun.compat.shared.ranks import ensure_process_group, is_rank_0, job_size
 from megarun.errors import OptionError
 from megarun.fields import integer
@@ -55,7 +56,7 @@ def load_on(
     num_ranks = job_size() if job_size() > 1 else min(asked, max(1, hardware.num_gpus))
     layout = Layout(dp=num_ranks)
     if num_ranks > 1 and hardware.layout.num_ranks > 1:
-        model = open_checkpoint(path, tokenizer=tokenizer, config=config).config
+        model = preview(path, tokenizer=tokenizer, config=config).config
         layout = fit_layout(hardware.layout, model, num_ranks)
     if is_rank_0():
         _report_changes(hardware, layout)
@@ -69,6 +70,17 @@ def load_on(
         **vars(layout),
         **settings,
     )
+
+
+def preview(path: PathLike, **overrides: Any) -> Checkpoint:
+    """A look before loading. Its warnings are left for the load to give."""
+    readers = logging.getLogger("megarun")
+    level = readers.level
+    readers.setLevel(logging.ERROR)
+    try:
+        return open_checkpoint(path, **overrides)
+    finally:
+        readers.setLevel(level)
 
 
 def fit_layout(wanted: Layout, model: ModelConfig, num_ranks: int) -> Layout:
