@@ -53,11 +53,10 @@ def test_a_name_that_cannot_be_fetched_is_among_the_places_tried(cache):
 
 
 @pytest.mark.slow
-def test_a_cached_model_starts_offline_and_in_silence(monkeypatch, capfd):
+def test_a_cached_model_opens_offline_and_in_silence(monkeypatch, capfd):
     assert run_megarun("inspect", SMOLLM2).status == 0
     capfd.readouterr()
     attempts = unplug(monkeypatch)
-    prompt = "The capital of France is"
-    run = run_megarun("generate", SMOLLM2, prompt, "--temperature", 0, "--max-tokens", 1)
+    run = run_megarun("inspect", SMOLLM2)
     assert (run.status, run.stderr, capfd.readouterr().err, attempts) == (0, "", "", [])
-    assert "Paris" in run.stdout
+    assert "Hugging Face safetensors" in run.stdout

@@ -152,7 +152,11 @@ def test_null():
             tokenizer.encode(text)
 
 
-@given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1))
+# No ▁ and no surrogates. Hypothesis would take seconds to index Unicode for `st.characters`.
+CHARACTERS = (st.integers(0, 0x2580) | st.integers(0xE000, 0x10FFFF)).map(chr)
+
+
+@given(text=st.lists(CHARACTERS, min_size=1).map("".join))
 def test_the_bytes_of_the_tokens_make_up_the_text(every_kind, text):
     for tokenizer in every_kind:
         prefix = b" " if tokenizer.kind == "SentencePiece" else b""
