@@ -148,13 +148,8 @@ def _read_window(settings: SavedSettings) -> int | None:
     match sides:
         case None:
             return None
-        case [before, after] if str(before) == "-1" and str(after) in ("0", "-1"):
-            return None
-        case [before, after] if re.fullmatch(r"[0-9]{1,9}", str(before)) and str(after) in (
-            "0",
-            "-1",
-        ):
-            return int(str(before)) + 1
+        case [before, after] if re.fullmatch(r"(-1|[0-9]{1,9}) (0|-1)", f"{before} {after}"):
+            return int(before) + 1 or None
     raise settings.unsupported("window_size", "is not [keys before, 0]")
 
 

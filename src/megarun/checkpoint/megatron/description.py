@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megarun.checkpoint.huggingface.config import find_family
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.megatron.run_config import RUN_CONFIG, flatten_run_config
+from megarun.checkpoint.megatron.run_config import RUN_CONFIG, flatten_run_config, read_run_config
 from megarun.checkpoint.megatron.spellings import (
     core_settings,
     describes_huggingface_model,
@@ -42,9 +42,9 @@ def describe(
     overrides = [flatten_run_config(layer) for layer in overrides]
     saved = [] if args is None else [_read_arguments(args)]
     writer = "Megatron-LM"
-    if run_config := _read_first([folders[0] / RUN_CONFIG]):
+    if (folders[0] / RUN_CONFIG).is_file():
         writer = writer if saved else "Megatron-Bridge"
-        saved.append(flatten_run_config(run_config))
+        saved.append(read_run_config(folders[0] / RUN_CONFIG))
 
     beside = [folder / "config.json" for folder in folders]
     is_described = saved or any(map(describes_megatron_model, overrides))

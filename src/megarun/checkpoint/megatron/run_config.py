@@ -1,10 +1,12 @@
 """The run_config.yaml of Megatron-Bridge, and of Megatron-LM from 0.21."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.megatron.config import last_name
 from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.storage.files import Blob, IncompleteError
 from megarun.errors import CheckpointError
 
 RUN_CONFIG = "run_config.yaml"
@@ -22,6 +24,14 @@ PLAIN_LAYER_SPECS = re.compile(
 )
 
 
+def read_run_config(path: Path) -> Layer:
+    values = Blob.of_file(path).read_written_settings()
+    # YAML that was cut still parses, and the fields that it lost would take their defaults.
+    if "model" not in values or ("checkpoint" in values and list(values)[-1] == "model"):
+        raise IncompleteError(f"{path} is cut short: it lacks all or part of its model section")
+    return flatten_run_config(Layer(RUN_CONFIG, values))
+
+
 def flatten_run_config(layer: Layer) -> Layer:
     """Its model and tokenizer sections, as one. A layer of any other form is left as it is."""
     model = _section(layer.values, "model")
@@ -29,16 +39,15 @@ def flatten_run_config(layer: Layer) -> Layer:
         return layer
     if layer.values.get("peft"):
         raise CheckpointError(f"peft in {layer.source} is not supported: it holds adapters only")
-    values = _section(layer.values, "tokenizer") | _section(model, "transformer") | model
+    tokenizer = _section(layer.values, "tokenizer")
+    values = tokenizer | _section(model, "transformer") | model
     spec = values.get("transformer_layer_spec")
     if spec and not PLAIN_LAYER_SPECS.fullmatch(last_name(spec)):
         raise CheckpointError(
             f"transformer_layer_spec={last_name(spec)} in {layer.source} is not supported"
         )
-    if _section(layer.values, "tokenizer").get("tokenizer_type") == "NullTokenizer":
-        values["vocab_size"] = layer.values["tokenizer"].get("vocab_size") or model.get(
-            "vocab_size"
-        )
+    if tokenizer.get("tokenizer_type") == "NullTokenizer":
+        values["vocab_size"] = tokenizer.get("vocab_size") or model.get("vocab_size")
     return layer._replace(values=values).respelled(_implied_by_class(model, layer.source))
 
 

@@ -77,6 +77,8 @@ def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
     description = describe(folders, common.get("args"), overrides.settings)
     if description is None and contents and not common and "common.pt" not in folder:
         raise IncompleteError(f"{path} lacks common.pt, which holds its args. {_HOW_TO_DESCRIBE}")
+    if description is None and any(folders[-1].glob("*train_state.pt")):
+        raise IncompleteError(f"{path} lacks Megatron-Bridge's {RUN_CONFIG}. {_HOW_TO_DESCRIBE}")
     if description is None:
         raise CheckpointError(f"{path} has no args or config.json. {_HOW_TO_DESCRIBE}")
     writer, settings, is_huggingface = description

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megarun.checkpoint.storage.chunked import Contents
-from megarun.checkpoint.storage.files import Folder, IncompleteError, parsing
+from megarun.checkpoint.storage.files import Folder, parsing
 from megarun.checkpoint.storage.torch_dist import read_torch_dist
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.storage.zarr import read_zarr
@@ -20,9 +20,7 @@ def read_distributed(folder: Folder) -> Contents:
         if not any("/shard_" in name for name in contents.objects):
             return contents._replace(backend="torch_dcp")
     manifest = folder.blob(MANIFEST)
-    if not manifest.size:
-        raise IncompleteError(f"{manifest.name} is empty")
-    match manifest.read_settings().get("sharded_backend"):
+    match manifest.read_written_settings().get("sharded_backend"):
         case "torch_dist":
             return read_torch_dist(folder)
         case "zarr":

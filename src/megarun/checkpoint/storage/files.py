@@ -27,7 +27,7 @@ def parsing(name: object) -> Iterator[None]:
     except EOFError as error:
         raise IncompleteError(f"{name} is cut short") from error
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"[:200]
+        reason = " ".join(f"{type(error).__name__}: {error}"[:200].split())
         raise CheckpointError(f"{name} is damaged ({reason})") from error
 
 
@@ -89,6 +89,13 @@ class Blob:
         if not isinstance(values, dict):
             raise CheckpointError(f"{self.name} does not hold named settings")
         return values
+
+    def read_written_settings(self) -> dict[str, Any]:
+        """Of a file that the trainer wrote, which only an interruption leaves unreadable."""
+        try:
+            return self.read_settings()
+        except CheckpointError as error:
+            raise IncompleteError(str(error)) from error
 
 
 class _BytesBlob(Blob):

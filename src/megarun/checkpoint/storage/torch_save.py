@@ -32,9 +32,11 @@ def read_torch_save(blob: Blob) -> Any:
 
 
 def _read_zip(blob: Blob) -> Any:
-    if not zipfile.is_zipfile(blob.open()):  # which looks for the directory, at the end
-        raise IncompleteError(f"{blob.name} is cut short")
-    with zipfile.ZipFile(blob.open()) as archive:
+    try:
+        archive = zipfile.ZipFile(blob.open())
+    except zipfile.BadZipFile as error:  # the directory comes last
+        raise IncompleteError(f"{blob.name} is cut short, or its end is damaged") from error
+    with archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
 
         def find(name: str) -> Blob:

@@ -43,7 +43,7 @@ def read_zarr(folder: Folder) -> Contents:
 
 def _read_array(folder: Folder, files: list[str]) -> Mosaic:
     header = folder.blob(_HEADER)
-    layout = header.read_settings()
+    layout = header.read_written_settings()
     for key in ("compressor", "filters"):
         if layout.get(key):
             raise CheckpointError(f"the {key} in {header.name} is not supported")
