@@ -141,7 +141,8 @@ def test_with_no_description_the_error_says_how_to_give_one(qwen):
 
 def test_a_named_config_beats_the_one_beside(qwen, tmp_path):
     write_config(qwen / "config.json", QWEN2, rope_theta=10.0)
-    assert_gives_logits(qwen, QWEN2, config=write_config(tmp_path / "right.json", QWEN2))
+    assert_gives_logits(qwen, QWEN2, config=write_config(tmp_path / "config.json", QWEN2))
+    assert_gives_logits(qwen, QWEN2, config=tmp_path)
 
 
 @pytest.mark.parametrize("name", ["rope_theta", "rotary_base", "--rotary-base"])
@@ -152,8 +153,8 @@ def test_one_setting_beats_the_config_in_any_spelling(qwen, name):
 
 def test_megatrons_flags_in_a_yaml_file(qwen, tmp_path):
     lines = [f"{name.replace('_', '-')}: {value}" for name, value in QWEN2_FLAGS.items()]
-    (tmp_path / "flags.yaml").write_text("\n".join([*lines, "lr: 1e-4"]))
-    assert_gives_logits(qwen, QWEN2, config=tmp_path / "flags.yaml")
+    (tmp_path / "FLAGS.YAML").write_text("\r\n".join([*lines, "lr: 1e-4"]), encoding="utf-8-sig")
+    assert_gives_logits(qwen, QWEN2, config=tmp_path / "FLAGS.YAML")
 
 
 def test_set_alone_on_the_command_line(qwen):

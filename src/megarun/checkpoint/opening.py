@@ -72,4 +72,6 @@ def _as_layer(source: Any) -> Layer:
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"config must be a path or a mapping, not {source!r}")
     path = Path(source).expanduser()
+    if path.is_dir():
+        path /= "config.json"
     return Layer(str(path), Blob.of_file(path).read_settings(), is_override=True)

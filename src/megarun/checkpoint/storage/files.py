@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +51,15 @@ class Blob:
     def of_bytes(name: str, data: bytes) -> "Blob":
         return _BytesBlob(name, Path(), 0, len(data), data)
 
-    def part(self, start: int, size: int) -> "Blob":
+    def check_holds(self, size: int, start: int = 0) -> None:
         if not 0 <= start <= start + size <= self.size:
             raise IncompleteError(
                 f"{self.name} is cut short: it has {self.size} bytes, and needs {start + size}"
             )
-        return replace(self, start=self.start + start, size=size)
+
+    def part(self, start: int, size: int) -> "Blob":
+        self.check_holds(size, start)
+        return type(self)(self.name, self.path, self.start + start, size, self.owner)
 
     def read_into(self, buffer: memoryview) -> None:
         assert len(buffer) == self.size
@@ -80,7 +83,7 @@ class Blob:
     def read_settings(self) -> dict[str, Any]:
         """The mapping in a JSON or YAML file. Nothing in it is interpolated or imported."""
         with parsing(self.name):
-            if self.name.endswith((".yaml", ".yml")):
+            if self.name.lower().endswith((".yaml", ".yml")):
                 from omegaconf import OmegaConf
 
                 values: Any = OmegaConf.to_container(OmegaConf.load(self.open()), resolve=False)

@@ -41,6 +41,8 @@ class Record:
     @property
     def fields(self) -> dict[str, Any]:
         """The attributes that the object had."""
+        if type(self.state) is dict:  # a large save's metadata has a million of these
+            return self.state.copy()
         # With __slots__, the state is a pair of dicts.
         parts = self.state if isinstance(self.state, tuple) else (self.state,)
         return {key: part[key] for part in parts if isinstance(part, dict) for key in part}

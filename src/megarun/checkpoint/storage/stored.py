@@ -28,7 +28,7 @@ class Stored(LazyTensor):
         ):
             raise CheckpointError(f"{self.blob.name} holds a tensor of impossible shape")
         # Strides of 0 would let a few bytes stand for a tensor of any size.
-        self.blob.part(0, max(self._span(self.shape), self.numel) * self.dtype.itemsize)
+        self.blob.check_holds(max(self._span(self.shape), self.numel) * self.dtype.itemsize)
 
     @classmethod
     def contiguous(cls, blob: Blob, shape: Sequence[int], dtype: torch.dtype) -> "Stored":

@@ -46,9 +46,9 @@ def read_torch_dist(folder: Folder) -> Contents:
         metadata = unpickle(metadata_file.read()).fields
         blobs: dict[str, dict[Shape | None, Blob]] = defaultdict(dict)
         for index, place in metadata["storage_data"].items():
-            where = place.fields
+            what, where = index.fields, place.fields
             blob = file_named(where["relative_path"]).part(where["offset"], where["length"])
-            blobs[index.fields["fqn"]][index.fields.get("offset")] = blob
+            blobs[what["fqn"]][what.get("offset")] = blob
 
         contents = Contents("torch_dist", {}, {})
         for name, entry in metadata["state_dict_metadata"].items():
@@ -64,8 +64,10 @@ def _assemble(entry: dict[str, Any], blobs: dict[Shape | None, Blob]) -> Mosaic:
     dtype = properties.fields.get("dtype") or properties.state[0]
     pieces = {}
     for chunk in entry["chunks"]:
-        origin, size = (tuple(map(int, chunk.fields[key])) for key in ("offsets", "sizes"))
-        blob = blobs[origin].part(0, max(blobs[origin].size, math.prod(size) * dtype.itemsize))
+        box = chunk.fields
+        origin, size = tuple(map(int, box["offsets"])), tuple(map(int, box["sizes"]))
+        blob = blobs[origin]
+        blob.check_holds(math.prod(size) * dtype.itemsize)
         if not len(origin) == len(size) == len(shape):
             raise ValueError("a chunk and its tensor differ in their dims")
         pieces[origin] = _Chunk(blob, size, dtype)
