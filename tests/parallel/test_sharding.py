@@ -164,6 +164,7 @@ SPARSE = replace(
 )
 DENSE_WEIGHTS = 2 * 512 * 256 + 4 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 1024)
 EXPERT_WEIGHTS, OTHER_WEIGHTS = 2 * 8 * 3 * 256 * 512, 2 * 512 * 256 + 2 * 256 * 768
+ROUTER_WEIGHTS = 2 * 8 * 256  # on every rank
 
 
 @pytest.mark.parametrize(
@@ -175,8 +176,8 @@ EXPERT_WEIGHTS, OTHER_WEIGHTS = 2 * 8 * 3 * 256 * 512, 2 * 512 * 256 + 2 * 256 *
         (DENSE, {"pp": 2}, DENSE_WEIGHTS / 2),
         (DENSE, {"cp": 2}, DENSE_WEIGHTS),
         (DENSE, {"tp": 2, "pp": 2}, DENSE_WEIGHTS / 4),
-        (SPARSE, {"ep": 4}, EXPERT_WEIGHTS / 4 + OTHER_WEIGHTS),
-        (SPARSE, {"tp": 4, "ep": 2}, (EXPERT_WEIGHTS + OTHER_WEIGHTS) / 4),
+        (SPARSE, {"ep": 4}, EXPERT_WEIGHTS / 4 + OTHER_WEIGHTS + ROUTER_WEIGHTS),
+        (SPARSE, {"tp": 4, "ep": 2}, (EXPERT_WEIGHTS + OTHER_WEIGHTS) / 4 + ROUTER_WEIGHTS),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )

@@ -33,8 +33,8 @@ class Parent:
     def fail(self, error: Exception) -> NoReturn:
         """Waits to be killed, since leaving would make the other ranks fail for a lesser reason."""
         self.send(Ended(error))
-        while True:
-            time.sleep(1)
+        time.sleep(self.assignment.settings.rank_timeout)
+        self._exit()  # the parent is frozen
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Assignment) and isinstance(message.meeting, Path):
