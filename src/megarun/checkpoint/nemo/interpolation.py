@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 Keys = tuple[Any, ...]
 
 _INNERMOST = re.compile(r"\$\{([^${}]*)\}")
-_ARITHMETIC = {"multiply": math.prod, "sum": sum}  # NeMo registers these two
+# NeMo registers these two.
+_ARITHMETIC: dict[str, Callable[..., float]] = {"multiply": math.prod, "sum": sum}
 _MAX_LENGTH = 4096  # references can double a text at each step
 
 
