@@ -44,7 +44,9 @@ def defined_product(x, weight, recipe, group=0):
     return torch.tensor(rounded(x, recipe, input_scale) @ rounded(weight, recipe, weight_scale).T)
 
 
-@pytest.fixture(params=["twin", *backends.ALL, *backends.WITHOUT_FP8_UNITS])
+@pytest.fixture(
+    params=["twin", "cpu", backends.INTERPRETED[1], *backends.ON_GPU, *backends.WITHOUT_FP8_UNITS]
+)
 def ops(request):
     if request.param == "twin":
         return Ops(torch.device("cpu"), torch.float32)

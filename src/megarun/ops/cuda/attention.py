@@ -103,7 +103,9 @@ def _store_result(
     dims = tl.arange(0, mixed.shape[1])[None, :]
     divisor = tl.where(total == 0, 1.0, total)
     mask = live[:, None] & (dims < value_size)
-    tl.store(out + at[:, None] * value_size + dims, mixed / divisor[:, None], mask=mask)
+    tl.store(
+        out + at.to(tl.int64)[:, None] * value_size + dims, mixed / divisor[:, None], mask=mask
+    )
     tl.store(
         log_sum_exp + at, tl.where(total == 0, float("-inf"), top + tl.log(divisor)), mask=live
     )
@@ -155,16 +157,16 @@ def attend(
 
     rows = first_row + tl.arange(0, tile_rows)
     live, positions = rows < count * per_group, first_position + rows // per_group
-    tokens = (tl.load(tile) + rows // per_group).to(tl.int64)
+    tokens = tl.load(tile) + rows // per_group
     heads = group * per_group + rows % per_group
-    query_at = qkv + tokens * row_size + heads * key_size
+    query_at = qkv + tokens.to(tl.int64) * row_size + heads * key_size
     queries = _load_dims(query_at, live, 0, key_width, key_size)
     if rest_width:
         query_rests = _load_dims(query_at, live, key_width, rest_width, key_size)
     table = blocks + tl.load(tile + 3)
     oldest = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys if window else 0
 
-    at = tokens * num_heads + heads
+    at = tokens * num_heads + heads  # 32 bits spare registers, and only small steps are split
     all_top, all_total, all_mixed = _nothing(tile_rows, value_width)
     for segment in range(first_segment, _num_segments(end), num_splits):
         top, total, mixed = _nothing(tile_rows, value_width)
