@@ -149,7 +149,7 @@ def _read_window(settings: SavedSettings) -> int | None:
         case None:
             return None
         case [before, after] if re.fullmatch(r"(-1|[0-9]{1,9}) (0|-1)", f"{before} {after}"):
-            return int(before) + 1 or None
+            return int(str(before)) + 1 or None
     raise settings.unsupported("window_size", "is not [keys before, 0]")
 
 

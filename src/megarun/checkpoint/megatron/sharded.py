@@ -25,7 +25,7 @@ _MAX_STACK = 1 << 14
 
 
 def from_sharded(contents: Contents) -> SavedModel:
-    relevant = {}
+    relevant: dict[str, Mosaic] = {}
     ignored = list(dict.fromkeys(key.partition("/")[0] for key in contents.objects))
     for name, tensor in contents.tensors.items():
         if is_training_only(unwrapped(name)) or not tensor.numel:
