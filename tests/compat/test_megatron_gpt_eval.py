@@ -19,6 +19,8 @@ from megarun.compat.megatron_gpt_eval import (
 from support.fixtures import ALL_FIXTURES, Fixture
 from support.serving import PROMPT, QUESTION
 
+pytestmark = pytest.mark.slow  # most of these load a model of their own
+
 ARCHIVE, LIGHTNING = Fixture("nemo1-mcore-torchdist-o2"), Fixture("nemo1-lightning-tp2")
 NEMO1 = [fixture for fixture in ALL_FIXTURES if fixture.name.startswith("nemo1")]
 CKPT = "megatron_gpt--val_loss=3.21-step=100-last.ckpt"

@@ -19,6 +19,8 @@ from megarun.compat.shared import hardware
 from support.fixtures import Fixture
 from support.serving import QUESTION
 
+pytestmark = pytest.mark.slow  # most of these load a model of their own
+
 LLAMA = Fixture("nemo2-llama32-tp2")
 PROMPTS = ["The river carries", "small boats to the harbour"]
 GREEDY = CommonInferenceParams(top_k=1, num_tokens_to_generate=6)

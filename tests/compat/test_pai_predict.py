@@ -20,6 +20,8 @@ from megarun.compat.pai_predict import (
 from support.fixtures import QWEN2
 from support.serving import PROMPT, QUESTION
 
+pytestmark = pytest.mark.slow  # most of these load a model of their own
+
 PROMPTS = ["The baker counts", "12 yellow boats at the café", "Why"]
 # What Pai's llama2 script passes besides the architecture.
 SCRIPT_FLAGS = [

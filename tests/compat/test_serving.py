@@ -14,6 +14,8 @@ from megarun.server.running import Server
 from support.fixtures import Fixture
 from support.serving import Client, triton_inputs
 
+pytestmark = pytest.mark.slow  # most of these load a model of their own
+
 NEMO1, NEMO2 = Fixture("nemo1-mcore-torchdist-o2"), Fixture("nemo2-llama32-tp2")
 PROMPT = "The river carries"
 
