@@ -249,3 +249,8 @@ def test_commands_print_the_cause_and_exit_2(command, tmp_path):
     rest = {"generate": ["Hi"], "export": [tmp_path / "out"], "verify": [LLAMA3.path]}
     result = run_megarun(command, run, *rest.get(command, []))
     assert (result.status, "__1_0.distcp is cut short" in result.stderr) == (2, True)
+
+
+def test_a_vocab_size_that_the_tokenizer_overrules_is_reported():
+    run = run_megarun("inspect", LLAMA3.path, "--set", "vocab_size=400")
+    assert "No effect: vocab_size in --set. The tokenizer has 420 tokens." in run.stderr

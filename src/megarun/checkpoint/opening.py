@@ -14,6 +14,7 @@ from megarun.checkpoint.saved_settings import Layer
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
+from megarun.startup import collector_paused
 
 PathLike = str | os.PathLike[str]
 ConfigSource = PathLike | Mapping[str, Any] | Layer
@@ -23,6 +24,7 @@ ConfigSource = PathLike | Mapping[str, Any] | Layer
 _FAMILIES = (nemo, megatron, huggingface)
 
 
+@collector_paused()  # A large save's metadata is millions of small objects.
 def open_checkpoint(
     model: PathLike,
     *,

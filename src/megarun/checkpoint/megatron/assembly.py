@@ -1,5 +1,6 @@
 """Makes a `Checkpoint` of a `SavedModel` and its settings."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,6 +28,8 @@ from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)")
 _BERT = re.compile(r"(lm_head\.dense|pooler|binary_head)\..*")
@@ -104,7 +107,11 @@ def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokeniz
     stated = settings.get(int, "vocab_size") or 0  # Pai-Megatron-Patch saves -1
     if stated > 0 and isinstance(tokenizer, MissingTokenizer):
         return min(num_rows, stated)
-    return tokenizer.real_rows(num_rows)
+    count = tokenizer.real_rows(num_rows)
+    is_overruled = stated != count and tokenizer.kind not in ("null", "none")
+    if is_overruled and settings.source_of("vocab_size") == "--set":
+        logger.warning("No effect: vocab_size in --set. The tokenizer has %d tokens.", count)
+    return count
 
 
 def _names_by_layer(saved: SavedModel) -> dict[int, list[str]]:
