@@ -8,6 +8,7 @@ from typing import Any
 
 from megarun.checkpoint.opening import ConfigSource, PathLike, open_checkpoint
 from megarun.checkpoint.types import Checkpoint
+from megarun.collector import collector_paused
 from megarun.engine.build import build_engine
 from megarun.engine.messages import Engine
 from megarun.launch.job import current_job
@@ -19,7 +20,6 @@ from megarun.model.layouts import check_layout
 from megarun.parallel.layout import Layout
 from megarun.progress import progress_bar
 from megarun.settings import Settings
-from megarun.startup import collector_paused
 from megarun.text.tokenizer import MissingTokenizer
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from megarun.checkpoint.nemo import save as nemo
 from megarun.checkpoint.saved_settings import Layer
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.collector import collector_paused
 from megarun.errors import CheckpointError, OptionError
-from megarun.startup import collector_paused
 
 PathLike = str | os.PathLike[str]
 ConfigSource = PathLike | Mapping[str, Any] | Layer

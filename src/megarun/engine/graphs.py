@@ -1,11 +1,11 @@
 """CUDA graphs: a whole step's kernels, launched as one."""
 
-import gc
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
+
+from megarun.collector import collector_paused
 
 # A step is padded up to one of these token counts. Past the last, launching is not the bottleneck.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -51,7 +51,8 @@ class Graphs:
     def _record(self, work: Work) -> Work:
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's caches.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream), _no_garbage_collection():
+        # Destroying another graph, such as an abandoned model's, would ruin the recording.
+        with torch.cuda.stream(self._stream), collector_paused():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
@@ -63,15 +64,3 @@ class Graphs:
             return result
 
         return replay
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Destroying another graph, such as an abandoned model's, would ruin a recording."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -6,9 +6,9 @@ import sys
 import time
 import traceback
 
+from megarun.collector import collector_paused
 from megarun.errors import EngineError, MegarunError
 from megarun.launch.parent import Parent
-from megarun.startup import collector_paused
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from megarun.collector import collector_paused
 from megarun.engine.build import build_loop, build_runner
 from megarun.engine.devices import choose_ops
 from megarun.engine.loop import StepLoop
@@ -14,7 +15,6 @@ from megarun.launch.messages import Cancel, JobStore, Logged, Progress, Ready, S
 from megarun.launch.parent import Parent
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import connect
-from megarun.startup import collector_paused
 
 
 def work(parent: Parent) -> None:

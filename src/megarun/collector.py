@@ -1,4 +1,4 @@
-"""Shortens the wait for the first token."""
+"""Pausing the garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """PyTorch and Numba make many lasting objects, which the collector would search repeatedly."""
+    """Work that makes many lasting objects, such as importing PyTorch, is quicker without it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
