@@ -30,7 +30,7 @@ _INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapp
 
 
 class _CompilingNotice(event.Listener):  # type: ignore[misc]
-    """Explains the wait, on a terminal. Numba has no such event when it finds the code in its cache."""
+    """Explains the wait, on a terminal. Code from the cache sends no such event."""
 
     is_given = False
 
