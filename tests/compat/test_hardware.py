@@ -4,7 +4,13 @@ import torch
 from megarun import OptionError
 from megarun.compat.shared import hardware
 from megarun.compat.shared.hardware import fit_layout, load_on
-from megarun.compat.shared.lightning import MegatronStrategy, Trainer, hardware_of
+from megarun.compat.shared.lightning import (
+    MegatronMixedPrecision,
+    MegatronStrategy,
+    Trainer,
+    fp8_recipe_of,
+    hardware_of,
+)
 from megarun.parallel.layout import Layout
 from support.fixtures import QWEN2
 from support.models import LLAMA
@@ -56,3 +62,8 @@ def test_what_a_trainer_gets_on_each_machine(num_gpus, expected, monkeypatch, ca
 def test_a_trainer_that_cannot_be_honoured(settings, named):
     with pytest.raises(OptionError, match=named):
         hardware_of(Trainer(**settings))
+
+
+def test_fp8_without_a_recipe_is_delayed():
+    plugins = MegatronMixedPrecision(fp8="hybrid", fp8_recipe=None)
+    assert fp8_recipe_of(Trainer(plugins=plugins)) == "delayed"

@@ -1,5 +1,7 @@
 import json
+import shutil
 import tarfile
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from megarun import OptionError
 from megarun.compat import megatron_gpt_eval
 from megarun.compat.megatron_gpt_eval import (
     MegatronGPTModel,
+    MegatronServer,
     NLPDDPStrategy,
     NLPSaveRestoreConnector,
     Trainer,
@@ -254,3 +257,38 @@ def test_bad_calls(model):
         model.generate(PROMPTS, SIX, {"num_beams": 2})
     with pytest.raises(OptionError, match="max_len"):
         model.generate(PROMPTS, {"max_len": 2})
+
+
+def test_the_default_bos_needs_a_tokenizer_that_has_one(run_script, tiny, tmp_path):
+    expected = [continued(tiny, PROMPTS[0], 6, bos=False)]
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("*.json"):
+        settings = json.loads(file.read_text()).items()
+        file.write_text(
+            json.dumps({k: v for k, v in settings if not k.startswith(("bos", "post"))})
+        )
+    model = MegatronGPTModel.restore_from(tmp_path)
+    assert model.tokenizer.bos_id is None
+    assert model.generate(PROMPTS[:1], SIX)["token_ids"] == expected
+    with pytest.raises(OptionError, match="add_BOS"):
+        model.generate(PROMPTS[:1], SIX, {"add_BOS": True})
+    flags = f"prompts=[{PROMPTS[0]}]", "inference.greedy=True", "inference.tokens_to_generate=6"
+    run = run_script(megatron_gpt_eval, f"gpt_model_file={tmp_path}", *flags)
+    assert blocks(run)[0]["token_ids"] == expected
+
+
+def test_scoring_turns_gives_a_sentence_for_each_row(tiny):
+    turns = [{"role": ["user"] * 3, "content": PROMPTS}]
+    scores = MegatronGPTModel.restore_from(tiny.folder).generate(
+        turns, None, {"compute_logprob": True}
+    )
+    rows = [tiny.chat_ids([{"role": "user", "content": prompt}]) for prompt in PROMPTS]
+    assert scores["sentences"] == list(map(tiny.decode, rows))
+
+
+def test_the_servers_address_has_two_names(model):
+    with mock.patch("megarun.server.running.Server") as server:
+        MegatronServer(model).run("127.0.0.2", port=1)
+        MegatronServer(model).run(host="127.0.0.3")
+    settings = [call.args[1] for call in server.call_args_list]
+    assert [(each.host, each.port) for each in settings] == [("127.0.0.2", 1), ("127.0.0.3", 5000)]

@@ -15,6 +15,8 @@ from megarun.compat.mindspeed import (
 from support.fixtures import QWEN2, Fixture
 from support.serving import PROMPT, QUESTION
 
+pytestmark = pytest.mark.slow  # their references need transformers, which is slow to import
+
 IDS, GREEDY = QWEN2.expected["input_ids"], QWEN2.expected["greedy"]
 PROMPTS = ["The baker counts", "12 yellow boats"]
 CLOSE = {"atol": 1e-4, "rtol": 0}
@@ -231,3 +233,13 @@ def test_a_bad_call_is_a_value_error(prompts, keywords, named, model):
 def test_score_needs_its_tokens(ending):
     with pytest.raises(ValueError, match="placeholder_token"):
         ending.score("a")
+
+
+def test_score_takes_the_first_id_of_each_string(model, twin, caplog):
+    marker, rewards = "ки", ["good step", "bad step"]
+    marker_id, *reward_ids = (twin.encode(text)[0] for text in (marker, *rewards))
+    assert min(len(twin.encode(text)) for text in (marker, *rewards)) > 1
+    token_ids = [*IDS[0, :3].tolist(), marker_id, *IDS[0, 3:5].tolist(), marker_id]
+    (scores,) = model.score(token_ids, marker, rewards)
+    assert_close(scores, twin.table(token_ids)[[2, 5]][:, reward_ids].softmax(-1)[:, 0], **CLOSE)
+    assert "only its first counts" in caplog.text

@@ -82,7 +82,9 @@ def test_fp8_takes_any_number_of_prompts(flags, recipe, script, monkeypatch):
         return megarun.load(path, **settings)
 
     monkeypatch.setattr(hardware, "load", load)
-    assert script("--prompts", "The", *flags.split()).stdout.startswith("The\n*****")
+    assert script("--prompts", "The", "--num_tokens=1", *flags.split()).stdout.startswith(
+        "The\n*****"
+    )
     assert recipes == [recipe]
 
 

@@ -245,3 +245,11 @@ def test_beam_search(model, twin):
     assert scores == approx(expected.sequences_scores.tolist(), abs=1e-4)
     with pytest.raises(ValueError, match="one prompt"):
         beam_search_and_post_process(model, PROMPTS, 5, 3)
+
+
+def test_a_file_without_queries_names_no_foreign_flag(script, files):
+    files[0].write_text('{"prompt": "Why"}')
+    run = script()
+    assert run.status == 2
+    assert '{"query": "Hello"}' in run.stderr
+    assert "--field" not in run.stderr

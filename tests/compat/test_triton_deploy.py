@@ -20,6 +20,8 @@ from support.fixtures import GPT3, Fixture
 from support.processes import free_port
 from support.serving import triton_inputs
 
+pytestmark = pytest.mark.slow  # their references need transformers, which is slow to import
+
 LLAMA = Fixture("nemo2-llama32-tp2")
 PROMPTS = ["The river carries", "small boats to the harbour"]
 CHAT = LLAMA.about["tokenizer"]["chat"]

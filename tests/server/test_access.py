@@ -124,6 +124,7 @@ def test_a_wide_open_server_warns(start_server, monkeypatch, caplog, host, key, 
     monkeypatch.setattr(running, "check_can_listen", lambda _: None)
     start_server(host=host, login=Login(key))
     assert ("anybody who can reach" in caplog.text) == warns
+    assert ("MEGARUN_API_KEY" in caplog.text) == warns
 
 
 def test_other_sites_cannot_drive_a_server(start_server):

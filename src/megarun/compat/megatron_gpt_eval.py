@@ -147,6 +147,8 @@ def _run_script() -> None:
     hardware = _choose_hardware(config, path, hparams)
     with load_on(hardware, path, config=hparams, is_isolated=bool(server)) as llm:
         if request:
+            if inference["add_BOS"] is None and llm.tokenizer.bos_id is not None:
+                request = parse_request(prompts, inference | {"add_BOS": True}, is_scoring)
             answers, size = answer(llm, request, is_scoring), _PREDICT_BATCH_SIZE
             _print_block(answers.reply())
             starts = range(0, len(answers.results), size)

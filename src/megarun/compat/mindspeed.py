@@ -13,6 +13,7 @@ from megarun.compat.megatron.arguments import current_args, get_args, initialize
 from megarun.compat.megatron.loading import load_model
 from megarun.compat.mindspeed_llm.generation import Call, Keywords
 from megarun.compat.mindspeed_llm.prompts import Prompter, TransformersView
+from megarun.compat.mindspeed_llm.scoring import first_id, marker_in
 from megarun.compat.shared.ranks import from_rank_0
 from megarun.compat.shared.seeds import seed_stream
 from megarun.errors import OptionError, summarize
@@ -81,12 +82,12 @@ class MegatronModuleForCausalLM:
         rewards = reward_tokens or self.args.reward_tokens
         if not (marker and rewards):
             raise OptionError(f"{'reward_tokens' if marker else 'placeholder_token'} is required")
-        if tokenizer := kwargs.get("tokenizer"):
-            marker, *rewards = (
-                tokenizer.encode(text, add_special_tokens=False)[0] for text in (marker, *rewards)
-            )
+        tokenizer = kwargs.get("tokenizer") or self.tokenizer
         prompts = _rows(self._prompter(kwargs), input_ids, broadcast)
-        return list(map(torch.tensor, self.llm.step_rewards(prompts, marker, rewards)))
+        reward_ids = [first_id(tokenizer, token) for token in rewards]
+        is_ours = tokenizer is self.tokenizer
+        marker = marker_in(tokenizer, prompts, marker) if is_ours else first_id(tokenizer, marker)
+        return list(map(torch.tensor, self.llm.step_rewards(prompts, marker, reward_ids)))
 
     def _prompter(self, kwargs: dict[str, Any]) -> Prompter:
         # No row is ever padded, so `pad_token_id` has nothing to change.

@@ -165,7 +165,8 @@ class Server:
         address = str(socket.getaddrinfo(settings.host, 0)[0][4][0])
         if settings.login.is_open and not is_loopback(address):
             logger.warning(
-                "Warning: anybody who can reach %s can use this model, since no --api-key is set.",
+                "Warning: anybody who can reach %s can use this model, since it has no key. "
+                "Set MEGARUN_API_KEY to require one.",
                 settings.host,
             )
 

@@ -60,13 +60,11 @@ class Answers:
             name: [row[:length] for row, length in zip(reply[name], lengths, strict=True)]
             for name in ("tokens", "token_ids", "logprob", "full_logprob", "offsets")
         }
-        decode = self.llm.tokenizer.decode
-        sentences = [
-            given if isinstance(given, str) else decode(token_ids, skip_special_tokens=True)
-            for given, token_ids in zip(
-                self.request.sentences[rows], cut["token_ids"], strict=False
-            )
-        ]
+        if all(isinstance(given, str) for given in self.request.sentences):
+            sentences = self.request.sentences[rows]
+        else:
+            decode = self.llm.tokenizer.decode
+            sentences = [decode(row, skip_special_tokens=True) for row in cut["token_ids"]]
         return {"sentences": sentences, **cut}
 
 

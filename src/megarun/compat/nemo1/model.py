@@ -46,7 +46,6 @@ _SAMPLING_DEFAULTS = SamplingParam(
     top_k=0,
     top_p=1.0,
     repetition_penalty=1.0,
-    add_BOS=True,
     all_probs=False,
     compute_logprob=False,
     end_strings=[END_OF_TEXT, "<extra_id_1>"],
@@ -147,7 +146,8 @@ class MegatronGPTModel:
         sampling_params: SamplingParam | None = None,
     ) -> Reply:
         refuse_unknown("key of length_params", length_params or {}, _LENGTH_DEFAULTS)
-        params = {**_LENGTH_DEFAULTS, **_SAMPLING_DEFAULTS}
+        has_bos = self.tokenizer.bos_id is not None
+        params = {**_LENGTH_DEFAULTS, **_SAMPLING_DEFAULTS, "add_BOS": has_bos}
         params |= {**(length_params or {}), **(sampling_params or {})}
         return self._answer(inputs, {_FIELD_NAMES.get(n, n): v for n, v in params.items()})
 
@@ -217,8 +217,8 @@ class MegatronServer:
             raise OptionError("inference_strategy is not supported")
         self.model = model
 
-    def run(self, url: str, port: int = 5000) -> None:
-        """Serves at the address `url` until interrupted.
+    def run(self, url: str = "127.0.0.1", port: int = 5000, *, host: str | None = None) -> None:
+        """Serves until interrupted, at the address that NeMo calls `url` and Flask `host`.
 
         The other ranks either call this too, or keep NeMo's loop of a broadcast and `generate`.
         """
@@ -228,6 +228,7 @@ class MegatronServer:
             broadcast_signal()
             from_rank_0(None)
         if is_rank_0():
-            Server(self.model.llm, ServerSettings(host=url, port=port, login=api_login())).serve()
+            settings = ServerSettings(host=host or url, port=port, login=api_login())
+            Server(self.model.llm, settings).serve()
         else:
             follow(self.model.llm)

@@ -48,7 +48,8 @@ def run_job(args: Namespace) -> int:
     if args.seq_length is not None:
         integer(1)("--seq-length", args.seq_length)
     job, output = _describe_job(args), Path(args.text_generate_output_file)
-    source = Source(Path(args.text_generate_input_file), "jsonl", job)
+    advice = f'each line should be like {{"{_FIELD}": "Hello"}}'
+    source = Source(Path(args.text_generate_input_file), "jsonl", job, advice)
     if args.text_generate_output_format == "jsonl":
         model = _load(args, source)
         return run_batch(job, source, output, model, overwrite=args.overwrite).num_errors

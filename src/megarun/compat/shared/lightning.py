@@ -115,7 +115,7 @@ def fp8_recipe_of(trainer: Any) -> str | None:
     plugins = getattr(trainer, "plugins", None)
     for plugin in plugins if isinstance(plugins, list | tuple) else [plugins]:
         if plugin and getattr(plugin, "fp8", None):
-            return str(plugin.fp8_recipe)
+            return str(plugin.fp8_recipe or MegatronMixedPrecision.fp8_recipe)
     return None
 
 

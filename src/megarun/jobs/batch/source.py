@@ -15,9 +15,15 @@ from megarun.jobs.batch.rows import Row
 class Source:
     """Its digest is of the rows, so saving the file with other line ends does not change it."""
 
-    def __init__(self, path: Path, file_format: Format | None, job: Job) -> None:
+    def __init__(
+        self,
+        path: Path,
+        file_format: Format | None,
+        job: Job,
+        advice: str = "see --field and --format",
+    ) -> None:
         self.path, self._format, self._job = path, file_format, job
-        self._check_has_prompts()
+        self._check_has_prompts(advice)
         self._stamp = _stamp(path)
         self.num_rows = 0
         digest = hashlib.sha256()
@@ -34,7 +40,7 @@ class Source:
     def _read(self) -> Generator[Row]:
         return read_rows(self.path, self._format, self._job.prompt_fields)
 
-    def _check_has_prompts(self) -> None:
+    def _check_has_prompts(self, advice: str) -> None:
         """If no row has one, the fault is the command's or the file's, and not the rows'."""
         first_error = None
         with closing(self._read()) as rows:
@@ -46,8 +52,7 @@ class Source:
                     first_error = first_error or error
         if first_error:
             raise MegarunError(
-                f"no row of {self.path} has a prompt (see --field and --format). "
-                f"Row 0: {first_error}"
+                f"no row of {self.path} has a prompt ({advice}). Row 0: {first_error}"
             )
 
     def _check_unchanged(self) -> None:

@@ -32,7 +32,7 @@ inference:
   top_k: 0
   top_p: 0.9
   repetition_penalty: 1.2
-  add_BOS: true
+  add_BOS: null # true, if the tokenizer has a BOS token
   end_strings: ["<|endoftext|>"]
   all_probs: false
   compute_logprob: false # scores the prompts, and generates nothing
