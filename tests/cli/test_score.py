@@ -64,8 +64,8 @@ def test_a_pipe_from_the_shell_is_read_as_a_file():
 
 
 def test_a_mistyped_file_name_is_not_scored_in_silence():
-    assert "There is no file bok.txt" in run_megarun("score", "model", "bok.txt").stderr
-    assert run_megarun("score", "model", "It is.").stderr == ""
+    run = run_megarun("score", "model", "bok.txt", "It is.")
+    assert run.stderr == "There is no file bok.txt, so the name itself is scored.\n"
 
 
 def test_a_terminal_gets_coloured_tokens():

@@ -23,6 +23,7 @@ _Readings = Callable[[], list[Reading | None]]
 _Draws = Callable[[], list[Drawn]]
 
 _CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 1 << 23, 1 << 26
+_CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the logits
 
 
 def is_plain(plan: Plan) -> bool:
@@ -194,6 +195,13 @@ def _top_ids(logits: Tensor, count: int) -> Tensor:
 
     `topk` orders ties as it likes, so it is given keys that have none.
     """
+    num_rows = max(1, _CPU_KEYS_AT_ONCE // logits.shape[1])
+    if logits.is_cpu and len(logits) > num_rows:
+        return torch.cat([_top_ids(part, count) for part in logits.split(num_rows)])
+    if logits.is_cpu and count < logits.shape[1]:  # where looking at values stalls nothing
+        values, token_ids = logits.topk(count + 1)
+        if (values[:, :-1] > values[:, 1:]).all():
+            return token_ids[:, :count]
     bits = logits.view(torch.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()
     keys <<= 32

@@ -69,7 +69,8 @@ def on_cluster(
     except (ConnectionError, RuntimeError, ImportError) as error:
         raise MegarunError(f"cannot join the Ray cluster at {address}: {error}") from error
     try:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        listed = ray.nodes()  # type: ignore[no-untyped-call]
+        nodes = [node["Resources"] for node in listed if node["Alive"]]
         count, needs = plan_replicas(nodes, settings, num_replicas)
         logger.info("Asking Ray for %d x %s.", count, needs)
         actor = ray.remote(Replica).options(
