@@ -78,17 +78,24 @@ class Decoder:
         A pipeline's stages hand each other the residual stream instead, in fp32.
         """
         residual = self._embed(inputs) if self.mesh.is_first_stage else inputs
-        update = self.ops.embed(paging.positions, self.positions) if self.positions else None
+        if self.positions:
+            residual += self.ops.embed(paging.positions, self.positions)
         rotations = {
             rotary: self.ops.rotations(paging.positions, frequencies, rotary.amplitude)
             for rotary, frequencies in self.frequencies.items()
         }
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
-            turns = rotations[layer.rotary] if layer.rotary else None
-            update = layer(residual, update, turns, layer_cache, paging)
+
+        def run_layers() -> Tensor:
+            update = None
+            for layer, layer_cache in zip(self.layers, cache, strict=True):
+                turns = rotations[layer.rotary] if layer.rotary else None
+                update = layer(residual, update, turns, layer_cache, paging)
+            assert update is not None
+            return update
+
+        update = self.ops.repeatable(cache, [residual, *rotations.values(), *paging], run_layers)
         if self.mesh.is_last_stage:
             return self.ops.norm(residual, self.final_norm, add=update)
-        assert update is not None
         return residual + update
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:

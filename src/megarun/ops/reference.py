@@ -49,6 +49,15 @@ class Ops:
         self.device = device
         self.dtype = dtype
 
+    def repeatable(
+        self, owner: object, inputs: Sequence[Tensor], work: Callable[[], Tensor]
+    ) -> Tensor:
+        """`work()`, which a subclass may record and replay. The result lasts until the next call.
+
+        For one `owner`, `work` must differ only in `inputs`, of which the first has a row a token.
+        """
+        return work()
+
     # Matrix products
 
     def pack(

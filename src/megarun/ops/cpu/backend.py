@@ -14,6 +14,7 @@ from megarun.ops import fp8
 from megarun.ops.cpu import attention, experts, linear, norm, quantize, sampling
 from megarun.ops.cpu.jit import Array
 from megarun.ops.cpu.memory import WeightArena
+from megarun.ops.cpu.replay import Replayer, Work
 from megarun.ops.cpu.simd import E4M3_SHRINKAGE, PANEL, TILE_ROWS
 from megarun.ops.reference import Ops
 from megarun.ops.types import (
@@ -53,8 +54,16 @@ class CpuOps(Ops):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.num_threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        chosen = torch.get_num_threads()
+        self.num_threads = min(chosen, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.num_threads)
+        torch.set_num_threads(chosen)  # Starting Numba's threads has reset OpenMP's count.
         self._arena = WeightArena()
+        self._replayer = Replayer()
+        self._call = self._replayer.call
+
+    def repeatable(self, owner: object, inputs: Sequence[Tensor], work: Work) -> Tensor:
+        return self._replayer.run(owner, inputs, work)
 
     def pack(
         self,
@@ -101,23 +110,36 @@ class CpuOps(Ops):
 
     def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
         assert isinstance(matrices, _Panels)
-        inputs = _quantize(x, matrices.scaling, bounds) if matrices.scaling else _array(x)
+        inputs = self._quantize(x, matrices.scaling, bounds) if matrices.scaling else _array(x)
         y = np.empty((len(inputs), matrices.num_outputs), np.float32)
         is_small = inputs.size * matrices.num_rows < _MIN_PARALLEL_PRODUCTS
         groups, num_threads = _array(bounds, _NO_BOUNDS), 1 if is_small else self.num_threads
-        weight, factors, bias = matrices.arrays
-        linear.linear(y, inputs, weight, factors, bias, groups, *matrices.finish, num_threads)
+        self._call(
+            linear.linear, y, inputs, *matrices.arrays, groups, *matrices.finish, num_threads
+        )
         return torch.from_numpy(y)
+
+    def _quantize(self, x: Tensor, scaling: Scaling, bounds: Tensor | None) -> Array:
+        inputs, basis = _array(x), fp8.input_basis(x, scaling, bounds)
+        out, size = np.empty_like(inputs), fp8.block_size(scaling.recipe, inputs.shape[1])
+        sources = _NO_VECTOR if basis is None else basis.contiguous().numpy()
+        self._call(quantize.quantize, out, inputs, sources, int(scaling.recipe), size)
+        return out
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         inputs = _array(x)
         out = np.empty_like(inputs)
-        _normalize(out, inputs, _array(add, _NO_MATRIX), norm)
+        self._normalize(out, inputs, _array(add, _NO_MATRIX), norm)
         return torch.from_numpy(out)
 
     def norm_heads(self, x: Tensor, norm: Norm) -> None:
         inputs = _array(x)
-        _normalize(inputs, inputs, _NO_MATRIX, norm)
+        self._normalize(inputs, inputs, _NO_MATRIX, norm)
+
+    def _normalize(self, out: Array, x: Array, add: Array, spec: Norm) -> None:
+        weight, bias = _array(spec.weight), _array(spec.bias, _NO_VECTOR)
+        how = weight.shape[-1], float(spec.epsilon), spec.centered
+        self._call(norm.norm, out, x, add, weight.ravel(), bias.ravel(), *how)
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
         # The two products need different layouts, so even a latent value is stored apart.
@@ -132,7 +154,7 @@ class CpuOps(Ops):
 
     def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = np.empty((positions.shape[0], 2 * frequencies.shape[0]), np.float32)
-        attention.rotations(out, _array(positions), _array(frequencies), float(scale))
+        self._call(attention.rotations, out, _array(positions), _array(frequencies), float(scale))
         return torch.from_numpy(out)
 
     def attend(
@@ -146,7 +168,8 @@ class CpuOps(Ops):
         inputs = _array(qkv)
         out = np.empty((len(inputs), spec.num_heads * spec.value_size), np.float32)
         log_sum_exp = np.empty((len(inputs), spec.num_heads), np.float32)
-        attention.attend(
+        self._call(
+            attention.attend,
             out,
             log_sum_exp,
             inputs,
@@ -168,7 +191,8 @@ class CpuOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         shape = logits.shape[0], routing.top_k
         chosen, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        experts.route(
+        self._call(
+            experts.route,
             chosen,
             weights,
             _array(logits),
@@ -183,22 +207,22 @@ class CpuOps(Ops):
 
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         out = np.empty((rows.shape[0], outputs.shape[1]), np.float32)
-        experts.combine(out, _array(outputs), _array(rows), _array(weights))
+        self._call(experts.combine, out, _array(outputs), _array(rows), _array(weights))
         return torch.from_numpy(out)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = np.empty(logits.shape[0], np.float32)
-        sampling.log_sum_exp(out, _array(logits))
+        self._call(sampling.log_sum_exp, out, _array(logits))
         return torch.from_numpy(out)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         temperature, top_k, top_p, min_p = map(_array, filters)
         if temperature.any():
-            sampling.filter_logits(_array(logits), temperature, top_k, top_p, min_p)
+            self._call(sampling.filter_logits, _array(logits), temperature, top_k, top_p, min_p)
 
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
         if _array(keys).any():
-            sampling.add_noise(_array(logits), _array(keys))
+            self._call(sampling.add_noise, _array(logits), _array(keys))
 
     def argmax(self, logits: Tensor) -> Tensor:
         return torch.from_numpy(_array(logits).argmax(axis=1))  # NumPy's is vectorised
@@ -218,17 +242,3 @@ def _ready(matrices: Matrices, carried: Tensor) -> _Panels:
     arrays = _array(carried), factors, _array(bias, _NO_MATRIX)
     finish = int(epilogue.activation), epilogue.gated, float(epilogue.softcap)
     return _Panels(weight, bias, num_rows, epilogue, arrays, finish, scaling=matrices.scaling)
-
-
-def _quantize(x: Tensor, scaling: Scaling, bounds: Tensor | None) -> Array:
-    inputs, basis = _array(x), fp8.input_basis(x, scaling, bounds)
-    out, size = np.empty_like(inputs), fp8.block_size(scaling.recipe, inputs.shape[1])
-    sources = _NO_VECTOR if basis is None else basis.contiguous().numpy()
-    quantize.quantize(out, inputs, sources, int(scaling.recipe), size)
-    return out
-
-
-def _normalize(out: Array, x: Array, add: Array, spec: Norm) -> None:
-    weight, bias = _array(spec.weight), _array(spec.bias, _NO_VECTOR)
-    size, epsilon = weight.shape[-1], float(spec.epsilon)
-    norm.norm(out, x, add, weight.ravel(), bias.ravel(), size, epsilon, spec.centered)
