@@ -24,6 +24,8 @@ from support.batches import (
 )
 from support.fixtures import LLAMA2, LLAMA3
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--max-tokens=4", "--seed=1", "--logit-bias=7=-inf", "--stop=never"]
 STORED = Path(__file__).parent / "stored"
 
@@ -83,7 +85,6 @@ def test_a_cut_at_any_byte_resumes_to_the_same_file(tmp_path, monkeypatch):
             assert tally.num_kept == whole[:length].count(b"\n")
 
 
-@pytest.mark.slow
 def test_a_killed_run_loses_no_finished_row(tmp_path):
     source, output = write_jsonl(tmp_path / "in.jsonl", numbered_prompts(20)), tmp_path / "out"
     flags = ["--max-tokens=100", "--ignore-eos"]

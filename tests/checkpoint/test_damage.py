@@ -12,6 +12,8 @@ from megarun.jobs.inspect import summarize_checkpoint
 from support import saves, twins
 from support.fixtures import DEEPSEEK, GPT3, MIXTRAL, PRECORE, QWEN2_MOE, ZARR
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "torch_dist": GPT3,
     "zarr": ZARR,

@@ -17,6 +17,8 @@ from support.commands import run_megarun
 from support.fixtures import DEEPSEEK, LLAMA3, MIXTRAL, NEMOTRON, PRECORE, QWEN2, QWEN2_MOE
 from support.saves import assert_gives_logits
 
+pytestmark = pytest.mark.slow
+
 _SIZES = {"hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 128}
 _GROUPED = {**_SIZES, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
 # Each fixture's flags, as the config.json of the same model.

@@ -11,6 +11,8 @@ import megarun
 from megarun.checkpoint.opening import open_checkpoint
 from support import twins
 
+pytestmark = pytest.mark.slow
+
 
 def assert_matches(folder, model, **options):
     ids = twins.token_ids()

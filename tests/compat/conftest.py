@@ -19,7 +19,7 @@ from support.serving import Reference
 from support.twins import load_in_transformers, logits_in_transformers
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def leave_no_process_group():
     with mock.patch.dict(os.environ):
         yield

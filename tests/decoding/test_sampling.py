@@ -11,6 +11,8 @@ from support import backends
 from support.fixtures import LLAMA3
 from support.scripted import table_model, tokenizer_of
 
+pytestmark = pytest.mark.slow
+
 PROBABILITIES = [0.05, 0.4, 0.1, 0.25, 0.2]
 LOGITS = [math.log(p) for p in PROBABILITIES]  # all negative
 NUM_DRAWS = 3000

@@ -22,7 +22,9 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=ARCHITECTURES)
+@pytest.fixture(
+    params=[pytest.param(a, marks=() if a == "llama" else pytest.mark.slow) for a in ARCHITECTURES]
+)
 def start(request, backend):
     checkpoint = random_checkpoint(ARCHITECTURES[request.param])
     return lambda **settings: run_on(backends.make_ops(backend), checkpoint, **settings)

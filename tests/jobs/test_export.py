@@ -14,6 +14,8 @@ from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture
 
+pytestmark = pytest.mark.slow
+
 TWINS = {
     "bridge-llama32-tp2pp2": "llama",
     "megatron-deepseek-dist-pp2ep2": "deepseek_v3",
@@ -26,10 +28,10 @@ TWINS = {
     "megatron-qwen2-torch-tp2pp2": "qwen2",
     "megatron-qwen3-dist-v021": "qwen3",
     "nemo1-gpt2bpe-gzip": "gpt2",
+    "nemo1-lightning-tp2": "llama",
     "nemo1-mcore-torchdist-o2": "qwen2",
     "nemo1-mcore-zarr-tp2": "llama",
     "nemo2-gemma": "gemma",
-    "nemo2-gemma2-tp2": "gemma2",
     "nemo2-llama32-lora": "llama",
     "nemo2-llama32-tp2": "llama",
     "nemo2-mixtral-ep2": "mixtral",
@@ -39,7 +41,7 @@ WITHOUT_TWIN = {
     "megatron-gpt-zarr-tp2pp2": "layer_norm",
     "megatron-qwen2moe-torch-grouped": "shared_gate",
     "nemo1-gpt2b-tp2pp2": "gated",
-    "nemo1-lightning-tp2": "",
+    "nemo2-gemma2-tp2": "post_norm_epsilon",  # NeMo fixes it, and transformers has only one
 }
 
 

@@ -10,6 +10,8 @@ from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA2, LLAMA3, Fixture
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 import typer
-from huggingface_hub import snapshot_download
 
 import megarun
 from megarun.cli import app
 from support.commands import run_megarun
-from support.fixtures import LLAMA3, SMOLLM2, Fixture
+from support.fixtures import LLAMA3, Fixture
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,7 +47,7 @@ def readers_folder(tmp_path, monkeypatch):
     Path("runs/llama/tokenizer/chat_template.jinja").write_text("{{ messages[-1].content }}")
     Path("models").mkdir()
     for name, target in {
-        "MODEL": snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]),
+        "MODEL": "runs/llama",
         "model.nemo": Fixture("nemo1-gpt2b-tp2pp2").path,
         "runs/lora": Fixture("nemo2-llama32-lora").path,
         "models/llama-3.2-1b": Fixture("nemo2-llama32-tp2").path,
