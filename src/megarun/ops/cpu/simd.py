@@ -42,6 +42,12 @@ def _shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, _vector(_I32, len(picks))(list(picks)))
 
 
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same address, which LLVM then keeps instead of deriving it anew in each iteration."""
+    binding.initialize_native_asmparser()
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
+
+
 def _splat(builder: Any, value: Any) -> Any:
     single = builder.insert_element(_vector(value.type)(ir.Undefined), value, _I32(0))
     return _shuffle(builder, single, single, [0] * LANES)
@@ -111,6 +117,7 @@ def multiply_tile(
         order = _lane_order(stored_as)
         out_rows = [builder.gep(out, [builder.mul(out_stride, _I64(r))]) for r in range(rows)]
         x_rows = [builder.gep(x, [builder.mul(x_stride, _I64(r))]) for r in range(rows)]
+        x_rows = [_opaque(builder, row) for row in x_rows]
         zero = _vector(_F32)([0.0] * LANES)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(rows)]
         with builder.if_then(accumulate):

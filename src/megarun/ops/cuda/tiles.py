@@ -83,6 +83,7 @@ def for_attention(spec: AttentionSpec, itemsize: int) -> dict[str, int]:
         "value_width": max(16, next_power_of_2(spec.value_size)),
         "tile_rows": 64 if head_bytes <= 256 else 16,
         "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
+        "num_warps": 8 if itemsize == 4 and head_bytes > 512 else 4,  # or registers would spill
         "num_stages": 3 if head_bytes <= 256 else 2,
     }
 
