@@ -6,7 +6,7 @@ from numpy import int64 as i64
 
 from megarun.ops.cpu.functions import activate, soft_cap
 from megarun.ops.cpu.jit import Array, Int, Pointer, address, advance, helper, kernel, stack_floats
-from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, fma, multiply_tile
+from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, copy_lanes, fma, multiply_tile
 from megarun.ops.fp8 import MX_BLOCK
 
 # A block of input rows stays in the L2 cache while every panel passes over it.
@@ -127,9 +127,13 @@ def _multiply_share(
                         sums[row * PANEL + column] += biases[column]
             result = _finish(sums, gates, num_rows, finish)
             target = advance(address(y), first * num_outputs + panel * width)
+            count = min(width, num_outputs - panel * width)
             for row in range(num_rows):
-                for column in range(min(width, num_outputs - panel * width)):
-                    target[row * num_outputs + column] = result[row * width + column]
+                out, values = advance(target, row * num_outputs), advance(result, row * width)
+                for column in range(0, count - LANES + 1, LANES):
+                    copy_lanes(advance(out, column), advance(values, column))
+                for column in range(count - count % LANES, count):
+                    out[column] = values[column]
 
 
 @kernel(parallel=True)

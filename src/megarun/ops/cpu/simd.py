@@ -15,6 +15,7 @@ LANES = 16 if _HAS_AVX512 else 8
 PANEL = 2 * LANES  # the outputs that a tile holds in registers, for each of its rows
 TILE_ROWS = 12 if _HAS_AVX512 else 6
 FOLD_LANES = 32  # the same on every machine, because it shapes a sum
+_NEAR_BYTES = 512  # how far ahead a panel is brought into the first cache
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -40,6 +41,11 @@ def _store(builder: Any, value: Any, pointer: Any) -> None:
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, _vector(_I32, len(picks))(list(picks)))
+
+
+def _prefetch(builder: Any, pointer: Any, cache_level: int) -> None:
+    for_reading, locality, of_data = _I32(0), _I32(4 - cache_level), _I32(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
 
 
 def _opaque(builder: Any, pointer: Any) -> Any:
@@ -129,8 +135,10 @@ def multiply_tile(
         with cgutils.for_range(builder, depth) as loop:
             k = loop.index
             soon = builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(k, step)])
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), soon, _I32(0), _I32(2), _I32(1))
+            _prefetch(builder, soon, cache_level=2)
             weights_at = builder.gep(panel, [builder.mul(k, panel_stride)])
+            next_lines = builder.gep(builder.bitcast(weights_at, _BYTES), [_I64(_NEAR_BYTES)])
+            _prefetch(builder, next_lines, cache_level=1)
             weights = _load_panel_row(builder, weights_at, stored_as)
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 factor = _splat(builder, builder.load(builder.gep(x_row, [k])))
@@ -193,6 +201,17 @@ sum_of = _fold(0.0, lambda builder, a, b: builder.fadd(a, b))
 max_of = _fold(
     float("-inf"), lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a)
 )
+
+
+@intrinsic
+def copy_lanes(typing_context: Any, target: Any, source: Any) -> Any:
+    """LANES floats. LLVM leaves so short a loop scalar."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _store(builder, _load(builder, args[1], _vector(_F32)), args[0])
+        return context.get_dummy_value()
+
+    return types.void(_FLOATS, _FLOATS), generate
 
 
 @intrinsic
