@@ -197,7 +197,7 @@ def _top_ids(logits: Tensor, count: int) -> Tensor:
     """
     num_rows = max(1, _CPU_KEYS_AT_ONCE // logits.shape[1])
     if logits.is_cpu and len(logits) > num_rows:
-        return torch.cat([_top_ids(part, count) for part in logits.split(num_rows)])
+        return torch.cat([_top_ids(part, count) for part in torch.split(logits, num_rows)])
     if logits.is_cpu and count < logits.shape[1]:  # where looking at values stalls nothing
         values, token_ids = logits.topk(count + 1)
         if (values[:, :-1] > values[:, 1:]).all():

@@ -14,7 +14,7 @@ def read_fp8_scales(
     extra_states: Mapping[str, Sequence[object]], weights: Collection[str]
 ) -> dict[str, tuple[float, float]]:
     """(input, weight), by canonical name. The smallest of the ranks' scales overflows on none."""
-    scales = {}
+    scales: dict[str, tuple[float, float]] = {}
     for module, states in extra_states.items():
         names = [name for name in canonical_names(f"{module}.weight") if name in weights]
         with parsing(f"the _extra_state of {module}"):

@@ -98,5 +98,5 @@ def _weight(name: str, shape: Shape) -> Tensor:
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    run = torch.randn(sum(shape), generator=generator) * shape[1] ** -0.5
+    run: Tensor = torch.randn(sum(shape), generator=generator) * shape[1] ** -0.5
     return run.bfloat16().as_strided(shape, (1, 1))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
-from google.protobuf import descriptor_pb2, message_factory  # type: ignore[import-untyped]
+from google.protobuf import descriptor_pb2, message_factory
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from megarun.errors import CheckpointError

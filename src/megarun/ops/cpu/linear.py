@@ -26,7 +26,7 @@ def _multiply_panel(
     num_rows: int,
     depth: int,
     count: int,  # how much of the depth to sum over
-    weight_bytes: int,
+    weight_bytes: Int,
 ) -> None:
     num_tiles = -(-num_rows // TILE_ROWS)
     # Memory should never sit idle. A lone tile fetches just ahead of itself; several share the

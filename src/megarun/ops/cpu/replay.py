@@ -76,7 +76,8 @@ class Replayer:
     def _start(self, owner: object) -> None:
         self._owner = owner
         self._recording: _Recording | None = None
-        self._can_record, self._last_num_tokens = True, 0
+        self._can_record = True
+        self._last_num_tokens: int = 0
 
     def _record(self, inputs: Sequence[Tensor], work: Work) -> Tensor:
         calls: list[_Call] = []

@@ -31,7 +31,9 @@ class CudaOps(Ops):
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             capability = card.major, card.minor
-            self.shared_bytes = card.shared_memory_per_block_optin
+            self.shared_bytes = getattr(
+                card, "shared_memory_per_block_optin", card.shared_memory_per_block
+            )
         self.has_fp8_units = capability >= (8, 9)
         self.launches_early = capability >= (9, 0)  # see `take_turn`
         # A small step's keys are split until attention has about this many. Two fit an SM.

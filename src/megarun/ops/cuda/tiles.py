@@ -35,13 +35,13 @@ class Product(NamedTuple):
 
     @property
     def rows_per_group(self) -> int:
-        return cdiv(self.num_rows, self.num_groups)
+        return int(cdiv(self.num_rows, self.num_groups))
 
     def busiest_load(self, tile: Tile) -> int:
         """How many rows, of inputs and of weights, the SM with the most programs has to read."""
         num_row_tiles = self.num_groups * cdiv(self.rows_per_group, tile.tile_rows)
         num_programs = num_row_tiles * cdiv(self.width, tile.tile_outputs)
-        return cdiv(num_programs, NUM_SMS) * (tile.tile_rows + tile.tile_outputs)
+        return int(cdiv(num_programs, NUM_SMS)) * (tile.tile_rows + tile.tile_outputs)
 
 
 FOR_FEW_ROWS = Tile(16, 16, 256, 2, 6), Tile(16, 32, 256, 4, 4), Tile(16, 64, 256, 4, 4)
