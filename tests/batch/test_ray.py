@@ -93,7 +93,7 @@ def test_without_ray_the_message_names_the_command_that_adds_it(tmp_path, monkey
     monkeypatch.setitem(sys.modules, "ray", None)
     run = run_batch(tmp_path / "in", tmp_path / "out", "--ray=auto")
     assert run.status == 2
-    assert "pip install '.[ray]'" in run.stderr
+    assert "pip install 'megarun[ray]'" in run.stderr
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 10
 def check_cluster(address: str, settings: Settings) -> None:
     """What can be refused without Ray's help, which retries a wrong address for minutes."""
     if not find_spec("ray"):
-        raise OptionError("--ray needs Ray; in megarun's folder, run: pip install '.[ray]'")
+        raise OptionError("--ray needs Ray; add it with: pip install 'megarun[ray]'")
     if ":" in settings.device:
         raise OptionError("with --ray, the cluster chooses the GPUs; pass --device cuda")
     if address == "auto":
