@@ -55,7 +55,9 @@ class Replayer:
 
     def __init__(self) -> None:
         self._calls: list[_Call] | None = None
-        self._start(owner=None)
+        self._owner: object = None
+        self._recording: _Recording | None = None
+        self._can_record, self._last_num_tokens = True, 0
 
     def call(self, kernel: Callable[..., None], *args: Any) -> None:
         kernel(*args)
@@ -64,7 +66,7 @@ class Replayer:
 
     def run(self, owner: object, inputs: Sequence[Tensor], work: Work) -> Tensor:
         if owner is not self._owner:
-            self._start(owner)
+            self._owner, self._recording, self._can_record = owner, None, True
         num_tokens = len(inputs[0])
         recurs, self._last_num_tokens = num_tokens == self._last_num_tokens, num_tokens
         if self._recording and self._recording.num_tokens == num_tokens:
@@ -72,12 +74,6 @@ class Replayer:
         if recurs and self._can_record and num_tokens <= _MAX_TOKENS:
             return self._record(inputs, work)
         return work()
-
-    def _start(self, owner: object) -> None:
-        self._owner = owner
-        self._recording: _Recording | None = None
-        self._can_record = True
-        self._last_num_tokens: int = 0
 
     def _record(self, inputs: Sequence[Tensor], work: Work) -> Tensor:
         calls: list[_Call] = []
