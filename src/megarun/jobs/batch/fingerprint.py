@@ -9,6 +9,7 @@ from typing import Any
 
 from megarun.checkpoint.types import Checkpoint
 from megarun.tensors import LazyTensor
+from megarun.text.null import NullTokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 # Records hold these digests: changing what goes into one needs a new record version.
@@ -76,9 +77,10 @@ def _describe(tokenizer: Tokenizer) -> list[Any]:
     ends = sorted(tokenizer.end_ids)
     if isinstance(tokenizer, MissingTokenizer):
         return ends
+    probe = "0" if isinstance(tokenizer, NullTokenizer) else _PROBE
     return [
         list(map(tokenizer.piece, range(tokenizer.vocab_size))),
-        tokenizer.encode(_PROBE, add_special_tokens=True),
+        tokenizer.encode(probe, add_special_tokens=True),
         tokenizer.bos_id,
         ends,
         tokenizer.chat_template,
