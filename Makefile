@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-fast lint
+.PHONY: demo test test-fast lint check-writers
 
 demo: .venv/.installed
 	$(BIN)/megarun generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 \
@@ -20,6 +20,10 @@ lint: .venv/.installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check-writers: .venv/.installed-for-tests
+	rm -rf build/writers
+	$(BIN)/python tests/writers/check_writers.py build/writers
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -29,4 +33,5 @@ $(BIN)/pip:
 
 .venv/.installed-for-tests: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[test]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/tokenizers-1 tokenizers==1.0.1
 	touch $@ .venv/.installed

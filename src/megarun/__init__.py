@@ -9,10 +9,11 @@ from megarun.options import Options
 from megarun.results import Choice, Delta, Result, Score
 
 if TYPE_CHECKING:
+    from megarun.checkpoint.opening import Save, saves
     from megarun.llm import LLM
     from megarun.loading import follow, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "CheckpointError",
@@ -24,13 +25,21 @@ __all__ = [
     "Options",
     "PromptError",
     "Result",
+    "Save",
     "Score",
     "follow",
     "load",
+    "saves",
 ]
 
 # Imported on first use, so that `import megarun` does not wait for torch.
-_HEAVY_NAMES = {"LLM": "megarun.llm", "follow": "megarun.loading", "load": "megarun.loading"}
+_HEAVY_NAMES = {
+    "LLM": "megarun.llm",
+    "follow": "megarun.loading",
+    "load": "megarun.loading",
+    "Save": "megarun.checkpoint.opening",
+    "saves": "megarun.checkpoint.opening",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,7 @@ class CheckedFields:
     """The base of a frozen dataclass made of `checked` fields. None stands for the default."""
 
     __dataclass_fields__: dict[str, dataclasses.Field[Any]]
+    _given: list[str]
 
     def __init__(self, /, **values: Any) -> None:
         refuse_unknown("option", values, self.__dataclass_fields__)
@@ -31,14 +32,21 @@ class CheckedFields:
             value = values.get(name)
             value = field.default if value is None else field.metadata["check"](name, value)
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "_given", [name for name in values if values[name] is not None])
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, even if to their defaults."""
+        return {name: getattr(self, name) for name in self._given}
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
-        fields = self.__dataclass_fields__
-        return {name: value for name, value in vars(self).items() if value != fields[name].default}
+        values = (
+            (field, getattr(self, field.name)) for field in self.__dataclass_fields__.values()
+        )
+        return {field.name: value for field, value in values if value != field.default}
 
     def replace(self, /, **changes: Any) -> Self:
-        return type(self)(**(self.changed() | changes))
+        return type(self)(**(self.given() | changes))
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self.changed().items())

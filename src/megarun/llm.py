@@ -40,13 +40,20 @@ class LLM:
 
     def __init__(self, checkpoint: "Checkpoint", engine: Engine, progress: bool = False) -> None:
         self.checkpoint = checkpoint
-        self.frontend = Frontend(checkpoint.tokenizer, engine.limits)
+        self.frontend = Frontend(
+            checkpoint.tokenizer, engine.limits, checkpoint.version, checkpoint.default_options
+        )
         self.driver = Driver(engine)
         self._shows_progress = progress
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.frontend.tokenizer
+
+    @property
+    def version(self) -> str:
+        """The save that answers, such as `iter_0000030`."""
+        return self.frontend.version
 
     @property
     def vocab_size(self) -> int:
@@ -76,17 +83,20 @@ class LLM:
         options: OptionsForEach = None,
         *,
         template_variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **keywords: Any,
     ) -> list[Result]:
         """The assistant's next turn in each conversation, through the chat template.
 
-        `template_variables` are for the template, such as `tools` or `enable_thinking`.
+        `template_variables` are for the template, such as `tools` or `enable_thinking`. With
+        `continue_final_message`, the answer goes on from the end of the last message instead.
         """
         if not isinstance(conversations, list | tuple):
             raise PromptError("a conversation is a list of messages, each with a role and content")
         batch = [conversations] if _is_conversation(conversations) else conversations
         each = _options_for_each(len(batch), options, keywords)
-        make_task = partial(self.frontend.chat, **template_variables or {})
+        variables = {"continue_final_message": continue_final_message, **(template_variables or {})}
+        make_task = partial(self.frontend.chat, **variables)
         return self._run(for_each_prompt(make_task, batch, each))
 
     def stream(

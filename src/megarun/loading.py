@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.opening import ConfigSource, PathLike, open_checkpoint
+from megarun.checkpoint.storage.files import check_unchanged
 from megarun.checkpoint.types import Checkpoint
 from megarun.collector import collector_paused
 from megarun.engine.build import build_engine
@@ -24,6 +26,8 @@ from megarun.text.tokenizer import MissingTokenizer
 
 logger = logging.getLogger(__name__)
 
+_OPENING = ("tokenizer", "config", "base", "chat_template", "model_defaults", "revision")
+
 
 def load(
     model: PathLike,
@@ -31,6 +35,9 @@ def load(
     tokenizer: PathLike | None = None,
     config: ConfigSource | Sequence[ConfigSource] | None = None,
     base: PathLike | None = None,
+    chat_template: PathLike | None = None,
+    model_defaults: bool = False,
+    revision: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> LLM:
@@ -38,12 +45,21 @@ def load(
 
     `tokenizer` is a file, folder or hub id to use instead of the checkpoint's. `config` is a file
     or mapping of model settings that overrule the saved ones, or a list of them. `base` is the
-    model under a LoRA adapter. `progress` allows bars on a terminal. The other keywords, such as
-    `device`, `dtype`, `tp` and `max_length`, are the fields of `megarun.settings.Settings`.
+    model under a LoRA adapter. `chat_template` is a file, or a template's text. `model_defaults`
+    samples as generation_config.json says, where a request does not. `revision` is a branch, tag or
+    commit on the hub. `progress` allows bars on a terminal. The other keywords, such as `device`,
+    `dtype`, `tp` and `max_length`, are the fields of `megarun.settings.Settings`.
 
     Under torchrun or Slurm, every process makes the same calls and gets the same results.
     """
-    return _load(model, False, tokenizer, config, base, progress, **settings)
+    opening: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "config": config,
+        "base": base,
+        "revision": revision,
+    }
+    opening |= {"chat_template": chat_template, "model_defaults": model_defaults}
+    return _load(model, False, progress, **opening, **settings)
 
 
 def load_isolated(model: PathLike, **keywords: Any) -> LLM:
@@ -63,24 +79,19 @@ def follow(llm: LLM) -> bool:
 
 
 @collector_paused()
-def _load(
-    model: PathLike,
-    is_isolated: bool,
-    /,
-    tokenizer: PathLike | None = None,
-    config: ConfigSource | Sequence[ConfigSource] | None = None,
-    base: PathLike | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> LLM:
-    chosen, job = Settings(**settings), current_job()
-    open_at = partial(open_checkpoint, tokenizer=tokenizer, config=config, base=base)
+def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywords: Any) -> LLM:
+    opening = {name: keywords.pop(name) for name in _OPENING if name in keywords}
+    chosen, job = Settings(**keywords), current_job()
+    open_at: Callable[..., Checkpoint] = partial(open_checkpoint, **opening)
     checkpoint, layout = open_at(model), Layout.of(chosen)
     check_layout(checkpoint.config, layout)
     is_leader = job is None or job.rank == 0
     if is_leader and isinstance(checkpoint.tokenizer, MissingTokenizer):
         logger.warning(
-            "Results will have no text, since there is %s.", checkpoint.tokenizer.problem
+            "Results will have no text, since there is %s. Nor is it known which of the %d ids are "
+            "padding rows, so any may be sampled and count in log-probs; --set vocab_size=N says.",
+            checkpoint.tokenizer.problem,
+            checkpoint.config.vocab_size,
         )
     if job and job.size == 1:
         join(job)  # for the default process group; any further ranks start here
@@ -89,14 +100,21 @@ def _load(
     with progress_bar("Loading", checkpoint.num_parameters, show=progress) as advance:
         engine: Engine
         if job or is_isolated or layout.num_ranks > 1:
-            reopen = partial(_reopen, open_at, model, checkpoint.path)
+            reopen = partial(_reopen, open_at, model, checkpoint.path, checkpoint.version)
             engine = start_ranks(reopen, chosen, job, advance)
+            # Each rank opened the files for itself, after this process did.
+            with ExitStack() as on_failure:
+                on_failure.callback(engine.close)
+                check_unchanged(checkpoint.stamps)
+                on_failure.pop_all()
         else:
             engine = build_engine(checkpoint, chosen, advance)
     return LLM(checkpoint, engine, progress)
 
 
-def _reopen(open_at: Callable[[PathLike], Checkpoint], model: PathLike, found: Path) -> Checkpoint:
+def _reopen(
+    open_at: Callable[..., Checkpoint], model: PathLike, found: Path, version: str
+) -> Checkpoint:
     """What was `found` for `model` before, even if training has saved a later iteration since."""
     checkpoint = open_at(model)
-    return checkpoint if checkpoint.path.name == found.name else open_at(found)
+    return checkpoint if checkpoint.version == version else open_at(found, revision=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ class Result:
     prompt_token_ids: list[int]
     choices: list[Choice]
     prompt_score: Score | None = None  # with the option `prompt_logprobs`
+    version: str | None = field(default=None, compare=False)  # the save that answered
 
     @property
     def text(self) -> str:
@@ -109,7 +110,7 @@ class Result:
             fields[f"prompt_{name}"] = value
         if len(self.choices) > 1:
             fields["choices"] = [choice.to_json() for choice in self.choices]
-        return fields
+        return fields | _json_fields({"version": self.version})
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import megarun
+from megarun.checkpoint.opening import open_checkpoint
 from support.fixtures import ALL_FIXTURES
 
 
@@ -19,7 +20,12 @@ def llm(fixture):
 
 
 def test_every_fixture_is_here():
-    assert len(ALL_FIXTURES) == 23
+    assert len(ALL_FIXTURES) == 26
+
+
+def test_it_opens_without_a_warning(fixture, caplog):
+    open_checkpoint(fixture.path)
+    assert not caplog.messages
 
 
 def test_logits(fixture, llm):

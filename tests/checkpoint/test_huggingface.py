@@ -34,7 +34,7 @@ def edit_tensors(folder, edit):
 
 
 @pytest.mark.parametrize("case", twins.CASES)
-def test_family_matches_transformers_with_new_and_old_configs(case, tmp_path):
+def test_family_matches_transformers_with_new_and_old_configs(case, tmp_path, caplog):
     model = twins.build(case)
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
@@ -42,6 +42,7 @@ def test_family_matches_transformers_with_new_and_old_configs(case, tmp_path):
     new = open_checkpoint(tmp_path).config
     (tmp_path / "config.json").write_text(json.dumps(twins.settings_of(case)))
     assert open_checkpoint(tmp_path).config == new
+    assert not [message for message in caplog.messages if "does not know" in message]
 
 
 @pytest.mark.parametrize("case", ["mixtral", "deepseek_v3"])

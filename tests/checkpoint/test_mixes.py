@@ -11,8 +11,9 @@ LOSSY = Fixture("mixes/moe-torch-tp1-etp2")
 
 
 @pytest.mark.parametrize("fixture", [f for f in MIXES if f != LOSSY], ids=lambda f: f.name)
-def test_logits_and_layout(fixture):
+def test_logits_and_layout(fixture, caplog):
     assert_gives_logits(fixture.path, fixture)
+    assert not caplog.messages
     layout = open_checkpoint(fixture.path).saved_layout
     for axis in ("tp", "pp", "vpp", "ep"):
         assert layout[axis] == (fixture.about["layout"][axis] or 1), axis

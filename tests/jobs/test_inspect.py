@@ -33,7 +33,9 @@ def recorded_settings(about):
     if "flags" in about:
         pairs = re.findall(r"--([a-z-]+) (\d+)\b", about["flags"])
         return {name.replace("-", "_"): int(value) for name, value in pairs}
-    return about.get("hf_config") or about["architecture"]
+    recorded = about.get("hf_config") or about["architecture"]
+    is_latent = "kv_lora_rank" in recorded  # which has no groups
+    return {n: v for n, v in recorded.items() if not (is_latent and n == "num_key_value_heads")}
 
 
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in ROOT.glob("*/about.json")))

@@ -86,6 +86,11 @@ CASES = {
         **_GROUPS,
         "rope_scaling": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
+    "deepseek_v3-linear": {
+        **_DEEPSEEK,
+        **_GROUPS,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0, "mscale_all_dim": 1.0},
+    },
     "deepseek_v3-halves": {
         **_DEEPSEEK,
         **_GROUPS,

@@ -82,6 +82,7 @@ def test_a_sentencepiece_folder_has_its_saved_settings(tmp_path):
     saved = {
         "tokenizer_class": "LlamaTokenizer",
         "eos_token": "<|end|>",
+        "add_bos_token": True,
         "added_tokens_decoder": {"370": {"content": "<|end|>", "special": True}},
         "chat_template": "{{ bos_token }}",
     }

@@ -1,27 +1,46 @@
 """Finds out what is at a path, and hands it to the reader of that family."""
 
+import logging
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megarun.checkpoint import runs
+from megarun.checkpoint.hub_models import download_model, read_on_hub
 from megarun.checkpoint.huggingface import save as huggingface
-from megarun.checkpoint.huggingface.hub import download_model
 from megarun.checkpoint.megatron import save as megatron
+from megarun.checkpoint.nemo import locating
 from megarun.checkpoint.nemo import save as nemo
 from megarun.checkpoint.saved_settings import Layer
-from megarun.checkpoint.storage.files import Blob
+from megarun.checkpoint.storage.files import Blob, IncompleteError, check_unchanged, stamping
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.collector import collector_paused
-from megarun.errors import CheckpointError, OptionError
+from megarun.errors import CheckpointError, OptionError, summarize
+from megarun.fields import flag
+from megarun.hub import Repository, is_hub_id
+from megarun.text.chat_formats import ChatFormat, read_chat_template, use_format
+from megarun.text.files import UNWANTED, holds_tokenizer
+from megarun.text.generation_config import adopt_generation_config, default_options
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 ConfigSource = PathLike | Mapping[str, Any] | Layer
+Reader = Callable[[Path, Overrides], Checkpoint]
 
-# Each has `recognizes(path)` and `read(path, overrides)`. NeMo's saves are made of Megatron's,
-# which can hold a Hugging Face config.json, so the order matters.
-_FAMILIES = (nemo, megatron, huggingface)
+_FILE_SUFFIXES = (".nemo", ".ckpt", ".pt")
+
+
+@dataclass(frozen=True)
+class Save:
+    """One of a run's saves. It is `complete` if the trainer finished it and no file is short."""
+
+    iteration: int | None
+    path: Path
+    complete: bool
 
 
 @collector_paused()  # A large save's metadata is millions of small objects.
@@ -31,33 +50,147 @@ def open_checkpoint(
     tokenizer: PathLike | None = None,
     config: ConfigSource | Sequence[ConfigSource] | None = None,
     base: PathLike | None = None,
+    chat_template: PathLike | None = None,
+    model_defaults: bool = False,
+    revision: str | None = None,
+    download: bool = True,
 ) -> Checkpoint:
-    """Reads metadata only. Of several `config` sources, the last wins."""
+    """Reads metadata only. Of several `config` sources, the last wins.
+
+    Without `download`, the weights of a model on the hub stay there.
+    """
     overrides = Overrides(
         None if tokenizer is None else os.fspath(tokenizer),
         [_as_layer(source) for source in reversed(_as_list(config))],
         None if base is None else os.fspath(base),
     )
+    template = None if chat_template is None else read_chat_template(chat_template)
     try:
-        path = _locate(model)
-        family = next((family for family in _FAMILIES if family.recognizes(path)), None)
-        if family is None:
-            raise CheckpointError(f"{path} is not a Megatron, NeMo or Hugging Face checkpoint")
-        checkpoint: Checkpoint = family.read(path, overrides)
+        with stamping() as stamps:
+            checkpoint = _read_named(model, revision, download, overrides)
+        check_unchanged(stamps)
     except OSError as error:
         raise CheckpointError(f"cannot read {model}: {error}") from error
-    checkpoint.settings.check_all_used()
+    path, found = checkpoint.path, checkpoint.tokenizer
+    run = [path.parent] if runs.ITERATION.fullmatch(path.name) else []
+    adopt_generation_config(found, [*run, path / "context/artifacts", path])
+    if template is not None:
+        use_format(found, ChatFormat(template))
+    for warning in checkpoint.settings.warnings():
+        logger.warning("%s", warning)
+    defaults = default_options(found) if flag("model_defaults", model_defaults) else {}
+    version = runs.step_of(path).path.name
+    return replace(checkpoint, version=version, stamps=stamps, default_options=defaults)
+
+
+@collector_paused()
+def saves(run: PathLike) -> list[Save]:
+    """A run's saves, oldest first. The path of one save gives that one."""
+    path = _local_path(run)
+    if path is None:
+        raise CheckpointError(f"{os.fspath(run)!r} does not exist")
+    try:
+        if not (steps := _list_steps(path)):
+            if not (runs.find_parts(path) or runs.is_step(path)):
+                _family_of(megatron.widen(path))
+            steps = [runs.step_of(path)]
+        found = [
+            Save(step.iteration, step.path, not step.problem and _is_whole(step.path))
+            for step in reversed(steps)
+            if step.path.exists() or locating.find_saves(step.path)
+        ]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {run}: {error}") from error
+    return sorted(found, key=lambda save: save.iteration or 0)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _read_path(path, Overrides(UNWANTED))
+    except CheckpointError as error:  # an architecture that is refused has still been saved
+        return not isinstance(error, IncompleteError)
+    return True
+
+
+def _local_path(model: PathLike) -> Path | None:
+    path = Path(model).expanduser().absolute()
+    return path if os.fspath(model) and (path.exists() or locating.find_saves(path)) else None
+
+
+def _read_named(
+    model: PathLike, revision: str | None, download: bool, overrides: Overrides
+) -> Checkpoint:
+    if path := _local_path(model):
+        if revision is not None:
+            raise OptionError(f"revision is for a model on the hub, and {path} is a local path")
+    elif isinstance(model, str) and is_hub_id(model) and not model.endswith(_FILE_SUFFIXES):
+        repository = Repository(model, revision)
+        if not download and (remote := read_on_hub(repository, overrides)):
+            return remote
+        path = download_model(repository, overrides)
+    else:
+        raise CheckpointError(f"{os.fspath(model)!r} does not exist")
+    checkpoint = _read_path(path, overrides)
+    for reason in checkpoint.skipped:
+        logger.warning("Using %s. Skipped %s.", runs.step_of(checkpoint.path).path.name, reason)
     return checkpoint
 
 
-def _locate(model: PathLike) -> Path:
-    path = Path(model).expanduser()
-    if os.fspath(model) and (path.exists() or nemo.recognizes(path.absolute())):
-        return path.absolute()
-    is_hub_id = isinstance(model, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
-    if is_hub_id and not path.name.endswith((".nemo", ".ckpt", ".pt")):
-        return download_model(os.fspath(model))
-    raise CheckpointError(f"{os.fspath(model)!r} does not exist")
+def _list_steps(path: Path) -> list[runs.Step]:
+    """Best first. Empty for one save."""
+    if found := locating.find_saves(path):
+        return [
+            runs.Step(save, locating.step_number(save)) for save in locating.newest_first(found)
+        ]
+    return [] if runs.find_parts(path) else runs.list_steps(megatron.widen(path))
+
+
+def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
+    """One save; or of a run, the newest that is whole."""
+    if locating.find_saves(path):
+        return _read_newest(_list_steps(path), nemo.read, overrides)
+    if parts := runs.find_parts(path):
+        if parts.beside and holds_tokenizer(parts.beside) and overrides.tokenizer is None:
+            overrides = replace(overrides, tokenizer=str(parts.beside))
+        path, overrides = parts.weights, replace(overrides, beside=parts.beside)
+        if parts.is_huggingface:
+            return huggingface.read(path, overrides)
+    path = megatron.widen(path)
+    if steps := runs.list_steps(path):
+        return _read_newest(steps, partial(_read_step, is_inner=bool(parts)), overrides)
+    return _family_of(path)(path, overrides)
+
+
+def _read_step(path: Path, overrides: Overrides, is_inner: bool) -> Checkpoint:
+    if not path.is_dir():
+        raise IncompleteError(f"{path} is missing, though {runs.TRACKER} names it")
+    return _family_of(path)(path, overrides) if is_inner else _read_path(path, overrides)
+
+
+def _family_of(path: Path) -> Reader:
+    # A Megatron save can hold a config.json, so the order matters.
+    if megatron.recognizes(path):
+        return megatron.read
+    if huggingface.recognizes(path):
+        return huggingface.read
+    if runs.is_step(path):
+        raise IncompleteError(f"{path} holds no Megatron or Hugging Face model")
+    raise CheckpointError(f"{path} is not a Megatron, NeMo or Hugging Face checkpoint")
+
+
+def _read_newest(steps: Sequence[runs.Step], read: Reader, overrides: Overrides) -> Checkpoint:
+    skipped: list[str] = []
+    failures: list[IncompleteError] = []
+    for path, _, problem in steps:
+        if not problem:
+            try:
+                checkpoint = read(path, overrides)
+                return replace(checkpoint, skipped=[*skipped, *checkpoint.skipped])
+            except IncompleteError as error:
+                failures.append(error)
+                problem = f"unfinished, since {error}"
+        skipped.append(f"{path.name}: {problem}")
+    raise failures[0] if failures else IncompleteError(f"no save is whole: {summarize(skipped)}")
 
 
 def _as_list(config: object) -> list[Any]:
@@ -76,4 +209,6 @@ def _as_layer(source: Any) -> Layer:
     path = Path(source).expanduser()
     if path.is_dir():
         path /= "config.json"
-    return Layer(str(path), Blob.of_file(path).read_settings(), is_override=True)
+    values = Blob.of_file(path).read_settings()
+    writers = ("huggingface",) if "architectures" in values and "model_type" in values else ()
+    return Layer(str(path), values, is_override=True, writers=writers)

@@ -1,14 +1,15 @@
 """A checkpoint's settings, read by name from several sources that overrule one another."""
 
-import logging
+import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from fnmatch import translate
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 from megarun.errors import CheckpointError, OptionError, summarize
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Default = TypeVar("Default")
@@ -21,6 +22,8 @@ class Layer(NamedTuple):
     is_override: bool = False  # from the user, not from the checkpoint
     written_as: Mapping[str, str] = {}  # for each respelled name, the one in the source
     is_lenient: bool = False  # a training command line, whose unused names are only reported
+    # For a file that a trainer wrote: the packages whose known_settings.txt cover it.
+    writers: tuple[str, ...] = ()
 
     def respelled(self, changes: Mapping[str, tuple[str, Any]]) -> "Layer":
         """With more settings, each given as `new name: (the name it comes from, value)`."""
@@ -42,6 +45,8 @@ class SavedSettings:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = layers
         self.origins: dict[str, Origin] = {}  # of the settings that have been read
+        self.assumed: dict[str, Any] = {}  # absent, though the writer always saves them
+        self.notes: list[str] = []  # warnings, given once the checkpoint has opened
         self._asked: set[str] = set()
 
     @overload
@@ -101,10 +106,49 @@ class SavedSettings:
         found = self._find([name])
         return found[0].source if found else None
 
-    def check_all_used(self) -> None:
-        """Nothing that the user said is dropped in silence."""
+    def is_overridden(self, name: str) -> bool:
+        return any(layer.is_override and name in layer.values for layer in self.layers)
+
+    def expect(self, names: Sequence[str]) -> None:
+        """After reading: those of `names` that mattered and were absent count as assumed."""
+        stated = [layer for layer in self.layers if layer.source != "default"]
+        for name in names:
+            if name in self._asked and not any(name in layer.values for layer in stated):
+                self.assumed[name] = self.origins[name].value if name in self.origins else None
+
+    def unknown(self) -> dict[str, Any]:
+        """Saved, set, and neither read nor known to be harmless. Those that are on come first."""
+        found: dict[str, Any] = {}
+        for layer in self.layers:
+            used = self._used_in(layer)
+            for name, value in layer.values.items() if layer.writers else ():
+                is_unset = value is None or (isinstance(value, str | list | dict) and not value)
+                is_read = name in used or name in layer.written_as
+                if not (is_unset or is_read or is_known(layer.writers, str(name), value)):
+                    found.setdefault(str(name), value)
+        return dict(sorted(found.items(), key=lambda item: item[1] is False))
+
+    def warnings(self) -> list[str]:
+        """After reading. Nothing that was saved or that the user said is dropped in silence."""
+        lines = [*dict.fromkeys(self.notes), *self._unused_overrides()]
+        if unknown := self.unknown():
+            lines.append(
+                f"Ignoring saved settings that megarun does not know: {_listed(unknown)}. "
+                "If one changes the model's maths, results are wrong."
+            )
+        if self.assumed:
+            lines.append(
+                f"The save lacks settings that change the maths. Assuming {_listed(self.assumed)}; "
+                "correct that with --set KEY=VALUE."
+            )
+        return lines
+
+    def _used_in(self, layer: Layer) -> set[str]:
+        return {layer.written_as.get(name, name) for name in self._asked} | self._asked
+
+    def _unused_overrides(self) -> Iterator[str]:
         for layer in (layer for layer in self.layers if layer.is_override or layer.is_explicit):
-            used = {layer.written_as.get(name, name) for name in self._asked} | self._asked
+            used = self._used_in(layer)
             given = dict.fromkeys(layer.written_as.get(name, name) for name in layer.values)
             unused = [str(name) for name in given if name not in used]
             # A whole config also holds the settings of training, whose names we do not all know.
@@ -113,7 +157,7 @@ class SavedSettings:
                 self._refuse_typos(unused, used - set(given), is_whole)
             if unused and (layer.is_explicit or layer.is_lenient or not is_whole):
                 names = ", ".join(unused) if layer.is_lenient else summarize(unused)
-                logger.warning("No effect on this model: %s in %s.", names, layer.source)
+                yield f"No effect on this model: {names} in {layer.source}."
 
     def _refuse_typos(self, unused: Sequence[str], known: set[str], is_whole: bool) -> None:
         saved = {name for layer in self.layers if not layer.is_override for name in layer.values}
@@ -129,6 +173,24 @@ class SavedSettings:
                 given = (name for name in present if layer.values[name] is not None)
                 return next(((layer, name) for name in given), None)
         return None
+
+
+def is_known(writers: tuple[str, ...], name: str, value: Any) -> bool:
+    """Each known_settings.txt lists names, in which `*` is any text, and `name=value` pairs."""
+    names, pattern = _known_settings(writers)
+    pair = f"{name}={value}" if isinstance(value, str | bool) else name
+    return name in names or pair in names or bool(pattern.match(name))
+
+
+@cache
+def _known_settings(writers: tuple[str, ...]) -> tuple[set[str], re.Pattern[str]]:
+    files = (Path(__file__).parent / writer / "known_settings.txt" for writer in writers)
+    words = {word for file in files for word in re.sub("#.*", "", file.read_text()).split()}
+    return words, re.compile("|".join(translate(word) for word in words if "*" in word))
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    return summarize(f"{name[:80]}={reprlib.repr(value)}" for name, value in values.items())
 
 
 def _as_kind(kind: type, value: Any, what: str) -> Any:

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.storage.files import Stamp
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import Tokenizer
@@ -20,11 +22,13 @@ class Overrides:
     tokenizer: str | None = None
     settings: Sequence[Layer] = ()  # the first wins
     base: str | None = None  # the model under a LoRA adapter
+    beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     path: Path
+    version: str = ""  # names the save among those of its run
     format: str
     config: ModelConfig
     weights: Mapping[str, LazyTensor]  # exactly those of `megarun.model.schema`
@@ -33,6 +37,8 @@ class Checkpoint:
     saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference
     skipped: Sequence[str] = ()  # newer iterations that were passed over, each with the reason
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict)  # of the files that were opened
+    default_options: Mapping[str, Any] = field(default_factory=dict)  # with `model_defaults`
     # Reads Transformer Engine's delayed FP8 scales (input, weight), by canonical weight name.
     fp8_scales: Callable[[], Mapping[str, tuple[float, float]]] = dict
 

@@ -47,7 +47,9 @@ def _load_shape(name: str, flags: ModelFlags) -> "LLM":
     from megarun.jobs.bench.shapes import load_shape
 
     if any(vars(flags.checkpoint).values()):
-        raise OptionError("--random-weights takes no --tokenizer, --config, --set or --base")
+        raise OptionError(
+            "--random-weights takes no flag about a checkpoint, such as --tokenizer or --set"
+        )
     return load_shape(name, flags.settings)
 
 

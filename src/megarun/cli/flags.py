@@ -36,11 +36,14 @@ class CheckpointFlags:
     tokenizer: str | None
     config: list[Any]
     base: str | None
+    chat_template: str | None = None
+    model_defaults: bool = False
+    revision: str | None = None
 
-    def open(self, model: str) -> "Checkpoint":
+    def open(self, model: str, download: bool = True) -> "Checkpoint":
         from megarun.checkpoint.opening import open_checkpoint
 
-        return open_checkpoint(model, **vars(self))
+        return open_checkpoint(model, **vars(self), download=download)
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,9 @@ def _parse_value(text: str) -> Any:
 
 def _to_checkpoint_flags(values: dict[str, Any]) -> CheckpointFlags:
     sources = [values["config"], parse_pairs("--set", values["set"])]
-    return CheckpointFlags(values["tokenizer"], list(filter(None, sources)), values["base"])
+    plain = {name: values[name] for name in ("tokenizer", "base", "chat_template", "revision")}
+    config = list(filter(None, sources))
+    return CheckpointFlags(**plain, config=config, model_defaults=bool(values["model_defaults"]))
 
 
 def _to_model_flags(values: dict[str, Any]) -> ModelFlags:
@@ -122,6 +127,15 @@ _CHECKPOINT_FLAGS = [
     _flag("config", str | None, "Model", "A JSON or YAML file that overrules saved settings."),
     _flag("set", list[str] | None, "Model", "Overrule one setting, as KEY=VALUE. May be repeated."),
     _flag("base", str | None, "Model", "The model under a LoRA adapter."),
+    _flag("chat_template", str | None, "Model", "A chat template's file, or its text."),
+    _flag(
+        "model_defaults",
+        bool | None,
+        "Model",
+        "Sample as generation_config.json says, unless told otherwise.",
+        "--model-defaults",
+    ),
+    _flag("revision", str | None, "Model", "A branch, tag or commit on the hub."),
 ]
 _GROUPS: dict[Any, tuple[list[inspect.Parameter], Callable[[dict[str, Any]], Any]]] = {
     CheckpointFlags: (_CHECKPOINT_FLAGS, _to_checkpoint_flags),

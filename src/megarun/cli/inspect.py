@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,7 @@ def inspect(
     flags: CheckpointFlags,
 ) -> None:
     """Describe a checkpoint without reading its weights."""
+    from megarun.checkpoint.opening import saves
     from megarun.checkpoint.storage.files import IncompleteError
     from megarun.jobs.inspect import summarize_checkpoint
 
@@ -28,7 +30,9 @@ def inspect(
         write((json.dumps(summary) if as_json else inert("\n".join(lines))) + "\n")
 
     try:
-        summary = summarize_checkpoint(flags.open(model))
+        checkpoint = flags.open(model, download=False)
+        run = saves(model) if Path(model).expanduser().is_dir() else []
+        summary = summarize_checkpoint(checkpoint, run)
     except IncompleteError as error:
         summary = {"path": model, "complete": False, "problem": str(error)}
         show(summary, _table({"Path": model, "Complete": "no"}))
@@ -44,6 +48,7 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
     yield from _table(
         {
             "Path": summary["path"],
+            "Version": summary["version"],
             "Format": summary["format"],
             "Complete": "yes",
             "Saved layout": ", ".join(layout) or "not recorded",
@@ -56,7 +61,15 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
     )
     patterns = Counter(map(_kind_of, summary["ignored_tensors"]))
     sections = {
+        "Saves": {
+            Path(save["path"]).name: "complete" if save["complete"] else "unfinished"
+            for save in summary["saves"]
+            if len(summary["saves"]) > 1
+        },
         "Skipped": dict.fromkeys(summary["skipped"], ""),
+        "Settings that megarun does not know, and ignores": summary["unknown_settings"],
+        "Settings that the save lacks, and their assumed values": summary["assumed_settings"],
+        "Notes": dict.fromkeys(summary["notes"], ""),
         "Tokenizer": summary["tokenizer"],
         "Architecture": summary["architecture"],
         "Settings read, and where from": {

@@ -30,10 +30,11 @@ _BANDS = [
 class _Source(NamedTuple):
     text: str
     file: str | None = None
+    version: str = ""  # of the save that scores it
 
     def write_json(self, index: int, fields: dict[str, Any]) -> None:
         origin = {"prompt": self.text} if self.file is None else {"file": self.file}
-        write_json({"index": index} | origin | fields)
+        write_json({"index": index} | origin | fields | {"version": self.version})
 
     def write_line(self, line: str) -> None:
         write(f"{line}\n" if self.file is None else f"{self.file}: {line}\n")
@@ -91,6 +92,7 @@ def score(
         raise OptionError("--marker does not work with --context, --stride or log-probs")
     sources = _read_sources(texts or [], files or [])
     with flags.load(model) as llm:
+        sources = [source._replace(version=llm.version) for source in sources]
         prompts = [to_prompt(source.text, as_ids, llm.tokenizer) for source in sources]
         if marker is not None and reward_tokens:
             (token,), verdicts = (

@@ -30,16 +30,19 @@ def verify(
     config_b: Annotated[str | None, _for_b("config")] = None,
     set_b: Annotated[list[str] | None, _for_b("set")] = None,
     base_b: Annotated[str | None, _for_b("base")] = None,
+    revision_b: Annotated[str | None, _for_b("revision")] = None,
     flags: CheckpointFlags,
 ) -> None:
     """Tell whether two checkpoints are the same model. Exits 0 if they are, and 1 if not."""
     from megarun.jobs.verify.report import compare_checkpoints
 
     sources = list(filter(None, [config_b, parse_pairs("--set-b", set_b)]))
-    a, b = flags.open(model_a), CheckpointFlags(tokenizer_b, sources, base_b).open(model_b)
+    flags_b = CheckpointFlags(tokenizer_b, sources, base_b, revision=revision_b)
+    a, b = flags.open(model_a), flags_b.open(model_b)
     with progress_bar("Comparing", 2 * a.num_parameters) as advance:
         report = compare_checkpoints(a, b, advance)
-    write((json.dumps(_as_data(report)) if as_json else inert("\n".join(_lines(report)))) + "\n")
+    data = _as_data(report) | {"versions": [a.version, b.version]}
+    write((json.dumps(data) if as_json else inert("\n".join(_lines(report)))) + "\n")
     raise typer.Exit(0 if report.is_same else 1)
 
 

@@ -13,8 +13,9 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 
 class Generation(Task[Result]):
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, version: str) -> None:
         super().__init__(request)
+        self._version = version
         self._tokenizer = tokenizer
         self._drafts: dict[int, _Draft] = {}
 
@@ -32,7 +33,7 @@ class Generation(Task[Result]):
     def _result(self) -> Result:
         choices = [self._drafts[index].to_choice() for index in sorted(self._drafts)]
         found = [choice for choice in choices if choice.score != -math.inf]
-        return Result(self.request.prompt, found, self.prompt_score())
+        return Result(self.request.prompt, found, self.prompt_score(), self._version)
 
 
 class _Draft:

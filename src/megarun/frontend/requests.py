@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -26,12 +26,22 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 class Frontend:
     """Makes tasks for one model. Any thread may call it."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        version: str = "",
+        default_options: Mapping[str, Any] = {},  # for those that a request does not give
+    ) -> None:
+        self.version = version
+        self._default_options = default_options
         self.tokenizer = tokenizer
         self.limits = limits
         self._ids = itertools.count()
 
     def generate(self, prompt: Prompt, options: Options) -> Generation:
+        if self._default_options:
+            options = Options(**{**self._default_options, **options.given()})
         token_ids = to_token_ids(self.tokenizer, prompt, options.add_bos)
         check_prompt(token_ids, self.limits)
         self._check_options(options)
@@ -48,7 +58,7 @@ class Frontend:
             prompt_rows=() if options.prompt_logprobs is None else range(len(token_ids) - 1),
             prompt_report=_report(options.prompt_logprobs, options),
         )
-        return Generation(request, self.tokenizer)
+        return Generation(request, self.tokenizer, self.version)
 
     def chat(self, conversation: Any, options: Options, /, **template_variables: Any) -> Generation:
         from megarun.text.chat import render_chat  # Jinja is slow to import

@@ -2,9 +2,11 @@
 
 import json
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
+from megarun.checkpoint.opening import Save
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.config import ModelConfig
 from megarun.model.description import describe
@@ -13,11 +15,13 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 _CACHE_ITEM_BYTES = {"cpu": 4, "gpu": 2}
 
 
-def summarize_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> dict[str, Any]:
     """Plain data that JSON can hold. docs/tools.md lists the keys."""
     config = checkpoint.config
     return {
         "path": str(checkpoint.path),
+        "version": checkpoint.version,
+        "saves": [vars(save) | {"path": str(save.path)} for save in run],
         "format": checkpoint.format,
         "complete": True,  # opening checks that every tensor's bytes are there
         "skipped": list(checkpoint.skipped),
@@ -32,6 +36,9 @@ def summarize_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
             name: {"value": _plain(value), "source": source}
             for name, (value, source) in checkpoint.settings.origins.items()
         },
+        "unknown_settings": {n: _plain(v) for n, v in checkpoint.settings.unknown().items()},
+        "assumed_settings": checkpoint.settings.assumed,
+        "notes": list(dict.fromkeys(checkpoint.settings.notes)),
         "ignored_tensors": list(checkpoint.ignored),
     }
 

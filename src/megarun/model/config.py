@@ -26,6 +26,7 @@ class LatentConfig:
     value_size: int
     has_norms: bool = True
     norm_epsilon: float | None = None  # None is the model's
+    norms_query_input: bool = False  # with no `query_rank`: queries get a second norm of the input
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ def _attention(config: ModelConfig) -> _Shapes:
             yield from _linear("query_down", latent.query_rank, hidden)
             if latent.has_norms:
                 yield from _norm(config, "query_norm", latent.query_rank)
+        elif latent.norms_query_input:
+            yield from _norm(config, "query_norm", hidden)
         yield from _linear("query", heads * size, latent.query_rank or hidden)
         yield from _linear("latent_down", latent.rotary_size + latent.latent_rank, hidden)
         if latent.has_norms:

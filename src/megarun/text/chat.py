@@ -3,20 +3,24 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template
+from jinja2 import Template, TemplateError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from megarun.errors import PromptError
+from megarun.errors import OptionError, PromptError
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_END_MARK = "END_OF_THE_MESSAGE_TO_CONTINUE "
 
 
 class _GenerationTag(Extension):
@@ -30,35 +34,104 @@ class _GenerationTag(Extension):
 
 
 def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables: Any) -> str:
-    """The prompt for the assistant's next turn, with its special tokens written out."""
+    """The prompt for the assistant's next turn, with its special tokens written out.
+
+    With `continue_final_message`, the prompt stops inside the last message instead.
+    """
     if not isinstance(conversation, list | tuple) or not conversation:
         raise PromptError("a conversation is a list of messages, each with a role and content")
-    messages, template = list(map(_checked_message, conversation)), template_of(tokenizer)
-    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+    messages = list(map(_checked_message, conversation))
+    template = template_of(tokenizer, has_tools=variables.get("tools") is not None)
+    if tokenizer.guards_special_tokens:
+        _refuse_special_tokens(tokenizer, [messages, variables])
+    field = variables.pop("continue_final_message", None)
+    if field:
+        if variables.get("add_generation_prompt"):
+            raise PromptError("continue_final_message does not work with add_generation_prompt")
+        messages[-1] = _with_end_mark(messages[-1], field if isinstance(field, str) else "content")
+    defaults = {"add_generation_prompt": not field, "tools": None, "documents": None}
     context = {**tokenizer.template_tokens, **defaults, **variables, "messages": messages}
     try:
-        return _compile(template).render(context)
+        text = _compile(template).render(context)
     except Exception as error:  # a template can fail in any way that an expression can
         raise PromptError(f"the chat template refused the conversation: {error}") from error
+    return _cut_at_end_mark(text) if field else text
 
 
-def template_of(tokenizer: Tokenizer) -> str:
+def template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:
     if isinstance(tokenizer, MissingTokenizer):
         raise PromptError(f"a conversation needs text, but there is {tokenizer.problem}")
-    if tokenizer.chat_template is None:
-        raise PromptError("the tokenizer has no chat template; continue plain text with generate")
-    return tokenizer.chat_template
+    template = (has_tools and tokenizer.tool_template) or tokenizer.chat_template
+    if template is None:
+        raise PromptError(
+            "the tokenizer has no chat template; give one with chat_template, or continue plain "
+            "text with generate"
+        )
+    return template
 
 
-def _checked_message(message: Any) -> Mapping[str, Any]:
+def check_template(source: str) -> None:
+    try:
+        _compile(source)
+    except TemplateError as error:
+        raise OptionError(f"chat_template is not a valid Jinja template: {error}") from error
+
+
+def _checked_message(message: Any) -> dict[str, Any]:
     """A template prints whatever it is given, so anything but text must not reach it."""
-    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
-        if isinstance(content, str) or (content is None and message.get("tool_calls")):
-            return message
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            return {**message, "content": "".join(part["text"] for part in content)}
-    raise PromptError(f"a message needs a role, and text as its content: {reprlib.repr(message)}")
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise _bad_message(message)
+    given = {key: value for key, value in message.items() if value is not None}
+    content = given.get("content")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        given["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str) and (content is not None or not given.get("tool_calls")):
+        raise _bad_message(message)
+    if isinstance(given.get("tool_calls"), list):
+        given["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
+    if reasoning := [given[name] for name in _REASONING_FIELDS if name in given]:
+        given = {"thinking": reasoning[0], **given, "reasoning_content": reasoning[0]}
+    return given
+
+
+def _bad_message(message: Any) -> PromptError:
+    return PromptError(f"a message needs a role, and text as its content: {reprlib.repr(message)}")
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's clients send them as JSON text, and templates expect an object."""
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _with_parsed_arguments(call["function"])}
+    if isinstance(text := call.get("arguments"), str):
+        with suppress(ValueError, RecursionError):  # what a model wrote badly goes back as it was
+            return {**call, "arguments": json.loads(text or "{}")}
+    return call
+
+
+def _with_end_mark(message: dict[str, Any], field: str) -> dict[str, Any]:
+    if not isinstance(text := message.get(field), str):
+        raise PromptError(f"continue_final_message needs text in the last message's {field}")
+    spellings = _REASONING_FIELDS if field in _REASONING_FIELDS else (field,)
+    return message | {name: text + _END_MARK for name in spellings if message.get(name) == text}
+
+
+def _cut_at_end_mark(text: str) -> str:
+    """The mark ends with a space, to show whether the template trims the message."""
+    before, found, after = text.rpartition(_END_MARK.strip())
+    if not found:
+        raise PromptError("continue_final_message is set, but the template drops that message")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _refuse_special_tokens(tokenizer: Tokenizer, inputs: Any) -> None:
+    text = json.dumps(inputs, ensure_ascii=False, default=str)
+    if found := next((p for p in map(tokenizer.piece, tokenizer.special_ids) if p in text), None):
+        raise PromptError(
+            f"the conversation holds the special token {found!r}, which the tokenizer's "
+            "sanitize_control_tokens would spell out as text; that is not supported"
+        )
 
 
 def _is_text_part(part: Any) -> bool:
@@ -76,9 +149,17 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes HTML, which the model never saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _raise(message: str) -> NoReturn:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from megarun.errors import CheckpointError
-from megarun.text.companions import COMPANION_FILES, Companions
-from megarun.text.hub import download_from_hub, is_hub_id
+from megarun.hub import HubOutageError, Repository, is_hub_id
+from megarun.text.companions import COMPANION_FILES, TOOL_TEMPLATE, Companions
+from megarun.text.generation_config import FILE_NAME, adopt_generation_config
 from megarun.text.reading import read_tokenizer
 from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 # In order of preference: any one of these makes a folder a tokenizer.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (*_MAIN_FILES, "merges.txt", *COMPANION_FILES)
+OPTIONAL_FILES = (TOOL_TEMPLATE, FILE_NAME, "config.json")
+UNWANTED = "<no tokenizer>"  # in place of a name, for a caller that has no use for text
 _MAX_FILE_BYTES = 2**28  # the largest in use is a tenth of this
 
 
@@ -39,20 +42,25 @@ def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None)
         places += beside
     tried = [str(place) for place in places if not _is_file(near) or near not in place.parents]
     if spec.path and spec.may_be_hub_id and is_hub_id(spec.path):
-        tried.append(f"{spec.path} on the Hugging Face hub")
-        with suppress(CheckpointError):
-            return _load(download_from_hub(spec.path, TOKENIZER_FILES), spec)
+        try:
+            return _load(Repository(spec.path).download(TOKENIZER_FILES, OPTIONAL_FILES), spec)
+        except HubOutageError as error:
+            raise HubOutageError(f"cannot fetch the tokenizer: {error}") from error
+        except CheckpointError as error:
+            tried.append(f"{spec.path} on the Hugging Face hub ({error})")
     return MissingTokenizer.not_found(tried)
 
 
 def load_tokenizer(name: str, spec: TokenizerSpec | None = None) -> Tokenizer:
     """From a file, a folder or a hub id."""
+    if name == UNWANTED:
+        return MissingTokenizer("none was wanted")
     spec = spec or TokenizerSpec()
     path = Path(name).expanduser()
     if not (name and path.exists()):
         if not is_hub_id(name) or path.suffix in (".json", ".model", ".txt"):
             raise CheckpointError(f"the tokenizer {name!r} does not exist")
-        path = download_from_hub(name, TOKENIZER_FILES)
+        path = Repository(name).download(TOKENIZER_FILES, OPTIONAL_FILES)
     return _load(path, replace(spec, path=None) if holds_tokenizer(path) else spec)
 
 
@@ -93,13 +101,15 @@ def _load(path: Path, spec: TokenizerSpec, merges: Path | None = None) -> Tokeni
         path = found
     # A trainer that is given one file reads nothing else, whatever lies beside it.
     is_alone = spec.path and not spec.may_be_hub_id and path.name != "tokenizer.json"
-    return read_tokenizer(
+    tokenizer = read_tokenizer(
         _read(path),
         str(path),
         spec,
         merges=lambda: _read(_find_merges(path, spec, merges)),
         companions=Companions if is_alone else lambda: Companions.read(path.parent),
     )
+    adopt_generation_config(tokenizer, [path.parent])
+    return tokenizer
 
 
 def _find_merges(vocabulary: Path, spec: TokenizerSpec, found_by_name: Path | None) -> Path:

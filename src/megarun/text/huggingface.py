@@ -1,76 +1,112 @@
-"""Tokenizers that run on the `tokenizers` library: tokenizer.json, and GPT-2's two files."""
+"""Tokenizers that run on the `tokenizers` library, set up as transformers sets them up."""
 
 import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
 
-from megarun.text.companions import Companions
+from megarun.text import classes, definitions
+from megarun.text.companions import AddedToken, Companions
+from megarun.text.definitions import BYTE_OF_LETTER, Definition
 from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import Tokenizer
 
 _END_OF_TEXT = "<|endoftext|>"
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-QWEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# Byte-level pieces spell a printable byte as itself, and the others as letters from U+0100 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+
+
+class Backend:
+    """One interface to the library, whose own changed in 1.0."""
+
+    def __init__(self, definition: str, splits_special_tokens: bool = False) -> None:
+        built = tokenizers.Tokenizer.from_str(definition)
+        self._options: dict[str, bool] = {}
+        # The batch calls, unlike the single one, let other threads run meanwhile.
+        if hasattr(built, "compile"):
+            built = built.compile()
+            self._encode_batch = built.encode_batch
+            self._options["encode_special_tokens"] = splits_special_tokens
+        else:
+            self._encode_batch = built.encode_batch_fast
+            built.encode_special_tokens = splits_special_tokens
+        self.decode, self.id_to_token = built.decode, built.id_to_token
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        options = self._options | {"add_special_tokens": add_special_tokens}
+        return list(self._encode_batch([text], **options)[0].ids)
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, backend: Any, kind: str, spec: TokenizerSpec, saved: Companions) -> None:
-        self.backend, self.kind = backend, kind
-        backend.no_truncation()
-        backend.no_padding()
-        self._add_saved_tokens(saved)
-        # GPT-2's own files name no token: its class in transformers does.
-        named = saved.roles or dict.fromkeys(("bos_token", "eos_token"), _END_OF_TEXT)
-        roles = {
-            role: text for role, text in named.items() if backend.token_to_id(text) is not None
-        }
-        already = self._added_texts()
-        wanted = [*roles.values(), *spec.all_added_tokens]
-        backend.add_special_tokens([text for text in wanted if text not in already])
+    written: Callable[[], Tokenizer] | None = None
 
-        added = backend.get_added_tokens_decoder()
-        self._added_ids = frozenset(added)
-        self._is_byte_level = "ByteLevel" in repr(backend.decoder)
-        self.vocab_size = max(backend.get_vocab().values()) + 1
-        self.special_ids = frozenset(i for i, token in added.items() if token.special)
-        roles.update(spec.roles)
-        self._assign_roles({role: backend.token_to_id(text) for role, text in roles.items()})
-
-    def _add_saved_tokens(self, saved: Companions) -> None:
-        already = self._added_texts()
-        lacking = {i: t for i, t in saved.added_tokens.items() if t["content"] not in already}
-        for_library = [
-            tokenizers.AddedToken(t["content"], **{f: t[f] for f in _TOKEN_FLAGS if f in t})
-            for t in lacking.values()
-        ]
-        self.backend.add_tokens(for_library)
-        for token_id, token in lacking.items():
-            if self.backend.token_to_id(token["content"]) != token_id:
+    def __init__(
+        self,
+        definition: Definition,
+        kind: str,
+        spec: TokenizerSpec,
+        saved: Companions,
+        has_own_ends: bool = True,  # else `add_bos_token` and `add_eos_token` say what to add
+    ) -> None:
+        self.kind = kind
+        added = _AddedTokens(definition)
+        for token_id, token in saved.added_tokens.items():
+            is_superseded = "added_tokens_decoder" not in saved.settings and token in added
+            if not is_superseded and added.add(token) != token_id:
                 raise ValueError(f"the added token {token['content']!r} cannot have id {token_id}")
+        in_files = {text for text in saved.default_tokens if text in added.ids}
+        roles = {role: token["content"] for role, token in saved.named_tokens.items()}
+        if not roles and _END_OF_TEXT in added.ids:  # GPT-2's own files name no token
+            roles = dict.fromkeys(("bos_token", "eos_token"), _END_OF_TEXT)
+        others = [{"content": text, "special": True} for text in roles.values()]
+        others += [{"content": text, "special": True} for text in spec.all_added_tokens]
+        for group in (saved.special_tokens(), others):
+            # Of a token that is named twice, the later flags count.
+            for token in [token for token in group if token not in added]:
+                added.add(token)
+        if saved.resets_special_tokens:
+            for token in saved.special_tokens():
+                added.add({"content": token["content"], "special": True})
+        for text in roles.values():
+            added.by_content[text]["special"] = True
+        roles.update(spec.roles)
 
-    def _added_texts(self) -> set[str]:
-        return {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        listed = list(added.by_content.values())
+        definition = definition | {"added_tokens": listed, "truncation": None, "padding": None}
+        if not has_own_ends:
+            ends = [
+                [(roles[role], added.ids[roles[role]])]
+                if role in roles and saved.settings.get(f"add_{role}")
+                else []
+                for role in ("bos_token", "eos_token")
+            ]
+            definition["post_processor"] = definitions.surrounding(*ends)
+        self.splits_special_tokens = bool(saved.settings.get("split_special_tokens"))
+        self.definition = json.dumps(definition)
+        self._backend = Backend(self.definition, self.splits_special_tokens)
+        self._added_ids = frozenset(token["id"] for token in listed)
+        self._is_byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
+        self.vocab_size = max(added.ids.values()) + 1
+        # A class makes up tokens that its files lack, for which no row was ever trained.
+        made_up = set(saved.default_tokens) - in_files
+        self._num_trained = max(i for text, i in added.ids.items() if text not in made_up) + 1
+        self.special_ids = frozenset(token["id"] for token in listed if token["special"])
+        self._assign_roles({role: added.ids[text] for role, text in roles.items()})
+
+    def real_rows(self, num_rows: int) -> int:
+        return min(num_rows, self._num_trained)
+
+    def as_written(self) -> Tokenizer:
+        return self.written() if self.written else self
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call, unlike the single one, lets other threads run meanwhile.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self._backend.encode(text, add_special_tokens)
 
     def _decode(self, token_ids: list[int]) -> str:
-        return str(self.backend.decode(token_ids, skip_special_tokens=False))
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     def _piece(self, token_id: int) -> str:
-        return self.backend.id_to_token(token_id) or ""
+        return self._backend.id_to_token(token_id) or ""
 
     def _bytes(self, token_id: int) -> bytes:
         piece = self._piece(token_id)
@@ -81,9 +117,41 @@ class HuggingFaceTokenizer(Tokenizer):
         return super()._bytes(token_id)
 
 
+class _AddedTokens:
+    """As in the library, one keeps the id that the vocabulary has for it, or takes the next."""
+
+    def __init__(self, definition: Definition) -> None:
+        vocabulary = definition["model"]["vocab"]
+        if isinstance(vocabulary, list):
+            vocabulary = {piece: token_id for token_id, (piece, _) in enumerate(vocabulary)}
+        self.ids: dict[str, int] = dict(vocabulary)
+        self.by_content: dict[str, AddedToken] = {}
+        self._next_id = len(vocabulary)
+        for token in definition.get("added_tokens") or ():
+            self.add(token)
+
+    def __contains__(self, token: AddedToken) -> bool:
+        return token["content"] in self.by_content
+
+    def add(self, token: AddedToken) -> int:
+        """One that is there already gets the new flags."""
+        token_id = self.ids.setdefault(token["content"], self._next_id)
+        self._next_id = max(self._next_id, token_id + 1)
+        self.by_content[token["content"]] = definitions.added_token(token_id, token)
+        return token_id
+
+
 def read_tokenizer_json(data: bytes, spec: TokenizerSpec, saved: Companions) -> Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-    return HuggingFaceTokenizer(backend, "Hugging Face", spec, saved)
+    def as_written() -> Tokenizer:
+        return HuggingFaceTokenizer(json.loads(data), "Hugging Face", spec, saved)
+
+    definition = json.loads(data)
+    name = classes.choose_class(saved, definition)
+    full = classes.with_default_tokens(saved, name)
+    rebuilt = classes.rebuilt(definition, name, full)
+    tokenizer = HuggingFaceTokenizer(rebuilt, "Hugging Face", spec, full)
+    tokenizer.written = None if rebuilt is definition else as_written
+    return tokenizer
 
 
 def read_gpt2_bpe(
@@ -91,19 +159,49 @@ def read_gpt2_bpe(
 ) -> Tokenizer:
     lines = merges.decode("utf-8-sig").splitlines()
     pairs = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(json.loads(vocabulary), pairs))
-    backend.decoder = tokenizers.decoders.ByteLevel()
     # How text is split into words is in neither file, but in the class that reads them.
-    if saved.class_name == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.normalizer = tokenizers.normalizers.NFC()
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
-    elif saved.class_name in ("", "GPT2Tokenizer"):
-        adds_space = bool(saved.settings.get("add_prefix_space"))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
-    else:
-        raise ValueError(f"{saved.class_name} is supported only with its tokenizer.json")
-    tokenizer = HuggingFaceTokenizer(backend, "GPT-2 BPE", spec, saved)
-    tokenizer.adds_bos = saved.settings.get("add_bos_token")
+    name = classes.choose_class(saved)
+    name = saved.class_name if name == classes.PLAIN else name
+    if name not in ("", classes.GPT2, classes.QWEN2):
+        raise ValueError(f"{name} is supported only with its tokenizer.json")
+    saved = classes.with_default_tokens(saved, name)
+    bare = definitions.definition_of(definitions.bpe(json.loads(vocabulary), pairs))
+    definition = classes.rebuilt(bare, name or classes.GPT2, saved)
+    return HuggingFaceTokenizer(definition, "GPT-2 BPE", spec, saved, has_own_ends=False)
+
+
+def read_sentencepiece(model: bytes, spec: TokenizerSpec, saved: Companions) -> Tokenizer:
+    """transformers converts the model, which then treats spaces as its class says."""
+    from megarun.text.sentencepiece import SentencePieceTokenizer, parse_model
+
+    def as_written() -> Tokenizer:
+        return SentencePieceTokenizer(model, spec, saved)
+
+    name = classes.choose_class(saved)
+    if name not in (classes.LLAMA, classes.GEMMA, classes.PLAIN, "PreTrainedTokenizer"):
+        return as_written()
+    proto = parse_model(model)
+    definition = definitions.from_sentencepiece(proto, saved.settings.get("legacy", True))
+    is_rebuilt = name in (classes.LLAMA, classes.GEMMA) and "merges" in definition["model"]
+    kinds = (definitions.CONTROL, *([definitions.USER_DEFINED] if is_rebuilt else []))
+    if "extra_special_tokens" not in saved.settings:  # a list of its own takes their place
+        definition["added_tokens"] = _pieces_of(proto, kinds)
+    if is_rebuilt:
+        model_part = definition["model"]
+        model_part["merges"] = definitions.derive_merges(model_part["vocab"])
+    full = classes.with_default_tokens(saved, name if is_rebuilt else classes.LLAMA)
+    if not is_rebuilt:
+        plain = {i: token | {"normalized": False} for i, token in full.added_tokens.items()}
+        full = replace(full, settings={**full.settings, "added_tokens_decoder": plain})
+    definition = classes.rebuilt(definition, name, full)
+    tokenizer = HuggingFaceTokenizer(definition, "SentencePiece", spec, full, has_own_ends=False)
+    tokenizer.written = as_written
     return tokenizer
+
+
+def _pieces_of(proto: Any, kinds: Sequence[int]) -> list[AddedToken]:
+    return [
+        {"content": piece.piece, "normalized": False, "special": piece.type == definitions.CONTROL}
+        for piece in proto.pieces
+        if piece.type in kinds
+    ]

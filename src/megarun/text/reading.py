@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from megarun.errors import CheckpointError, MegarunError
 from megarun.text.companions import Companions
-from megarun.text.huggingface import read_gpt2_bpe, read_tokenizer_json
+from megarun.text.huggingface import read_gpt2_bpe, read_sentencepiece, read_tokenizer_json
 from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import Tokenizer
 
@@ -24,7 +24,10 @@ def read_tokenizer(
     try:
         saved = companions()
         tokenizer = _read(data, spec, merges, saved)
-        tokenizer.chat_template = spec.chat_template or saved.chat_template
+        templates = {"default": spec.chat_template} if spec.chat_template else saved.chat_templates
+        tokenizer.chat_template = templates.get("default")
+        tokenizer.tool_template = templates.get("tool_use")
+        tokenizer.guards_special_tokens = bool(saved.settings.get("sanitize_control_tokens"))
     except MegarunError:
         raise
     except Exception as error:  # the libraries raise bare exceptions
@@ -51,6 +54,4 @@ def _read(
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
     if not data.startswith(b"\n"):  # the tag of a model's first piece
         raise ValueError("it is neither JSON in UTF-8 nor a SentencePiece model")
-    from megarun.text.sentencepiece import SentencePieceTokenizer
-
-    return SentencePieceTokenizer(data, spec, saved)
+    return read_sentencepiece(data, spec, saved)

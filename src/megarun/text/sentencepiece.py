@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
@@ -10,6 +11,26 @@ from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import Tokenizer
 
 _CLASSES_THAT_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
+# The fields of a model file that matter here: number, type and default. sentencepiece ships
+# generated classes for them, but they refuse to load with any protobuf older than their own.
+_SCHEMA: dict[str, dict[str, tuple[int, str, str | None]]] = {
+    "Model": {
+        "pieces": (1, "Piece", None),
+        "trainer_spec": (2, "Trainer", None),
+        "normalizer_spec": (3, "Normalizer", None),
+    },
+    "Piece": {"piece": (1, "string", ""), "score": (2, "float", "0"), "type": (3, "int32", "1")},
+    "Trainer": {
+        "model_type": (3, "int32", "1"),
+        "treat_whitespace_as_suffix": (24, "bool", "false"),
+        "byte_fallback": (35, "bool", "false"),
+    },
+    "Normalizer": {
+        "precompiled_charsmap": (2, "bytes", ""),
+        "add_dummy_prefix": (3, "bool", "true"),
+        "remove_extra_whitespaces": (4, "bool", "true"),
+    },
+}
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -80,3 +101,19 @@ class SentencePieceTokenizer(Tokenizer):
         if token_id not in self.appended and self.processor.is_byte(token_id):
             return super()._bytes(token_id)
         return self._piece(token_id).replace("▁", " ").encode()
+
+
+def parse_model(model_file: bytes) -> Any:
+    from google.protobuf import descriptor_pb2, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="sentencepiece.proto")
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, kind, default) in fields.items():
+            label = "LABEL_REPEATED" if name == "pieces" else "LABEL_OPTIONAL"
+            if kind in _SCHEMA:
+                details = {"type": "TYPE_MESSAGE", "type_name": kind}
+            else:
+                details = {"type": f"TYPE_{kind.upper()}", "default_value": default or ""}
+            message.field.add(name=name, number=number, label=label, **details)
+    return message_factory.GetMessages([file])["Model"].FromString(model_file)

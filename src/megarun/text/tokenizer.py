@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from operator import index
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from megarun.errors import CheckpointError, PromptError
 
@@ -20,6 +20,9 @@ class Tokenizer(ABC):
     special_ids: frozenset[int] = frozenset()
     adds_bos: bool | None = None  # None leaves it to the tokenizer's own rules
     chat_template: str | None = None
+    tool_template: str | None = None  # takes its place when there are tools
+    generation_config: Mapping[str, Any] = {}
+    guards_special_tokens: bool = False  # those in a conversation's messages are meant as text
     template_tokens: Mapping[str, str] = {}  # `bos_token` and the like, for the chat template
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -49,6 +52,10 @@ class Tokenizer(ABC):
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
         return self._bytes(self._checked(token_id))
+
+    def as_written(self) -> "Tokenizer":
+        """What the main file alone says, before a class in transformers rebuilds it."""
+        return self
 
     def real_rows(self, num_rows: int) -> int:
         """How many of an embedding's rows are tokens, and not padding."""

@@ -10,12 +10,17 @@ from megarun.model.config import ModelConfig
 from megarun.model.rotary import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_NESTED_NAMES = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
+    *("mscale", "mscale_all_dim", "attention_factor"),
+}
 
 
 class Rope(NamedTuple):
     rotary: Rotary | None
     context_length: int
-    latent_score_gain: float = 1.0  # DeepSeek's YaRN also sharpens the softmax
+    latent_score_gain: float = 1.0  # DeepSeek's scalings also sharpen the softmax
 
 
 def read_rope(settings: FamilySettings, head_size: int) -> Rope:
@@ -27,7 +32,7 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     if "partial_rotary_factor" not in settings.family.settings:
         rope.refuse("partial_rotary_factor", harmless=[1])
     num_dims = int(head_size * (with_rope.get(float, "partial_rotary_factor") or 1))
-    result = _read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
+    result = read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
     for name, origin in rope.origins.items():
         settings.saved.get(object, name)  # so that it can be given with --set
         settings.saved.origins[name] = origin
@@ -46,25 +51,33 @@ def _flatten(saved: SavedSettings) -> SavedSettings:
     layers = list(saved.layers)
     position = next(index for index, layer in enumerate(layers) if layer.source == source)
     layers.insert(position, Layer(source, nested))
+    # Only so that a name in it that nothing reads is reported. No top-level lookup matches these.
+    names = {f"{name}.{key}": value for key, value in nested.items() if key not in _NESTED_NAMES}
+    saved.layers = [*saved.layers, Layer(source, names, writers=("huggingface",))]
     return SavedSettings(layers)
 
 
-def _read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) -> Rope:
+def read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) -> Rope:
     kind = rope.get(str, "rope_type", "type", default="default")
     if kind == "default":
         return Rope(Rotary(num_dims, base), length)
     if kind == "linear":
         factor = rope.require(float, "factor")
         rotary = Rotary(num_dims, base, LinearScaling(factor))
-        return Rope(rotary, max(length, int(length * factor)))
+        return Rope(rotary, max(length, int(length * factor)), _all_dims(rope, factor) ** 2)
     original = rope.get(int, _ORIGINAL_LENGTH) or length
     if kind == "llama3":
         names = ("factor", "low_freq_factor", "high_freq_factor")
         factor, low, high = (rope.require(float, name) for name in names)
-        return Rope(Rotary(num_dims, base, Llama3Scaling(factor, low, high, original)), length)
+        rotary = Rotary(num_dims, base, Llama3Scaling(factor, low, high, original))
+        return Rope(rotary, length, _all_dims(rope, factor) ** 2)
     if kind == "yarn":
         return _read_yarn(rope, num_dims, base, length, original)
     raise CheckpointError(f"rope_type={kind!r} is not supported")
+
+
+def _all_dims(rope: SavedSettings, factor: float) -> float:
+    return yarn_amplitude(factor, rope.get(float, "mscale_all_dim") or 0.0)
 
 
 def _read_yarn(rope: SavedSettings, num_dims: int, base: float, length: int, original: int) -> Rope:
@@ -76,10 +89,9 @@ def _read_yarn(rope: SavedSettings, num_dims: int, base: float, length: int, ori
         rope.get(float, "beta_slow") or 1.0,
         rope.get(bool, "truncate", default=True),
     )
-    strength, all_dims_strength = rope.get(float, "mscale"), rope.get(float, "mscale_all_dim")
-    all_dims = yarn_amplitude(factor, all_dims_strength or 0.0)
+    strength, all_dims = rope.get(float, "mscale"), _all_dims(rope, factor)
     amplitude = rope.get(float, "attention_factor")
-    if amplitude is None and strength and all_dims_strength:
+    if amplitude is None and strength and rope.get(float, "mscale_all_dim"):
         amplitude = yarn_amplitude(factor, strength) / all_dims
     elif amplitude is None:
         amplitude = yarn_amplitude(factor)
@@ -92,7 +104,7 @@ def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | 
         case None:
             return None
         case LinearScaling(factor):
-            return {"rope_type": "linear", "factor": float(factor)}
+            return {"rope_type": "linear", "factor": float(factor), **_write_gain(factor, config)}
         case Llama3Scaling(factor, low, high, original):
             return {
                 "rope_type": "llama3",
@@ -100,6 +112,7 @@ def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | 
                 "low_freq_factor": float(low),
                 "high_freq_factor": float(high),
                 _ORIGINAL_LENGTH: original,
+                **_write_gain(factor, config),
             }
         case YarnScaling(factor, original, beta_fast, beta_slow, whole_dims):
             return {
@@ -111,6 +124,11 @@ def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | 
                 _ORIGINAL_LENGTH: original,
                 **_write_yarn_strengths(factor, rotary.amplitude, config),
             }
+
+
+def _write_gain(factor: float, config: ModelConfig) -> dict[str, float]:
+    strength = _write_yarn_strengths(factor, 1.0, config).get("mscale_all_dim")
+    return {"mscale_all_dim": strength} if strength else {}
 
 
 def _write_yarn_strengths(factor: float, amplitude: float, config: ModelConfig) -> dict[str, float]:

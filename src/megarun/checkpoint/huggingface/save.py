@@ -10,13 +10,14 @@ from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import is_irrelevant, to_canonical
 from megarun.checkpoint.matching import match_schema
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
-from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, parsing
+from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.safetensors import read_safetensors
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.tensors import LazyTensor
 from megarun.text.files import holds_tokenizer, load_tokenizer
+from megarun.text.generation_config import as_token_ids
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _Tensors = dict[str, LazyTensor]
@@ -40,16 +41,16 @@ def recognizes(path: Path) -> bool:
     return (_folder_of(path) / "config.json").is_file()
 
 
-def read(path: Path, overrides: Overrides) -> Checkpoint:
+def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Checkpoint:
+    """`weights` is for those that are not at `path` yet."""
     if overrides.base:
         raise OptionError(f"base is for LoRA adapters, and {path} is a whole model")
     folder = DiskFolder(_folder_of(path))
-    layer = Layer("config.json", folder.blob("config.json").read_settings())
-    saved_settings = SavedSettings([*overrides.settings, layer])
-    settings = FamilySettings(find_family(saved_settings), saved_settings)
-    storage, saved = _read_tensors(folder)
+    settings = read_settings(folder, overrides)
+    saved_settings = settings.saved
+    storage, saved = _read_tensors(weights or folder)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
-    tokenizer.end_ids |= _read_end_ids(folder, saved_settings)
+    tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
     config = read_config(saved_settings, len(saved), tokenizer)
     ignored = [name for name, tensor in saved.items() if is_irrelevant(name, tensor, settings)]
     if config.tied_output and _OUTPUT in saved:
@@ -67,6 +68,13 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     )
 
 
+def read_settings(folder: Folder, overrides: Overrides) -> FamilySettings:
+    values = folder.blob("config.json").read_settings()
+    layer = Layer("config.json", values, writers=("huggingface",))
+    saved = SavedSettings([*overrides.settings, layer])
+    return FamilySettings(find_family(saved), saved)
+
+
 def _folder_of(path: Path) -> Path:
     is_part = path.name.startswith(("config.json", "model", "pytorch_model"))
     is_part = is_part and path.suffix in (".json", ".safetensors", ".bin") and path.is_file()
@@ -79,7 +87,7 @@ def _read_tensors(folder: Folder) -> tuple[str, _Tensors]:
             return storage, read_file(folder.blob(name))
         if (index := f"{name}.index.json") in folder:
             return storage, _read_shards(folder, folder.blob(index), read_file)
-    raise CheckpointError(f"{folder} has no weights: {' and '.join(_STORAGES)} are missing")
+    raise IncompleteError(f"{folder} has no weights: {' and '.join(_STORAGES)} are missing")
 
 
 def _read_shards(folder: Folder, index: Blob, read_file: Callable[[Blob], _Tensors]) -> _Tensors:
@@ -118,11 +126,3 @@ def _find_tokenizer(path: Path, override: str | None) -> Tokenizer:
     if override or holds_tokenizer(path):
         return load_tokenizer(override or str(path))
     return MissingTokenizer.not_found([path])
-
-
-def _read_end_ids(folder: Folder, settings: SavedSettings) -> frozenset[int]:
-    named = [settings.get(object, "eos_token_id")]
-    if "generation_config.json" in folder:
-        named.append(folder.blob("generation_config.json").read_settings().get("eos_token_id"))
-    lists = [value if isinstance(value, list) else [value] for value in named]
-    return frozenset(value for values in lists for value in values if isinstance(value, int))

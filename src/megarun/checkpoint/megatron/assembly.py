@@ -1,6 +1,5 @@
 """Makes a `Checkpoint` of a `SavedModel` and its settings."""
 
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,8 +28,6 @@ from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
-logger = logging.getLogger(__name__)
-
 _LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)")
 _BERT = re.compile(r"(lm_head\.dense|pooler|binary_head)\..*")
 # A tensor's presence switches its setting on, since forks add these under flags of their own.
@@ -41,6 +38,7 @@ _SWITCHES = {
     "moe_router_bias": r"mlp\.router\.bias",
     "moe_router_enable_expert_bias": r"mlp\.router\.expert_bias",
     "moe_shared_expert_gate": r"mlp\.shared_experts\.gate_weight",
+    "q_proj_layernorm": r"self_attention\.linear_q_proj\.layer_norm_weight",
 }
 _LAYOUT = {
     "tp": "tensor_model_parallel_size",
@@ -110,7 +108,7 @@ def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokeniz
     count = tokenizer.real_rows(num_rows)
     is_overruled = stated != count and tokenizer.kind not in ("null", "none")
     if is_overruled and settings.source_of("vocab_size") == "--set":
-        logger.warning("No effect: vocab_size in --set. The tokenizer has %d tokens.", count)
+        settings.notes.append(f"No effect: vocab_size in --set. The tokenizer has {count} tokens.")
     return count
 
 

@@ -155,13 +155,16 @@ def _read_window(settings: SavedSettings) -> int | None:
 
 def _read_latent(settings: SavedSettings, has_norms: bool) -> LatentConfig:
     settings.refuse("rotary_interleaved", "no_rope_freq")
+    # Megatron saves this one, but its latent attention takes the model's epsilon.
+    epsilon = "attention_latent_norm_epsilon"
     return LatentConfig(
         query_rank=settings.get(int, "q_lora_rank"),
         latent_rank=settings.require(int, "kv_lora_rank"),
         rotary_size=settings.get(int, "qk_pos_emb_head_dim", default=64),
         value_size=settings.get(int, "v_head_dim", default=128),
         has_norms=has_norms,
-        norm_epsilon=settings.get(float, "attention_latent_norm_epsilon"),
+        norm_epsilon=settings.get(float, epsilon) if settings.is_overridden(epsilon) else None,
+        norms_query_input=bool(settings.get(bool, "q_proj_layernorm")),
     )
 
 

@@ -1,6 +1,6 @@
 """Finds what says which model a save is: its arguments, a run config, or a config.json."""
 
-import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from megarun.checkpoint.huggingface.config import find_family
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.megatron.run_config import RUN_CONFIG, flatten_run_config, read_run_config
 from megarun.checkpoint.megatron.spellings import (
+    Changes,
     core_settings,
     describes_huggingface_model,
     describes_megatron_model,
@@ -21,11 +22,10 @@ from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.pickles import Record
 from megarun.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
-
 # The arguments that say how the files were written, and not which architecture they hold.
 _ABOUT_FILES = re.compile(
     r".*(parallel_size|tokenizer|tiktoken|special_tokens|_file|interleaved|centered|1p|extend_ep).*"
+    r"|sft|chat_template"
 )
 
 
@@ -36,9 +36,9 @@ class Description(NamedTuple):
 
 
 def describe(
-    folders: Sequence[Path], args: object, overrides: Sequence[Layer]
+    folders: Sequence[Path], elsewhere: Path | None, args: object, overrides: Sequence[Layer]
 ) -> Description | None:
-    """`folders` are the iteration's and the run's."""
+    """`folders` are the iteration's and the run's. A config.json may also be `elsewhere`."""
     overrides = [flatten_run_config(layer) for layer in overrides]
     saved = [] if args is None else [_read_arguments(args)]
     writer = "Megatron-LM"
@@ -46,10 +46,17 @@ def describe(
         writer = writer if saved else "Megatron-Bridge"
         saved.append(read_run_config(folders[0] / RUN_CONFIG))
 
-    beside = [folder / "config.json" for folder in folders]
-    is_described = saved or any(map(describes_megatron_model, overrides))
+    # ms-swift 4's arguments have no architecture, only the folder of the model that it began with.
+    origin = saved[0].values.get("model_dir") if saved else None
+    places = [elsewhere, *folders, Path(origin) if isinstance(origin, str) else None]
+    beside = [folder / "config.json" for folder in places if folder]
+    is_described = any(layer.values.get("hidden_size") for layer in saved)
+    is_described |= any(map(describes_megatron_model, overrides))
     if not is_described and (config := _read_first(beside)):
-        saved = [config if describes_huggingface_model(config) else from_arguments(config)]
+        is_theirs = describes_huggingface_model(config)
+        saved.insert(
+            0, config._replace(writers=("huggingface",)) if is_theirs else from_arguments(config)
+        )
     if any(map(describes_huggingface_model, [*overrides, *saved])):
         return Description(writer, _over_huggingface(overrides, saved), True)
     if not saved and not overrides:
@@ -61,7 +68,7 @@ def describe(
 
 
 def _read_first(paths: Sequence[Path]) -> Layer | None:
-    path = next(filter(Path.is_file, paths), None)
+    path = next(filter(os.path.isfile, paths), None)
     return Layer(path.name, Blob.of_file(path).read_settings()) if path else None
 
 
@@ -77,7 +84,21 @@ def _read_arguments(args: object) -> Layer:
         defaults |= {"mscale": 1.0, "mscale_all_dim": 1.0}
     if "use_rotary_position_embeddings" in values:
         defaults["add_position_embedding"] = True
-    return from_arguments(Layer("args", defaults | dict(values) | {"model_type": None}))
+    layer = Layer("args", defaults | dict(values) | {"model_type": None}, writers=("megatron",))
+    return from_arguments(_from_swift(layer))
+
+
+def _from_swift(layer: Layer) -> Layer:
+    """ms-swift adds Hugging Face's fields to the arguments, and takes its rotation from those."""
+    values = layer.values
+    changes: Changes = {}
+    if isinstance(values.get("rope_scaling"), Mapping):
+        changes["hf_rope_scaling"] = ("rope_scaling", values["rope_scaling"])
+    if values.get("partial_rotary_factor"):
+        changes["rotary_percent"] = ("partial_rotary_factor", values["partial_rotary_factor"])
+    if values.get("model_dir") and not values.get("tokenizer_model"):
+        changes["tokenizer_model"] = ("model_dir", values["model_dir"])
+    return layer.respelled(changes)
 
 
 def _over_huggingface(overrides: Sequence[Layer], saved: Sequence[Layer]) -> SavedSettings:
@@ -100,7 +121,7 @@ def _warn_of_hidden_scaling(settings: SavedSettings, config: Layer | None) -> No
     """Pai-Megatron-Patch's own copies of a model can scale the rotation in code."""
     scalings = ("rope_scaling", "seq_len_interpolation_factor", "multi_latent_attention")
     if config and config.values.get("rope_scaling") and not any(map(settings.peek, scalings)):
-        logger.warning(
+        settings.notes.append(
             "The config.json beside the save has a rope_scaling, but the saved args, which are "
             "used, have none. To use that file instead, name it with --config."
         )

@@ -27,6 +27,12 @@ def read_experts(settings: SavedSettings, mlp_size: int) -> ExpertsConfig | None
     num_experts = settings.get(int, "num_moe_experts")
     if not num_experts:
         return None
+    for name in ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"):
+        if capacity := settings.get(float, name):
+            settings.notes.append(
+                f"Ignoring {name}={capacity:g}: training dropped the tokens past an expert's "
+                "capacity, which would make an answer depend on its batch."
+            )
     shared_size = settings.get(int, "moe_shared_expert_intermediate_size") or 0
     return ExpertsConfig(
         num_experts=num_experts,

@@ -26,6 +26,7 @@ _MODULES = {
     "self_attention.linear_proj": "attention.output",
     "self_attention.linear_proj.post_layernorm": "attention_post_norm",
     "self_attention.linear_q_proj": "attention.query",
+    "self_attention.linear_q_proj.layer_norm": "attention.query_norm",
     "self_attention.linear_q_down_proj": "attention.query_down",
     "self_attention.linear_q_up_proj.layer_norm": "attention.query_norm",
     "self_attention.linear_q_up_proj": "attention.query",

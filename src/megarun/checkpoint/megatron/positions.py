@@ -1,6 +1,7 @@
 """Megatron Core's rotary settings."""
 
-from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.huggingface.rope import read_scaled
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
 from megarun.model.rotary import (
     LinearScaling,
     Llama3Scaling,
@@ -10,12 +11,17 @@ from megarun.model.rotary import (
     yarn_amplitude,
 )
 
+_OWN_SCALINGS = ("rope_scaling", "seq_len_interpolation_factor")
+
 
 def read_rotary(settings: SavedSettings, head_size: int, is_yarn: bool) -> Rotary:
     base = settings.get(float, "rotary_base", default=10000.0)
     if is_yarn:
         settings.refuse("rotary_percent", harmless=[1])
         return _read_yarn(settings, head_size, base)
+    num_dims = int(head_size * min(1.0, settings.get(float, "rotary_percent", default=1.0)))
+    if theirs := _read_huggingface_rope(settings, num_dims, base):
+        return theirs[0]
     scaling: Scaling | None = None
     if settings.get(bool, "rope_scaling"):
         settings.refuse("seq_len_interpolation_factor", harmless=[1])
@@ -27,14 +33,15 @@ def read_rotary(settings: SavedSettings, head_size: int, is_yarn: bool) -> Rotar
         )
     elif factor := settings.get(float, "seq_len_interpolation_factor"):
         scaling = LinearScaling(factor)
-    share = min(1.0, settings.get(float, "rotary_percent", default=1.0))
-    return Rotary(int(head_size * share), base, scaling)
+    return Rotary(num_dims, base, scaling)
 
 
 def read_latent_rotary(settings: SavedSettings, num_dims: int) -> tuple[Rotary, float]:
     """Also gives what the softmax's scale is multiplied by, which applies without YaRN too."""
     settings.refuse("rope_type", harmless=["rope", "yarn"])
     base = settings.get(float, "rotary_base", default=10000.0)
+    if theirs := _read_huggingface_rope(settings, num_dims, base):
+        return theirs
     factor = settings.get(float, "rotary_scaling_factor", default=40.0)
     is_old = settings.get(bool, "mscale_scales_softmax")
     mscale, mscale_all_dim = (
@@ -47,6 +54,20 @@ def read_latent_rotary(settings: SavedSettings, num_dims: int) -> tuple[Rotary, 
         return Rotary(num_dims, base), softmax_factor
     scaling = _read_ramp(settings, "", factor)
     return Rotary(num_dims, base, scaling, mscale / (mscale_all_dim or 1)), softmax_factor
+
+
+def _read_huggingface_rope(
+    settings: SavedSettings, num_dims: int, base: float
+) -> tuple[Rotary, float] | None:
+    """ms-swift's, unless the user gives a scaling of their own."""
+    scaling = settings.get(dict, "hf_rope_scaling")
+    if not scaling or any(map(settings.is_overridden, _OWN_SCALINGS)):
+        return None
+    length = settings.require(int, "max_position_embeddings", "seq_length")
+    nested = SavedSettings([Layer("rope_scaling in args", scaling), *settings.layers])
+    rope = read_scaled(nested, num_dims, base, length)
+    assert rope.rotary
+    return rope.rotary, rope.latent_score_gain
 
 
 def _read_yarn(settings: SavedSettings, num_dims: int, base: float) -> Rotary:

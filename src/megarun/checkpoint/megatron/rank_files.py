@@ -14,7 +14,7 @@ from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.errors import CheckpointError
 
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,4}(_\d{3,4}){0,2}")
-_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_FILES = ("model_optim_rng.pt", "model_rng.pt", "model.pt")
 _SIZES = ("tensor", "pipeline", "expert")
 
 # Each rank's file, by the numbers in its folder's name.
@@ -35,6 +35,8 @@ def read_rank_files(folder: Folder) -> RankFiles:
 
 def read_rank_file(blob: Blob) -> dict[str, Any]:
     saved = read_torch_save(blob)
+    if isinstance(saved, list):  # verl's, of a state for each virtual chunk
+        saved = {f"model{index}": state for index, state in enumerate(saved)}
     if not isinstance(saved, dict) or not model_chunks(saved):
         raise CheckpointError(f"{blob.name} is not a Megatron checkpoint: it holds no 'model'")
     return saved

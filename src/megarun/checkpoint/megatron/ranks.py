@@ -1,6 +1,5 @@
 """From one state dict for each rank to a `SavedModel`."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,8 +13,6 @@ from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
 from megarun.tensors import LazyTensor
-
-logger = logging.getLogger(__name__)
 
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d{1,9}(?=\.)")
 _EXPERT = re.compile(r"(?<=\.mlp\.experts\.)\d{1,9}(?=\.)")
@@ -128,7 +125,7 @@ def _place_experts(model: _Joined, rank: Rank, parts: Mapping[Rank, SavedModel])
         and ep > 1
         and model.settings.source_of("num_layers") != "args"
     ):
-        logger.warning(
+        model.settings.notes.append(
             "Taking the experts as split over tensor-parallel ranks. If MindSpeed saved them "
             "whole, add --set moe_tp_extend_ep=true."
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.megatron.config import last_name
-from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.megatron.spellings import describes_megatron_model
+from megarun.checkpoint.saved_settings import Layer, SavedSettings
 from megarun.checkpoint.storage.files import Blob, IncompleteError
 from megarun.errors import CheckpointError
 
@@ -13,7 +14,7 @@ RUN_CONFIG = "run_config.yaml"
 
 # Classes whose maths is all in their fields. Any other may add to it in code.
 _PLAIN_MODELS = re.compile(
-    r"GPTModel(Config|Provider)|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
+    r"(Bridge)?GPT(MLA)?ModelConfig|GPTModelProvider|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
     r"|((Code)?Llama(2|3|31|32)?|Qwen(2|25|3|3MoE)|Mistral(Small3)?|Nemotron[34]?"
     r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"
 )
@@ -21,6 +22,7 @@ _GEMMA = re.compile(r"(?:Code)?Gemma(2?)ModelProvider(\d\w*)?")
 PLAIN_LAYER_SPECS = re.compile(
     r"(default|local|transformer_engine(_full)?|modelopt_transformer|gemma2)_layer_spec"
     r"|get_gpt_(decoder_block_spec|layer_local_spec|layer_with_transformer_engine_spec)"
+    r"|get_deepseek_decoder_block_spec"
 )
 
 
@@ -29,7 +31,7 @@ def read_run_config(path: Path) -> Layer:
     # YAML that was cut still parses, and the fields that it lost would take their defaults.
     if "model" not in values or ("checkpoint" in values and list(values)[-1] == "model"):
         raise IncompleteError(f"{path} is cut short: it lacks all or part of its model section")
-    return flatten_run_config(Layer(RUN_CONFIG, values))
+    return flatten_run_config(Layer(RUN_CONFIG, values, writers=("megatron",)))
 
 
 def flatten_run_config(layer: Layer) -> Layer:
@@ -41,34 +43,62 @@ def flatten_run_config(layer: Layer) -> Layer:
         raise CheckpointError(f"peft in {layer.source} is not supported: it holds adapters only")
     tokenizer = _section(layer.values, "tokenizer")
     values = tokenizer | _section(model, "transformer") | model
-    spec = values.get("transformer_layer_spec")
-    if spec and not PLAIN_LAYER_SPECS.fullmatch(last_name(spec)):
-        raise CheckpointError(
-            f"transformer_layer_spec={last_name(spec)} in {layer.source} is not supported"
-        )
     if tokenizer.get("tokenizer_type") == "NullTokenizer":
         values["vocab_size"] = tokenizer.get("vocab_size") or model.get("vocab_size")
-    return layer._replace(values=values).respelled(_implied_by_class(model, layer.source))
+    return layer._replace(values=values).respelled(_implied_by_fields(model))
 
 
-def _implied_by_class(model: dict[str, Any], source: str) -> dict[str, tuple[str, Any]]:
-    name = last_name(model)
-    implied: dict[str, Any] = {}
-    if gemma := _GEMMA.fullmatch(name):
-        implied["apply_embedding_scaling"] = True
-        if gemma[1]:
-            count = model.get("num_layers")
-            count = count if type(count) is int and count < 1000 else 0
-            implied["window_attn_skip_freq"] = [index % 2 for index in range(count)]
-            implied["post_norm_epsilon"] = 1e-5  # the norm's own default, not the model's
-    elif "_target_" in model and not _PLAIN_MODELS.fullmatch(name):
-        raise CheckpointError(
-            f"model._target_={model['_target_']} in {source} is not supported: "
-            "its class may change the maths in ways that no field shows"
+def check_classes(settings: SavedSettings) -> None:
+    """Code may change the maths in ways that no field shows, unless the user vouches for it."""
+    target = settings.get(str, "model._target_", "_target_")
+    specs = {name: settings.get(object, name) for name in ("transformer_layer_spec", "spec")}
+    if gemma := _GEMMA.fullmatch(last_name(target)):
+        settings.overrule_saved(Layer(gemma[0], _implied_by_gemma(settings, bool(gemma[1]))))
+    if any(layer.is_override and describes_megatron_model(layer) for layer in settings.layers):
+        return
+    if target and not is_known_class(last_name(target)):
+        source = settings.source_of("_target_")
+        raise _unknown_code(
+            f"model._target_={target[:200]} in {source}", "_target_=GPTModelProvider"
         )
-    elif "scale_factor" in model:  # Llama 3.1, before Bridge used the rope_scaling of Megatron Core
-        implied = {"rope_scaling": True, "rope_scaling_factor": model["scale_factor"]}
-    return {setting: ("_target_", value) for setting, value in implied.items()}
+    for name, spec in specs.items():
+        label = last_name(spec[-1] if isinstance(spec, list) and spec else spec)
+        if spec and label != "local" and not PLAIN_LAYER_SPECS.fullmatch(label):
+            shown = str(spec) if isinstance(spec, list) else label
+            raise _unknown_code(
+                f"{name}={shown[:200]} in {settings.source_of(name)}", f"{name}=none"
+            )
+
+
+def is_known_class(name: str) -> bool:
+    return bool(_PLAIN_MODELS.fullmatch(name) or _GEMMA.fullmatch(name))
+
+
+def _unknown_code(what: str, remedy: str) -> CheckpointError:
+    return CheckpointError(
+        f"{what} is not supported: its code may change the maths in ways that no field shows. If "
+        f"it does not, add --set {remedy}; or describe the model with --config"
+    )
+
+
+def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any]:
+    if not is_gemma2:
+        return {"apply_embedding_scaling": True}
+    # Bridge windowed the wrong layers until 0.6, which also added this field.
+    first_windowed = 0 if settings.mentions("hf_model_revision") else 1
+    count = min(settings.require(int, "num_layers"), 1000)
+    return {
+        "apply_embedding_scaling": True,
+        "window_attn_skip_freq": [int(index % 2 == first_windowed) for index in range(count)],
+        "post_norm_epsilon": 1e-5,  # the norm's own default, not the model's
+    }
+
+
+def _implied_by_fields(model: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    if "scale_factor" not in model:  # Llama 3.1's, before Bridge used Megatron Core's rope_scaling
+        return {}
+    factor = model["scale_factor"]
+    return {"rope_scaling": ("scale_factor", True), "rope_scaling_factor": ("scale_factor", factor)}
 
 
 def _section(values: Any, name: str) -> dict[str, Any]:

@@ -1,13 +1,11 @@
-"""A Megatron run folder, one of its iterations, or a file in one."""
+"""One Megatron save: an iteration's folder, or one rank's file."""
 
-from functools import partial
 from pathlib import Path
 
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
 from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.conventions import apply_conventions
+from megarun.checkpoint.megatron.conventions import apply_conventions, expect_settings
 from megarun.checkpoint.megatron.description import describe
-from megarun.checkpoint.megatron.iterations import ITERATION, TRACKER, is_run, read_newest
 from megarun.checkpoint.megatron.rank_files import (
     RANK_FOLDER,
     RankFiles,
@@ -18,6 +16,7 @@ from megarun.checkpoint.megatron.rank_files import (
 from megarun.checkpoint.megatron.run_config import RUN_CONFIG
 from megarun.checkpoint.megatron.sharded import from_sharded
 from megarun.checkpoint.megatron.tokenizer import read_tokenizer
+from megarun.checkpoint.runs import ITERATION, TRACKER
 from megarun.checkpoint.storage.distributed import MANIFEST, read_common_state, read_distributed
 from megarun.checkpoint.storage.files import Blob, DiskFolder, IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
@@ -28,28 +27,20 @@ _HOW_TO_DESCRIBE = "Say which model it is with --config FILE, or --set KEY=VALUE
 
 
 def recognizes(path: Path) -> bool:
-    path = _widen(path)
     if path.is_file():
         return path.suffix == ".pt"
     if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
-        return (path / TRACKER).is_file()
-    return is_run(path) or _is_iteration(path) or bool(ITERATION.fullmatch(path.name))
+        return False
+    return _is_iteration(path) or bool(ITERATION.fullmatch(path.name))
 
 
-def read(path: Path, overrides: Overrides) -> Checkpoint:
-    if overrides.base:
-        raise OptionError(f"base is for LoRA adapters, and {path} is a whole model")
-    path = _widen(path)
-    read_iteration = partial(_read_iteration, overrides=overrides)
-    return read_newest(path, read_iteration) if is_run(path) else read_iteration(path)
-
-
-def _widen(path: Path) -> Path:
-    """One rank's file or folder stands for the save that it is part of."""
+def widen(path: Path) -> Path:
+    """One rank's file or folder stands for the save that it is part of, as its tokenizer does."""
     is_part = path.name in _OWN_FILES or path.suffix == ".distcp"
     if path.is_file() and (is_part or RANK_FOLDER.fullmatch(path.parent.name)):
         path = path.parent
-    return path.parent if RANK_FOLDER.fullmatch(path.name) else path
+    is_tokenizer = path.name == "tokenizer" and _is_iteration(path.parent)
+    return path.parent if is_tokenizer or RANK_FOLDER.fullmatch(path.name) else path
 
 
 def _is_iteration(path: Path) -> bool:
@@ -59,7 +50,9 @@ def _is_iteration(path: Path) -> bool:
     )
 
 
-def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
+def read(path: Path, overrides: Overrides) -> Checkpoint:
+    if overrides.base:
+        raise OptionError(f"base is for LoRA adapters, and {path} is a whole model")
     folder = DiskFolder(path.parent if path.is_file() else path)
     files: RankFiles
     if path.is_file():
@@ -74,7 +67,7 @@ def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
         raise CheckpointError(f"{path} has a modelopt_state: quantised saves are not supported")
 
     folders = [folder.path, *([path.parent] if ITERATION.fullmatch(path.name) else [])]
-    description = describe(folders, common.get("args"), overrides.settings)
+    description = describe(folders, overrides.beside, common.get("args"), overrides.settings)
     if description is None and contents and not common and "common.pt" not in folder:
         raise IncompleteError(f"{path} lacks common.pt, which holds its args. {_HOW_TO_DESCRIBE}")
     if description is None and any(folders[-1].glob("*train_state.pt")):
@@ -90,4 +83,7 @@ def _read_iteration(path: Path, overrides: Overrides) -> Checkpoint:
     else:
         apply_conventions(settings, saved)
     format = f"{writer} {contents.backend if contents else 'torch'}"
-    return assemble(saved, settings, tokenizer, path=path, format=format, config=config)
+    checkpoint = assemble(saved, settings, tokenizer, path=path, format=format, config=config)
+    if not is_huggingface:
+        expect_settings(settings)
+    return checkpoint

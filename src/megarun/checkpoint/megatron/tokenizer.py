@@ -4,11 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.text.chat_formats import SFT_FORMATS, use_format
 from megarun.text.files import find_tokenizer
 from megarun.text.null import NullTokenizer
 from megarun.text.spec import TiktokenSettings, TokenizerSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
+_UNKNOWN_FORMAT = (
+    "is not supported; add --set sft_tokenizer_prompt_format=default and --chat-template"
+)
 _SENTENCEPIECE_EXTRAS = ("<CLS>", "<SEP>", "<EOD>", "<MASK>")
 
 
@@ -22,7 +26,15 @@ def read_tokenizer(args: SavedSettings, iteration: Path, override: str | None) -
     if spec is None and override is None:
         return MissingTokenizer(f"tokenizer_type {kind} is not supported")
     spec = replace(spec or TokenizerSpec(), chat_template=args.get(str, "chat_template"))
-    return find_tokenizer(spec, iteration, override)
+    tokenizer = find_tokenizer(spec, iteration, override)
+    if kind == "SFTTokenizer":
+        names = "tokenizer_prompt_format", "sft_tokenizer_prompt_format"
+        style = args.get(str, *names, default="nemotron-h-aligned")
+        if style != "default" and style not in SFT_FORMATS:
+            raise args.unsupported(next(filter(args.peek, names)), _UNKNOWN_FORMAT)
+        if style != "default":
+            use_format(tokenizer, SFT_FORMATS[style])
+    return tokenizer
 
 
 def _describe(kind: str | None, args: SavedSettings) -> TokenizerSpec | None:

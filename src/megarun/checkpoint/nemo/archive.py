@@ -49,13 +49,14 @@ def is_archive(path: Path) -> bool:
     return False
 
 
-def open_archive(path: Path) -> TarFolder:
-    with parsing(path):
-        tree = _list_members(_decompress(path) if _is_gzipped(path) else Blob.of_file(path))
+def open_archive(whole: Blob) -> TarFolder:
+    with parsing(whole.name):
+        is_gzipped = whole.open().read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+        tree = _list_members(_decompress(whole) if is_gzipped else whole)
     # Someone who packs an extracted archive again often includes its folder.
     if len(tree) == 1 and isinstance(only := next(iter(tree.values())), dict):
         tree = only
-    return TarFolder(str(path), tree)
+    return TarFolder(whole.name, tree)
 
 
 def _is_gzipped(path: Path) -> bool:
@@ -63,11 +64,12 @@ def _is_gzipped(path: Path) -> bool:
         return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
-def _decompress(path: Path) -> Blob:
+def _decompress(packed: Blob) -> Blob:
     """Into a file with no name, which goes with its last blob, even if the process is killed."""
+    path = packed.name
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        with gzip.open(path) as source:
+        with gzip.open(packed.open(1 << 22)) as source:
             shutil.copyfileobj(source, copy, 1 << 20)
         copy.flush()
     except EOFError:
@@ -79,7 +81,7 @@ def _decompress(path: Path) -> Blob:
             f"cannot unpack {path} in {tempfile.gettempdir()}: {error.strerror}; "
             "set TMPDIR to a folder with room"
         ) from error
-    return Blob(str(path), Path(f"/dev/fd/{copy.fileno()}"), 0, copy.tell(), owner=copy)
+    return Blob(path, Path(f"/dev/fd/{copy.fileno()}"), 0, copy.tell(), owner=copy)
 
 
 def _list_members(whole: Blob) -> _Tree:

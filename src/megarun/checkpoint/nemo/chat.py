@@ -3,6 +3,7 @@
 import json
 
 from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.text.chat_formats import ChatFormat, use_format
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _MARKERS = {
@@ -32,6 +33,4 @@ def add_chat_layout(tokenizer: Tokenizer, settings: SavedSettings) -> None:
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n"
         for name, text in markers.items()
     )
-    tokenizer.chat_template = "".join(assignments) + _LAYOUT
-    last_ids = tokenizer.encode(markers["turn_start"])[-1:]
-    tokenizer.end_ids |= {i for i in last_ids if tokenizer.piece(i) == markers["turn_start"]}
+    use_format(tokenizer, ChatFormat("".join(assignments) + _LAYOUT, markers["turn_start"]))

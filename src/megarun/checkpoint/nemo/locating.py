@@ -30,13 +30,13 @@ def find_saves(path: Path) -> list[Path]:
 
 def newest_first(saves: list[Path]) -> list[Path]:
     """By the step in each name. A run's `.nemo` has none, and is a copy of one of the others."""
-    numbered = [save for save in saves if _step(save) is not None]
+    numbered = [save for save in saves if step_number(save) is not None]
     last = [save for save in saves if save.name.removesuffix(".ckpt").endswith("last")]
     runs = {re.split(r"--|=", save.name)[0] for save in numbered}
     if len(runs) == 1:
         # Of one step's saves, the trained weights come before their moving average.
         return sorted(
-            numbered, key=lambda s: (_step(s), "-EMA" not in s.name, s in last), reverse=True
+            numbered, key=lambda s: (step_number(s), "-EMA" not in s.name, s in last), reverse=True
         )
     if len(last) == 1 and not runs:
         return last
@@ -100,6 +100,6 @@ def _is_lightning_folder(path: Path) -> bool:
     return False
 
 
-def _step(save: Path) -> int | None:
+def step_number(save: Path) -> int | None:
     match = re.search(r"step=(\d+)", save.name)
     return int(match[1]) if match else None

@@ -28,8 +28,9 @@ _HPARAMS, _PICKLED = "hparams.yaml", "hyper_parameters"
 _SHARDED, _PER_RANK = "model_weights", "model_weights.ckpt"
 
 
-def read_packed(path: Path, overrides: Overrides) -> Checkpoint:
-    folder = DiskFolder(path) if path.is_dir() else open_archive(path)
+def read_packed(path: Path, overrides: Overrides, archive: Blob | None = None) -> Checkpoint:
+    """`archive` is for one that is not at `path` yet."""
+    folder = DiskFolder(path) if path.is_dir() else open_archive(archive or Blob.of_file(path))
     if CONFIG not in folder:
         hint = "; extract this NeMo 2 save first" if "context" in folder else ""
         raise CheckpointError(f"{path} has no {CONFIG}{hint}")

@@ -7,9 +7,10 @@ from typing import Any
 from megarun.checkpoint.megatron.spellings import Changes, core_settings
 from megarun.checkpoint.nemo.gemma import gemma2_settings
 from megarun.checkpoint.nemo.interpolation import Interpolated
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import Layer, SavedSettings, is_known
 from megarun.errors import CheckpointError
 
+WRITERS = ("nemo", "megatron")
 _GPT_CLASSES = re.compile(r"(.*\.)?(MegatronGPT(SFT|DPO|Actor)?Model|GPTSFTModel)")
 _SECTIONS = (("tokenizer",), ("data", "chat_prompt_tokens"))
 _CUSTOM = "mcore_customization_config"
@@ -63,6 +64,7 @@ _USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_t
 
 def read_settings(saved: Sequence[Layer], overrides: Sequence[Layer]) -> SavedSettings:
     """A file among `overrides` may be a training config, or another `hparams.yaml`."""
+    saved = [layer._replace(writers=WRITERS) for layer in saved]
     layers = [_flatten(layer) for layer in (*overrides, *saved)]
     is_core = bool(SavedSettings(layers).get(bool, "mcore_gpt"))
     translated: list[Layer] = []
@@ -122,12 +124,20 @@ def _keep_what_nemo_reads(layer: Layer, is_core: bool) -> Layer:
         too_new = _ADDED_TO_CORE_IN_2 if is_core else _ADDED_IN_2
         if layer.values.get("tokenizer.library") != "huggingface":
             too_new += ("tokenizer.special_tokens",)
+    # What megarun has never heard of stays, so that it is reported.
     values = {
         name: value
         for name, value in layer.values.items()
-        if (_ALWAYS_READ.fullmatch(name) or also_read.fullmatch(name)) and name not in too_new
+        if name not in too_new
+        if _ALWAYS_READ.fullmatch(name)
+        or also_read.fullmatch(name)
+        or not (layer.is_override or is_known(WRITERS, name, value) or _is_read_anywhere(name))
     }
     return layer._replace(values=values | (layer.values[_CUSTOM] if is_core else {}))
+
+
+def _is_read_anywhere(name: str) -> bool:
+    return bool(_READ_BEFORE_CORE.fullmatch(name) or _READ_BY_CORE.fullmatch(name))
 
 
 def _respell(own: Mapping[str, Any], so_far: Mapping[str, Any], is_core: bool) -> Changes:

@@ -9,6 +9,7 @@ from megarun.checkpoint.megatron.run_config import PLAIN_LAYER_SPECS
 from megarun.checkpoint.megatron.spellings import Changes, core_settings
 from megarun.checkpoint.nemo.classes import CONFIG_CLASSES
 from megarun.checkpoint.nemo.gemma import gemma2_settings, gemma3_settings
+from megarun.checkpoint.nemo.nemo1_settings import WRITERS
 from megarun.checkpoint.saved_settings import Layer, SavedSettings
 from megarun.errors import CheckpointError
 
@@ -24,7 +25,7 @@ _SECTIONS = ("tokenizer", "model_transform")
 
 def read_settings(context: Layer, overrides: Sequence[Layer]) -> SavedSettings:
     """A file among `overrides` may be another `model.yaml`."""
-    saved = _flatten(context)
+    saved = _flatten(context)._replace(writers=WRITERS)
     said = [_flatten(layer) if "config" in layer.values else layer for layer in overrides]
     classes = SavedSettings([*said, saved])
     model_class = _read_class(classes, "_target_")
@@ -75,7 +76,8 @@ def _read_class(settings: SavedSettings, name: str) -> str:
 def _unknown_class(settings: SavedSettings, name: str) -> CheckpointError:
     return CheckpointError(
         f"{name}={settings.peek(name)[:200]} in {settings.origins[name].source} is not supported: "
-        "the class may change the maths in ways that no setting shows"
+        "the class may change the maths in ways that no setting shows. If it does not, add "
+        f"--set {name}={_PACKAGE}{'GPTModel' if name == '_target_' else 'GPTConfig'}"
     )
 
 

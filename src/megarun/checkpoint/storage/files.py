@@ -4,8 +4,9 @@ import io
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,36 @@ def parsing(name: object) -> Iterator[None]:
         raise CheckpointError(f"{name} is damaged ({reason})") from error
 
 
+Stamp = tuple[int, int, int]  # tells one version of a file from another
+_stamps: ContextVar[dict[Path, Stamp]] = ContextVar("stamps")
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _changed(name: object) -> CheckpointError:
+    return CheckpointError(f"{name} changed while it was being read; try again once it is still")
+
+
+@contextmanager
+def stamping() -> Iterator[dict[Path, Stamp]]:
+    """Collects the version of each file that is opened meanwhile."""
+    token = _stamps.set({})
+    try:
+        yield _stamps.get()
+    finally:
+        _stamps.reset(token)
+
+
+def check_unchanged(stamps: Mapping[Path, Stamp]) -> None:
+    """A file that has gone since is no matter: any read of it would have failed."""
+    for path, stamp in stamps.items():
+        with suppress(FileNotFoundError):
+            if _stamp(path.stat()) != stamp:
+                raise _changed(path)
+
+
 @dataclass(frozen=True)
 class Blob:
     """A run of a file's bytes. It holds nothing open, so a save may have any number of files."""
@@ -40,12 +71,15 @@ class Blob:
     start: int
     size: int
     owner: object = None  # kept alive for as long as this is: a temporary file, say
+    stamp: Stamp | None = None  # the version of the file that every read must find
 
     @classmethod
     def of_file(cls, path: Path) -> "Blob":
         if not path.is_file():
             raise IncompleteError(f"{path} is missing")
-        return cls(str(path), path, 0, path.stat().st_size)
+        status = path.stat()
+        _stamps.get({}).setdefault(path, _stamp(status))
+        return cls(str(path), path, 0, status.st_size, stamp=_stamp(status))
 
     @staticmethod
     def of_bytes(name: str, data: bytes) -> "Blob":
@@ -59,7 +93,7 @@ class Blob:
 
     def part(self, start: int, size: int) -> "Blob":
         self.check_holds(size, start)
-        return type(self)(self.name, self.path, self.start + start, size, self.owner)
+        return type(self)(self.name, self.path, self.start + start, size, self.owner, self.stamp)
 
     def read_into(self, buffer: memoryview) -> None:
         assert len(buffer) == self.size
@@ -67,18 +101,21 @@ class Blob:
             with self.path.open("rb") as file:
                 file.seek(self.start)
                 num_read = file.readinto(buffer)
+                stamp = _stamp(os.fstat(file.fileno()))
         except OSError as error:
             raise CheckpointError(f"cannot read {self.name}: {error.strerror}") from error
         if num_read != self.size:
             raise CheckpointError(f"{self.name} was cut short while it was being read")
+        if self.stamp not in (None, stamp):
+            raise _changed(self.name)
 
     def read(self) -> bytes:
         buffer = bytearray(self.size)
         self.read_into(memoryview(buffer))
         return bytes(buffer)
 
-    def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_BlobReader(self))
+    def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        return io.BufferedReader(_BlobReader(self), buffer_size)
 
     def read_settings(self) -> dict[str, Any]:
         """The mapping in a JSON or YAML file. Nothing in it is interpolated or imported."""

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from megarun.checkpoint.nemo.archive import open_archive
 from megarun.checkpoint.nemo.locating import CONFIG, is_packed
 from megarun.checkpoint.opening import PathLike
-from megarun.checkpoint.storage.files import DiskFolder
+from megarun.checkpoint.storage.files import Blob, DiskFolder
 from megarun.checkpoint.types import Checkpoint
 from megarun.compat.shared.hardware import preview
 from megarun.parallel.layout import Layout
@@ -24,7 +24,7 @@ def read_config(
 ) -> DictConfig:
     """A `.nemo` file's own, whole. For any other save, the settings that megarun read."""
     if is_packed(packed := Path(path)):
-        folder = DiskFolder(packed) if packed.is_dir() else open_archive(packed)
+        folder = DiskFolder(packed) if packed.is_dir() else open_archive(Blob.of_file(packed))
         return OmegaConf.create(folder.blob(CONFIG).read_settings())
     checkpoint = checkpoint or preview(path, config=override)
     values = {name: origin.value for name, origin in checkpoint.settings.origins.items()}

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +32,7 @@ class Origin:
 
     model: dict[str, str]
     runtime: dict[str, Any]  # what can change an answer's last bits, and so a sample
+    save: dict[str, str]  # its version and path
 
 
 class Answerer(Protocol):
@@ -60,7 +61,8 @@ class LocalAnswerer:
             "context": self._llm.max_length,
             "megarun": __version__,
         }
-        return Origin(fingerprint(checkpoint), runtime)
+        save = {"version": checkpoint.version, "path": str(checkpoint.path)}
+        return Origin(fingerprint(checkpoint), runtime, save)
 
     def check(self, job: Job) -> None:
         _make_task(self._llm.frontend, job, Question([0], job.options))
@@ -129,4 +131,7 @@ def _generated(result: Result, details: bool) -> Fields:
     """The text alone, unless the options ask for more."""
     choice = result.choices[0]
     is_plain = len(result.choices) == 1 and choice.logprobs is None and not result.prompt_score
-    return {"text": result.text} if is_plain and not details else result.to_json()
+    if is_plain and not details:
+        return {"text": result.text}
+    # The record names the save, once. A row is the same whichever copy of a model made it.
+    return replace(result, version=None).to_json()

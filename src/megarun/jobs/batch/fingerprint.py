@@ -19,7 +19,9 @@ _PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
+    defaults = checkpoint.default_options
     return {
+        **({"sampling defaults": _digest(defaults)} if defaults else {}),
         "settings": _digest(_plain(checkpoint.config)),
         "weights": _digest_weights(checkpoint.weights),
         "tokenizer": _digest(_describe(checkpoint.tokenizer)),
@@ -78,9 +80,10 @@ def _describe(tokenizer: Tokenizer) -> list[Any]:
     if isinstance(tokenizer, MissingTokenizer):
         return ends
     probe = "0" if isinstance(tokenizer, NullTokenizer) else _PROBE
+    written = tokenizer.as_written()
     return [
-        list(map(tokenizer.piece, range(tokenizer.vocab_size))),
-        tokenizer.encode(probe, add_special_tokens=True),
+        list(map(written.piece, range(written.vocab_size))),
+        written.encode(probe, add_special_tokens=True),
         tokenizer.bos_id,
         ends,
         tokenizer.chat_template,

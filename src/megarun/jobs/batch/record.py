@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,6 +44,7 @@ class Record:
     options: dict[str, Any]
     model: dict[str, Any]
     runtime: dict[str, Any]
+    save: dict[str, Any] = field(default_factory=dict)  # for people; the first records lack it
 
     @classmethod
     def read(cls, output: Path) -> Self:
@@ -60,10 +61,12 @@ class Record:
             raise ResumeError(
                 output, f"{path.name} has version {version}, and this megarun reads {_VERSION}"
             )
-        for field in fields(cls):
-            if type(saved.get(field.name)) is not (int if field.name == "seed" else dict):
-                raise ResumeError(output, f"{path.name} is damaged (it has no {field.name})")
-        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+        saved.setdefault("save", {})
+        values: dict[str, Any] = {each.name: saved.get(each.name) for each in fields(cls)}
+        for name, value in values.items():
+            if type(value) is not (int if name == "seed" else dict):
+                raise ResumeError(output, f"{path.name} is damaged (it has no {name})")
+        return cls(**values)
 
     def write(self, output: Path) -> None:
         """A kill leaves the old record or the new one, never a part."""

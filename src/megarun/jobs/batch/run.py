@@ -82,7 +82,7 @@ def _with_seed(job: Job, record: Record | None) -> Job:
 def _record_of(job: Job, source: Source, origin: Origin) -> Record:
     options = as_recorded(job.choices())
     rows = {"rows": source.num_rows, "sha256": source.digest}
-    return Record(options.pop("seed"), rows, options, origin.model, origin.runtime)
+    return Record(options.pop("seed"), rows, options, origin.model, origin.runtime, origin.save)
 
 
 def _check_same_job(path: Path, record: Record, job: Job, source: Source) -> None:
@@ -93,7 +93,8 @@ def _check_same_job(path: Path, record: Record, job: Job, source: Source) -> Non
 
 
 def _check_same_model(path: Path, record: Record, origin: Origin) -> None:
-    if parts := [part for part, digest in origin.model.items() if record.model.get(part) != digest]:
+    parts = [p for p in origin.model | record.model if record.model.get(p) != origin.model.get(p)]
+    if parts:
         raise ResumeError(path, f"it was made by another model, with other {' and '.join(parts)}")
 
 

@@ -49,6 +49,7 @@ def run_bench(
     memory = _peak_memory(ops.device)  # before the hardware's own test adds to it
     hardware, costs = _measure_devices(settings, ops), _costs(checkpoint, settings, ops)
     return {
+        "version": checkpoint.version,
         "hardware": asdict(hardware),
         "startup_seconds": startup_seconds,
         **memory,

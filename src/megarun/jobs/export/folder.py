@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,13 +18,16 @@ from megarun.checkpoint.huggingface.names import from_canonical
 from megarun.checkpoint.huggingface.twin import find_twin
 from megarun.checkpoint.storage.safetensors import write_safetensors
 from megarun.checkpoint.types import Checkpoint
-from megarun.errors import OptionError
+from megarun.errors import OptionError, summarize
 from megarun.jobs.export.tokenizer import tokenizer_files
 from megarun.progress import Advance, ignore_progress
 from megarun.tensors import Box, Derived, LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 logger = logging.getLogger(__name__)
+
+# Of the ignored tensors: Megatron's, and transformers' layers past the last.
+_PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp(_layers)?\.|model\.layers\.\d+\.eh_proj")
 
 
 def export_checkpoint(
@@ -50,7 +54,7 @@ def export_checkpoint(
     type_name = str(dtype or checkpoint.dtype).removeprefix("torch.")
     documents = {
         **({"model.safetensors.index.json": index} if len(shards) > 1 else {}),
-        "generation_config.json": token_ids,
+        "generation_config.json": _generation_config(checkpoint.tokenizer) | token_ids,
         "config.json": {**twin.saved.layers[0].values, **token_ids, "torch_dtype": type_name},
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
@@ -59,6 +63,10 @@ def export_checkpoint(
     else:
         texts = tokenizer_files(checkpoint.tokenizer, twin.family.model_type) | texts
 
+    if dropped := [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]:
+        logger.warning(
+            "The export lacks the multi-token prediction layers: %s.", summarize(dropped, 2)
+        )
     with _appearing_whole(folder, total_bytes) as draft:
         for name, shard in shards.items():
             with (draft / name).open("wb") as file:
@@ -134,6 +142,11 @@ def _divide(tensors: Mapping[str, LazyTensor], max_bytes: int) -> dict[str, dict
 
 def _num_bytes(tensor: LazyTensor) -> int:
     return tensor.numel * tensor.dtype.itemsize
+
+
+def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
+    """`_from_model_config` would tell transformers that it may discard the rest."""
+    return {name: v for name, v in tokenizer.generation_config.items() if name[:1] != "_"}
 
 
 def _token_ids(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -2,17 +2,15 @@
 
 import json
 import logging
-from typing import Any
+from collections.abc import Iterable
 
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
-
-from megarun.jobs.export.merges import derive_merges
-from megarun.jobs.export.sentencepiece import from_sentencepiece
 from megarun.jobs.samples import sample_texts
-from megarun.text.huggingface import BYTE_OF_LETTER, QWEN_PATTERN, HuggingFaceTokenizer
+from megarun.text import definitions
+from megarun.text.classes import QWEN_PATTERN
+from megarun.text.definitions import BYTE_OF_LETTER, Definition
+from megarun.text.huggingface import Backend, HuggingFaceTokenizer
 from megarun.text.null import NullTokenizer
-from megarun.text.sentencepiece import SentencePieceTokenizer
+from megarun.text.sentencepiece import SentencePieceTokenizer, parse_model
 from megarun.text.tiktoken import TiktokenTokenizer
 from megarun.text.tokenizer import Tokenizer
 
@@ -30,70 +28,91 @@ _OWN_MODULE = {
 
 def tokenizer_files(tokenizer: Tokenizer, model_type: str) -> dict[str, str]:
     """The text of each file, by name."""
-    backend = _to_backend(tokenizer)
-    if backend.encode("").ids != (opening := tokenizer.encode("", add_special_tokens=True)):
-        names = [tokenizer.piece(token_id) for token_id in opening]
-        backend.post_processor = processors.TemplateProcessing(
-            single=[*["start"] * len(names), "$A"],
-            pair=[*["start"] * len(names), "$A", "$B:1"],
-            special_tokens=[{"id": "start", "ids": opening, "tokens": names}] if names else [],
-        )
+    definition = _define(tokenizer)
+    splits = isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.splits_special_tokens
+    opening = tokenizer.encode("", add_special_tokens=True)
+    if Backend(json.dumps(definition)).encode("", add_special_tokens=True) != opening:
+        pieces = [(tokenizer.piece(token_id), token_id) for token_id in opening]
+        definition["post_processor"] = definitions.surrounding(pieces, [])
+    files = {"tokenizer.json": json.dumps(definition, ensure_ascii=False)}
+    backend = Backend(files["tokenizer.json"], splits)
     for text in sample_texts(tokenizer):
-        if backend.encode(text).ids != tokenizer.encode(text, add_special_tokens=True):
+        if backend.encode(text, True) != tokenizer.encode(text, add_special_tokens=True):
             logger.warning(
                 "The exported tokenizer gives other ids for some text, such as %r.", text
             )
             break
+    optional = {
+        "chat_template": _chat_templates(tokenizer),
+        "split_special_tokens": splits,
+        "sanitize_control_tokens": tokenizer.guards_special_tokens,
+    }
     settings = {
         "tokenizer_class": _PLAIN_CLASS,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **tokenizer.template_tokens,
-        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+        **{name: value for name, value in optional.items() if value},
     }
-    files = {"tokenizer.json": backend.to_str()}
-    if model_type == "qwen2" and not _splits_as_qwen(json.loads(backend.to_str())):
+    if model_type == "qwen2" and not _splits_as_qwen(definition):
         settings, files = settings | _OWN_CLASS, files | _OWN_MODULE
     return {**files, "tokenizer_config.json": json.dumps(settings, indent=2)}
 
 
-def _splits_as_qwen(saved: dict[str, Any]) -> bool:
-    steps = (saved["pre_tokenizer"] or {}).get("pretokenizers", [])
-    patterns = [step.get("pattern") for step in steps]
-    return saved["normalizer"] == {"type": "NFC"} and patterns == [{"Regex": QWEN_PATTERN}, None]
+def _chat_templates(tokenizer: Tokenizer) -> object:
+    if not tokenizer.tool_template:
+        return tokenizer.chat_template
+    named = {"default": tokenizer.chat_template, "tool_use": tokenizer.tool_template}
+    return [{"name": name, "template": text} for name, text in named.items() if text]
 
 
-def _to_backend(tokenizer: Tokenizer) -> Any:
+def _splits_as_qwen(definition: Definition) -> bool:
+    steps = (definition["pre_tokenizer"] or {}).get("pretokenizers", [])
+    patterns = [step.get("pattern") or step.get("add_prefix_space") for step in steps]
+    is_nfc = definition["normalizer"] == {"type": "NFC"}
+    return is_nfc and patterns == [{"Regex": QWEN_PATTERN}, False]
+
+
+def _define(tokenizer: Tokenizer) -> Definition:
     match tokenizer:
         case HuggingFaceTokenizer():
-            return tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+            return dict(json.loads(tokenizer.definition))
         case SentencePieceTokenizer():
-            return from_sentencepiece(tokenizer)
+            proto = parse_model(tokenizer.processor.serialized_model_proto())
+            added = _added(tokenizer, {*tokenizer.special_ids, *tokenizer.appended})
+            return definitions.from_sentencepiece(proto) | {"added_tokens": added}
         case TiktokenTokenizer():
             return _from_tiktoken(tokenizer)
     assert isinstance(tokenizer, NullTokenizer)
     numbers = {str(token_id): token_id for token_id in range(tokenizer.vocab_size)}
-    backend = tokenizers.Tokenizer(models.WordLevel(numbers))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.add_special_tokens([AddedToken(str(tokenizer.eos_id), single_word=True)])
-    return backend
+    return definitions.definition_of(
+        {"type": "WordLevel", "vocab": numbers, "unk_token": "<unk>"},
+        pre_tokenizer={"type": "WhitespaceSplit"},
+        added_tokens=_added(tokenizer, tokenizer.end_ids, single_word=True),
+    )
 
 
-def _from_tiktoken(tokenizer: TiktokenTokenizer) -> Any:
+def _from_tiktoken(tokenizer: TiktokenTokenizer) -> Definition:
     letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     specials = {tokenizer.piece(token_id): token_id for token_id in sorted(tokenizer.special_ids)}
     ranks = {
         "".join(letters[byte] for byte in tokenizer.token_bytes(token_id)): token_id
         for token_id in range(len(specials), tokenizer.vocab_size)
     }
-    model = models.BPE(ranks | specials, derive_merges(ranks), ignore_merges=True)
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(tokenizer.pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
+    return definitions.definition_of(
+        definitions.bpe(ranks | specials, definitions.derive_merges(ranks), ignore_merges=True),
+        pre_tokenizer=definitions.split_into_bytes(tokenizer.pattern),
+        decoder=definitions.byte_level(),
+        added_tokens=_added(tokenizer, tokenizer.special_ids),
     )
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(list(specials))
-    return backend
+
+
+def _added(tokenizer: Tokenizer, token_ids: Iterable[int], **flags: bool) -> list[Definition]:
+    return [
+        definitions.added_token(
+            i,
+            {"content": tokenizer.piece(i), "special": i in tokenizer.special_ids}
+            | {"normalized": False, **flags},
+        )
+        for i in sorted(token_ids)
+    ]

@@ -114,7 +114,8 @@ class ChatRequest(GenerationRequest):
             raise OptionError("top_logprobs needs logprobs to be true")
         num_top = self.top_logprobs if self.logprobs else None
         options = self._options(max_tokens=self.max_completion_tokens, logprobs=num_top)
-        variables = {"add_generation_prompt": self.add_generation_prompt}
+        is_given = "add_generation_prompt" in self.model_fields_set
+        variables = {"add_generation_prompt": self.add_generation_prompt} if is_given else {}
         messages = [_plain_message(message) for message in self.messages]
         prompt = encode_chat(llm, messages, variables | self.chat_template_kwargs)
         prompt = encode(llm, prompt, options.add_bos)
@@ -124,6 +125,5 @@ class ChatRequest(GenerationRequest):
 
 
 def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates know no developer role, and take a null field for one that is present."""
-    given = {key: value for key, value in message.items() if value is not None or key == "content"}
-    return given | {"role": "system"} if message.get("role") == "developer" else given
+    """Templates know no developer role."""
+    return message | {"role": "system"} if message.get("role") == "developer" else message

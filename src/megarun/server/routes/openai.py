@@ -49,7 +49,8 @@ async def model(request: Request, name: str) -> dict[str, Any]:
 
 def _describe(service: Service) -> dict[str, Any]:
     identity = {"id": service.model.name, "object": "model", "owned_by": "megarun"}
-    return identity | {"created": _STARTED, "max_model_len": service.llm.max_length}
+    llm = service.llm
+    return identity | {"created": _STARTED, "max_model_len": llm.max_length, "version": llm.version}
 
 
 async def _generate(request: Request, kind: type[CompletionRequest | ChatRequest]) -> Response:

@@ -1,0 +1,140 @@
+"""The folders that trainers wrap around a model: runs, their steps, and the parts of a step.
+
+| Trainer | A step | Its model |
+|---|---|---|
+| Megatron-LM, Bridge, slime | `iter_0000050` | the step itself |
+| ms-swift | `checkpoint-50` | a Hugging Face model, or else `iter_0000050` |
+| verl | `global_step_50` | `actor/model/{huggingface,dist_ckpt}`; earlier, without `model` |
+| NeMo-RL | `step_50` | `policy/weights`, a Bridge run |
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from megarun.checkpoint.storage.files import IncompleteError
+from megarun.errors import CheckpointError, summarize
+
+TRACKER = "latest_checkpointed_iteration.txt"
+ITERATION = re.compile(r"iter_[0-9]{1,18}|release")
+_STEP = re.compile(r"(iter_|checkpoint-|global_step_|(?:tmp_)?step_)([0-9]{1,18})(-merged)?")
+_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
+_PART = re.compile(
+    r"actor|policy|weights|model|consolidated|dist_ckpt|huggingface|hf_config_and_tokenizer"
+    rf"|tokenizer|optim(izer)?|extra|rng_states|mp_rank_[\d_]+|{ITERATION.pattern}"
+)
+_ROLES = ("actor", "policy", "")
+_HUGGING_FACE = ("model/huggingface", "huggingface", "hf_config_and_tokenizer")
+
+
+class Step(NamedTuple):
+    path: Path
+    iteration: int | None = None
+    problem: str | None = None  # why it is not to be used, where the run itself says so
+
+
+class Parts(NamedTuple):
+    """Where a step keeps its model."""
+
+    weights: Path
+    is_huggingface: bool = False
+    beside: Path | None = None  # a folder with the tokenizer, and perhaps a config.json
+
+
+def list_steps(run: Path) -> list[Step]:
+    """Best first: the newest, or what the tracker names. Empty if `run` is not one."""
+    if not run.is_dir() or (_holds_weights(run) and not (run / TRACKER).is_file()):
+        return []
+    folders = sorted(entry for entry in run.iterdir() if entry.is_dir())
+    # Of ms-swift's LoRA steps, the merged copy is the model. It sorts after the adapter.
+    by_number = {int(match[2]): f for f in folders if (match := _STEP.fullmatch(f.name))}
+    steps = [Step(path, number) for number, path in sorted(by_number.items(), reverse=True)]
+    steps += [Step(run / "release", 0)] if (run / "release").is_dir() else []
+    if not steps and (runs := [f for f in folders if _SWIFT_RUN.fullmatch(f.name)]):
+        if len(runs) > 1:
+            names = summarize(each.name for each in runs)
+            raise CheckpointError(f"{run} holds several runs; name one of {names}")
+        return list_steps(runs[0])
+    steps = [
+        step._replace(problem="unfinished, as its name says") if "tmp_" in step.path.name else step
+        for step in steps
+    ]
+    return _follow_tracker(run, steps) if (run / TRACKER).is_file() else steps
+
+
+def _follow_tracker(run: Path, steps: list[Step]) -> list[Step]:
+    """Trainers update it last. A release is where training started, so any step is newer."""
+    latest = (run / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
+    if latest == "release":
+        return [Step(run / latest, 0), *(step for step in steps if step.path.name != latest)]
+    if not latest and not steps:
+        raise IncompleteError(f"{run / TRACKER} is empty")
+    if not latest:
+        return steps
+    if not re.fullmatch(r"[0-9]{1,18}", latest):
+        raise CheckpointError(f"{run / TRACKER} holds neither a number nor 'release'")
+    number = int(latest)
+    named = (s for s in steps if s.iteration == number and s.path.name != "release")
+    tracked = next(named, Step(run / f"iter_{number:07d}", number))
+    problem = f"unfinished or set aside, since {TRACKER} names {tracked.path.name}"
+    newer = [step._replace(problem=problem) for step in steps if (step.iteration or 0) > number]
+    older = [step for step in steps if (step.iteration or 0) <= number and step != tracked]
+    return [*newer, tracked, *older]
+
+
+def find_parts(path: Path) -> Parts | None:
+    """Of the trainer's step that `path` is or lies in. None for a bare model."""
+    return next(filter(None, map(_parts_of, _outwards(path))), None)
+
+
+def step_of(path: Path) -> Step:
+    """The outermost step that a model's folder or file is part of, or else the model itself."""
+    folders = [*_outwards(path)]
+    steps = [
+        Step(folder, int(match[2]))
+        for folder in (*folders, *([folders[-1].parent] if folders[-1].name == "critic" else []))
+        if (match := _STEP.fullmatch(folder.name))
+    ]
+    return steps[-1] if steps else Step(path, 0 if path.name == "release" else None)
+
+
+def _outwards(path: Path) -> Iterator[Path]:
+    """`path`, and each folder that it is a part of."""
+    yield path
+    while (_PART.fullmatch(path.name) or path.is_file()) and path != path.parent:
+        yield (path := path.parent)
+
+
+def _parts_of(step: Path) -> Parts | None:
+    is_swifts = step.name.startswith("checkpoint-") or (step / "args.json").is_file()
+    if is_swifts and (step / TRACKER).is_file() and _holds_weights(step):
+        return Parts(step, is_huggingface=True)
+    for role in (step / name for name in _ROLES):
+        if role.name == "policy" and (role / "weights").is_dir():
+            merged = role / "weights/model/consolidated"
+            tokenizer = role / "tokenizer" if (role / "tokenizer").is_dir() else None
+            is_merged = _holds_weights(merged)
+            return Parts(merged if is_merged else role / "weights", is_merged, tokenizer)
+        # With its weights in Hugging Face's form, verl's dist_ckpt may hold the optimizer alone.
+        described = [role / name for name in _HUGGING_FACE if (role / name).is_dir()]
+        sharded = [role / name for name in ("model/dist_ckpt", "dist_ckpt")]
+        sharded += [role / "model"] if any(role.glob("model/mp_rank_*/model.pt")) else []
+        weights = next(filter(Path.is_dir, sharded), None)
+        whole = next(filter(_holds_weights, described), None)
+        if whole and (weights or role.name == "actor" or _STEP.fullmatch(role.name)):
+            return Parts(whole, is_huggingface=True)
+        if weights and (described or role.name == "actor"):
+            return Parts(weights, beside=described[0] if described else None)
+    return None
+
+
+def _holds_weights(folder: Path) -> bool:
+    """Those of a Hugging Face model, beside its config."""
+    patterns = ("model*.safetensors", "pytorch_model*.bin")
+    has_config = (folder / "config.json").is_file()
+    return has_config and any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def is_step(path: Path) -> bool:
+    return path.is_dir() and bool(_STEP.fullmatch(path.name))

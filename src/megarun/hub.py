@@ -1,0 +1,176 @@
+"""Files on the Hugging Face hub."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from megarun.errors import CheckpointError
+from megarun.fields import invalid
+
+T = TypeVar("T")
+
+_PAUSES_SECONDS = (0.5, 1, 2)  # before each retry
+_TIMEOUT_SECONDS = 10
+_TIMEOUT_IF_CACHED_SECONDS = 3
+
+
+class HubOutageError(CheckpointError):
+    """The hub is there, but failed. Unlike a refusal, that says nothing about what it holds."""
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+
+
+class Repository:
+    """After its first download it stays at that commit, so that all files are of one version."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise invalid("revision", revision, "a branch, a tag or a commit")
+        self.name = name
+        self.failure: CheckpointError | None = None  # once the cache has had to stand in
+        self._revision = revision or "main"
+
+    def cached(self, patterns: Sequence[str]) -> Path | None:
+        """The folder of the files that match, if the cache is known to have them all."""
+        folder = self._in_cache(patterns)
+        # Without the repository's listing, the library cannot tell that a download is partial.
+        is_listed = folder and (folder.parents[1] / "trees" / f"{folder.name}.json").is_file()
+        return folder if is_listed else None
+
+    def download(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> Path:
+        """If the hub cannot be had, a cache that lacks only `optional` files will do."""
+        from huggingface_hub import HfApi, snapshot_download
+
+        wanted, fallback = [*patterns, *optional], self._in_cache(patterns)
+        timeout = _TIMEOUT_IF_CACHED_SECONDS if fallback else _TIMEOUT_SECONDS
+
+        def fetch() -> Path:
+            # The download's own first request has no time limit, and hides why it failed.
+            HfApi().repo_info(self.name, revision=self._revision, timeout=timeout)
+            with _bars_only_on_a_terminal():
+                found = snapshot_download(self.name, revision=self._revision, allow_patterns=wanted)
+            return Path(found)
+
+        try:
+            if self.failure:
+                raise self.failure
+            folder = self.cached(wanted) or self._ask(fetch, may_retry_silence=not fallback)
+        except CheckpointError as error:
+            if not fallback:
+                raise
+            folder, self.failure = fallback, error
+        self._revision = folder.name
+        return folder
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each file, in bytes."""
+        from huggingface_hub import HfApi
+
+        def list_files() -> dict[str, int]:
+            entries = HfApi().list_repo_tree(self.name, recursive=True, revision=self._revision)
+            return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+        return self._ask(list_files)
+
+    def read(self, file: str, start: int, size: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        def fetch() -> bytes:
+            url = hf_hub_url(self.name, file, revision=self._revision)
+            headers = build_hf_headers() | {"range": f"bytes={start}-{start + size - 1}"}
+            reply = get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            hf_raise_for_status(reply)
+            # A server may ignore the range.
+            return bytes(
+                reply.content if reply.status_code == 206 else reply.content[start:][:size]
+            )
+
+        return self._ask(fetch) if size else b""
+
+    def _in_cache(self, patterns: Sequence[str]) -> Path | None:
+        from huggingface_hub import snapshot_download
+
+        with suppress(OSError, ValueError):
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=self._revision,
+                    allow_patterns=list(patterns),
+                    local_files_only=True,
+                )
+            )
+        return None
+
+    def _ask(self, request: Callable[[], T], may_retry_silence: bool = True) -> T:
+        pauses = iter(_PAUSES_SECONDS)
+        while True:
+            try:
+                return request()
+            except Exception as error:  # the library's own, and those of its HTTP client
+                failure = self._explain(error)
+                is_passing = isinstance(failure, HubOutageError)
+                is_passing &= may_retry_silence or _status_of(error) is not None
+                if not is_passing or (pause := next(pauses, None)) is None:
+                    raise failure from error
+            time.sleep(pause)
+
+    def _explain(self, error: BaseException) -> CheckpointError:
+        status, kinds = _status_of(error), [type(cause).__name__ for cause in _causes(error)]
+        if "GatedRepoError" in kinds:
+            return CheckpointError(
+                f"{self.name} is gated. Ask for access at https://huggingface.co/{self.name}, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            )
+        if "RevisionNotFoundError" in kinds:
+            return CheckpointError(f"{self.name} has no revision {self._revision!r}")
+        if status == 429 or (status or 0) >= 500:
+            return HubOutageError(
+                f"the Hugging Face hub keeps answering HTTP {status} for {self.name}; try later"
+            )
+        if not status and (kind := next((k for k in kinds if re.match("Read|Remote", k)), None)):
+            return HubOutageError(
+                f"the Hugging Face hub does not answer for {self.name} ({kind}); try again later"
+            )
+        cause = f"HTTP {status}: it is absent or private" if status else f"{kinds[0]}: {error}"
+        return CheckpointError(
+            f"{self.name!r} is not a path, and could not be fetched from the Hugging Face hub "
+            f"({cause.splitlines()[0][:200]})"
+        )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _status_of(error: BaseException) -> int | None:
+    replies = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((int(reply.status_code) for reply in replies if reply is not None), None)
+
+
+@contextmanager
+def _bars_only_on_a_terminal() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    if sys.stderr.isatty() or are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()

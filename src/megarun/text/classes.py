@@ -1,0 +1,85 @@
+"""What transformers 5's tokenizer classes make of a folder's files.
+
+Four of them keep only a tokenizer.json's vocabulary and merges, and bring their own way of
+splitting text. Any other class takes the file as it is.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from megarun.text import definitions
+from megarun.text.companions import Companions
+from megarun.text.definitions import SPACE, Definition
+
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA, GPT2, QWEN2, GEMMA = (f"{name}Tokenizer" for name in ("Llama", "GPT2", "Qwen2", "Gemma"))
+PLAIN = "TokenizersBackend"
+
+_END = "<|endoftext|>"
+_DEFAULT_TOKENS = {
+    LLAMA: {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
+    GPT2: {"unk_token": _END, "bos_token": _END, "eos_token": _END},
+    QWEN2: {"unk_token": _END, "eos_token": _END, "pad_token": _END},
+    GEMMA: {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
+}
+_BY_MODEL_TYPE = {
+    "llama": LLAMA,
+    **dict.fromkeys(("gpt2", "starcoder2"), GPT2),
+    **dict.fromkeys(("gemma", "gemma2"), GEMMA),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("mistral", "ministral", "mixtral", "nemotron"), PLAIN),
+}
+
+
+def choose_class(saved: Companions, definition: Definition | None = None) -> str:
+    """As `AutoTokenizer` does. Empty if nothing names one."""
+    model_type = str(saved.model.get("model_type"))
+    named, usual = saved.class_name, _BY_MODEL_TYPE.get(model_type, "")
+    if not named:
+        return "" if usual == LLAMA else usual
+    if "auto_map" in saved.settings:
+        return named
+    if usual == PLAIN or model_type == "qwen2":
+        return usual
+    steps = [definition.get(step) for step in ("pre_tokenizer", "decoder")] if definition else []
+    return PLAIN if named == LLAMA and '"ByteLevel"' in json.dumps(steps) else named
+
+
+def with_default_tokens(saved: Companions, name: str) -> Companions:
+    usual = _DEFAULT_TOKENS.get(name, {})
+    named = [token["content"] for token in saved.special_tokens()]
+    return replace(
+        saved,
+        settings={**usual, **saved.settings},
+        default_tokens=[text for text in usual.values() if text not in named],
+        resets_special_tokens=name == QWEN2,
+    )
+
+
+def rebuilt(definition: Definition, name: str, saved: Companions) -> Definition:
+    model = definition["model"]
+    # A file in the format of tokenizers 1.0 was written after its class had rebuilt it.
+    if name not in _DEFAULT_TOKENS or "merges" not in model or definition.get("version") != "1.0":
+        return definition
+    adds_space = saved.settings.get("add_prefix_space")
+    flags: dict[str, Any] = {}
+    steps: dict[str, Any] = {"normalizer": None, "decoder": definitions.byte_level()}
+    if name == GPT2:
+        steps["pre_tokenizer"] = definitions.byte_level(bool(adds_space))
+    elif name == QWEN2:
+        steps["normalizer"] = {"type": "NFC"}
+        steps["pre_tokenizer"] = definitions.split_into_bytes(QWEN_PATTERN, bool(adds_space))
+    elif name == LLAMA:
+        flags = {"fuse_unk": True, "byte_fallback": True}
+        scheme = "always" if saved.settings.get("legacy") else "first"
+        steps["pre_tokenizer"] = definitions.metaspace("never" if adds_space is False else scheme)
+        steps["decoder"] = definitions.piece_decoder(adds_space is not False)
+    else:
+        flags = {"fuse_unk": True, "byte_fallback": True, "unk_token": saved.roles.get("unk_token")}
+        steps["normalizer"], steps["pre_tokenizer"] = definitions.replacing(" ", SPACE), None
+        steps["decoder"] = definitions.piece_decoder(strips_space=False)
+    return definition | steps | {"model": definitions.bpe(model["vocab"], model["merges"], **flags)}

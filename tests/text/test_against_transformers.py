@@ -1,0 +1,191 @@
+"""Prompts equal transformers' for the same folder, over the fields of its side files."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import transformers
+
+from megarun.jobs.export.tokenizer import tokenizer_files
+from megarun.text.chat import render_chat
+from megarun.text.files import load_tokenizer
+from support.fixtures import GPT3, LLAMA2, LLAMA3
+
+TEXTS = [
+    "",
+    "The baker counts 12 yellow boats.",
+    " two  spaces\n\n1 café ",
+    "a<|x|>b <|x|> c<|y|> d <|z|>e <tool> f<tool>g",
+    "<s>The </s> <|endoftext|>boat<|end_of_text|> <bos>x<mask> <image> y",
+]
+TEMPLATE = (
+    "{{ bos_token }}{{ image_token }}NAME {{ tools | tojson(False, 1) }}"
+    "{% for m in messages %}<|x|>{{ m.role }} {{ m.keys() | sort }} {{ m.content TRIM }}"
+    "{{ m.reasoning_content }}{{ m.thinking }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+MESSAGES = [
+    {"role": "user", "content": "Why é?", "name": None},
+    {"role": "assistant", "content": "The boat ", "reasoning": "hm"},
+]
+# transformers cannot be installed beside tokenizers 1.0, so the Makefile puts that here.
+TOKENIZERS_1 = Path(sys.prefix, "tokenizers-1")
+ENCODE_ALL = """
+import json, sys, tokenizers
+from megarun.jobs.export.tokenizer import tokenizer_files
+from megarun.text.files import load_tokenizer
+folders, texts = json.load(sys.stdin)
+found = [tokenizers.__version__[0]]
+for tokenizer in map(load_tokenizer, folders):
+    ids = [tokenizer.encode(text, add_special_tokens=True) for text in texts]
+    found.append([ids, list(map(tokenizer.decode, ids)), tokenizer_files(tokenizer, "llama")])
+json.dump(found, sys.stdout)
+"""
+TOOLS = [{"type": "function", "function": {"name": "é", "parameters": {}}}]
+
+
+def put_converted_sentencepiece(folder):
+    source = load_tokenizer(str(LLAMA2.folder / "tokenizer/tokenizer.model"))
+    (folder / "tokenizer.json").write_text(tokenizer_files(source, "llama")["tokenizer.json"])
+
+
+def copier(fixture, *names):
+    return lambda folder: [shutil.copy(fixture.folder / "tokenizer" / n, folder) for n in names]
+
+
+# How to write the main files, the classes that read them, and types of model that they go with.
+KINDS = {
+    "byte-level JSON": (
+        copier(LLAMA3, "tokenizer.json"),
+        ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizerFast"],
+        ["llama", "qwen2", "qwen3", "mistral", "gpt2"],
+    ),
+    "piece JSON": (
+        put_converted_sentencepiece,
+        ["PreTrainedTokenizerFast", "LlamaTokenizer", "GemmaTokenizer"],
+        ["llama", "mixtral", "gemma2"],
+    ),
+    "SentencePiece": (
+        copier(LLAMA2, "tokenizer.model"),
+        ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"],
+        ["llama", "mistral"],
+    ),
+    "GPT-2 BPE": (
+        copier(GPT3, "vocab.json", "merges.txt"),
+        ["GPT2Tokenizer", "Qwen2Tokenizer"],
+        ["gpt2", "qwen2"],
+    ),
+}
+
+
+def write_side_files(folder, class_names, model_types, rng):
+    size = load_tokenizer(str(folder)).vocab_size
+    main = folder / "tokenizer.json"
+    listed = json.loads(main.read_text())["added_tokens"] if main.exists() else []
+    listed = {token.pop("id"): token for token in listed}
+
+    def some(**choices):
+        return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.5}
+
+    def token(text):
+        return {"content": text, **some(lstrip=flag, rstrip=flag, single_word=flag)}
+
+    def template(name):
+        return TEMPLATE.replace("NAME", name).replace("TRIM", rng.choice(["", "| trim"]))
+
+    flag = [True, False]
+    added = [
+        token(text) | {"special": rng.choice(flag), "normalized": rng.choice(flag)}
+        for text in ("<|x|>", "<tool>")
+    ]
+    named = [{"name": name, "template": template(name)} for name in ("default", "tool_use")]
+    settings = some(
+        add_bos_token=flag,
+        add_eos_token=flag,
+        add_prefix_space=flag,
+        legacy=flag,
+        split_special_tokens=[True, False, False],
+        clean_up_tokenization_spaces=flag,
+        bos_token=["<s>", "<|x|>", None],
+        eos_token=["</s>", "<|y|>", {"__type": "AddedToken", **token("<|y|>")}],
+        pad_token=["<|z|>", None],
+        image_token=["<image>"],
+        additional_special_tokens=[["<|z|>", "<|y|>"], []],
+        added_tokens_decoder=[listed | dict(enumerate(added, size))],
+    )
+    settings["tokenizer_class"] = rng.choice(class_names)
+    settings["chat_template"] = rng.choice([template("inline"), named])
+    files = some(
+        **{
+            "config.json": [{"model_type": name} for name in model_types],
+            "special_tokens_map.json": [some(eos_token=[token("<|z|>")], bos_token=["<|y|>"])],
+            "added_tokens.json": [{"<|x|>": size, "<tool>": size + 1}],
+        }
+    )
+    for name, values in (files | {"tokenizer_config.json": settings}).items():
+        (folder / name).write_text(json.dumps(values))
+    if rng.random() < 0.5:
+        (folder / "chat_template.jinja").write_text(template("file"))
+        if rng.random() < 0.5:
+            (folder / "additional_chat_templates").mkdir()
+            (folder / "additional_chat_templates/tool_use.jinja").write_text(template("tools"))
+    return settings | files
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_equal_those_of_transformers(kind, tmp_path, monkeypatch):
+    # transformers' own copy of these classes, since sentencepiece's need a newer protobuf.
+    classes = import_module("transformers.utils.sentencepiece_model_pb2_new")
+    converter = import_module("transformers.convert_slow_tokenizer")
+    monkeypatch.setattr(converter, "import_protobuf", lambda *_: classes)
+    put_main_files, *choices = KINDS[kind]
+    for seed in range(60):
+        (folder := tmp_path / str(seed)).mkdir()
+        put_main_files(folder)
+        case = write_side_files(folder, *choices, random.Random(seed))
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        ours = load_tokenizer(str(folder))
+        case.pop("chat_template")
+        for text in TEXTS:
+            assert ours.encode(text, add_special_tokens=True) == theirs.encode(text), (
+                f"{text!r} {case}"
+            )
+        for variables in ({}, {"tools": TOOLS}, {"continue_final_message": True}):
+            prompts = {"add_generation_prompt": "continue_final_message" not in variables}
+            expected = theirs.apply_chat_template(MESSAGES, **variables, **prompts)["input_ids"]
+            assert ours.encode(render_chat(ours, MESSAGES, **variables)) == expected, str(case)
+
+
+@pytest.mark.slow
+def test_tokenizers_1_gives_the_same_ids_and_exports(tmp_path):
+    folders = [str(LLAMA2.folder / "tokenizer")]
+    for seed, (put_main_files, *choices) in enumerate([*KINDS.values()] * 15):
+        (folder := tmp_path / str(seed)).mkdir()
+        put_main_files(folder)
+        case = write_side_files(folder, *choices, random.Random(seed))
+        # The libraries themselves differ here. 1.0 refuses a prefix space with Qwen's pattern,
+        # and still adds the first space after a normaliser has stripped some.
+        differs = case.get("add_prefix_space") and "qwen2" in str(case).lower()
+        if not (differs or (case.get("legacy") is False and "mistral" in str(case))):
+            folders.append(str(folder))
+
+    def encode_all(**variables):
+        command, given = [sys.executable, "-c", ENCODE_ALL], json.dumps([folders, TEXTS])
+        output = subprocess.check_output(
+            command, input=given, text=True, env=os.environ | variables
+        )
+        return json.loads(output)
+
+    (old_version, *old), (new_version, *new) = (
+        encode_all(),
+        encode_all(PYTHONPATH=str(TOKENIZERS_1)),
+    )
+    assert (old_version, new_version) == ("0", "1")
+    for folder, before, after in zip(folders, old, new, strict=True):
+        assert before == after, folder
