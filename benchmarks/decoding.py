@@ -1,6 +1,7 @@
-"""What beams cost beside greedy requests, and how much memory scoring and batch files take.
+"""What beams and penalties cost, and how much memory scoring and batch files take.
 
 python benchmarks/decoding.py beams
+python benchmarks/decoding.py penalty
 python benchmarks/decoding.py memory
 python benchmarks/decoding.py rows
 """
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,8 @@ import torch
 from safetensors.torch import save_file
 
 import megarun
+from megarun.jobs.bench.shapes import load_shape
+from megarun.settings import Settings
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -40,6 +44,21 @@ def beams(args: argparse.Namespace) -> None:
             pairs.append((beam / greedy, beam, greedy))
     ratio, beam, greedy = statistics.median_low(pairs[1:])
     print(f"{ratio:.2f}x: 4 beams took {beam:.2f} s, and 4 greedy requests {greedy:.2f} s")
+
+
+def penalty(args: argparse.Namespace) -> None:
+    """Steps of decoding on a tiny model, where the host's time shows most."""
+    options = megarun.Options(max_tokens=200, temperature=0, ignore_eos=True)
+    prompts, ratios = torch.randint(512, (64, args.prompt_tokens)).tolist(), []
+    settings = Settings(max_length=args.prompt_tokens + 200, cache_tokens=1 << 20)
+    with load_shape("tiny", settings) as llm:
+        for _ in range(1 + args.repeats):  # the first warms up
+            plain, penalized = (
+                seconds_of(partial(llm.generate, prompts, options, repetition_penalty=amount))
+                for amount in (1, 1.2)
+            )
+            ratios.append(penalized / plain)
+    print(f"{statistics.median(ratios[1:]):.2f}x as long with a repetition penalty")
 
 
 def write_wide_model(folder: Path, vocab_size: int, context_length: int) -> None:
@@ -122,6 +141,10 @@ def main() -> None:
     command.add_argument("--prompt-tokens", type=int, default=64)
     command.add_argument("--tokens", type=int, default=64)
     command.add_argument("--repeats", type=int, default=5)
+    command = commands.add_parser("penalty")
+    command.set_defaults(run=penalty)
+    command.add_argument("--prompt-tokens", type=int, default=4000)
+    command.add_argument("--repeats", type=int, default=3)
     command = commands.add_parser("memory")
     command.set_defaults(run=memory)
     command.add_argument("--tokens", type=int, default=8000)

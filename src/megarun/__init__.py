@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from megarun.collector import collector_paused
 from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError, PromptError
 from megarun.options import Options
 from megarun.results import Choice, Delta, Result, Score
+from megarun.util.gc_pause import collector_paused
 
 if TYPE_CHECKING:
     from megarun.checkpoint.opening import Save, saves

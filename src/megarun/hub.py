@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from megarun.errors import CheckpointError
-from megarun.fields import invalid
+from megarun.util.fields import invalid
 
 T = TypeVar("T")
 

@@ -7,9 +7,7 @@ from itertools import chain, islice
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from megarun.engine.messages import Engine, Stats
 from megarun.errors import OptionError, PromptError
-from megarun.fields import integer
 from megarun.frontend.driver import Driver
 from megarun.frontend.prompts import Prompt, as_prompts, for_each_prompt
 from megarun.frontend.requests import Frontend
@@ -17,9 +15,11 @@ from megarun.frontend.rewards import Token
 from megarun.frontend.scoring import join_scores
 from megarun.frontend.tasks import Task
 from megarun.options import Options
-from megarun.progress import progress_bar
 from megarun.results import Delta, Result, Score
+from megarun.scheduling.messages import Engine, Stats
 from megarun.text.tokenizer import Tokenizer
+from megarun.util.fields import integer
+from megarun.util.progress import progress_bar
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,19 +10,19 @@ from typing import Any
 from megarun.checkpoint.opening import ConfigSource, PathLike, open_checkpoint
 from megarun.checkpoint.storage.files import check_unchanged
 from megarun.checkpoint.types import Checkpoint
-from megarun.collector import collector_paused
-from megarun.engine.build import build_engine
-from megarun.engine.messages import Engine
-from megarun.launch.job import current_job
-from megarun.launch.meeting import join
-from megarun.launch.mirror import MirrorEngine
+from megarun.execution.build import build_engine
+from megarun.launch.cluster.environment import current_job
+from megarun.launch.cluster.rendezvous import join
+from megarun.launch.cluster.spmd import MirrorEngine
 from megarun.launch.starting import start_ranks
 from megarun.llm import LLM
-from megarun.model.layouts import check_layout
+from megarun.model.sharding import check_layout
 from megarun.parallel.layout import Layout
-from megarun.progress import progress_bar
+from megarun.scheduling.messages import Engine
 from megarun.settings import Settings
 from megarun.text.tokenizer import MissingTokenizer
+from megarun.util.gc_pause import collector_paused
+from megarun.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

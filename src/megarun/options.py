@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.fields import CheckedFields, checked, flag, integer, invalid, number
+from megarun.util.fields import CheckedFields, checked, flag, integer, invalid, number
 
 DEFAULT_MAX_TOKENS = 256
 MAX_CHOICES = 4096

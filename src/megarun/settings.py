@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megarun.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
+from megarun.util.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
 
 
 def _device(name: str, value: Any) -> str:

@@ -10,9 +10,9 @@ import pytest
 import megarun
 from megarun.jobs.batch import run as running
 from megarun.jobs.batch.answers import LocalAnswerer
-from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.output import Output
 from megarun.jobs.batch.source import Source
+from megarun.jobs.batch.spec import BatchSpec
 from megarun.settings import Settings
 from support.batches import (
     count_lines,
@@ -69,7 +69,7 @@ def job(first_run, tmp_path):
 def test_a_cut_at_any_byte_resumes_to_the_same_file(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     rows = [{"prompt": "Café", "index": float("nan")}, {"prompt": 7}, {"text": "Why"}]
-    job, output = Job(options=megarun.Options(max_tokens=3)), tmp_path / "out.jsonl"
+    job, output = BatchSpec(options=megarun.Options(max_tokens=3)), tmp_path / "out.jsonl"
     source = Source(write_jsonl(tmp_path / "in.jsonl", rows), None, job)
     with megarun.load(LLAMA3.path) as llm:
         answerer = LocalAnswerer(llm, Settings())
@@ -192,7 +192,7 @@ def test_two_runs_cannot_write_one_file(job):
 
 
 def test_an_input_that_changes_in_mid_run_is_reported(job):
-    rows = Source(job.source, None, Job()).rows()
+    rows = Source(job.source, None, BatchSpec()).rows()
     next(rows)
     write_jsonl(job.source, numbered_prompts(6))
     with pytest.raises(megarun.MegarunError, match="changed while"):

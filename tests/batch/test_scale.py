@@ -7,9 +7,9 @@ import pytest
 import megarun
 from megarun.jobs.batch import answers
 from megarun.jobs.batch.answers import LocalAnswerer
-from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.output import Output
 from megarun.jobs.batch.rows import Row
+from megarun.jobs.batch.spec import BatchSpec
 from megarun.settings import Settings
 from support.batches import count_lines, numbered_prompts, run_batch, write_jsonl
 from support.fixtures import LLAMA3
@@ -18,7 +18,7 @@ from support.fixtures import LLAMA3
 def test_an_endless_input_is_read_a_little_ahead_and_leaves_nothing_behind():
     positions = itertools.count()
     rows = (Row(position, {"prompt": f"Why {position}"}) for position in positions)
-    job = Job(options=megarun.Options(max_tokens=1, seed=1))
+    job = BatchSpec(options=megarun.Options(max_tokens=1, seed=1))
     with megarun.load(LLAMA3.path, max_batch_size=16, cache_tokens=512) as llm:
         lines = LocalAnswerer(llm, Settings()).answer(job, rows)
 

@@ -11,7 +11,7 @@ import torch
 
 import megarun
 from megarun.checkpoint.opening import open_checkpoint
-from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.saved_settings import SettingsSource
 from support import saves
 from support.commands import run_megarun
 from support.fixtures import DEEPSEEK, LLAMA3, MIXTRAL, NEMOTRON, PRECORE, QWEN2, QWEN2_MOE
@@ -166,7 +166,7 @@ def test_set_alone_on_the_command_line(qwen):
 
 
 def test_a_training_command_line_has_its_unused_flags_reported(qwen, caplog):
-    flags = Layer("the flags", QWEN2_FLAGS | {"lr": 1}, is_override=True, is_lenient=True)
+    flags = SettingsSource("the flags", QWEN2_FLAGS | {"lr": 1}, is_override=True, is_lenient=True)
     assert_gives_logits(qwen, QWEN2, config=flags)
     assert "No effect on this model: lr in the flags" in caplog.text
 
@@ -182,7 +182,7 @@ def test_saved_args_beat_a_config_beside_but_not_a_named_one(tmp_path):
     run = saves.copy_run(QWEN2, tmp_path)
     config = write_config(run / "config.json", QWEN2, rope_theta=10.0)
     assert_gives_logits(run, QWEN2)
-    assert open_checkpoint(run, config=config).config.layers[0].rotary.base == 10
+    assert open_checkpoint(run, config=config).config.layers[0][0].rotary.base == 10
 
 
 @pytest.mark.parametrize(

@@ -136,8 +136,8 @@ def test_scaling_that_the_stock_script_dropped_is_used_with_a_warning(
 ):
     run = saves.copy_run(LLAMA3, tmp_path)
     saves.edit_args(run, **changes)
-    assert open_checkpoint(run).config.layers[0].rotary.scaling.factor == 32
+    assert open_checkpoint(run).config.layers[0][0].rotary.scaling.factor == 32
     assert advice in caplog.text
     name, value = advice.removeprefix("--set ").split("=")
     changed = open_checkpoint(run, config={name: int(value)})
-    assert changed.config.layers[0].rotary.scaling.factor == int(value)
+    assert changed.config.layers[0][0].rotary.scaling.factor == int(value)

@@ -83,11 +83,11 @@ def test_the_users_settings_beat_nested_ones(tmp_path):
 
 def test_an_absent_window_is_the_default_and_a_null_one_is_none(tmp_path):
     save("mistral", tmp_path, sliding_window=None)
-    assert open_checkpoint(tmp_path).config.layers[0].window is None
+    assert open_checkpoint(tmp_path).config.layers[0][0].window is None
     config = twins.settings_of("mistral")
     del config["sliding_window"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert open_checkpoint(tmp_path).config.layers[0].window == 4096
+    assert open_checkpoint(tmp_path).config.layers[0][0].window == 4096
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def assert_whole_or_refused(folder, **options):
         assert 0 < len(str(error)) < 1000
         return
     assert all(weight.read().shape == weight.shape for weight in checkpoint.weights.values())
-    for layer in checkpoint.config.layers:
+    for layer, _ in checkpoint.config.layers:
         assert layer.rotary is None or layer.rotary.frequencies().isfinite().all()
 
 

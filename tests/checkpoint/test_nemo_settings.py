@@ -17,7 +17,8 @@ CUSTOM = "mcore_customization_config"
 
 
 def read(config, name):
-    return attrgetter(name)(config.layers[0] if name.startswith(("rotary", "window")) else config)
+    owner = next(each for each in (config, *config.layers[0]) if hasattr(each, name.split(".")[0]))
+    return attrgetter(name)(owner)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_refused_by_name(fixture, name, value, tmp_path):
 
 def test_set_takes_nemos_names():
     overrides = {"seq_len_interpolation_factor": None, "rotary_percentage": 0.5}
-    rotary = open_checkpoint(CORE_ZARR.path, config=overrides).config.layers[0].rotary
+    rotary = open_checkpoint(CORE_ZARR.path, config=overrides).config.layers[0][0].rotary
     assert (rotary.num_dims, rotary.base, rotary.scaling) == (8, 1000, None)
 
 

@@ -153,7 +153,7 @@ def test_bridge_moved_the_windows_of_gemma_2(fields, windowed, tmp_path):
     torch.save({}, iteration / "common.pt")
     (iteration / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
     config = open_checkpoint(iteration).config
-    has_window = [bool(layer.window) for layer in config.layers]
+    has_window = [bool(layer.window) for layer, _ in config.layers]
     assert has_window == [index % 2 == windowed for index in range(config.num_layers)]
     if not windowed:
         kinds = twins.build("gemma2").config.layer_types

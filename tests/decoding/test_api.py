@@ -186,5 +186,13 @@ def test_the_manual_lists_every_option_and_setting():
     page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     declared = {*Options.__dataclass_fields__, *Settings.__dataclass_fields__}
-    of_load = {"tokenizer", "config", "base", "progress"}
+    of_load = {
+        "tokenizer",
+        "config",
+        "base",
+        "progress",
+        "revision",
+        "model_defaults",
+        "chat_template",
+    }
     assert set(re.findall(r"`(\w+)`", first_cells)) == declared | of_load

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from megarun import Options
-from megarun.ops.reference import Ops
+from megarun.ops.reference import ReferenceOps
 from support import backends
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 0.3}
 
 
-def on_the_twins(checkpoint):
-    return run_on(Ops(torch.device("cpu"), torch.float32), checkpoint)
+def on_the_reference(checkpoint):
+    return run_on(ReferenceOps(torch.device("cpu"), torch.float32), checkpoint)
 
 
 @pytest.mark.parametrize("backend", backends.ALL)
@@ -20,7 +20,9 @@ def on_the_twins(checkpoint):
 def test_logits(backend, architecture):
     checkpoint, ops = random_checkpoint(ARCHITECTURES[architecture]), backends.make_ops(backend)
     (prompt,) = random_prompts(4 if backend.startswith("interpreter") else 300)
-    error = (run_on(ops, checkpoint).logits(prompt) - on_the_twins(checkpoint).logits(prompt)).abs()
+    error = (
+        run_on(ops, checkpoint).logits(prompt) - on_the_reference(checkpoint).logits(prompt)
+    ).abs()
     # Rounding can flip a token's choice of experts, so in half precision a few rows may differ.
     share = 1.0 if ops.dtype == torch.float32 else 0.8
     assert error.amax(dim=1).quantile(share) < TOLERANCES[ops.dtype]
@@ -39,7 +41,7 @@ def test_two_steps_in_flight_on_padded_buffers(backend):
     launch = runner.launch
     runner.launch = lambda plan: plans.append(plan) or launch(plan)
 
-    assert llm.generate(prompts, options) == on_the_twins(checkpoint).generate(prompts, options)
+    assert llm.generate(prompts, options) == on_the_reference(checkpoint).generate(prompts, options)
     assert all(chunk.token_ids[-1] < 0 for plan in plans[1:] for chunk in plan.chunks)
     assert [plan.num_tokens for plan in plans] == [6, 3, 3, 2, 1]
-    assert sorted(runner._padded_inputs) == [1, 2, 4, 8]
+    assert sorted(sizes.num_tokens for sizes in runner._fixed_inputs) == [1, 2, 4, 8]

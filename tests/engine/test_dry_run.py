@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megarun import Options
-from megarun.engine.graphs import Graphs
+from megarun.execution.graphs import Graphs
 from megarun.ops.cuda.backend import CudaOps
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
@@ -60,8 +60,8 @@ def stand_in_for_the_card(monkeypatch):
         with WithoutHostMemory():
             return work()
 
-    monkeypatch.setattr("megarun.engine.runner.download", download)
-    monkeypatch.setattr("megarun.engine.sampler.download", download)
+    monkeypatch.setattr("megarun.execution.runner.download", download)
+    monkeypatch.setattr("megarun.execution.sampler.download", download)
     monkeypatch.setattr(Graphs, "run", record)
 
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from megarun import Options
-from megarun.model.quantization import is_quantized
-from megarun.ops.reference import Ops
+from megarun.ops.reference import ReferenceOps
 from megarun.settings import FP8_RECIPES
 from support import backends
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
@@ -25,18 +24,18 @@ def with_scales(checkpoint, pair=(20.0, 300.0), leave_out=None):
 
 
 def logits(checkpoint, prompt, ops=None, **settings):
-    ops = ops or Ops(torch.device("cpu"), torch.float32)
+    ops = ops or ReferenceOps(torch.device("cpu"), torch.float32)
     return run_on(ops, checkpoint, **settings).logits(prompt)
 
 
 @pytest.mark.parametrize("architecture", QUANTIZED)
 def test_only_the_products_inside_blocks_are_quantised(architecture):
     checkpoint = random_checkpoint(ARCHITECTURES[architecture])
-    names = [name for name in checkpoint.weights if is_quantized(checkpoint.config, name)]
+    names = [weight.name for weight in checkpoint.config.weights() if weight.is_quantized]
     assert {name.split(".")[-2] for name in names} == QUANTIZED[architecture]
     decoder = run_on(backends.make_ops("cpu"), checkpoint, fp8=True).driver.engine.executor.decoder
-    mlp = decoder.layers[1].mlp
-    assert getattr(mlp, "experts", mlp).up.weight.itemsize == 1
+    mlp = decoder.stack.residuals[-1].sublayer
+    assert (mlp.experts if "experts" in architecture else mlp.mlp).up.weight.itemsize == 1
     assert decoder.embedding.weight.dtype == decoder.output.weight.dtype == torch.bfloat16
 
 
@@ -80,8 +79,8 @@ def test_graphs_and_their_padding_change_nothing(backend, recipe, graph_sizes, m
     options = Options(temperature=0, logprobs=0, max_tokens=3)
     llm = run_on(backends.make_ops(backend), checkpoint, fp8=recipe)
     with_graphs = llm.generate(prompts, options)
-    assert sorted(llm.driver.engine.executor._padded_inputs) == graph_sizes
-    monkeypatch.setattr("megarun.engine.graphs.Graphs.bucket", lambda *sizes: None)
+    assert sorted(it.num_tokens for it in llm.driver.engine.executor._fixed_inputs) == graph_sizes
+    monkeypatch.setattr("megarun.execution.graphs.Graphs.sizes", lambda *sizes: None)
     eager = run_on(backends.make_ops(backend), checkpoint, fp8=recipe).generate(prompts, options)
     for actual, expected in zip(with_graphs, eager, strict=True):
         assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-5)

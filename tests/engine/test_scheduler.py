@@ -1,16 +1,18 @@
 """The scheduler under random traffic, on a model whose cache holds the tokens themselves."""
 
+import pickle
 import zlib
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarun import Options
-from megarun.engine.blocks import BlockPool
-from megarun.engine.loop import StepLoop
-from megarun.engine.messages import Limits, Reading, Request
-from megarun.engine.plan import Candidate, Drawn, Outcome
-from megarun.engine.scheduler import Policy, Scheduler
+from megarun.scheduling.blocks import BlockPool
+from megarun.scheduling.loop import StepLoop
+from megarun.scheduling.messages import Limits, Reading, Request
+from megarun.scheduling.plan import Candidates, DrawResult, PlanResult
+from megarun.scheduling.scheduler import Policy, Scheduler
 
 BLOCK_SIZE, VOCAB_SIZE, STOP = 4, 7, 6
 
@@ -24,31 +26,35 @@ class HashingExecutor:
 
     def __init__(self, depth, resolves_tokens):
         self.depth, self.resolves_tokens = depth, resolves_tokens
-        self.cache, self.last_tokens = {}, []
+        self.cache, self.tables, self.last_tokens = {}, {}, []
 
     def launch(self, plan):
         for source, target in plan.copies:
             self.cache[target] = list(self.cache[source])
+        for table, start, blocks in plan.table_writes:
+            self.tables.setdefault(table, [])[start:] = blocks
         rows = []
-        for start, token_ids, blocks in plan.chunks:
+        for start, token_ids, table, blocks in plan.chunks:
             for at, token in enumerate(token_ids, start):
-                block = self.cache.setdefault(blocks[at // BLOCK_SIZE], [None] * BLOCK_SIZE)
+                index = blocks[at // BLOCK_SIZE - start // BLOCK_SIZE]
+                block = self.cache.setdefault(index, [None] * BLOCK_SIZE)
                 block[at % BLOCK_SIZE] = token if token >= 0 else self.last_tokens[-1 - token]
-                rows.append((blocks, at))
+                rows.append((self.tables[table], at))
         histories = [
             [t for b in blocks for t in self.cache.get(b, [])][: at + 1] for blocks, at in rows
         ]
         draws = [self.draw(histories[draw.row], draw) for draw in plan.draws]
         self.last_tokens = [drawn.token_id for drawn in draws] or self.last_tokens
-        readings = [Reading(following(histories[r.row]), {}, [], None) for r in plan.readouts]
-        return lambda: Outcome(draws, readings)
+        readings = [Reading(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read]
+        return lambda: PlanResult(draws, readings)
 
     def draw(self, history, draw):
         best = following(history, draw.noise_key)
-        ranks = range(min(draw.num_candidates, VOCAB_SIZE))
-        scores = [-rank - 0.01 * best for rank in ranks]
-        offers = [Candidate((best + i) % VOCAB_SIZE, s, s, s) for i, s in enumerate(scores)]
-        return Drawn(best, None, tuple(offers))
+        ranks = np.arange(min(draw.num_candidates, VOCAB_SIZE))
+        scores = -ranks - 0.01 * best
+        return DrawResult(
+            best, None, Candidates((best + ranks) % VOCAB_SIZE, scores, scores, scores)
+        )
 
 
 def make_loop(num_blocks, policy, depth=1, max_idle=None):
@@ -136,3 +142,13 @@ def test_a_greedy_answer_follows_its_whole_history():
     for _ in range(12):
         history.append(following(history))
     assert answer_alone(request)[0][0] == history[5:]
+
+
+def test_a_plan_does_not_grow_with_the_context():
+    def bytes_of_a_later_plan(length):
+        loop = make_loop(400, Policy(4, 2000))
+        loop.submit(Request(0, [0] * length, Options(repetition_penalty=1.2), 10, 0))
+        loop.step()
+        return len(pickle.dumps(loop.scheduler.schedule(device_is_idle=True).plan))
+
+    assert bytes_of_a_later_plan(1201) <= bytes_of_a_later_plan(5) + 8  # for larger numbers

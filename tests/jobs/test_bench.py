@@ -7,6 +7,7 @@ from megarun.jobs.bench.hardware import Hardware
 from megarun.jobs.bench.limits import Costs
 from megarun.jobs.bench.shapes import SHAPES, random_checkpoint
 from megarun.jobs.bench.workloads import WORKLOADS, Lengths, Workload
+from megarun.model.layers.attention import HeadsConfig
 from support.commands import run_megarun
 from support.fixtures import LLAMA3
 
@@ -42,7 +43,7 @@ def test_the_limit_counts_every_product_and_cached_byte():
     assert scored == 3 * 2 * (layers + head) + (1 + 2 + 3) * flops_per_key
     decoded = least_seconds(tiny, Workload([Lengths(3, 3), Lengths(10, 2)]), ONE_BYTE_A_SECOND)
     assert decoded == 3 * 2 * (layers + head) + (4 + 11 + 5) * bytes_per_key
-    windowed = replace(tiny, layers=tuple(replace(layer, window=2) for layer in tiny.layers))
+    windowed = tiny.changing(HeadsConfig, lambda heads: replace(heads, window=2))
     saved = scored - least_seconds(windowed, Workload([Lengths(3, 0)]), ONE_FLOP_A_SECOND)
     assert saved == flops_per_key
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import megarun
-from megarun.launch.job import Job, current_job
+from megarun.launch.cluster.environment import Job, current_job
 from megarun.launch.placement import filling
 from megarun.settings import Settings
 from support.fixtures import LLAMA3

@@ -46,10 +46,12 @@ def test_logits_and_greedy_tokens(llm):
 
 
 def test_unseeded_samples_differ_and_both_replicas_work(llm):
-    before = {replica: stats.num_steps for replica, stats in llm.driver.engine._crew.stats.items()}
+    before = {
+        replica: stats.num_steps for replica, stats in llm.driver.engine._supervisor.stats.items()
+    }
     results = llm.generate([PROMPTS[0]] * 8, max_tokens=12, temperature=2, ignore_eos=True)
     assert len(set(map(tuple, tokens(results)))) == 8
-    assert all(llm.driver.engine._crew.stats[r].num_steps > before[r] for r in (0, 1))
+    assert all(llm.driver.engine._supervisor.stats[r].num_steps > before[r] for r in (0, 1))
 
 
 def test_seeded_samples_repeat_for_any_replica_count(llm, alone):

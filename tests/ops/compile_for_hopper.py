@@ -21,10 +21,12 @@ from megarun.ops.types import (
     AttentionSpec,
     Epilogue,
     Filters,
+    History,
     LayerCache,
     Matrices,
     Norm,
     Paging,
+    Penalties,
     Recipe,
     Routing,
     Scaling,
@@ -151,8 +153,10 @@ def launch_the_rest(ops):
     logits, indices = empty(4, 128256), empty(4, 8, dtype=torch.int32)
     ops.route(empty(4, 60), None, Routing(4))
     ops.route(empty(4, 256), empty(256), Routing(8, True, True, 2.5, 8, 4, 2))
+    doubles = empty(4, 4, dtype=torch.float64)
     ops.log_sum_exp(logits)
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))
+    ops.penalize(logits, History(indices, indices), Penalties(indices, doubles, indices, doubles))
     ops.add_noise(logits, indices)
     ops.has_fp8_units = False
     multiply(ops, 1, 4096, Recipe.ROWWISE)

@@ -1,16 +1,14 @@
-"""The tuned attention kernels against their PyTorch twin."""
+"""The tuned attention kernels against their reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from megarun.engine.cache import Cache
-from megarun.engine.inputs import exact_sizes, pack, unpack
-from megarun.engine.plan import Chunk, Plan
-from megarun.ops.reference import Ops
-from megarun.ops.types import AttentionSpec
-from megarun.parallel.group import Group
+from megarun.execution.cache import Cache
+from megarun.ops.reference import ReferenceOps
+from megarun.ops.types import AttentionSpec, Paging
 from support import backends
 from support.backends import assert_close, randn
 
@@ -37,17 +35,19 @@ def random_qkv(ops, spec, num_tokens):
 
 
 def attend(ops, spec, qkv, num_turning, cache, start, blocks):
-    plan = Plan(chunks=[Chunk(start, [0] * len(qkv), blocks)], num_tokens=len(qkv))
-    sizes = exact_sizes(plan, ops.tile_tokens(spec))
-    packed = pack(plan, sizes, ops.block_size, ops.tile_tokens(spec), Group())
-    paging = unpack(torch.from_numpy(packed).to(ops.device), sizes).paging
+    ints = partial(torch.tensor, dtype=torch.int32, device=ops.device)
+    size, step, count = ops.block_size, ops.tile_tokens(spec), len(qkv)
+    positions = range(start, start + count)
+    slots = [blocks[at // size] * size + at % size for at in positions]
+    tiles = [(at, min(step, count - at), start + at, 0) for at in range(0, count, step)]
+    paging = Paging(ints(positions), ints(slots), ints(tiles), ints([blocks]))
     frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
     turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
     return ops.attend(qkv.clone(), turns, cache, paging, spec)
 
 
 def attend_in_chunks(ops, spec, qkv, num_turning, ends):
-    cache = Cache(ops, spec, num_layers=1, num_blocks=16).layers[0]
+    cache = Cache(ops, [spec], 16, 1, 1).layers[0]
     for stored in cache:
         stored.fill_(torch.nan)
     results = [
@@ -59,15 +59,15 @@ def attend_in_chunks(ops, spec, qkv, num_turning, ends):
 
 def continue_a_random_cache(ops, case, position, num_tokens):
     """The results of `ops`, then the twin's. Blocks repeat, so a long context costs no memory."""
-    (spec, num_turning), twin = case, Ops(ops.device, ops.dtype)
-    twin.block_size = ops.block_size
+    (spec, num_turning), reference = case, ReferenceOps(ops.device, ops.dtype)
+    reference.block_size = ops.block_size
     torch.manual_seed(0)
-    cache, qkv = Cache(ops, spec, 1, num_blocks=8).layers[0], random_qkv(ops, spec, num_tokens)
+    cache, qkv = Cache(ops, [spec], 8, 1, 1).layers[0], random_qkv(ops, spec, num_tokens)
     for stored in cache:
         stored.normal_()
         stored[6, :, position % ops.block_size :] = stored[7] = torch.nan
     blocks = [*torch.randint(6, (position // ops.block_size,)).tolist(), 6, 7]
-    return [attend(o, spec, qkv, num_turning, cache, position, blocks) for o in (ops, twin)]
+    return [attend(o, spec, qkv, num_turning, cache, position, blocks) for o in (ops, reference)]
 
 
 @pytest.mark.parametrize("backend", backends.INTERPRETED[:1])
@@ -117,5 +117,5 @@ def test_the_same_bits_in_any_chunks(backend, case):
     whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
     singly = attend_in_chunks(ops, spec, qkv, num_turning, range(1, 231))
     torch.testing.assert_close(singly, whole, atol=0, rtol=0)
-    twin = Ops(ops.device, ops.dtype)
-    assert_close(ops, whole, attend_in_chunks(twin, spec, qkv, num_turning, [230]))
+    reference = ReferenceOps(ops.device, ops.dtype)
+    assert_close(ops, whole, attend_in_chunks(reference, spec, qkv, num_turning, [230]))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megarun.ops.reference import Ops
+from megarun.ops.reference import ReferenceOps
 from megarun.ops.types import Activation, Epilogue, Fp8, Recipe
 from megarun.tensors import in_memory
 from support import backends
@@ -49,7 +49,7 @@ def defined_product(x, weight, recipe, group=0):
 )
 def ops(request):
     if request.param == "twin":
-        return Ops(torch.device("cpu"), torch.float32)
+        return ReferenceOps(torch.device("cpu"), torch.float32)
     return backends.make_ops(request.param)
 
 

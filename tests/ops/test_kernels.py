@@ -1,12 +1,13 @@
-"""Each tuned kernel against its PyTorch twin."""
+"""Each tuned kernel against its reference."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
-from megarun.ops.reference import Ops
-from megarun.ops.types import Activation, Epilogue, Filters, Norm, Routing
+from megarun.ops.reference import ReferenceOps
+from megarun.ops.types import Activation, Epilogue, Filters, History, Norm, Penalties, Routing
 from megarun.tensors import in_memory
 from support import backends
 from support.backends import assert_close, randn
@@ -18,8 +19,8 @@ def ops(request):
 
 
 @pytest.fixture
-def twin(ops):
-    return Ops(ops.device, ops.dtype)
+def reference(ops):
+    return ReferenceOps(ops.device, ops.dtype)
 
 
 def ints(ops, values):
@@ -34,9 +35,9 @@ def multiply(ops, x, weights, biases, epilogue, bounds=None):
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 64, 256), (7, 37, 19), (170, 70, 300)])
-def test_linear(ops, twin, rows, outputs, depth, saved):
+def test_linear(ops, reference, rows, outputs, depth, saved):
     x, weight = randn(ops, rows, depth), (torch.randn(outputs, depth) * depth**-0.5).to(saved)
-    assert_close(ops, *(multiply(o, x, [weight], [], Epilogue()) for o in (ops, twin)))
+    assert_close(ops, *(multiply(o, x, [weight], [], Epilogue()) for o in (ops, reference)))
 
 
 @pytest.mark.parametrize(
@@ -44,16 +45,18 @@ def test_linear(ops, twin, rows, outputs, depth, saved):
     [Epilogue(activation, gated) for activation in Activation for gated in (False, True)]
     + [Epilogue(softcap=3.0, in_float32=True)],
 )
-def test_epilogue(ops, twin, epilogue):
+def test_epilogue(ops, reference, epilogue):
     x, weight, bias = randn(ops, 5, 16), torch.randn(74, 16).half() / 2, torch.randn(74)
-    assert_close(ops, *(multiply(o, x, [weight], [bias], epilogue) for o in (ops, twin)))
+    assert_close(ops, *(multiply(o, x, [weight], [bias], epilogue) for o in (ops, reference)))
 
 
 @pytest.mark.parametrize("counts", [(0, 3, 0, 40, 1), (1, 1, 1), (0, 0, 70)])
-def test_grouped_linear(ops, twin, counts):
+def test_grouped_linear(ops, reference, counts):
     x, bounds = randn(ops, sum(counts), 24), ints(ops, [0, *accumulate(counts)])
     weights, biases = torch.randn(len(counts), 50, 24).half() / 5, torch.randn(len(counts), 50)
-    assert_close(ops, *(multiply(o, x, weights, biases, Epilogue(), bounds) for o in (ops, twin)))
+    assert_close(
+        ops, *(multiply(o, x, weights, biases, Epilogue(), bounds) for o in (ops, reference))
+    )
 
 
 @pytest.mark.parametrize("backend", backends.BIT_EXACT)
@@ -84,20 +87,20 @@ def test_an_experts_row_has_the_same_bits_in_any_company(backend):
 
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("size", [5, 64, 200])
-def test_norm(ops, twin, size, centered):
+def test_norm(ops, reference, size, centered):
     x, weight, bias = (randn(ops, *s, dtype=torch.float32) for s in [(3, size), (size,), (size,)])
     add, norm = randn(ops, 3, size), Norm(weight, bias if centered else None, 1e-5, centered)
     residual = x.clone()
-    assert_close(ops, ops.norm(x, norm, add), twin.norm(residual, norm, add))
+    assert_close(ops, ops.norm(x, norm, add), reference.norm(residual, norm, add))
     assert_close(ops, x, residual)
 
 
-def test_norm_heads(ops, twin):
+def test_norm_heads(ops, reference):
     norm = Norm(randn(ops, 5, 12, dtype=torch.float32), None, 1e-5, False)
     x = randn(ops, 3, 7 * 12)
     expected = x.clone()
     ops.norm_heads(x, norm)
-    twin.norm_heads(expected, norm)
+    reference.norm_heads(expected, norm)
     assert_close(ops, x, expected)
 
 
@@ -112,27 +115,31 @@ def test_norm_heads(ops, twin):
     ],
 )
 @pytest.mark.parametrize("is_biased", [False, True])
-def test_route(ops, twin, routing, is_biased):
+def test_route(ops, reference, routing, is_biased):
     logits = randn(ops, 9, 12, dtype=torch.float32)
     logits[0] = 0
     bias = randn(ops, 12, dtype=torch.float32) / 4 if is_biased else None
-    torch.testing.assert_close(ops.route(logits, bias, routing), twin.route(logits, bias, routing))
+    torch.testing.assert_close(
+        ops.route(logits, bias, routing), reference.route(logits, bias, routing)
+    )
 
 
-def test_combine(ops, twin):
+def test_combine(ops, reference):
     outputs, weights = randn(ops, 6, 1100), randn(ops, 3, 2, dtype=torch.float32)
     rows = ints(ops, [[4, 0], [-1, 2], [5, 1]])
-    assert_close(ops, ops.combine(outputs, rows, weights), twin.combine(outputs, rows, weights))
+    assert_close(
+        ops, ops.combine(outputs, rows, weights), reference.combine(outputs, rows, weights)
+    )
 
 
-def test_log_sum_exp(ops, twin):
+def test_log_sum_exp(ops, reference):
     logits = 20 * randn(ops, 3, 9000, dtype=torch.float32)
     logits[1, ::2] = -torch.inf
-    torch.testing.assert_close(ops.log_sum_exp(logits), twin.log_sum_exp(logits))
+    torch.testing.assert_close(ops.log_sum_exp(logits), reference.log_sum_exp(logits))
 
 
 @pytest.mark.parametrize("has_ties", [False, True])
-def test_filter_logits(ops, twin, has_ties):
+def test_filter_logits(ops, reference, has_ties):
     rows = [(0, 5, 0.5, 0), (0.7, 0, 1, 0), (1, 7, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1)]
     rows += [(2, 40, 0.6, 0.05), (1, 1000, 1e-6, 0)]
     types = torch.float32, torch.int32, torch.float32, torch.float32
@@ -142,13 +149,41 @@ def test_filter_logits(ops, twin, has_ties):
     logits = logits.round() if has_ties else logits
     expected = logits.clone()
     ops.filter_logits(logits, filters)
-    twin.filter_logits(expected, filters)
+    reference.filter_logits(expected, filters)
     torch.testing.assert_close(logits, expected)
 
 
-def test_add_noise(ops, twin):
+def test_add_noise(ops, reference):
     logits, keys = randn(ops, 3, 9000, dtype=torch.float32), ints(ops, [[1, -7], [0, 0], [-5, 0]])
     expected = logits.clone()
     ops.add_noise(logits, keys)
-    twin.add_noise(expected, keys)
+    reference.add_noise(expected, keys)
     torch.testing.assert_close(logits, expected)
+
+
+def test_penalize(ops, reference):
+    token_ids = torch.randint(40, (5, 32), dtype=torch.int32, device=ops.device)
+    history = History(token_ids, ints(ops, [[3, 0, 4], [1, 2, -1]]))
+    rows = [[2, 0, 0, 50, 70, 0, 3, int(token_ids[4, 5]), 44], [0, 1, 40, 3, 40, 3, 3, -1, 0]]
+    amounts = [[1.3, 1 / 1.3, 0.25, 0.1], [1, 1, -0.5, 0.3]]
+    doubles = partial(torch.tensor, dtype=torch.float64, device=ops.device)
+    biased = ints(ops, [45, int(token_ids[4, 0]), 41]), doubles([2.5, -1, -torch.inf])
+    penalties = Penalties(ints(ops, rows), doubles(amounts), *biased)
+    logits = randn(ops, 3, 50, dtype=torch.float32)
+    expected = logits.clone()
+    ops.penalize(logits, history, penalties)
+    reference.penalize(expected, history, penalties)
+    assert expected[2, 44] == -torch.inf and torch.equal(logits, expected)
+
+
+def test_pick(ops):
+    logits = [[1, 3, 3], [0, torch.nan, 1], [-torch.inf] * 3, [0, 1, torch.inf], [0, -1, -2]]
+    assert ops.pick(torch.tensor(logits, device=ops.device)).tolist() == [1, -1, -1, -1, 0]
+
+
+def test_sort_by_expert(ops):
+    tokens, bounds, rows = ops.sort_by_expert(ints(ops, [[3, 1], [0, 1], [1, 4]]), range(1, 4))
+    first = int(bounds[0])
+    assert (bounds - first).tolist() == [0, 3, 3, 4]
+    assert tokens[first : first + 4].tolist() == [0, 1, 2, 0]
+    assert (rows - first).where(rows >= 0, -1).tolist() == [[3, 0], [-1, 1], [2, -1]]

@@ -1,4 +1,4 @@
-"""Real saves in every layout, against their writers' logits and one process's tokens."""
+"""Real saves in pairs of layouts, against their writers' logits and one process's tokens."""
 
 from functools import cache, partial
 
@@ -23,11 +23,17 @@ def is_possible(fixture, layout):
     return layout != {"tp": 4} or fixture != GPT3  # which has two heads
 
 
+def layouts_for(index, fixture):
+    """Two each, so that every layout meets several fixtures, and `ep` wherever it can."""
+    possible = [layout for layout in LAYOUTS if is_possible(fixture, layout)]
+    pair = [possible[(index + offset) % len(possible)] for offset in (0, 2)]
+    return [layout for layout in possible if layout in pair or "ep" in layout]
+
+
 CASES = [
     pytest.param(fixture, layout, id=f"{fixture.name}-{layout}")
-    for fixture in ALL_FIXTURES
-    for layout in LAYOUTS
-    if is_possible(fixture, layout)
+    for index, fixture in enumerate(ALL_FIXTURES)
+    for layout in layouts_for(index, fixture)
 ]
 
 

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 import megarun
-from megarun.model.layouts import check_layout, workable_sizes
+from megarun.model.sharding import check_layout, workable_sizes
 from megarun.parallel.layout import Layout
 from support.commands import run_megarun
 from support.fixtures import LLAMA3
-from support.models import ARCHITECTURES, LLAMA
+from support.models import ARCHITECTURES, ATTENTION, LLAMA, MLP
 
-TWELVE_HEADS = replace(LLAMA, num_heads=12, num_groups=4)
+TWELVE_HEADS = replace(LLAMA, layers=((replace(ATTENTION, num_heads=12, num_groups=4), MLP),))
 EXPERTS = ARCHITECTURES["latent-experts"]  # 6 heads, 6 experts
 
 

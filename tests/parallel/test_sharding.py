@@ -7,28 +7,33 @@ import pytest
 import torch
 
 from megarun import Options
-from megarun.ops.reference import Ops
+from megarun.ops.reference import ReferenceOps
 from support import backends
-from support.models import ARCHITECTURES, LLAMA, random_checkpoint, random_prompts, run_on
+from support.models import (
+    ARCHITECTURES,
+    ATTENTION,
+    EXPERTS,
+    LLAMA,
+    MLP,
+    random_checkpoint,
+    random_prompts,
+    run_on,
+)
 
 pytestmark = pytest.mark.slow
 
-EXPERTS = ARCHITECTURES["latent-experts"]
+FOUR_HEADS = replace(ATTENTION, num_heads=4)
+EIGHT_EXPERTS = replace(
+    EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_groups=4)
+)
 MODELS = ARCHITECTURES | {
     "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
-    "one-head": replace(LLAMA, layers=LLAMA.layers[:1], num_heads=1, num_groups=1),
-    "eight-heads": replace(LLAMA, num_heads=8, mlp_size=70),
+    "one-head": replace(LLAMA, layers=((replace(ATTENTION, num_heads=1, num_groups=1), MLP),)),
+    "eight-heads": replace(
+        LLAMA, layers=((replace(ATTENTION, num_heads=8), replace(MLP, mlp_size=70)),) * 2
+    ),
     "biased-experts": replace(
-        EXPERTS,
-        latent=None,
-        num_heads=4,
-        num_groups=2,
-        mlp_bias=True,
-        experts=replace(
-            EXPERTS.experts,
-            num_experts=8,
-            routing=replace(EXPERTS.experts.routing, top_k=3, num_groups=4),
-        ),
+        LLAMA, layers=((FOUR_HEADS, replace(MLP, mlp_bias=True)), (FOUR_HEADS, EIGHT_EXPERTS))
     ),
 }
 CASES = [
@@ -64,7 +69,7 @@ def opener(name):
 
 
 def on_the_twins(name):
-    return run_on(Ops(torch.device("cpu"), torch.float32), opener(name)())
+    return run_on(ReferenceOps(torch.device("cpu"), torch.float32), opener(name)())
 
 
 def tokens(results):
@@ -155,13 +160,12 @@ def test_on_the_gpu_path(ranks, backend, name, layout):
 
 
 # Mostly matrices, in sizes that need no padding.
-DENSE = replace(LLAMA, layers=LLAMA.layers * 2, vocab_size=512, hidden_size=256, mlp_size=1024)
-DENSE = replace(DENSE, num_heads=8, num_groups=4, head_size=32)
-SPARSE = replace(
-    DENSE,
-    layers=(replace(DENSE.layers[0], has_experts=True),) * 2,
-    experts=replace(MODELS["biased-experts"].experts, size=512, shared_size=0, shared_gate=False),
+WIDE_HEADS = replace(ATTENTION, num_heads=8, num_groups=4, head_size=32)
+WIDE_EXPERTS = replace(EIGHT_EXPERTS, size=512, shared_size=0, shared_gate=False, mlp_bias=False)
+DENSE = replace(
+    LLAMA, layers=((WIDE_HEADS, replace(MLP, mlp_size=1024)),) * 4, vocab_size=512, hidden_size=256
 )
+SPARSE = replace(DENSE, layers=((WIDE_HEADS, WIDE_EXPERTS),) * 2)
 DENSE_WEIGHTS = 2 * 512 * 256 + 4 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 1024)
 EXPERT_WEIGHTS, OTHER_WEIGHTS = 2 * 8 * 3 * 256 * 512, 2 * 512 * 256 + 2 * 256 * 768
 ROUTER_WEIGHTS = 2 * 8 * 256  # on every rank
@@ -193,6 +197,10 @@ def test_each_context_rank_holds_its_share_of_the_cache(ranks):
     def cache_bytes(cp):
         with ranks.load(opener("llama"), cp=cp, cache_tokens=1024) as llm:
             executor = llm.driver.engine.executor
-            return getattr(executor, "_runner", executor)._cache.layers[0].keys.nbytes
+            return getattr(executor, "_runner", executor).cache.layers[0].keys.nbytes
 
-    assert cache_bytes(1) == 2 * cache_bytes(2) == 1024 * LLAMA.num_groups * LLAMA.head_size * 4
+    assert (
+        cache_bytes(1)
+        == 2 * cache_bytes(2)
+        == 1024 * ATTENTION.num_groups * ATTENTION.head_size * 4
+    )

@@ -15,7 +15,6 @@ from support.fixtures import LLAMA3, Fixture
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # These never end, take minutes or need more devices. Their own tests run them.
 NOT_RUN_HERE = re.compile(r"\b(serve|bench|tp)\b|--ray|--config")
@@ -38,6 +37,20 @@ def command_lines(page):
         yield shlex.split(line, comments=True)
 
 
+def runnable_lines(page):
+    return [words for words in command_lines(page) if not NOT_RUN_HERE.search(" ".join(words))]
+
+
+def links(page):
+    return re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text())
+
+
+def each_page_with(find):
+    pages = [page for page in PAGES if list(find(page))]
+    assert pages
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
     """Has a real checkpoint or file under each name that the examples use."""
@@ -57,9 +70,9 @@ def readers_folder(tmp_path, monkeypatch):
         Path(name).write_text(text)
 
 
-@each_page
+@each_page_with(links)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+    for target, anchor in links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -67,7 +80,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-@each_page
+@each_page_with(command_lines)
 def test_commands_name_real_flags(page):
     commands = typer.main.get_command(app).commands
     for name, *words in command_lines(page):
@@ -76,12 +89,11 @@ def test_commands_name_real_flags(page):
 
 
 @pytest.mark.slow
-@each_page
+@each_page_with(runnable_lines)
 def test_commands_run(page, readers_folder):
-    for words in command_lines(page):
-        if not NOT_RUN_HERE.search(" ".join(words)):
-            run = run_megarun(*words, stdin="What is the capital of France?\n")
-            assert run.status == 0, (words, run.stderr)
+    for words in runnable_lines(page):
+        run = run_megarun(*words, stdin="What is the capital of France?\n")
+        assert run.status == 0, (words, run.stderr)
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ import tritonclient.grpc
 from starlette.requests import Request
 from tritonclient.utils import InferenceServerException
 
+from megarun.protocols.errors import Refusal
 from megarun.server import running
 from megarun.server.access import check_access
-from megarun.server.errors import Refusal
-from megarun.server.ports import listen
+from megarun.server.running import listen
 from megarun.server.settings import Login, ServerSettings
 from support.commands import run_megarun
 from support.serving import NAME, PROMPT, Client, error_message, triton_inputs

@@ -10,7 +10,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from megarun.server.protocols import nemo
+from megarun.protocols import nemo
 from support.serving import (
     CONTEXT,
     INFER,

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 import megarun
-from megarun.server.protocols import megatron
+from megarun.protocols import megatron
 from support.fixtures import LLAMA2
 from support.serving import PROMPT, QUESTION, error_message
 

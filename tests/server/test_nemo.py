@@ -5,7 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
-from megarun.server.protocols import nemo
+from megarun.protocols import nemo
 from support.serving import CONTEXT, PROMPT, QUESTION, error_message
 
 GREEDY = {"greedy": True, "tokens_to_generate": 6}

@@ -40,9 +40,7 @@ _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 def make_ops(backend):
     if backend == "cpu":
-        ops = CpuOps()
-        ops.num_threads = 2
-        return ops
+        return CpuOps(num_threads=2)
     from megarun.ops.cuda.backend import CudaOps
 
     where, dtype, *as_bytes = backend.split("-")

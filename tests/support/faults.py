@@ -1,12 +1,12 @@
 """Checkpoints that make the rank that opens them go wrong, or slowly."""
 
+import sys
 import threading
 import time
 
 from torch import distributed
 
-from megarun.engine.runner import Runner
-from megarun.launch import parent
+from megarun.execution.runner import Runner
 from support.models import random_checkpoint
 
 FATAL_TOKEN = 100
@@ -22,7 +22,7 @@ def failing_checkpoint(how):
         if is_last and any(c.position == 0 and c.token_ids[0] == FATAL_TOKEN for c in plan.chunks):
             if how == "raise":
                 raise ZeroDivisionError("on purpose")
-            parent._STEP_TIMEOUTS = 1
+            sys.modules["__main__"]._STEP_TIMEOUTS = 1
             threading.Event().wait()
         time.sleep(0.02)  # so that a request is still pending when a test acts
         return launch(self, plan)

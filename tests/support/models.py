@@ -7,72 +7,68 @@ import torch
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.build import build_engine
+from megarun.execution.build import build_engine
 from megarun.llm import LLM
-from megarun.model.config import ExpertsConfig, LatentConfig, LayerConfig, ModelConfig
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.mlp import MlpConfig
 from megarun.model.rotary import Rotary
-from megarun.model.schema import weight_shapes
 from megarun.ops.types import Activation, Routing
 from megarun.settings import Settings
 from megarun.tensors import in_memory
 from megarun.text.tokenizer import MissingTokenizer
 
-LLAMA = ModelConfig(
-    layers=(LayerConfig(Rotary(24)),) * 2,
-    vocab_size=101,
-    hidden_size=48,
-    context_length=512,
+ATTENTION = AttentionConfig(num_heads=6, num_groups=2, head_size=24, rotary=Rotary(24))
+MLP = MlpConfig(mlp_size=72, activation=Activation.SILU, gated=True)
+LATENT = LatentConfig(
     num_heads=6,
-    num_groups=2,
     head_size=24,
-    mlp_size=72,
+    rotary=Rotary(8),
+    query_rank=20,
+    latent_rank=28,
+    rotary_size=8,
+    value_size=12,
+)
+EXPERTS = ExpertsConfig(
     activation=Activation.SILU,
     gated=True,
+    num_experts=6,
+    size=20,
+    routing=Routing(2, True, True, 1.5, num_groups=3, top_groups=2),
+    choice_bias=True,
+    shared_size=24,
+    shared_gate=True,
+)
+_GPT_LAYER = (
+    replace(ATTENTION, rotary=None, num_groups=6, qkv_bias=True, attention_output_bias=True),
+    replace(MLP, mlp_bias=True, activation=Activation.GELU, gated=False),
+)
+_CAPPED = replace(ATTENTION, qk_norm=True, attention_softcap=5.0)
+
+LLAMA = ModelConfig(
+    layers=((ATTENTION, MLP),) * 2, vocab_size=101, hidden_size=48, context_length=512
 )
 ARCHITECTURES = {
     "llama": LLAMA,
     "gpt": replace(
-        LLAMA,
-        layers=(LayerConfig(),) * 2,
-        learned_positions=True,
-        tied_output=True,
-        layer_norm=True,
-        num_groups=6,
-        qkv_bias=True,
-        attention_output_bias=True,
-        mlp_bias=True,
-        activation=Activation.GELU,
-        gated=False,
+        LLAMA, layers=(_GPT_LAYER,) * 2, learned_positions=True, tied_output=True, layer_norm=True
     ),
     "windows": replace(
         LLAMA,
-        layers=(LayerConfig(Rotary(12), window=20), LayerConfig(Rotary(24))),
-        qk_norm=True,
-        attention_softcap=5.0,
+        layers=((replace(_CAPPED, rotary=Rotary(12), window=20), MLP), (_CAPPED, MLP)),
         logit_softcap=10.0,
         post_norm_epsilon=1e-6,
     ),
-    "latent-experts": replace(
-        LLAMA,
-        layers=(LayerConfig(Rotary(8)), LayerConfig(Rotary(8), has_experts=True)),
-        num_groups=6,
-        latent=LatentConfig(query_rank=20, latent_rank=28, rotary_size=8, value_size=12),
-        experts=ExpertsConfig(
-            num_experts=6,
-            size=20,
-            routing=Routing(2, True, True, 1.5, num_groups=3, top_groups=2),
-            choice_bias=True,
-            shared_size=24,
-            shared_gate=True,
-        ),
-    ),
+    "latent-experts": replace(LLAMA, layers=((LATENT, MLP), (LATENT, EXPERTS))),
 }
 
 
 def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(1)
     weights = {}
-    for name, shape in weight_shapes(config):
+    for name, shape, *_ in config.weights():
         values = torch.randn(shape, generator=generator)
         if len(shape) == 2:
             values *= shape[1] ** -0.5

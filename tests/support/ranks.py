@@ -13,9 +13,9 @@ from unittest import mock
 from torch import Tensor, distributed
 
 from megarun.checkpoint.opening import open_checkpoint
-from megarun.engine.build import build_loop, build_runner
-from megarun.engine.ranks import follow
-from megarun.launch.child import loopback_variables
+from megarun.execution.build import build_loop, build_runner
+from megarun.execution.leader import follow
+from megarun.launch.supervisor import loopback_variables
 from megarun.llm import LLM
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import connect

@@ -9,7 +9,7 @@ import torch
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.tensors import in_memory
 from support.backends import make_ops
-from support.models import LLAMA, random_checkpoint, run_on
+from support.models import ATTENTION, LLAMA, MLP, random_checkpoint, run_on
 
 
 def tokenizer_of(fixture):
@@ -28,8 +28,10 @@ def table_model(table, tokenizer=None, backend="cpu", **settings):
     output[:, :size] = table.expand(size, size).T / width**0.5
     weights = {
         "embedding.weight": 1000 * torch.eye(size, width),  # large, so that epsilon is nothing
-        "layers.0.attention.output.weight": torch.zeros(width, LLAMA.num_heads * LLAMA.head_size),
-        "layers.0.mlp.down.weight": torch.zeros(width, LLAMA.mlp_size),
+        "layers.0.attention.output.weight": torch.zeros(
+            width, ATTENTION.num_heads * ATTENTION.head_size
+        ),
+        "layers.0.mlp.down.weight": torch.zeros(width, MLP.mlp_size),
         "final_norm.weight": torch.ones(width),
         "output.weight": output,
     }

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import megarun
 from megarun.checkpoint.huggingface.families import FAMILIES
-from megarun.checkpoint.megatron.run_config import PLAIN_LAYER_SPECS, is_known_class
+from megarun.checkpoint.megatron.settings.run_config import PLAIN_LAYER_SPECS, is_known_class
 
 WRITERS = Path(__file__).parent / "megatron"
 HELPERS = "six einops pillow datasets"

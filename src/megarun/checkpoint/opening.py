@@ -14,21 +14,21 @@ from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.megatron import save as megatron
 from megarun.checkpoint.nemo import locating
 from megarun.checkpoint.nemo import save as nemo
-from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.saved_settings import SettingsSource
 from megarun.checkpoint.storage.files import Blob, IncompleteError, check_unchanged, stamping
 from megarun.checkpoint.types import Checkpoint, Overrides
-from megarun.collector import collector_paused
 from megarun.errors import CheckpointError, OptionError, summarize
-from megarun.fields import flag
 from megarun.hub import Repository, is_hub_id
 from megarun.text.chat_formats import ChatFormat, read_chat_template, use_format
 from megarun.text.files import UNWANTED, holds_tokenizer
 from megarun.text.generation_config import adopt_generation_config, default_options
+from megarun.util.fields import flag
+from megarun.util.gc_pause import collector_paused
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-ConfigSource = PathLike | Mapping[str, Any] | Layer
+ConfigSource = PathLike | Mapping[str, Any] | SettingsSource
 Reader = Callable[[Path, Overrides], Checkpoint]
 
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".pt")
@@ -136,11 +136,11 @@ def _read_named(
     return checkpoint
 
 
-def _list_steps(path: Path) -> list[runs.Step]:
+def _list_steps(path: Path) -> list[runs.RunStep]:
     """Best first. Empty for one save."""
     if found := locating.find_saves(path):
         return [
-            runs.Step(save, locating.step_number(save)) for save in locating.newest_first(found)
+            runs.RunStep(save, locating.step_number(save)) for save in locating.newest_first(found)
         ]
     return [] if runs.find_parts(path) else runs.list_steps(megatron.widen(path))
 
@@ -178,7 +178,7 @@ def _family_of(path: Path) -> Reader:
     raise CheckpointError(f"{path} is not a Megatron, NeMo or Hugging Face checkpoint")
 
 
-def _read_newest(steps: Sequence[runs.Step], read: Reader, overrides: Overrides) -> Checkpoint:
+def _read_newest(steps: Sequence[runs.RunStep], read: Reader, overrides: Overrides) -> Checkpoint:
     skipped: list[str] = []
     failures: list[IncompleteError] = []
     for path, _, problem in steps:
@@ -194,16 +194,16 @@ def _read_newest(steps: Sequence[runs.Step], read: Reader, overrides: Overrides)
 
 
 def _as_list(config: object) -> list[Any]:
-    if isinstance(config, list | tuple) and not isinstance(config, Layer):
+    if isinstance(config, list | tuple) and not isinstance(config, SettingsSource):
         return list(config)
     return [] if config is None else [config]
 
 
-def _as_layer(source: Any) -> Layer:
-    if isinstance(source, Layer):
+def _as_layer(source: Any) -> SettingsSource:
+    if isinstance(source, SettingsSource):
         return source
     if isinstance(source, Mapping):
-        return Layer("--set", source, is_explicit=True, is_override=True)
+        return SettingsSource("--set", source, is_explicit=True, is_override=True)
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"config must be a path or a mapping, not {source!r}")
     path = Path(source).expanduser()
@@ -211,4 +211,4 @@ def _as_layer(source: Any) -> Layer:
         path /= "config.json"
     values = Blob.of_file(path).read_settings()
     writers = ("huggingface",) if "architectures" in values and "model_type" in values else ()
-    return Layer(str(path), values, is_override=True, writers=writers)
+    return SettingsSource(str(path), values, is_override=True, writers=writers)

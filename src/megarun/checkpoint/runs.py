@@ -28,7 +28,7 @@ _ROLES = ("actor", "policy", "")
 _HUGGING_FACE = ("model/huggingface", "huggingface", "hf_config_and_tokenizer")
 
 
-class Step(NamedTuple):
+class RunStep(NamedTuple):
     path: Path
     iteration: int | None = None
     problem: str | None = None  # why it is not to be used, where the run itself says so
@@ -42,15 +42,15 @@ class Parts(NamedTuple):
     beside: Path | None = None  # a folder with the tokenizer, and perhaps a config.json
 
 
-def list_steps(run: Path) -> list[Step]:
+def list_steps(run: Path) -> list[RunStep]:
     """Best first: the newest, or what the tracker names. Empty if `run` is not one."""
     if not run.is_dir() or (_holds_weights(run) and not (run / TRACKER).is_file()):
         return []
     folders = sorted(entry for entry in run.iterdir() if entry.is_dir())
     # Of ms-swift's LoRA steps, the merged copy is the model. It sorts after the adapter.
     by_number = {int(match[2]): f for f in folders if (match := _STEP.fullmatch(f.name))}
-    steps = [Step(path, number) for number, path in sorted(by_number.items(), reverse=True)]
-    steps += [Step(run / "release", 0)] if (run / "release").is_dir() else []
+    steps = [RunStep(path, number) for number, path in sorted(by_number.items(), reverse=True)]
+    steps += [RunStep(run / "release", 0)] if (run / "release").is_dir() else []
     if not steps and (runs := [f for f in folders if _SWIFT_RUN.fullmatch(f.name)]):
         if len(runs) > 1:
             names = summarize(each.name for each in runs)
@@ -63,11 +63,11 @@ def list_steps(run: Path) -> list[Step]:
     return _follow_tracker(run, steps) if (run / TRACKER).is_file() else steps
 
 
-def _follow_tracker(run: Path, steps: list[Step]) -> list[Step]:
+def _follow_tracker(run: Path, steps: list[RunStep]) -> list[RunStep]:
     """Trainers update it last. A release is where training started, so any step is newer."""
     latest = (run / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
     if latest == "release":
-        return [Step(run / latest, 0), *(step for step in steps if step.path.name != latest)]
+        return [RunStep(run / latest, 0), *(step for step in steps if step.path.name != latest)]
     if not latest and not steps:
         raise IncompleteError(f"{run / TRACKER} is empty")
     if not latest:
@@ -76,7 +76,7 @@ def _follow_tracker(run: Path, steps: list[Step]) -> list[Step]:
         raise CheckpointError(f"{run / TRACKER} holds neither a number nor 'release'")
     number = int(latest)
     named = (s for s in steps if s.iteration == number and s.path.name != "release")
-    tracked = next(named, Step(run / f"iter_{number:07d}", number))
+    tracked = next(named, RunStep(run / f"iter_{number:07d}", number))
     problem = f"unfinished or set aside, since {TRACKER} names {tracked.path.name}"
     newer = [step._replace(problem=problem) for step in steps if (step.iteration or 0) > number]
     older = [step for step in steps if (step.iteration or 0) <= number and step != tracked]
@@ -88,15 +88,15 @@ def find_parts(path: Path) -> Parts | None:
     return next(filter(None, map(_parts_of, _outwards(path))), None)
 
 
-def step_of(path: Path) -> Step:
+def step_of(path: Path) -> RunStep:
     """The outermost step that a model's folder or file is part of, or else the model itself."""
     folders = [*_outwards(path)]
     steps = [
-        Step(folder, int(match[2]))
+        RunStep(folder, int(match[2]))
         for folder in (*folders, *([folders[-1].parent] if folders[-1].name == "critic" else []))
         if (match := _STEP.fullmatch(folder.name))
     ]
-    return steps[-1] if steps else Step(path, 0 if path.name == "release" else None)
+    return steps[-1] if steps else RunStep(path, 0 if path.name == "release" else None)
 
 
 def _outwards(path: Path) -> Iterator[Path]:

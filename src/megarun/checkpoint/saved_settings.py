@@ -15,7 +15,7 @@ T = TypeVar("T")
 Default = TypeVar("Default")
 
 
-class Layer(NamedTuple):
+class SettingsSource(NamedTuple):
     source: str  # as shown to the user
     values: Mapping[str, Any]
     is_explicit: bool = False  # typed one by one, so a name that nothing reads is a mistake
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     # For a file that a trainer wrote: the packages whose known_settings.txt cover it.
     writers: tuple[str, ...] = ()
 
-    def respelled(self, changes: Mapping[str, tuple[str, Any]]) -> "Layer":
+    def respelled(self, changes: Mapping[str, tuple[str, Any]]) -> "SettingsSource":
         """With more settings, each given as `new name: (the name it comes from, value)`."""
         values = {name: value for name, (_, value) in changes.items()}
         names = {name: self.written_as.get(old, old) for name, (old, _) in changes.items()}
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
 class SavedSettings:
     """Earlier layers win. A null counts as absent, and hides the layers below it."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[SettingsSource]) -> None:
         self.layers = layers
         self.origins: dict[str, Origin] = {}  # of the settings that have been read
         self.assumed: dict[str, Any] = {}  # absent, though the writer always saves them
@@ -92,12 +92,12 @@ class SavedSettings:
         return any(name in layer.values for layer in self.layers)
 
     def unsupported(self, name: str, reason: str = "is not supported") -> CheckpointError:
-        layer, _ = self._find([name]) or (Layer("the defaults", {}), name)
+        layer, _ = self._find([name]) or (SettingsSource("the defaults", {}), name)
         written = layer.written_as.get(name, name)
         value = reprlib.repr(layer.values.get(written))
         return CheckpointError(f"{written}={value} in {layer.source} {reason}")
 
-    def overrule_saved(self, layer: Layer) -> None:
+    def overrule_saved(self, layer: SettingsSource) -> None:
         """Add a layer that beats what was saved, but not what the user said."""
         said = [other for other in self.layers if other.is_override]
         self.layers = [*said, layer, *(other for other in self.layers if not other.is_override)]
@@ -143,7 +143,7 @@ class SavedSettings:
             )
         return lines
 
-    def _used_in(self, layer: Layer) -> set[str]:
+    def _used_in(self, layer: SettingsSource) -> set[str]:
         return {layer.written_as.get(name, name) for name in self._asked} | self._asked
 
     def _unused_overrides(self) -> Iterator[str]:
@@ -167,7 +167,7 @@ class SavedSettings:
                 hint = f"; did you mean {close[0]}?" if close else ""
                 raise OptionError(f"this model has no setting named {name}{hint}")
 
-    def _find(self, names: Sequence[str]) -> tuple[Layer, str] | None:
+    def _find(self, names: Sequence[str]) -> tuple[SettingsSource, str] | None:
         for layer in self.layers:
             if present := [name for name in names if name in layer.values]:
                 given = (name for name in present if layer.values[name] is not None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Stamp
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
@@ -20,7 +20,7 @@ class Overrides:
     """What the user said, which beats what was saved."""
 
     tokenizer: str | None = None
-    settings: Sequence[Layer] = ()  # the first wins
+    settings: Sequence[SettingsSource] = ()  # the first wins
     base: str | None = None  # the model under a LoRA adapter
     beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 

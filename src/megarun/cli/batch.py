@@ -10,9 +10,9 @@ import typer
 
 from megarun.cli.flags import Model, ModelFlags, with_shared_flags
 from megarun.cli.terminal import note
-from megarun.jobs.batch.job import Job, TaskName
 from megarun.jobs.batch.readers import Format
 from megarun.jobs.batch.source import Source
+from megarun.jobs.batch.spec import BatchSpec, TaskName
 from megarun.options import Options
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def batch(
     from megarun.jobs.batch.cluster import check_cluster, on_cluster
     from megarun.jobs.batch.run import run_batch
 
-    job = Job(
+    job = BatchSpec(
         task=task,
         options=options,
         prompt_field=field,

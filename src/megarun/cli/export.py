@@ -9,9 +9,9 @@ import typer
 
 from megarun.cli.flags import CheckpointFlags, Model, with_shared_flags
 from megarun.cli.terminal import note
-from megarun.fields import number
-from megarun.progress import progress_bar
 from megarun.settings import Settings
+from megarun.util.fields import number
+from megarun.util.progress import progress_bar
 
 
 @with_shared_flags
@@ -26,7 +26,7 @@ def export(
     flags: CheckpointFlags,
 ) -> None:
     """Write a Hugging Face folder that transformers loads."""
-    from megarun.engine.devices import chosen_dtype
+    from megarun.execution.devices import chosen_dtype
     from megarun.jobs.export.folder import export_checkpoint
 
     chosen = chosen_dtype(Settings(dtype=dtype))

@@ -16,9 +16,9 @@ import typer
 
 import megarun
 from megarun.errors import OptionError
-from megarun.fields import CheckedFields
 from megarun.options import Options
 from megarun.settings import Settings
+from megarun.util.fields import CheckedFields
 
 if TYPE_CHECKING:
     from megarun.checkpoint.types import Checkpoint

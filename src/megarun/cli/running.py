@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from megarun.cli.terminal import log_to_stderr, report_error
 from megarun.errors import EngineError, MegarunError
-from megarun.launch.leading import on_rank_0
+from megarun.launch.cluster.roles import on_rank_0
 
 
 def run_program(program: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ import typer
 from megarun.cli.flags import CheckpointFlags, Model, parse_pairs, with_shared_flags
 from megarun.cli.terminal import inert, write
 from megarun.errors import summarize
-from megarun.progress import progress_bar
+from megarun.util.progress import progress_bar
 
 if TYPE_CHECKING:
     from megarun.jobs.verify.report import Report

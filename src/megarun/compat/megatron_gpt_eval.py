@@ -28,12 +28,12 @@ from megarun.compat.shared.lightning import (
     hardware_of,
 )
 from megarun.compat.shared.ranks import job_size
-from megarun.compat.shared.serving import api_login
+from megarun.compat.shared.scripts import api_login
 from megarun.errors import OptionError, PromptError
-from megarun.fields import flag, integer
 from megarun.jobs.batch.rows import parse_json
 from megarun.server.ports import check_can_listen
 from megarun.server.settings import Login, PageDefaults, ServerSettings
+from megarun.util.fields import flag, integer
 
 __all__ = [
     "LengthParam",

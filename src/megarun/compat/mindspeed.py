@@ -15,7 +15,7 @@ from megarun.compat.mindspeed_llm.generation import Call, Keywords
 from megarun.compat.mindspeed_llm.prompts import Prompter, TransformersView
 from megarun.compat.mindspeed_llm.scoring import first_id, marker_in
 from megarun.compat.shared.ranks import from_rank_0
-from megarun.compat.shared.seeds import seed_stream
+from megarun.compat.shared.scripts import seed_stream
 from megarun.errors import OptionError, summarize
 from megarun.llm import LLM
 

@@ -28,9 +28,8 @@ from megarun.compat.shared.lightning import (
     fp8_recipe_of,
     hardware_of,
 )
-from megarun.compat.shared.parsing import new_parser
 from megarun.compat.shared.ranks import is_rank_0
-from megarun.compat.shared.seeds import MEGATRON_SEED, seed_stream
+from megarun.compat.shared.scripts import MEGATRON_SEED, new_parser, seed_stream
 from megarun.errors import OptionError, PromptError
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.record import writing

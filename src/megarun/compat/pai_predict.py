@@ -19,7 +19,7 @@ from megarun.compat.megatron.generation import (
 from megarun.compat.megatron.loading import load_model
 from megarun.compat.pai.job import run_job
 from megarun.errors import PromptError
-from megarun.launch.leading import on_rank_0
+from megarun.launch.cluster.roles import on_rank_0
 from megarun.llm import LLM
 
 __all__ = [

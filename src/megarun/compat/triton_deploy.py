@@ -16,8 +16,7 @@ from megarun.compat.nemo2.deployable import (
 )
 from megarun.compat.nemo2.inference import CommonInferenceParams, InferenceRequest
 from megarun.compat.shared.hardware import Hardware
-from megarun.compat.shared.parsing import new_parser
-from megarun.compat.shared.serving import api_login
+from megarun.compat.shared.scripts import api_login, new_parser
 from megarun.errors import OptionError
 from megarun.parallel.layout import Layout
 from megarun.server.ports import check_can_listen

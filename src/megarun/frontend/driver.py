@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
-from megarun.engine.messages import Engine
 from megarun.errors import EngineError
 from megarun.frontend.tasks import Task
 from megarun.results import Delta
+from megarun.scheduling.messages import Command, Engine
 
 AnyTask = TypeVar("AnyTask", bound=Task[Any])
 # Gets each of a task's deltas, then None once the task is done or has failed.
@@ -115,6 +115,13 @@ class Driver:
                 request_id = self._abandoned.popleft()
                 self._pending.pop(request_id, None)
                 self.engine.cancel(request_id)
+
+    def control(self, command: Command) -> list[Any]:
+        """Its result on each rank."""
+        with self._lock:
+            if self._is_closed:
+                raise EngineError("the model has been closed")
+            return self.engine.control(command)
 
     def close(self) -> None:
         with self._lock:

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from megarun.engine.messages import Reading, Request, Update
 from megarun.frontend.scoring import to_score
 from megarun.frontend.tasks import Task, stack_rows
 from megarun.results import Choice, Delta, FinishReason, Result, Score
+from megarun.scheduling.messages import Reading, Request, Update
 from megarun.text.detokenizer import Detokenizer
 from megarun.text.stops import StopMatcher
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
-from megarun.engine.messages import Limits
 from megarun.errors import OptionError, PromptError
+from megarun.scheduling.messages import Limits
 from megarun.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megarun.engine.messages import Limits, Report, Request
 from megarun.errors import OptionError, PromptError
-from megarun.fields import integer
 from megarun.frontend.generation import Generation
 from megarun.frontend.prompts import Prompt, check_prompt, check_token_ids, to_token_ids
 from megarun.frontend.rewards import Token, checked_marker, reward_rows, to_reward_ids, to_rewards
@@ -20,7 +18,9 @@ from megarun.frontend.scoring import Windows
 from megarun.frontend.tasks import ReadingTask, Task, stack_rows
 from megarun.options import DEFAULT_MAX_TOKENS, Options
 from megarun.results import Score
+from megarun.scheduling.messages import Limits, ReadingSpec, Request
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.util.fields import integer
 
 
 class Frontend:
@@ -93,7 +93,7 @@ class Frontend:
         add_bos: bool | None = None,
     ) -> Task[list[float]]:
         """A fault in `marker` or `reward_tokens` is an OptionError, whatever the prompt."""
-        report = Report(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
+        report = ReadingSpec(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
         marker = checked_marker(marker, self.limits.vocab_size)
         token_ids = to_token_ids(self.tokenizer, prompt, add_bos)
         check_prompt(token_ids, self.limits)
@@ -102,10 +102,10 @@ class Frontend:
 
     def logits(self, prompt: Prompt) -> Task[NDArray[np.float32]]:
         token_ids = to_token_ids(self.tokenizer, prompt, add_bos=None)
-        request = self.reading(token_ids, range(len(token_ids)), Report(vocabulary="logits"))
+        request = self.reading(token_ids, range(len(token_ids)), ReadingSpec(vocabulary="logits"))
         return ReadingTask(request, stack_rows)
 
-    def reading(self, token_ids: list[int], rows: Sequence[int], report: Report) -> Request:
+    def reading(self, token_ids: list[int], rows: Sequence[int], report: ReadingSpec) -> Request:
         """A request that generates nothing, and reports on the logits at `rows`."""
         check_prompt(token_ids, self.limits)
         check_token_ids("the tokens to read", report.token_ids, self.limits)
@@ -163,5 +163,5 @@ class Frontend:
         return colon[0], newline[0]
 
 
-def _report(num_top: int | None, options: Options) -> Report:
-    return Report(num_top or 0, vocabulary="logprobs" if options.full_logprobs else None)
+def _report(num_top: int | None, options: Options) -> ReadingSpec:
+    return ReadingSpec(num_top or 0, vocabulary="logprobs" if options.full_logprobs else None)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from megarun.engine.messages import Reading
 from megarun.errors import OptionError, PromptError
-from megarun.fields import integer, invalid
+from megarun.scheduling.messages import Reading
 from megarun.text.detokenizer import token_texts
 from megarun.text.tokenizer import Tokenizer
+from megarun.util.fields import integer, invalid
 
 # A string, or a token id.
 Token = str | int

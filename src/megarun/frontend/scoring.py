@@ -7,9 +7,9 @@ from itertools import chain
 
 import numpy as np
 
-from megarun.engine.messages import Reading, Report, Request
 from megarun.frontend.tasks import ReadingTask, Task, stack_rows
 from megarun.results import Alternatives, Score
+from megarun.scheduling.messages import Reading, ReadingSpec, Request
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Windows:
         return max(0, -(-beyond // self.stride)) * self.stride
 
 
-def to_score(report: Report, token_ids: list[int], readings: Sequence[Reading]) -> Score:
+def to_score(report: ReadingSpec, token_ids: list[int], readings: Sequence[Reading]) -> Score:
     """The readings are of the last of `token_ids`: all of them, or all but the first."""
     unread = [None] * (len(token_ids) - len(readings))
     top: list[Alternatives | None] = [*unread, *(reading.top for reading in readings)]

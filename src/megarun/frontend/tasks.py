@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megarun.engine.messages import Reading, Request, Update
 from megarun.errors import OptionError
 from megarun.results import Delta
+from megarun.scheduling.messages import Reading, Request, Update
 
 T = TypeVar("T", covariant=True)
 

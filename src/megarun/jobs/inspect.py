@@ -44,17 +44,13 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
 
 
 def _describe_memory(checkpoint: Checkpoint) -> dict[str, int]:
-    config, latent = checkpoint.config, checkpoint.config.latent
-    if latent:
-        cached = latent.latent_rank + latent.rotary_size
-    else:
-        cached = 2 * config.num_groups * config.head_size
+    cached = sum(spec.values_per_token for spec in checkpoint.config.caches())
     return {
         "weights_bytes": sum(
             weight.numel * weight.dtype.itemsize for weight in checkpoint.weights.values()
         ),
         **{
-            f"{device}_cache_bytes_per_token": config.num_layers * cached * item_bytes
+            f"{device}_cache_bytes_per_token": cached * item_bytes
             for device, item_bytes in _CACHE_ITEM_BYTES.items()
         },
     }

@@ -1,13 +1,13 @@
-"""What crosses between ranks and the processes that started them, besides each `Request`."""
+"""What crosses between ranks and the processes that started them, besides requests and commands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from megarun.engine.messages import Limits, Stats, Update
+from megarun.scheduling.messages import Limits, Stats, Update
 from megarun.settings import Settings
 
 if TYPE_CHECKING:
@@ -75,6 +75,14 @@ class Mirrored:
     fingerprints: list[int]  # of the requests submitted since the last
     updates: list[Update]
     stats: Stats
+
+
+@dataclass(frozen=True)
+class Controlled:
+    """What came of a `Command`: on one replica's ranks, or, for a job's other processes, on all."""
+
+    replica: int
+    results: list[Any]  # or the error
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from megarun.errors import OptionError
-from megarun.launch.job import Job
+from megarun.launch.cluster.environment import Job
 from megarun.launch.messages import Assignment
 from megarun.parallel.layout import Layout
 from megarun.settings import Settings

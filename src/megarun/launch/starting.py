@@ -6,20 +6,19 @@ from pathlib import Path
 
 import torch
 
-from megarun.engine.messages import Engine
 from megarun.errors import EngineError
-from megarun.launch.child import loopback_variables
-from megarun.launch.crew import Crew
-from megarun.launch.job import Job
-from megarun.launch.meeting import join
+from megarun.launch.client import RemoteEngine
+from megarun.launch.cluster.agent import Agent
+from megarun.launch.cluster.environment import Job
+from megarun.launch.cluster.rendezvous import join
+from megarun.launch.cluster.spmd import MirrorEngine
 from megarun.launch.messages import Assignment, Opener
-from megarun.launch.mirror import MirrorEngine
 from megarun.launch.placement import filling, local_devices, placed_in
-from megarun.launch.relay import Relay
-from megarun.launch.remote import RemoteEngine
+from megarun.launch.supervisor import Supervisor, loopback_variables
 from megarun.parallel.layout import Layout
-from megarun.progress import Advance, ignore_progress
+from megarun.scheduling.messages import Engine
 from megarun.settings import Settings
+from megarun.util.progress import Advance, ignore_progress
 
 
 def start_ranks(
@@ -34,37 +33,37 @@ def start_ranks(
     if job and job.rank > 0:
         if (connection := join(job).accept()) is None:
             raise EngineError("rank 0 has finished without loading this model")
-        return MirrorEngine(Relay(job, connection, (open_checkpoint, settings)), job.rank)
+        return MirrorEngine(Agent(job, connection, (open_checkpoint, settings)), job.rank)
 
-    crew = Crew()
+    supervisor = Supervisor()
     try:
         if job:
-            _start_in_job(crew, open_checkpoint, settings, job)
+            _start_in_job(supervisor, open_checkpoint, settings, job)
         else:
-            _start_here(crew, open_checkpoint, settings)
-        return RemoteEngine(crew, Layout.of(settings), advance)
+            _start_here(supervisor, open_checkpoint, settings)
+        return RemoteEngine(supervisor, Layout.of(settings), advance)
     except BaseException:
-        crew.close()
+        supervisor.close()
         raise
 
 
-def _start_here(crew: Crew, open_checkpoint: Opener, settings: Settings) -> None:
+def _start_here(supervisor: Supervisor, open_checkpoint: Opener, settings: Settings) -> None:
     devices = local_devices(settings)
     folder = tempfile.TemporaryDirectory(prefix="megarun-", ignore_cleanup_errors=True)
-    meeting = Path(crew.on_close.enter_context(folder))
+    meeting = Path(supervisor.on_close.enter_context(folder))
     num_threads = str(max(1, torch.get_num_threads() // len(devices)))
-    threads = dict.fromkeys(
-        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), num_threads
-    )
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), num_threads)
     for rank, device in enumerate(devices):
         own = settings.replace(device=device)
         assignment = Assignment(open_checkpoint, own, meeting, rank, len(devices))
-        crew.start_child(assignment, threads | loopback_variables())
+        supervisor.start_child(assignment, threads | loopback_variables())
 
 
-def _start_in_job(crew: Crew, open_checkpoint: Opener, settings: Settings, job: Job) -> None:
+def _start_in_job(
+    supervisor: Supervisor, open_checkpoint: Opener, settings: Settings, job: Job
+) -> None:
     meeting, connections = join(job).invite()
     assignment = Assignment(open_checkpoint, settings, meeting)
     for rank, connection in connections.items():
-        crew.add_peer(replace(assignment, rank=rank), connection)
-    crew.start_child(placed_in(job, assignment), {})
+        supervisor.add_peer(replace(assignment, rank=rank), connection)
+    supervisor.start_child(placed_in(job, assignment), {})

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from megarun.model.config import ModelConfig
-from megarun.model.schema import weight_shapes
 from megarun.ops.types import Fp8, Recipe
 
 logger = logging.getLogger(__name__)
@@ -14,14 +13,11 @@ logger = logging.getLogger(__name__)
 # The input's scale and the weight's, by the weight's canonical name.
 SavedScales = Mapping[str, tuple[float, float]]
 
-_PRODUCTS = {"query", "key", "value", "output", "query_down", "latent_down", "gate", "up", "down"}
-# Latent attention folds these into its own products, which no recipe quantises.
-_ABSORBED = {"key", "value"}
-
 
 @dataclass(frozen=True)
 class Quantization:
     recipe: Recipe
+    names: frozenset[str]  # of the weights that it applies to
     saved_scales: SavedScales = field(default_factory=dict)
 
     @property
@@ -35,28 +31,20 @@ class Quantization:
         return Fp8(self.recipe, [self.saved_scales[name] for name in names])
 
 
-def is_quantized(config: ModelConfig, name: str) -> bool:
-    """As in Transformer Engine: the linear layers inside blocks, but not the routers."""
-    if not (name.startswith("layers.") and name.endswith(".weight")):
-        return False
-    product = name.split(".")[-2]
-    return product in _PRODUCTS and not (config.latent and product in _ABSORBED)
-
-
 def choose_quantization(
     recipe_name: str | None, config: ModelConfig, read_scales: Callable[[], SavedScales]
 ) -> Quantization | None:
     if not recipe_name:
         return None
     recipe = Recipe[recipe_name.upper()]
+    names = [weight.name for weight in config.weights() if weight.is_quantized]
     if recipe != Recipe.DELAYED:
-        return Quantization(recipe)
+        return Quantization(recipe, frozenset(names))
     saved = read_scales()
-    names = [name for name, _ in weight_shapes(config) if is_quantized(config, name)]
     if problem := _find_problem(saved, names):
         logger.warning("fp8='delayed' runs as 'tensorwise', since the checkpoint %s.", problem)
-        return Quantization(Recipe.TENSORWISE)
-    return Quantization(recipe, saved)
+        return Quantization(Recipe.TENSORWISE, frozenset(names))
+    return Quantization(recipe, frozenset(names), saved)
 
 
 def _find_problem(saved: SavedScales, names: Sequence[str]) -> str | None:

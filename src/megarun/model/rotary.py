@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,20 @@ class Rotary:
             return plain
         kept = self._unscaled_share(plain, self.scaling)
         return plain * kept + plain / self.scaling.factor * (1 - kept)
+
+    def describe(self) -> dict[str, Any]:
+        """Without whatever leaves it a plain rotation."""
+        values = vars(self) | {"scaling": None, "saved_frequencies": None}
+        if self.scaling and self.scaling != LinearScaling(1):
+            kind = type(self.scaling).__name__.removesuffix("Scaling").lower()
+            values |= {"scaling": kind, **vars(self.scaling)}
+        if self.amplitude == 1:
+            del values["amplitude"]
+        if self.saved_frequencies:
+            plain = Rotary(self.num_dims, self.base).frequencies()
+            if not torch.tensor(self.saved_frequencies).allclose(plain, rtol=2e-7, atol=0):
+                values["saved_frequencies"] = list(self.saved_frequencies)
+        return values
 
     def _unscaled_share(self, plain: Tensor, scaling: Scaling) -> Tensor:
         match scaling:

@@ -1,31 +1,62 @@
-"""A rank's share of the canonical weights. It is cut before anything is read."""
+"""Which layouts a model can run with, and each rank's share of it, cut before anything is read."""
 
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 
+from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.sublayer import Split, Weight
 from megarun.parallel.group import Group
+from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
 from megarun.tensors import LazyTensor
 
+_MAX_SIZE = 1024  # that is suggested for an axis
+
+
+def workable_sizes(config: ModelConfig, axis: str, layout: Layout) -> list[int]:
+    """The sizes of an axis that the model allows. Those of ep depend on `layout.tp`."""
+    sizes = range(1, _MAX_SIZE + 1)
+    return [size for size in sizes if not _obstacle(config, axis, replace(layout, **{axis: size}))]
+
+
+def check_layout(config: ModelConfig, layout: Layout) -> None:
+    for axis in ("tp", "pp", "ep", "cp"):
+        if obstacle := _obstacle(config, axis, layout):
+            sizes = workable_sizes(config, axis, layout)
+            listed = f"1 to {sizes[-1]}" if axis == "pp" else ", ".join(map(str, sizes))
+            raise OptionError(
+                f"{axis}={getattr(layout, axis)} is impossible, since {obstacle}; "
+                f"the sizes that would work are {listed}"
+            )
+
+
+def _obstacle(config: ModelConfig, axis: str, layout: Layout) -> str | None:
+    if axis == "pp":
+        return (
+            f"the model has {config.num_layers} layers" if layout.pp > config.num_layers else None
+        )
+    if axis == "ep" and layout.ep > 1 and not config.first(ExpertsConfig):
+        return "the model has no experts"
+    return next(filter(None, (each.obstacle(axis, layout) for each in config.sublayers())), None)
+
 
 def own_weights(
-    config: ModelConfig, weights: Mapping[str, LazyTensor], mesh: Mesh
+    config: ModelConfig, tensors: Mapping[str, LazyTensor], mesh: Mesh
 ) -> dict[str, LazyTensor]:
     shares = {
-        name: _share(config, name, weight, mesh)
-        for name, weight in weights.items()
-        if _is_held(config, name, mesh)
+        weight.name: _share(tensors[weight.name], weight.split, mesh)
+        for weight in config.weights()
+        if _is_held(config, weight, mesh)
     }
     return {name: share for name, share in shares.items() if share}
 
 
-def _is_held(config: ModelConfig, name: str, mesh: Mesh) -> bool:
-    match name.split("."):
-        case ["layers", layer, "mlp", "experts", expert, *_]:
-            assert config.experts
-            is_own = int(expert) in mesh.own_experts(config.experts.num_experts)
-            return is_own and int(layer) in mesh.own_layers(config.num_layers)
+def _is_held(config: ModelConfig, weight: Weight, mesh: Mesh) -> bool:
+    if weight.expert and weight.expert[0] not in mesh.own_experts(weight.expert[1]):
+        return False
+    match weight.name.split("."):
         case ["layers", layer, *_]:
             return int(layer) in mesh.own_layers(config.num_layers)
         case ["embedding", _]:
@@ -35,30 +66,11 @@ def _is_held(config: ModelConfig, name: str, mesh: Mesh) -> bool:
     return mesh.is_last_stage
 
 
-def _share(config: ModelConfig, name: str, weight: LazyTensor, mesh: Mesh) -> LazyTensor | None:
-    """A pair of products is split by the first's outputs, which are the second's inputs."""
-    module, _, kind = re.sub(r"^layers\.\d+\.|\.\d+", "", name).rpartition(".")
-    group = mesh.tensor
-    if module.startswith("mlp.experts."):
-        group = mesh.within_expert
-    elif module.startswith("mlp.shared."):
-        group = mesh.experts
-    if group.size == 1:
-        return weight
-
-    if module in ("attention.key", "attention.value") and not config.latent:
-        # With more ranks than key/value heads, neighbours hold the same one.
-        size = min(group.size, config.num_groups)
-        return _cut(weight, 0, Group(group.index * size // group.size, size))
-    if module == "attention.output" or module.endswith(".down"):
-        if kind == "bias":  # The ranks' results are summed, so only one adds it.
-            return weight if group.index == 0 else None
-        return _cut(weight, 1, group)
-    if module.rpartition(".")[2] in ("embedding", "output", "query", "key", "value", "gate", "up"):
-        return _cut(weight, 0, group)
-    return weight
-
-
-def _cut(weight: LazyTensor, dim: int, group: Group) -> LazyTensor:
-    run = group.share(weight.shape[dim])
-    return weight.narrow(dim, run.start, len(run))
+def _share(tensor: LazyTensor, split: Split | None, mesh: Mesh) -> LazyTensor | None:
+    if not split or (ranks := getattr(mesh, split.over)).size == 1:
+        return tensor
+    if split.dim is None:
+        return tensor if ranks.index == 0 else None
+    size = min(ranks.size, split.max_parts or ranks.size)
+    run = Group(ranks.index * size // ranks.size, size).share(tensor.shape[split.dim])
+    return tensor.narrow(split.dim, run.start, len(run))

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from megarun.model.config import ModelConfig
-from megarun.model.quantization import Quantization, is_quantized
-from megarun.ops.reference import Ops
+from megarun.model.quantization import Quantization
+from megarun.ops.interface import Ops
 from megarun.ops.types import Epilogue, Matrices, Norm
-from megarun.progress import Advance, ignore_progress
 from megarun.tensors import LazyTensor, concat, interleave
+from megarun.util.progress import Advance, ignore_progress
 
 _PLAIN = Epilogue()
 
@@ -62,7 +62,7 @@ class Weights:
     def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> Matrices:
         weights = [group.weight for group in groups]
         biases = [group.bias for group in groups if group.bias]
-        if self.fp8 and is_quantized(self.config, groups[0].name):
+        if self.fp8 and groups[0].name in self.fp8.names:
             how = self.fp8.of([group.name for group in groups])
             matrices = self.ops.pack_fp8(weights, biases, epilogue, how)
         else:

@@ -1,8 +1,4 @@
-"""Every operation in plain PyTorch. These define what the tuned kernels must compute.
-
-PyTorch's own sums and activations change their last bits with the batch, so this class alone does
-not give the same answer whatever the batch. Its subclasses do.
-"""
+"""Every operation in plain PyTorch. These define what the tuned kernels must compute."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,16 +8,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from megarun.ops import fp8
+from megarun.ops.interface import Ops, Work
 from megarun.ops.types import (
     Activation,
     AttentionSpec,
     Epilogue,
     Filters,
     Fp8,
+    History,
     LayerCache,
     Matrices,
     Norm,
     Paging,
+    Penalties,
     Routing,
 )
 from megarun.tensors import LazyTensor, Shape, common_dtype
@@ -38,36 +37,25 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Ops:
-    """Activations and the cache have type `dtype`. The residual stream and logits are fp32."""
+class TorchOps(Ops):
+    """The operations that sum nothing, so that PyTorch gives the same bits whatever the batch."""
 
-    block_size = 32  # tokens in a cache block
-    is_asynchronous = False  # calls only queue work, and never wait for the device
-    has_fp8_units = False  # otherwise FP8 codes are widened before they are multiplied
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=-1).contiguous()
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
 
-    def repeatable(
-        self, owner: object, inputs: Sequence[Tensor], work: Callable[[], Tensor]
-    ) -> Tensor:
-        """`work()`, which a subclass may record and replay. The result lasts until the next call.
-
-        For one `owner`, `work` must differ only in `inputs`, of which the first has a row a token.
-        """
-        return work()
-
-    # Matrix products
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> None:
+        x += y if gate is None else y * gate
 
     def pack(
         self,
-        weights: Sequence[LazyTensor],  # [rows, inputs] each
-        biases: Sequence[LazyTensor],  # [rows] each, or none
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
         epilogue: Epilogue,
-        dtype: torch.dtype | None,  # None keeps the saved type
+        dtype: torch.dtype | None,
     ) -> Matrices:
-        """Read weights into the layout that `linear` and `embed` take."""
         shape = (len(weights), *weights[0].shape)
         packed = torch.empty(shape, dtype=dtype or common_dtype(weights), device=self.device)
         for matrix, weight in zip(packed, weights, strict=True):
@@ -82,31 +70,48 @@ class Ops:
         epilogue: Epilogue,
         how: Fp8,
     ) -> Matrices:
-        """Read weights into 8 bits. `linear` then quantises its input too."""
         codes, scaling = fp8.quantize_weights(weights, how, self.device)
         bias = self._stack_biases(biases)
         return Matrices(codes, bias, codes.shape[1], epilogue, scaling=scaling)
 
-    def _stack_biases(self, biases: Sequence[LazyTensor]) -> Tensor | None:
-        return torch.stack([self.vector(bias) for bias in biases]) if biases else None
-
-    def vector(self, values: LazyTensor) -> Tensor:
-        return values.read().to(self.device, torch.float32, copy=True).contiguous()
-
-    def embed(self, ids: Tensor, table: Matrices) -> Tensor:
-        """Rows of a matrix, in fp32."""
-        return table.weight[0, ids].float()
-
-    def linear(
-        self,
-        x: Tensor,  # [tokens, inputs]
-        matrices: Matrices,
-        bounds: Tensor | None = None,  # int32 [groups + 1]
+    def embed(
+        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
-        """`x @ weight.T`. With `bounds`, rows `bounds[g]:bounds[g + 1]` use matrix g.
+        if first_id is None:
+            rows = table.weight[0, ids].float()
+        else:
+            nearest = ids.clamp(first_id, first_id + table.num_rows - 1)
+            rows = table.weight[0, nearest - first_id].float().where((nearest == ids)[:, None], 0)
+        return rows if scale == 1 else rows * scale
 
-        The result for a row outside the bounds is undefined.
-        """
+    def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
+        sizes = [spec.key_size] if spec.latent else [spec.key_size, spec.value_size]
+        return [(spec.num_groups, self.block_size, size) for size in sizes]
+
+    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
+        ordered, order = chosen.flatten().sort(stable=True)
+        edges = torch.arange(own.start, own.stop + 1, dtype=torch.int32, device=self.device)
+        bounds = torch.searchsorted(ordered, edges, out_int32=True)
+        rows = order.argsort().int().view_as(chosen)
+        is_own = (own.start <= chosen) & (chosen < own.stop)
+        return order.int() // chosen.shape[1], bounds, rows.where(is_own, -1)
+
+    def pick(self, logits: Tensor) -> Tensor:
+        ids = logits.argmax(dim=1)
+        return ids.int().where(logits.gather(1, ids[:, None])[:, 0].abs() < torch.inf, -1)
+
+
+class ReferenceOps(TorchOps):
+    """The last bits of PyTorch's own sums and activations change with the batch."""
+
+    def record(self, work: Work) -> tuple[Tensor, Work]:
+        return work(), work
+
+    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
         sums = x.new_zeros(len(x), matrices.num_rows, dtype=torch.float32)
         edges = [0, len(x)] if bounds is None else bounds.tolist()
         if scaling := matrices.scaling:
@@ -124,52 +129,26 @@ class Ops:
         y = activate(sums[:, 0::2]) * sums[:, 1::2] if epilogue.gated else activate(sums)
         return _softcap(y, epilogue.softcap).to(self.result_dtype(epilogue))
 
-    def result_dtype(self, epilogue: Epilogue) -> torch.dtype:
-        return torch.float32 if epilogue.in_float32 else self.dtype
-
-    # Norms
-
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        """Normalise the rows of `x`, after adding `add` to them in place."""
         if add is not None:
             x += add
         return _normalize(x, norm).to(self.dtype)
 
     def norm_heads(self, x: Tensor, norm: Norm) -> None:
-        """Normalise, in place, the heads at the start of each row, each with its own weight."""
         heads = x[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)  # type: ignore[no-untyped-call]
         heads.copy_(_normalize(heads, norm))
 
-    # Attention
-
-    def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
-        """The shapes of one block's keys and, if they are stored apart, its values."""
-        sizes = [spec.key_size] if spec.latent else [spec.key_size, spec.value_size]
-        return [(spec.num_groups, self.block_size, size) for size in sizes]
-
     def tile_tokens(self, spec: AttentionSpec) -> int:
-        """The most tokens that one of `Paging.tiles` may hold."""
         return 16
-
-    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """fp32 [tokens, 2 * frequencies]: the cosines, then the sines."""
-        angles = positions[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def attend(
         self,
-        qkv: Tensor,  # [tokens, row of `spec`]; overwritten
+        qkv: Tensor,
         rotations: Tensor | None,
         cache: LayerCache,
         paging: Paging,
         spec: AttentionSpec,
     ) -> tuple[Tensor, Tensor]:
-        """Rotate queries and keys, cache keys and values, and attend causally.
-
-        The first dims of a head rotate, i paired with i + half of them. Returns the output
-        [tokens, heads * value_size] and the scores' log-sum-exp, fp32 [tokens, heads]; for a query
-        that sees no key they are 0 and -inf.
-        """
         num_tokens, heads, groups = len(qkv), spec.num_heads, spec.num_groups
         rotating_size = (heads + groups) * spec.key_size
         rotated = qkv[:, :rotating_size].view(num_tokens, heads + groups, spec.key_size)
@@ -191,7 +170,11 @@ class Ops:
         for first, count, position, table in paging.tiles.tolist():
             rows = slice(first, first + count)
             output[rows], log_sum_exp[rows] = self._attend_tile(
-                rotated[rows, :heads].float(), position, cache, paging.blocks[table:], spec
+                rotated[rows, :heads].float(),
+                position,
+                cache,
+                paging.blocks.flatten()[table:],
+                spec,
             )
         return output.flatten(1), log_sum_exp
 
@@ -214,15 +197,9 @@ class Ops:
         weights = scores.softmax(dim=-1).nan_to_num()
         return torch.einsum("qhk,khd->qhd", weights, values), scores.logsumexp(dim=-1)
 
-    # Experts
-
     def route(
-        self,
-        logits: Tensor,  # fp32 [tokens, experts]
-        choice_bias: Tensor | None,  # [experts]: changes which are chosen, not their weights
-        routing: Routing,
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        """Each token's experts (int32), best first, and their weights (fp32): [tokens, top_k]."""
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
         merit = logits if routing.groups_by_logits else scores
         merit = merit if choice_bias is None else merit + choice_bias
@@ -236,27 +213,31 @@ class Ops:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         return experts.int().contiguous(), weights * routing.scale
 
-    def combine(
-        self,
-        outputs: Tensor,  # [tokens * top_k, size]
-        rows: Tensor,  # int32 [tokens, top_k]: which of `outputs`; below 0 to skip
-        weights: Tensor,  # fp32 [tokens, top_k]
-    ) -> Tensor:
-        """Each token's weighted sum of its experts' outputs."""
+    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         terms = outputs[rows.clamp(min=0)].float() * weights[..., None]
         return terms.where(rows[..., None] >= 0, 0).sum(dim=1).to(self.dtype)
-
-    # Sampling, on fp32 logits [rows, vocabulary]
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=1)
 
-    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
-        """In place: divide by the temperature, then set what the filters drop to -inf.
+    def penalize(self, logits: Tensor, history: History, penalties: Penalties) -> None:
+        size, length = logits.shape[1], history.token_ids.shape[1]
+        for integers, amounts in zip(penalties.integers.tolist(), penalties.amounts, strict=True):
+            row, table, start, first_new, end, first_bias, end_bias, after, banned = integers
+            at = torch.arange(end, device=self.device)
+            ids = history.token_ids[history.tables[table, at // length], at % length]
+            if_positive, if_negative, presence, frequency = amounts
+            counts = ids[first_new:].bincount(minlength=size)
+            shifts = (-presence - counts * frequency).where(counts > 0, 0)
+            biased = slice(first_bias, end_bias)
+            shifts[penalties.bias_ids[biased]] += penalties.biases[biased]
+            if ids[-1] == after:
+                shifts[banned] = -torch.inf
+            divisors = torch.where(logits[row] > 0, if_positive.float(), if_negative.float())
+            logits[row] /= divisors.where(ids[start:].bincount(minlength=size) > 0, 1)
+            logits[row] += shifts.float()
 
-        Top-k keeps ties with the k-th. Top-p keeps a token if the mass before it, likeliest
-        first and then by id, is at most p.
-        """
+    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         settings = zip(logits, *(values.tolist() for values in filters), strict=True)
         for row, temperature, top_k, top_p, min_p in settings:
             if temperature == 0:
@@ -271,11 +252,6 @@ class Ops:
             row[(row - row.max()).exp() < min_p] = -torch.inf
 
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
-        """Add Gumbel noise in place, after which the largest logit is a fair draw.
-
-        A token's noise is a hash of its id and the row's key, int32 [rows, 2]. A key of zeros
-        means no noise.
-        """
         low, high = (keys.long() & 0xFFFFFFFF).T[..., None]
         token_ids = torch.arange(logits.shape[1], device=logits.device)
         bits = _scramble((_scramble(token_ids ^ low) + high) & 0xFFFFFFFF)
@@ -283,10 +259,6 @@ class Ops:
         uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
         noise = -(-(-uniform).log1p()).log()
         logits += noise.where((low | high) != 0, 0)
-
-    def argmax(self, logits: Tensor) -> Tensor:
-        """int64 [rows]. Of equal logits the first wins, and NaN beats them all."""
-        return logits.argmax(dim=1)
 
 
 def _softcap(x: Tensor, cap: float) -> Tensor:

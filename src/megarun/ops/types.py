@@ -95,6 +95,11 @@ class AttentionSpec:
     def heads_per_group(self) -> int:
         return self.num_heads // self.num_groups
 
+    @property
+    def values_per_token(self) -> int:
+        """That must be cached."""
+        return self.num_groups * (self.key_size + (0 if self.latent else self.value_size))
+
 
 class LayerCache(NamedTuple):
     """One layer's keys and values. Dim 0 is the block; the rest is up to the `Ops`."""
@@ -112,9 +117,9 @@ class Paging(NamedTuple):
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: block * block_size + offset
     # [tiles, 4], each a run of one sequence's tokens: first token, token count, first position,
-    # and where that sequence starts in `blocks`.
+    # and where that sequence's table starts in `blocks`, flattened.
     tiles: Tensor
-    blocks: Tensor  # every sequence's blocks, end to end
+    blocks: Tensor  # [tables, blocks of a sequence]
 
 
 @dataclass(frozen=True)
@@ -140,3 +145,24 @@ class Filters(NamedTuple):
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # fp32; 1 is off
     min_p: Tensor  # fp32; 0 is off
+
+
+class History(NamedTuple):
+    """The ids of the tokens in the cache. Both int32."""
+
+    token_ids: Tensor  # [blocks, tokens of a block]
+    tables: Tensor  # [tables, blocks of a sequence]
+
+
+class Penalties(NamedTuple):
+    """For some rows of logits, each at most once."""
+
+    # int32 [rows, 9]: the row, and its sequence's table; the positions at which repeats start to
+    # count, the answer starts and the sequence ends; where its biases start and end; and a token
+    # (or -1) straight after which the last is banned.
+    integers: Tensor
+    # fp64 [rows, 4]: a repeat's divisor if its logit is positive, and if not; then the presence
+    # and frequency penalties.
+    amounts: Tensor
+    bias_ids: Tensor  # int32; no row has one twice
+    biases: Tensor  # fp64

@@ -33,8 +33,6 @@ class Group:
 
     def join_columns(self, part: Tensor, total: int) -> Tensor:
         """[rows, total], from each rank's `share` of the columns."""
-        if self.size == 1:
-            return part
         parts = self.gather(functional.pad(part, (0, -(-total // self.size) - part.shape[1])))
         widths = [len(share(total, index, self.size)) for index in range(self.size)]
         return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1)

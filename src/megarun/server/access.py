@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from megarun.server.errors import Refusal
+from megarun.protocols.errors import Refusal
 from megarun.server.settings import Login
 
 HEALTH_PATHS = frozenset(

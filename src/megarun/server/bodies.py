@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from megarun.errors import OptionError
-from megarun.server.errors import Refusal
-from megarun.server.limits import MAX_BODY_BYTES
+from megarun.protocols.errors import Refusal
+from megarun.protocols.limits import MAX_BODY_BYTES
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 

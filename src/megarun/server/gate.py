@@ -9,9 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from megarun.protocols.errors import CLIENT_LEFT, explain, openai_error
 from megarun.server.access import check_access
 from megarun.server.bodies import JsonReply, read_body
-from megarun.server.errors import CLIENT_LEFT, explain, openai_error
 from megarun.server.service import Service
 from megarun.server.settings import Login
 

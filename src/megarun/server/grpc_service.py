@@ -8,12 +8,12 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
 from megarun.errors import OptionError
+from megarun.protocols import kserve, triton
+from megarun.protocols.errors import CLIENT_LEFT, Refusal, explain
+from megarun.protocols.kserve import InferRequest
+from megarun.protocols.limits import MAX_BODY_BYTES
+from megarun.protocols.translation import Translation
 from megarun.server.access import check_login
-from megarun.server.errors import CLIENT_LEFT, Refusal, explain
-from megarun.server.limits import MAX_BODY_BYTES
-from megarun.server.protocols import kserve, triton
-from megarun.server.protocols.kserve import InferRequest
-from megarun.server.protocols.translation import Translation
 from megarun.server.service import Service
 
 _CODES = {

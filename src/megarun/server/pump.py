@@ -24,7 +24,7 @@ _IDLE_SECONDS = 0.25
 RowDelta = tuple[int, Delta]
 
 
-class Job:
+class Call:
     """The tasks of one request. Nothing waits for its reader: unread deltas pile up here."""
 
     def __init__(self, tasks: Sequence[Task[Any]], stopwatch: Stopwatch, streams: bool) -> None:
@@ -79,22 +79,22 @@ class Pump:
         self.metrics = Metrics(lambda: self.stats)
         self.failure: EngineError | None = None
         self._driver = driver
-        self._jobs: set[Job] = set()
-        self._arrivals: list[Job] = []
-        self._departures: list[Job] = []
-        self._events: deque[tuple[Job, int, Delta | None]] = deque()
+        self._jobs: set[Call] = set()
+        self._arrivals: list[Call] = []
+        self._departures: list[Call] = []
+        self._events: deque[tuple[Call, int, Delta | None]] = deque()
         self._has_work = asyncio.Event()
 
-    def start(self, tasks: Sequence[Task[Any]], since: float, streams: bool) -> Job:
+    def start(self, tasks: Sequence[Task[Any]], since: float, streams: bool) -> Call:
         if self.failure:
             raise EngineError(self.failure)
-        job = Job(tasks, Stopwatch(self.metrics, since), streams)
+        job = Call(tasks, Stopwatch(self.metrics, since), streams)
         self._jobs.add(job)
         self._arrivals.append(job)
         self._has_work.set()
         return job
 
-    def end(self, job: Job) -> None:
+    def end(self, job: Call) -> None:
         """Whatever is left of it is cancelled."""
         self._jobs.remove(job)
         self._departures.append(job)
@@ -135,7 +135,7 @@ class Pump:
                 async with asyncio.timeout(_IDLE_SECONDS):
                     await self._has_work.wait()
 
-    def _step(self, arrivals: list[Job], departures: list[Job]) -> None:
+    def _step(self, arrivals: list[Call], departures: list[Call]) -> None:
         for job in arrivals:
             for row, task in enumerate(job.tasks):
                 self._driver.submit(task, partial(self._hear, job, row))
@@ -143,5 +143,5 @@ class Pump:
         self._driver.step()
         self.stats = self._driver.engine.stats
 
-    def _hear(self, job: Job, row: int, delta: Delta | None) -> None:
+    def _hear(self, job: Call, row: int, delta: Delta | None) -> None:
         self._events.append((job, row, delta))

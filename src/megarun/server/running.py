@@ -21,6 +21,7 @@ from megarun.server.settings import Login, ServerSettings
 
 logger = logging.getLogger(__name__)
 
+
 _POLL_SECONDS = 0.05
 # After the engine fails, for health checks to say so; after a drain, for the errors to be sent.
 _LINGER_SECONDS = 3

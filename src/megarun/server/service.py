@@ -11,11 +11,11 @@ from megarun.frontend.generation import Generation
 from megarun.frontend.tasks import Task
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.server import limits
-from megarun.server.errors import Refusal
-from megarun.server.protocols.kserve import ServedModel
-from megarun.server.protocols.translation import Translation, named_as
-from megarun.server.pump import Job, Pump
+from megarun.protocols import limits
+from megarun.protocols.errors import Refusal
+from megarun.protocols.kserve import ServedModel
+from megarun.protocols.translation import Translation, named_as
+from megarun.server.pump import Call, Pump
 from megarun.server.settings import ServerSettings
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Service:
         return list(map(self.llm.frontend.generate, prompts, options))
 
     @contextmanager
-    def admit(self, tasks: Sequence[Task[Any]], streams: bool = False) -> Generator[Job]:
+    def admit(self, tasks: Sequence[Task[Any]], streams: bool = False) -> Generator[Call]:
         """Leaving the block cancels the tasks, and frees their places in the queue."""
         requests = [task.request for task in tasks]
         count = sum(map(limits.count_sequences, requests))

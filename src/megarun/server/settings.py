@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.fields import integer, number
+from megarun.util.fields import integer, number
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megarun.errors import OptionError
-from megarun.fields import invalid
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.util.fields import invalid
 
 
 class ChatFormat(NamedTuple):

@@ -1,11 +1,18 @@
 """From a config.json to a `ModelConfig`."""
 
+from dataclasses import replace
+from typing import Any
+
 from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.huggingface.family import Family, FamilySettings
 from megarun.checkpoint.huggingface.rope import Rope, read_rope
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
-from megarun.model.config import ExpertsConfig, LatentConfig, LayerConfig, ModelConfig
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig, HeadsConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.mlp import MlpConfig
 from megarun.ops.types import Activation, Routing
 from megarun.text.tokenizer import Tokenizer
 
@@ -44,23 +51,22 @@ def find_family(saved: SavedSettings) -> Family:
 def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
     _refuse_other_maths(settings)
     hidden_size = settings.require(int, "hidden_size")
-    num_heads = settings.require(int, "num_attention_heads")
-    latent = _read_latent(settings)
-    if latent:
-        head_size = latent.rotary_size + settings.require(int, "qk_nope_head_dim")
-    else:
-        head_size = settings.get(int, "head_dim") or hidden_size // max(1, num_heads)
-    rope = read_rope(settings, latent.rotary_size if latent else head_size)
-    mlp_size = settings.get(int, "intermediate_size") or 4 * hidden_size
+    attention, rope = _read_attention(settings, hidden_size)
+    mlp = MlpConfig(
+        mlp_size=settings.get(int, "intermediate_size") or 4 * hidden_size,
+        activation=_read_activation(settings),
+        gated=settings.is_on("gated"),
+        mlp_bias=settings.is_on("mlp_bias"),
+    )
     norm_epsilon = settings.require(float, "norm_epsilon")
     num_layers = settings.require(int, "num_hidden_layers")
-    layers = zip(
-        _read_windows(settings, num_layers), _find_experts(settings, num_layers), strict=True
-    )
-    layer_configs = tuple(LayerConfig(rope.rotary, *layer) for layer in layers)
-    has_experts = any(layer.has_experts for layer in layer_configs)
+    windows, sparse = _read_windows(settings, num_layers), _find_experts(settings, num_layers)
+    experts = _read_experts(settings, mlp) if any(sparse) else mlp
     return ModelConfig(
-        layers=layer_configs,
+        layers=tuple(
+            (replace(attention, window=window), experts if has_experts else mlp)
+            for window, has_experts in zip(windows, sparse, strict=True)
+        ),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         context_length=rope.context_length,
@@ -71,20 +77,6 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         layer_norm=settings.is_on("layer_norm"),
         norm_epsilon=norm_epsilon,
         post_norm_epsilon=norm_epsilon if settings.is_on("post_norms") else None,
-        num_heads=num_heads,
-        num_groups=num_heads if latent else settings.get(int, "num_key_value_heads") or num_heads,
-        head_size=head_size,
-        attention_scale=_read_attention_scale(settings, head_size, rope, latent),
-        attention_softcap=settings.get(float, "attn_logit_softcapping"),
-        qk_norm=settings.is_on("qk_norm"),
-        qkv_bias=settings.is_on("qkv_bias"),
-        attention_output_bias=settings.is_on("attention_output_bias"),
-        latent=latent,
-        mlp_size=mlp_size,
-        activation=_read_activation(settings),
-        gated=settings.is_on("gated"),
-        mlp_bias=settings.is_on("mlp_bias"),
-        experts=_read_experts(settings, mlp_size) if has_experts else None,
     )
 
 
@@ -105,7 +97,7 @@ def _read_activation(settings: FamilySettings) -> Activation:
 
 
 def _read_attention_scale(
-    settings: FamilySettings, head_size: int, rope: Rope, latent: LatentConfig | None
+    settings: FamilySettings, head_size: int, rope: Rope, is_latent: bool
 ) -> float | None:
     if not settings.is_on("scale_attn_weights"):
         return 1.0
@@ -113,21 +105,42 @@ def _read_attention_scale(
         if scalar <= 0:
             raise settings.saved.unsupported("query_pre_attn_scalar")
         return float(scalar**-0.5)
-    if latent and head_size > 0:
+    if is_latent and head_size > 0:
         return float(head_size**-0.5 * rope.latent_score_gain)
     return None
 
 
-def _read_latent(settings: FamilySettings) -> LatentConfig | None:
-    if "kv_lora_rank" not in settings.family.settings:
-        return None
-    return LatentConfig(
-        query_rank=settings.get(int, "q_lora_rank"),
-        latent_rank=settings.require(int, "kv_lora_rank"),
-        rotary_size=settings.require(int, "qk_rope_head_dim"),
-        value_size=settings.require(int, "v_head_dim"),
-        norm_epsilon=settings.get(float, "latent_norm_epsilon"),
-    )
+def _read_attention(settings: FamilySettings, hidden_size: int) -> tuple[HeadsConfig, Rope]:
+    num_heads = settings.require(int, "num_attention_heads")
+    if is_latent := "kv_lora_rank" in settings.family.settings:
+        rotary_size = settings.require(int, "qk_rope_head_dim")
+        head_size = rotary_size + settings.require(int, "qk_nope_head_dim")
+    else:
+        rotary_size = head_size = settings.get(int, "head_dim") or hidden_size // max(1, num_heads)
+    rope = read_rope(settings, rotary_size)
+    heads: dict[str, Any] = {
+        "num_heads": num_heads,
+        "head_size": head_size,
+        "rotary": rope.rotary,
+        "attention_scale": _read_attention_scale(settings, head_size, rope, is_latent),
+        "attention_softcap": settings.get(float, "attn_logit_softcapping"),
+        "attention_output_bias": settings.is_on("attention_output_bias"),
+    }
+    if is_latent:
+        return LatentConfig(
+            **heads,
+            query_rank=settings.get(int, "q_lora_rank"),
+            latent_rank=settings.require(int, "kv_lora_rank"),
+            rotary_size=rotary_size,
+            value_size=settings.require(int, "v_head_dim"),
+            norm_epsilon=settings.get(float, "latent_norm_epsilon"),
+        ), rope
+    return AttentionConfig(
+        **heads,
+        num_groups=settings.get(int, "num_key_value_heads") or num_heads,
+        qk_norm=settings.is_on("qk_norm"),
+        qkv_bias=settings.is_on("qkv_bias"),
+    ), rope
 
 
 def _read_windows(settings: FamilySettings, num_layers: int) -> list[int | None]:
@@ -153,8 +166,8 @@ def _find_experts(settings: FamilySettings, num_layers: int) -> list[bool]:
     return [i >= first and (i + 1) % step == 0 and i not in dense for i in range(num_layers)]
 
 
-def _read_experts(settings: FamilySettings, mlp_size: int) -> ExpertsConfig:
-    size = settings.get(int, "moe_intermediate_size") or mlp_size
+def _read_experts(settings: FamilySettings, mlp: MlpConfig) -> ExpertsConfig:
+    size = settings.get(int, "moe_intermediate_size") or mlp.mlp_size
     shared_size = settings.get(int, "shared_expert_intermediate_size")
     is_sigmoid = settings.is_on("sigmoid_routing")
     scale = settings.get(float, "routed_scaling_factor")
@@ -168,6 +181,10 @@ def _read_experts(settings: FamilySettings, mlp_size: int) -> ExpertsConfig:
     return ExpertsConfig(
         num_experts=settings.require(int, "num_experts"),
         size=size,
+        dense_size=mlp.mlp_size,
+        activation=mlp.activation,
+        gated=mlp.gated,
+        mlp_bias=mlp.mlp_bias,
         routing=routing,
         choice_bias=is_sigmoid,
         shared_size=shared_size or size * (settings.get(int, "n_shared_experts") or 0),

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from megarun.checkpoint.canonical import add_one, check_shape
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.matching import check_shape
-from megarun.checkpoint.rearranging import add_one
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
-from megarun.model.schema import weight_shapes
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
 from megarun.tensors import LazyTensor, Shape, concat
 
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -35,10 +35,8 @@ def to_canonical(
 ) -> dict[str, LazyTensor]:
     """A tensor that is not recognised keeps its name."""
     left = dict(_in_usual_form(tensors, settings))
-    if config.experts and config.experts.num_experts > len(left):
-        raise CheckpointError(
-            f"{config.experts.num_experts} experts cannot be in {len(left)} tensors"
-        )
+    if (experts := config.first(ExpertsConfig)) and experts.num_experts > len(left):
+        raise CheckpointError(f"{experts.num_experts} experts cannot be in {len(left)} tensors")
     weights: dict[str, LazyTensor] = {}
     for saved_name, parts in _group_by_saved_name(config, settings).items():
         if (tensor := left.pop(saved_name, None)) is None:
@@ -88,7 +86,7 @@ def _group_by_saved_name(
     config: ModelConfig, settings: FamilySettings
 ) -> dict[str, dict[str, Shape]]:
     groups: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for name, shape in weight_shapes(config):
+    for name, shape, *_ in config.weights():
         groups[saved_name_of(name, settings)][name] = shape
     return groups
 
@@ -124,10 +122,10 @@ def _saved_rows(
     parts: Mapping[str, Shape], config: ModelConfig, settings: FamilySettings
 ) -> dict[str, Tensor]:
     """Which rows of one saved tensor make each of its canonical `parts`; empty if it is as is."""
-    first, latent = next(iter(parts)), config.latent
+    first, latent = next(iter(parts)), config.first(LatentConfig)
     sizes = [shape[0] for shape in parts.values()]
     if latent and first.endswith((".query.weight", ".latent_down.weight")):
-        size = config.head_size if first.endswith(".query.weight") else sizes[0]
+        size = latent.head_size if first.endswith(".query.weight") else sizes[0]
         heads = torch.arange(sizes[0]).view(-1, size)
         plain, rotating = heads.split_with_sizes(
             [size - latent.rotary_size, latent.rotary_size], dim=1
@@ -138,7 +136,7 @@ def _saved_rows(
     if len(parts) == 1:
         return {}
     # Latent keys and values alternate by head. GPT-2's queries, keys and values lie end to end.
-    num_runs = config.num_heads if latent else 1
+    num_runs = latent.num_heads if latent else 1
     runs = (
         torch.arange(sum(sizes))
         .view(num_runs, -1)

@@ -4,9 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
-from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import HeadsConfig
+from megarun.model.layers.latent import LatentConfig
 from megarun.model.rotary import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -50,10 +51,10 @@ def _flatten(saved: SavedSettings) -> SavedSettings:
     source = saved.origins.pop(name).source
     layers = list(saved.layers)
     position = next(index for index, layer in enumerate(layers) if layer.source == source)
-    layers.insert(position, Layer(source, nested))
+    layers.insert(position, SettingsSource(source, nested))
     # Only so that a name in it that nothing reads is reported. No top-level lookup matches these.
     names = {f"{name}.{key}": value for key, value in nested.items() if key not in _NESTED_NAMES}
-    saved.layers = [*saved.layers, Layer(source, names, writers=("huggingface",))]
+    saved.layers = [*saved.layers, SettingsSource(source, names, writers=("huggingface",))]
     return SavedSettings(layers)
 
 
@@ -99,12 +100,12 @@ def _read_yarn(rope: SavedSettings, num_dims: int, base: float, length: int, ori
     return Rope(rotary, max(length, int(original * factor)), all_dims**2)
 
 
-def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | None:
+def write_rope_scaling(rotary: Rotary, heads: HeadsConfig) -> dict[str, Any] | None:
     match rotary.scaling:
         case None:
             return None
         case LinearScaling(factor):
-            return {"rope_type": "linear", "factor": float(factor), **_write_gain(factor, config)}
+            return {"rope_type": "linear", "factor": float(factor), **_write_gain(factor, heads)}
         case Llama3Scaling(factor, low, high, original):
             return {
                 "rope_type": "llama3",
@@ -112,7 +113,7 @@ def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | 
                 "low_freq_factor": float(low),
                 "high_freq_factor": float(high),
                 _ORIGINAL_LENGTH: original,
-                **_write_gain(factor, config),
+                **_write_gain(factor, heads),
             }
         case YarnScaling(factor, original, beta_fast, beta_slow, whole_dims):
             return {
@@ -122,19 +123,19 @@ def write_rope_scaling(rotary: Rotary, config: ModelConfig) -> dict[str, Any] | 
                 "beta_slow": float(beta_slow),
                 "truncate": whole_dims,
                 _ORIGINAL_LENGTH: original,
-                **_write_yarn_strengths(factor, rotary.amplitude, config),
+                **_write_yarn_strengths(factor, rotary.amplitude, heads),
             }
 
 
-def _write_gain(factor: float, config: ModelConfig) -> dict[str, float]:
-    strength = _write_yarn_strengths(factor, 1.0, config).get("mscale_all_dim")
+def _write_gain(factor: float, heads: HeadsConfig) -> dict[str, float]:
+    strength = _write_yarn_strengths(factor, 1.0, heads).get("mscale_all_dim")
     return {"mscale_all_dim": strength} if strength else {}
 
 
-def _write_yarn_strengths(factor: float, amplitude: float, config: ModelConfig) -> dict[str, float]:
-    if not config.latent or factor <= 1:
+def _write_yarn_strengths(factor: float, amplitude: float, heads: HeadsConfig) -> dict[str, float]:
+    if not isinstance(heads, LatentConfig) or factor <= 1:
         return {"attention_factor": amplitude}
-    all_dims = math.sqrt(config.softmax_scale * config.head_size**0.5)
+    all_dims = math.sqrt(heads.softmax_scale * heads.head_size**0.5)
     gains = {"mscale": amplitude * all_dims, "mscale_all_dim": all_dims}
     per_strength = yarn_amplitude(factor) - 1
     strengths = {name: round((gain - 1) / per_strength, 10) for name, gain in gains.items()}

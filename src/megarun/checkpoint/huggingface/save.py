@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from megarun.checkpoint.canonical import match_schema
 from megarun.checkpoint.huggingface.config import find_family, read_config
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import is_irrelevant, to_canonical
-from megarun.checkpoint.matching import match_schema
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.safetensors import read_safetensors
 from megarun.checkpoint.storage.torch_save import read_torch_save
@@ -70,7 +70,7 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
 
 def read_settings(folder: Folder, overrides: Overrides) -> FamilySettings:
     values = folder.blob("config.json").read_settings()
-    layer = Layer("config.json", values, writers=("huggingface",))
+    layer = SettingsSource("config.json", values, writers=("huggingface",))
     saved = SavedSettings([*overrides.settings, layer])
     return FamilySettings(find_family(saved), saved)
 

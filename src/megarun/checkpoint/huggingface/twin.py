@@ -10,10 +10,14 @@ from megarun.checkpoint.huggingface.config import LAYER_TYPES, to_model_config
 from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.huggingface.family import Family, FamilySettings, Saved
 from megarun.checkpoint.huggingface.rope import write_rope_scaling
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError, summarize
-from megarun.model.config import ExpertsConfig, ModelConfig
+from megarun.model.config import ModelConfig
 from megarun.model.description import Difference, find_differences, show_setting
+from megarun.model.layers.attention import AttentionConfig, HeadsConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 
 
 class NoTwinError(CheckpointError):
@@ -24,13 +28,14 @@ def find_twin(config: ModelConfig) -> FamilySettings:
     """The settings have one layer, which is the content of config.json."""
     nearest: list[tuple[Family, list[Difference]]] = []
     for family in FAMILIES.values():
-        layer = Layer("config.json", _write_settings(config, family))
+        layer = SettingsSource("config.json", _write_settings(config, family))
         settings = FamilySettings(family, SavedSettings([layer]))
         try:
             differences = find_differences(config, to_model_config(settings, config.vocab_size))
         except CheckpointError:  # it needs settings that this model does not have
             continue
-        if family.needs_whole_heads and config.hidden_size % config.num_heads:
+        heads = config.first(HeadsConfig)
+        if family.needs_whole_heads and heads and config.hidden_size % heads.num_heads:
             differences.append(Difference("hidden_size", config.hidden_size, "a multiple of heads"))
         if not differences:
             return settings
@@ -47,39 +52,33 @@ def find_twin(config: ModelConfig) -> FamilySettings:
 
 
 def _write_settings(config: ModelConfig, family: Family) -> dict[str, Any]:
-    activations = [name for name, kind in family.activations.items() if kind == config.activation]
-    wanted = {
+    wanted: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "num_hidden_layers": config.num_layers,
         "hidden_size": config.hidden_size,
-        "intermediate_size": config.mlp_size,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_heads if config.latent else config.num_groups,
-        "head_dim": config.head_size,
         "max_position_embeddings": config.context_length,
         "tie_word_embeddings": config.tied_output,
         "norm_epsilon": config.norm_epsilon,
-        "hidden_act": activations[0] if activations else "silu",
-        "qkv_bias": config.qkv_bias,
-        "attention_output_bias": config.attention_output_bias,
-        "mlp_bias": config.mlp_bias,
-        "scale_attn_weights": config.softmax_scale != 1,
-        "query_pre_attn_scalar": round((config.softmax_scale or 1) ** -2),
         "final_logit_softcapping": config.logit_softcap or None,
-        "attn_logit_softcapping": config.attention_softcap or None,
-        **_window_settings(config),
-        **_latent_settings(config),
-        **(_expert_settings(config, config.experts) if config.experts else {}),
     }
+    if heads := config.first(HeadsConfig):
+        wanted |= _attention_settings(heads) | _window_settings(config)
+    if mlp := config.first(FeedForwardConfig):
+        activations = [name for name, kind in family.activations.items() if kind == mlp.activation]
+        wanted |= {"hidden_act": [*activations, "silu"][0], "mlp_bias": mlp.mlp_bias}
+    if experts := config.first(ExpertsConfig):
+        wanted |= _expert_settings(config, experts)
+    if dense := config.first(MlpConfig):
+        wanted["intermediate_size"] = dense.mlp_size
     values: dict[str, Any] = {
         "architectures": [family.architecture],
         "model_type": family.model_type,
     }
     # The older spelling, since every version of transformers reads it.
-    if (rotary := config.layers[0].rotary) and "rope_theta" in family.settings:
+    if heads and (rotary := heads.rotary) and "rope_theta" in family.settings:
         wanted["rope_theta"] = float(rotary.base)
-        wanted["partial_rotary_factor"] = _fraction(rotary.num_dims, config.head_size)
-        values["rope_scaling"] = write_rope_scaling(rotary, config)
+        wanted["partial_rotary_factor"] = _fraction(rotary.num_dims, heads.head_size)
+        values["rope_scaling"] = write_rope_scaling(rotary, heads)
     for name, setting in family.settings.items():
         if isinstance(setting, Saved) and name in wanted:
             values.setdefault(setting.spellings[0] if setting.spellings else name, wanted[name])
@@ -92,7 +91,7 @@ def _fraction(part: int, whole: int) -> float:
 
 
 def _window_settings(config: ModelConfig) -> dict[str, Any]:
-    windows = [layer.window for layer in config.layers]
+    windows = [heads.window for heads in config.every(HeadsConfig)]
     window = next(filter(None, windows), None)
     return {
         "use_sliding_window": window is not None,
@@ -102,25 +101,37 @@ def _window_settings(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _latent_settings(config: ModelConfig) -> dict[str, Any]:
-    if not (latent := config.latent):
-        return {}
-    return {
-        "q_lora_rank": latent.query_rank,
-        "kv_lora_rank": latent.latent_rank,
-        "qk_nope_head_dim": config.head_size - latent.rotary_size,
-        "qk_rope_head_dim": latent.rotary_size,
-        "v_head_dim": latent.value_size,
-        "rope_interleave": True,
+def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
+    values = {
+        "num_attention_heads": heads.num_heads,
+        "num_key_value_heads": heads.num_heads,
+        "head_dim": heads.head_size,
+        "qkv_bias": False,
+        "attention_output_bias": heads.attention_output_bias,
+        "scale_attn_weights": heads.softmax_scale != 1,
+        "query_pre_attn_scalar": round((heads.softmax_scale or 1) ** -2),
+        "attn_logit_softcapping": heads.attention_softcap or None,
     }
+    if isinstance(heads, AttentionConfig):
+        values |= {"num_key_value_heads": heads.num_groups, "qkv_bias": heads.qkv_bias}
+    if isinstance(heads, LatentConfig):
+        values |= {
+            "q_lora_rank": heads.query_rank,
+            "kv_lora_rank": heads.latent_rank,
+            "qk_nope_head_dim": heads.head_size - heads.rotary_size,
+            "qk_rope_head_dim": heads.rotary_size,
+            "v_head_dim": heads.value_size,
+            "rope_interleave": True,
+        }
+    return values
 
 
 def _expert_settings(config: ModelConfig, experts: ExpertsConfig) -> dict[str, Any]:
     routing = experts.routing
-    has_experts = [layer.has_experts for layer in config.layers]
+    has_experts = [isinstance(layer[-1], ExpertsConfig) for layer in config.layers]
     is_grouped = routing.top_groups < routing.num_groups
     return {
-        **({"intermediate_size": experts.size} if all(has_experts) else {}),
+        "intermediate_size": experts.size,
         "num_experts": experts.num_experts,
         "num_experts_per_tok": routing.top_k,
         "moe_intermediate_size": experts.size,

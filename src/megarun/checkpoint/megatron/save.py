@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
-from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.conventions import apply_conventions, expect_settings
-from megarun.checkpoint.megatron.description import describe
-from megarun.checkpoint.megatron.rank_files import (
+from megarun.checkpoint.megatron.settings.conventions import apply_conventions, expect_settings
+from megarun.checkpoint.megatron.settings.finding import describe
+from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG
+from megarun.checkpoint.megatron.tensors.distributed import from_sharded
+from megarun.checkpoint.megatron.tensors.rank_files import (
     RANK_FOLDER,
     RankFiles,
     from_rank_files,
     read_rank_file,
     read_rank_files,
 )
-from megarun.checkpoint.megatron.run_config import RUN_CONFIG
-from megarun.checkpoint.megatron.sharded import from_sharded
+from megarun.checkpoint.megatron.to_checkpoint import assemble
 from megarun.checkpoint.megatron.tokenizer import read_tokenizer
 from megarun.checkpoint.runs import ITERATION, TRACKER
 from megarun.checkpoint.storage.distributed import MANIFEST, read_common_state, read_distributed

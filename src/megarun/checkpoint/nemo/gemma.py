@@ -5,6 +5,7 @@ from typing import Any
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import HeadsConfig
 from megarun.model.rotary import LinearScaling
 
 _POST_NORM_EPSILON = 1e-5  # those norms are built without the model's own
@@ -39,13 +40,13 @@ def with_global_rotary(config: ModelConfig, settings: SavedSettings) -> ModelCon
     if factor <= 0:
         raise settings.unsupported("rope_scaling_factor")
     scaling = None if factor == 1 else LinearScaling(factor)
-    layers = [
-        replace(layer, rotary=replace(layer.rotary, base=base, scaling=scaling))
-        if layer.rotary and layer.window is None
-        else layer
-        for layer in config.layers
-    ]
-    return replace(config, layers=tuple(layers))
+
+    def turn_slowly(attention: HeadsConfig) -> HeadsConfig:
+        if attention.window or not attention.rotary:
+            return attention
+        return replace(attention, rotary=replace(attention.rotary, base=base, scaling=scaling))
+
+    return config.changing(HeadsConfig, turn_slowly)
 
 
 def _pair(settings: SavedSettings, name: str) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from megarun.checkpoint.matching import check_shape
+from megarun.checkpoint.canonical import check_shape
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.tensors import Box, Derived, LazyTensor
 

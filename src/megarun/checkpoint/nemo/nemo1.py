@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.ranks import from_ranks
+from megarun.checkpoint.megatron.tensors.merging_ranks import from_ranks
+from megarun.checkpoint.megatron.to_checkpoint import assemble
 from megarun.checkpoint.nemo.archive import open_archive
 from megarun.checkpoint.nemo.chat import add_chat_layout
 from megarun.checkpoint.nemo.graphs import from_omegaconf
@@ -17,7 +17,7 @@ from megarun.checkpoint.nemo.weights import (
     refuse_nemo1_adapter,
     state_dicts,
 )
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.types import Checkpoint, Overrides
@@ -34,7 +34,7 @@ def read_packed(path: Path, overrides: Overrides, archive: Blob | None = None) -
     if CONFIG not in folder:
         hint = "; extract this NeMo 2 save first" if "context" in folder else ""
         raise CheckpointError(f"{path} has no {CONFIG}{hint}")
-    saved = Layer(CONFIG, folder.blob(CONFIG).read_settings())
+    saved = SettingsSource(CONFIG, folder.blob(CONFIG).read_settings())
     settings = read_settings([saved], overrides.settings)
     weights = folder / _SHARDED if _SHARDED in folder else read_rank_files(folder, _PER_RANK)
     tokenizer = nemo1_tokenizer(settings, path, folder, overrides.tokenizer)
@@ -51,10 +51,10 @@ def read_lightning(path: Path, overrides: Overrides) -> Checkpoint:
         common = next(iter(weights.values()))
     run = path.parents[1] if path.parent.name == "checkpoints" else path.parent
     files = [folder / _HPARAMS for folder in (path.parent, run) if (folder / _HPARAMS).is_file()]
-    saved = [Layer(_HPARAMS, Blob.of_file(file).read_settings()) for file in files[:1]]
+    saved = [SettingsSource(_HPARAMS, Blob.of_file(file).read_settings()) for file in files[:1]]
     # What a short or empty hparams.yaml lacks must not be left to the defaults.
     with parsing(path):
-        saved.append(Layer(_PICKLED, dict(from_omegaconf(common.get(_PICKLED, {})))))
+        saved.append(SettingsSource(_PICKLED, dict(from_omegaconf(common.get(_PICKLED, {})))))
     settings = read_settings(saved, overrides.settings)
     tokenizer = nemo1_tokenizer(settings, path.parent, None, overrides.tokenizer)
     return _assemble(path, "NeMo 1 Lightning", weights, settings, tokenizer)

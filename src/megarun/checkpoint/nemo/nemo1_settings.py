@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megarun.checkpoint.megatron.spellings import Changes, core_settings
+from megarun.checkpoint.megatron.settings.spellings import Changes, core_settings
 from megarun.checkpoint.nemo.gemma import gemma2_settings
 from megarun.checkpoint.nemo.interpolation import Interpolated
-from megarun.checkpoint.saved_settings import Layer, SavedSettings, is_known
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource, is_known
 from megarun.errors import CheckpointError
 
 WRITERS = ("nemo", "megatron")
@@ -62,19 +62,21 @@ _ACTIVATIONS = {
 _USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast")
 
 
-def read_settings(saved: Sequence[Layer], overrides: Sequence[Layer]) -> SavedSettings:
+def read_settings(
+    saved: Sequence[SettingsSource], overrides: Sequence[SettingsSource]
+) -> SavedSettings:
     """A file among `overrides` may be a training config, or another `hparams.yaml`."""
     saved = [layer._replace(writers=WRITERS) for layer in saved]
     layers = [_flatten(layer) for layer in (*overrides, *saved)]
     is_core = bool(SavedSettings(layers).get(bool, "mcore_gpt"))
-    translated: list[Layer] = []
+    translated: list[SettingsSource] = []
     so_far: dict[str, Any] = {}
     for layer in reversed(layers):
         if not layer.is_override or (_is_nemo_config(layer) and not layer.is_explicit):
             layer = _keep_what_nemo_reads(layer, is_core)
         so_far |= layer.values
         translated.insert(0, layer.respelled(_respell(layer.values, so_far, is_core)))
-    defaults = Layer("default", {"bias_activation_fusion": True, "seq_length": 512})
+    defaults = SettingsSource("default", {"bias_activation_fusion": True, "seq_length": 512})
     settings = core_settings(
         translated[: len(overrides)], [*translated[len(overrides) :], defaults]
     )
@@ -91,7 +93,7 @@ def read_settings(saved: Sequence[Layer], overrides: Sequence[Layer]) -> SavedSe
     return settings
 
 
-def _flatten(layer: Layer) -> Layer:
+def _flatten(layer: SettingsSource) -> SettingsSource:
     """The model's own section, resolved, with names such as `tokenizer.model`."""
     if layer.is_explicit:
         return layer
@@ -111,11 +113,11 @@ def _flatten(layer: Layer) -> Layer:
     return layer._replace(values={n: v for n, v in values.items() if v != "???"})
 
 
-def _is_nemo_config(layer: Layer) -> bool:
+def _is_nemo_config(layer: SettingsSource) -> bool:
     return "encoder_seq_length" in layer.values or "mcore_gpt" in layer.values
 
 
-def _keep_what_nemo_reads(layer: Layer, is_core: bool) -> Layer:
+def _keep_what_nemo_reads(layer: SettingsSource, is_core: bool) -> SettingsSource:
     also_read = _READ_BY_CORE if is_core else _READ_BEFORE_CORE
     # Builds made between 1.23 and 2.0, such as the one that converted Gemma, are all 1.23.0rc0.
     is_version_1 = re.match(r"1\.(?!23\.0rc)", str(layer.values.get("nemo_version")))
@@ -188,7 +190,7 @@ def _apply_layer_spec(settings: SavedSettings) -> None:
     # The converter adds the name, so a training config has only the layer's settings.
     is_unnamed_gemma2 = not settings.peek("name") and settings.peek("query_pre_attn_scalar")
     if settings.peek("name") == "megatron_gemma2" or is_unnamed_gemma2:
-        settings.overrule_saved(Layer("the Gemma 2 layer", gemma2_settings(settings)))
+        settings.overrule_saved(SettingsSource("the Gemma 2 layer", gemma2_settings(settings)))
     else:
         settings.refuse("query_pre_attn_scalar", "attn_logit_softcapping")
 
@@ -211,4 +213,6 @@ def _apply_precore_rules(settings: SavedSettings) -> None:
             raise settings.unsupported(
                 "normalize_attention_scores", "is not supported with apply_query_key_layer_scaling"
             )
-        settings.overrule_saved(Layer("normalize_attention_scores", {"softmax_scale": 1.0}))
+        settings.overrule_saved(
+            SettingsSource("normalize_attention_scores", {"softmax_scale": 1.0})
+        )

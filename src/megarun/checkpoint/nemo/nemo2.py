@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from megarun.checkpoint.megatron.assembly import assemble
-from megarun.checkpoint.megatron.saved_model import EMBEDDING, SavedModel
+from megarun.checkpoint.megatron.tensors.saved_model import EMBEDDING, SavedModel
+from megarun.checkpoint.megatron.to_checkpoint import assemble
 from megarun.checkpoint.nemo.gemma import with_global_rotary
 from megarun.checkpoint.nemo.graphs import from_fiddle
 from megarun.checkpoint.nemo.locating import find_saves, is_nemo2
@@ -17,7 +17,7 @@ from megarun.checkpoint.nemo.nemo2_settings import (
 )
 from megarun.checkpoint.nemo.tokenizer import nemo2_tokenizer
 from megarun.checkpoint.nemo.weights import read_sharded
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
@@ -54,7 +54,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     return checkpoint
 
 
-def _read_context(context: Folder) -> Layer:
+def _read_context(context: Folder) -> SettingsSource:
     """`model.yaml` is preferred, since it has the defaults of the version that wrote it."""
     if FULL_CONTEXT in context:
         values = context.blob(FULL_CONTEXT).read_settings()
@@ -63,12 +63,12 @@ def _read_context(context: Folder) -> Layer:
             raise IncompleteError(
                 f"{context}/{FULL_CONTEXT} is cut short; remove it to use {BARE_CONTEXT}"
             )
-        return Layer(FULL_CONTEXT, values)
+        return SettingsSource(FULL_CONTEXT, values)
     if BARE_CONTEXT not in context:
         raise IncompleteError(f"{context} has neither {FULL_CONTEXT} nor {BARE_CONTEXT}")
     graph = context.blob(BARE_CONTEXT)
     with parsing(graph.name):
-        return Layer(BARE_CONTEXT, dict(from_fiddle(graph.read_settings())))
+        return SettingsSource(BARE_CONTEXT, dict(from_fiddle(graph.read_settings())))
 
 
 def _names_a_base(path: Path) -> bool:
@@ -102,4 +102,4 @@ def _correct_head_size(settings: SavedSettings, model: SavedModel) -> None:
     projection = model.tensors.get(_FIRST_PROJECTION)
     if not is_saved and settings.peek("kv_channels") and projection and projection.shape:
         size = projection.shape[-1] // max(1, settings.require(int, "num_attention_heads"))
-        settings.overrule_saved(Layer("the tensors", {"kv_channels": size}))
+        settings.overrule_saved(SettingsSource("the tensors", {"kv_channels": size}))

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megarun.checkpoint.megatron.config import last_name
-from megarun.checkpoint.megatron.run_config import PLAIN_LAYER_SPECS
-from megarun.checkpoint.megatron.spellings import Changes, core_settings
+from megarun.checkpoint.megatron.settings.config import last_name
+from megarun.checkpoint.megatron.settings.run_config import PLAIN_LAYER_SPECS
+from megarun.checkpoint.megatron.settings.spellings import Changes, core_settings
 from megarun.checkpoint.nemo.classes import CONFIG_CLASSES
 from megarun.checkpoint.nemo.gemma import gemma2_settings, gemma3_settings
 from megarun.checkpoint.nemo.nemo1_settings import WRITERS
-from megarun.checkpoint.saved_settings import Layer, SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 
 FULL_CONTEXT, BARE_CONTEXT = "model.yaml", "io.json"
@@ -23,7 +23,7 @@ _MODEL_CLASSES = re.compile(
 _SECTIONS = ("tokenizer", "model_transform")
 
 
-def read_settings(context: Layer, overrides: Sequence[Layer]) -> SavedSettings:
+def read_settings(context: SettingsSource, overrides: Sequence[SettingsSource]) -> SavedSettings:
     """A file among `overrides` may be another `model.yaml`."""
     saved = _flatten(context)._replace(writers=WRITERS)
     said = [_flatten(layer) if "config" in layer.values else layer for layer in overrides]
@@ -32,7 +32,9 @@ def read_settings(context: Layer, overrides: Sequence[Layer]) -> SavedSettings:
     if not _MODEL_CLASSES.fullmatch(model_class):
         raise _unknown_class(classes, "_target_")
     config_class = _read_class(classes, "config._target_")
-    defaults = Layer(f"the defaults of {config_class}", _class_defaults(config_class, classes))
+    defaults = SettingsSource(
+        f"the defaults of {config_class}", _class_defaults(config_class, classes)
+    )
     if defaults.values.get("multi_latent_attention"):
         # Its version is told from one layer's fields, so that layer needs them all.
         saved = saved._replace(values={**defaults.values, **saved.values})
@@ -44,8 +46,10 @@ def read_settings(context: Layer, overrides: Sequence[Layer]) -> SavedSettings:
         _check_mixtral_routing(settings)
     if limit := settings.get(int, "max_position_embeddings"):  # only some classes have one
         length = max(limit, settings.get(int, "seq_length") or 0)
-        settings.overrule_saved(Layer("the longer length", {"max_position_embeddings": length}))
-    settings.overrule_saved(Layer(model_class, _implied_by_classes(model_class, settings)))
+        settings.overrule_saved(
+            SettingsSource("the longer length", {"max_position_embeddings": length})
+        )
+    settings.overrule_saved(SettingsSource(model_class, _implied_by_classes(model_class, settings)))
     return settings
 
 
@@ -53,7 +57,7 @@ def has_gemma3_layers(settings: SavedSettings) -> bool:
     return last_name(settings.peek("transformer_layer_spec")) == "gemma3_layer_spec"
 
 
-def _flatten(layer: Layer) -> Layer:
+def _flatten(layer: SettingsSource) -> SettingsSource:
     """The config's own fields, and the rest under names such as `tokenizer.model_path`."""
     config = layer.values.get("config")
     if not isinstance(config, Mapping):
@@ -92,7 +96,7 @@ def _class_defaults(config_class: str, settings: SavedSettings) -> Mapping[str, 
     return {}
 
 
-def _respell(layer: Layer) -> Layer:
+def _respell(layer: SettingsSource) -> SettingsSource:
     values = layer.values
     changes: Changes = {}
     if values.get("scale_factor") is not None:  # Llama 3.1 has no flag but this

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from megarun.checkpoint.megatron.config import last_name
+from megarun.checkpoint.megatron.settings.config import last_name
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import Blob, Folder
 from megarun.text.companions import ROLES

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megarun.checkpoint.megatron.rank_state import model_chunks
-from megarun.checkpoint.megatron.ranks import Rank
-from megarun.checkpoint.megatron.saved_model import SavedModel
-from megarun.checkpoint.megatron.sharded import from_sharded
+from megarun.checkpoint.megatron.tensors.distributed import from_sharded
+from megarun.checkpoint.megatron.tensors.merging_ranks import Rank
+from megarun.checkpoint.megatron.tensors.rank_state import model_chunks
+from megarun.checkpoint.megatron.tensors.saved_model import SavedModel
 from megarun.checkpoint.nemo.locating import RANK_FOLDER
 from megarun.checkpoint.storage.distributed import read_distributed
 from megarun.checkpoint.storage.files import Blob, Folder

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarun.checkpoint.storage.chunked import Contents
 from megarun.checkpoint.storage.files import Folder, parsing
+from megarun.checkpoint.storage.stored import Contents
 from megarun.checkpoint.storage.torch_dist import read_torch_dist
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.storage.zarr import read_zarr

@@ -9,8 +9,8 @@ import torch
 from megarun.checkpoint.storage.files import Blob, parsing
 from megarun.checkpoint.storage.stored import Stored
 from megarun.errors import CheckpointError
-from megarun.progress import Advance
 from megarun.tensors import LazyTensor
+from megarun.util.progress import Advance
 
 DTYPES = {
     "F64": torch.float64,

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarun.checkpoint.storage.chunked import Contents
 from megarun.checkpoint.storage.files import Blob, Folder, parsing
 from megarun.checkpoint.storage.pickles import unpickle
+from megarun.checkpoint.storage.stored import Contents
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.errors import CheckpointError
 from megarun.tensors import Box, LazyTensor, Mosaic, Shape

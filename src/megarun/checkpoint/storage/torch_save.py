@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from megarun.checkpoint.storage.files import Blob, IncompleteError, parsing
-from megarun.checkpoint.storage.pickle_scan import find_end
-from megarun.checkpoint.storage.pickles import unpickle
+from megarun.checkpoint.storage.pickles import find_end, unpickle
 from megarun.errors import CheckpointError
 
 # A zip member's data follows this header, its name, and an extra field. The header ends with the

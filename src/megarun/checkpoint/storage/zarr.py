@@ -5,9 +5,8 @@ import re
 
 import torch
 
-from megarun.checkpoint.storage.chunked import Contents
 from megarun.checkpoint.storage.files import Folder, IncompleteError, parsing
-from megarun.checkpoint.storage.stored import Stored
+from megarun.checkpoint.storage.stored import Contents, Stored
 from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor, Mosaic, Shape
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from megarun.compat.shared.parsing import new_parser
 from megarun.compat.shared.ranks import ensure_process_group
-from megarun.compat.shared.seeds import MEGATRON_SEED
+from megarun.compat.shared.scripts import MEGATRON_SEED, new_parser
 
 _DESCRIPTION = "Answer a file of prompts, in place of Pai-Megatron-Patch's generate_text scripts."
 _EPILOG = "Megatron's architecture flags describe the model. Its training flags have no effect."

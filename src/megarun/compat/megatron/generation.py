@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megarun.compat.megatron.arguments import current_args
 from megarun.compat.shared.ranks import from_rank_0
-from megarun.compat.shared.seeds import seed_stream
+from megarun.compat.shared.scripts import seed_stream
 from megarun.errors import OptionError
-from megarun.fields import integer
 from megarun.llm import LLM
-from megarun.server.protocols.megatron import MegatronRequest, translate
-from megarun.server.protocols.tokens import Speller
+from megarun.protocols.megatron import MegatronRequest, translate
+from megarun.protocols.tokens import Speller
+from megarun.util.fields import integer
 
 P = ParamSpec("P")
 T = TypeVar("T")

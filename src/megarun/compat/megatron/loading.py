@@ -4,14 +4,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from megarun.checkpoint.saved_settings import Layer
+from megarun.checkpoint.saved_settings import SettingsSource
 from megarun.compat.megatron.arguments import undeclared
 from megarun.compat.shared.hardware import Hardware, load_on
 from megarun.errors import OptionError
-from megarun.fields import one_of
 from megarun.llm import LLM
 from megarun.parallel.layout import Layout
 from megarun.text.files import holds_tokenizer
+from megarun.util.fields import one_of
 
 # These change the answer, but are not settings of the model, so its reader would pass over them.
 _UNSUPPORTED = ("lora_load", "lora_target_modules", "qlora", "fp8_format", "yaml_cfg")
@@ -40,7 +40,11 @@ def load_model(args: Namespace) -> LLM:
     if args.patch_tokenizer_type and holds_tokenizer(Path(args.load)):
         tokenizer = tokenizer or args.load
     settings = _model_settings(args)
-    config = [Layer("the flags", settings, is_override=True, is_lenient=True)] if settings else None
+    config = (
+        [SettingsSource("the flags", settings, is_override=True, is_lenient=True)]
+        if settings
+        else None
+    )
     return load_on(Hardware(layout=layout, dtype=dtype), path, tokenizer=tokenizer, config=config)
 
 

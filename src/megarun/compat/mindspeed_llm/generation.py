@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from megarun.errors import PromptError
-from megarun.fields import integer
 from megarun.frontend.prompts import for_each_prompt
 from megarun.llm import LLM
 from megarun.options import Options
+from megarun.protocols.translation import encode, fit_default, named_as
 from megarun.results import Choice
-from megarun.server.protocols.translation import encode, fit_default, named_as
+from megarun.util.fields import integer
 
 _DEFAULT_MAX_LENGTH = 128
 _KEYWORD_NAMES = {"max_tokens": "max_new_tokens", "stop_token_ids": "eos_token_id"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from megarun.compat.shared.parsing import new_parser
+from megarun.compat.shared.scripts import new_parser
 from megarun.errors import OptionError, summarize
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import torch
 from megarun.errors import PromptError
 from megarun.llm import LLM
 from megarun.options import Options
+from megarun.protocols import nemo
+from megarun.protocols.translation import named_as
 from megarun.results import Result
-from megarun.server.protocols import nemo
-from megarun.server.protocols.translation import named_as
 
 logger = logging.getLogger(__name__)
 

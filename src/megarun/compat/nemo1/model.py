@@ -13,8 +13,7 @@ from megarun.compat.nemo1.generation import END_OF_TEXT, Reply, answer, parse_re
 from megarun.compat.shared.hardware import load_on
 from megarun.compat.shared.lightning import hardware_of
 from megarun.compat.shared.ranks import broadcast_signal, from_rank_0, is_rank_0, job_size
-from megarun.compat.shared.seeds import MEGATRON_SEED, seed_stream
-from megarun.compat.shared.serving import api_login
+from megarun.compat.shared.scripts import MEGATRON_SEED, api_login, seed_stream
 from megarun.errors import OptionError, refuse_unknown
 from megarun.llm import LLM
 from megarun.loading import follow

@@ -17,13 +17,13 @@ from megarun.checkpoint.opening import PathLike
 from megarun.compat.nemo2.inference import InferenceRequest, SamplingParams, run_requests
 from megarun.compat.shared.hardware import Hardware, load_on, preview
 from megarun.compat.shared.ranks import broadcast_signal, is_rank_0
-from megarun.compat.shared.seeds import seed_stream
+from megarun.compat.shared.scripts import seed_stream
 from megarun.errors import OptionError
 from megarun.llm import LLM
 from megarun.loading import follow
 from megarun.parallel.layout import Layout
-from megarun.server.protocols import triton
-from megarun.server.protocols.translation import named_as
+from megarun.protocols import triton
+from megarun.protocols.translation import named_as
 from megarun.text.chat import render_chat
 
 MAX_SEQUENCE_LENGTH = 4096

@@ -14,9 +14,9 @@ from megarun.errors import PromptError, summarize
 from megarun.frontend.prompts import for_each_prompt
 from megarun.llm import LLM
 from megarun.options import Options
+from megarun.protocols.tokens import Speller, by_label, finite_values
+from megarun.protocols.translation import encode, fit_default, named_as
 from megarun.results import Alternatives, Result
-from megarun.server.protocols.tokens import Speller, by_label, finite_values
-from megarun.server.protocols.translation import encode, fit_default, named_as
 
 logger = logging.getLogger(__name__)
 

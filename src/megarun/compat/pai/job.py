@@ -12,19 +12,19 @@ from pathlib import Path
 from megarun.cli.terminal import write
 from megarun.compat.megatron.loading import load_model
 from megarun.errors import MegarunError, OptionError, PromptError
-from megarun.fields import integer
 from megarun.frontend.prompts import to_token_ids
 from megarun.jobs.batch.answers import LocalAnswerer
-from megarun.jobs.batch.job import Job
-from megarun.jobs.batch.lines import Line, to_line
+from megarun.jobs.batch.output import Line, to_line
 from megarun.jobs.batch.record import writing
 from megarun.jobs.batch.rows import Fields, Row
 from megarun.jobs.batch.run import run_batch
 from megarun.jobs.batch.source import Source
+from megarun.jobs.batch.spec import BatchSpec
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.server.protocols.translation import named_as
+from megarun.protocols.translation import named_as
 from megarun.settings import Settings
+from megarun.util.fields import integer
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def run_job(args: Namespace) -> int:
     return _write_text(args, job, source, output)
 
 
-def _describe_job(args: Namespace) -> Job:
+def _describe_job(args: Namespace) -> BatchSpec:
     with named_as(_FLAG_NAMES):
         options = Options(
             max_tokens=args.out_seq_length,
@@ -68,10 +68,12 @@ def _describe_job(args: Namespace) -> Job:
             seed=args.seed,
         )
     # With `max_length` on its record, a run is not resumed with prompts cut at another place.
-    return Job(options=options, prompt_field=_FIELD, options_field="", max_length=args.seq_length)
+    return BatchSpec(
+        options=options, prompt_field=_FIELD, options_field="", max_length=args.seq_length
+    )
 
 
-def _write_text(args: Namespace, job: Job, source: Source, output: Path) -> int:
+def _write_text(args: Namespace, job: BatchSpec, source: Source, output: Path) -> int:
     """A row that failed is an empty line, so that the later ones keep their places."""
     if output.exists() and output.samefile(source.path):
         raise MegarunError(f"{output} is the input; name another output")
@@ -103,7 +105,7 @@ class _Predictor(LocalAnswerer):
         room = llm.max_length - args.out_seq_length
         self._max_prompt_tokens = min(room, args.seq_length or room)
 
-    def check(self, job: Job) -> None:
+    def check(self, job: BatchSpec) -> None:
         if self._max_prompt_tokens < 1:
             raise OptionError(
                 f"--out-seq-length {job.options.max_tokens} leaves no room for a prompt "
@@ -111,10 +113,10 @@ class _Predictor(LocalAnswerer):
             )
         self._tokenizer.encode("")  # fails if there is no tokenizer
 
-    def answer(self, job: Job, rows: Iterable[Row]) -> Generator[Line]:
+    def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         yield from starmap(to_line, self.predict(job, rows))
 
-    def predict(self, job: Job, rows: Iterable[Row]) -> Generator[tuple[Row, Fields]]:
+    def predict(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[tuple[Row, Fields]]:
         rows, ahead = tee(rows)
         encoded = (self._encode(job, row) for row in ahead)
         with closing(super().answer(replace(job, details=True), encoded)) as lines:
@@ -128,7 +130,7 @@ class _Predictor(LocalAnswerer):
                 self._show(row.position, text)
                 yield row, {"text": text.replace("<|endoftext|>", "")}
 
-    def _encode(self, job: Job, row: Row) -> Row:
+    def _encode(self, job: BatchSpec, row: Row) -> Row:
         try:
             query = job.prompt_of(row)
             if not isinstance(query, str):

@@ -12,12 +12,12 @@ from megarun.checkpoint.opening import PathLike, open_checkpoint
 from megarun.checkpoint.types import Checkpoint
 from megarun.compat.shared.ranks import ensure_process_group, is_rank_0, job_size
 from megarun.errors import OptionError
-from megarun.fields import integer
 from megarun.llm import LLM
 from megarun.loading import load, load_isolated
 from megarun.model.config import ModelConfig
-from megarun.model.layouts import check_layout
+from megarun.model.sharding import check_layout
 from megarun.parallel.layout import Layout
+from megarun.util.fields import integer
 
 logger = logging.getLogger(__name__)
 

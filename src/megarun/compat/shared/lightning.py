@@ -11,9 +11,9 @@ import torch
 from megarun.compat.shared.hardware import Hardware
 from megarun.compat.shared.ranks import is_rank_0, job_size
 from megarun.errors import OptionError
-from megarun.fields import one_of
-from megarun.launch.job import current_job
+from megarun.launch.cluster.environment import current_job
 from megarun.parallel.layout import Layout
+from megarun.util.fields import one_of
 
 _DEVICES = {"auto": "auto", "gpu": "auto", "cuda": "auto", "cpu": "cpu"}
 _DTYPES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}

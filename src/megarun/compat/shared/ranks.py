@@ -7,9 +7,9 @@ from typing import TypeVar, cast
 import torch
 from torch import distributed
 
-from megarun.launch.child import loopback_variables
-from megarun.launch.job import current_job
-from megarun.launch.meeting import join
+from megarun.launch.cluster.environment import current_job
+from megarun.launch.cluster.rendezvous import join
+from megarun.launch.supervisor import loopback_variables
 
 T = TypeVar("T")
 

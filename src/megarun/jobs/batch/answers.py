@@ -13,9 +13,9 @@ from megarun.errors import MegarunError, PromptError
 from megarun.frontend.requests import Frontend
 from megarun.frontend.tasks import Task
 from megarun.jobs.batch.fingerprint import fingerprint
-from megarun.jobs.batch.job import Job, Question, is_conversation
-from megarun.jobs.batch.lines import Line, to_line
+from megarun.jobs.batch.output import Line, to_line
 from megarun.jobs.batch.rows import Fields, Row
+from megarun.jobs.batch.spec import BatchSpec, Question, is_conversation
 from megarun.llm import LLM
 from megarun.results import Result, Score
 from megarun.settings import Settings
@@ -38,10 +38,10 @@ class Origin:
 class Answerer(Protocol):
     def origin(self) -> Origin: ...
 
-    def check(self, job: Job) -> None:
+    def check(self, job: BatchSpec) -> None:
         """Raises if the job's own options do not suit the model, whatever the row."""
 
-    def answer(self, job: Job, rows: Iterable[Row]) -> Generator[Line]:
+    def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         """One line for each row, in order. Only a bounded number of rows are read ahead."""
 
 
@@ -64,10 +64,10 @@ class LocalAnswerer:
         save = {"version": checkpoint.version, "path": str(checkpoint.path)}
         return Origin(fingerprint(checkpoint), runtime, save)
 
-    def check(self, job: Job) -> None:
+    def check(self, job: BatchSpec) -> None:
         _make_task(self._llm.frontend, job, Question([0], job.options))
 
-    def answer(self, job: Job, rows: Iterable[Row]) -> Generator[Line]:
+    def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         remaining = iter(rows)
         waiting = deque[Row | Line]()  # a row that is running, or the line of one that is bad
         while True:
@@ -83,7 +83,7 @@ class LocalAnswerer:
             waiting.clear()
 
     def _tasks(
-        self, job: Job, rows: Iterator[Row], waiting: deque[Row | Line]
+        self, job: BatchSpec, rows: Iterator[Row], waiting: deque[Row | Line]
     ) -> Iterator[Task[Any]]:
         for row in rows:
             try:
@@ -96,7 +96,7 @@ class LocalAnswerer:
                 waiting.append(row)
                 yield task
 
-    def _answer(self, job: Job, task: Task[Any]) -> Fields:
+    def _answer(self, job: BatchSpec, task: Task[Any]) -> Fields:
         try:
             result = task.result()
         except MegarunError as error:
@@ -107,7 +107,7 @@ class LocalAnswerer:
         return result.to_json() if isinstance(result, Score) else {"rewards": result}
 
 
-def _make_task(frontend: Frontend, job: Job, question: Question) -> Task[Any]:
+def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[Any]:
     prompt, options, context, tools = question
     if prompt == "" and not options.add_bos:
         raise PromptError("the prompt is empty; give some text, or set add_bos")

@@ -8,6 +8,10 @@ from enum import Enum
 from typing import Any
 
 from megarun.checkpoint.types import Checkpoint
+from megarun.model.config import ModelConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
+from megarun.model.sublayer import SublayerConfig
 from megarun.tensors import LazyTensor
 from megarun.text.null import NullTokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
@@ -15,6 +19,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 # Records hold these digests: changing what goes into one needs a new record version.
 _SAMPLED_WEIGHTS = 1 << 24
 _STRIPES = 4
+_BY_LAYER = ("rotary", "window", "has_experts")
 _PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
@@ -22,7 +27,7 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
     defaults = checkpoint.default_options
     return {
         **({"sampling defaults": _digest(defaults)} if defaults else {}),
-        "settings": _digest(_plain(checkpoint.config)),
+        "settings": _digest(_settings(checkpoint.config)),
         "weights": _digest_weights(checkpoint.weights),
         "tokenizer": _digest(_describe(checkpoint.tokenizer)),
     }
@@ -30,6 +35,31 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _settings(config: ModelConfig) -> dict[str, Any]:
+    """Layers of attention and an MLP are flattened, which is the form that version 1 hashed."""
+    flat: dict[str, Any] = _plain(config) | {"layers": []}
+    for layer in config.layers:
+        shared = {name: value for sublayer in layer for name, value in _flatten(sublayer).items()}
+        own = {name: shared.pop(name) for name in _BY_LAYER if name in shared}
+        flat["layers"].append(own)
+        is_usual = [sublayer.slot for sublayer in layer] == ["attention", "mlp"]
+        if not is_usual or any(flat.setdefault(name, it) != it for name, it in shared.items()):
+            return {"sublayers": _plain(config)}
+    return flat
+
+
+def _flatten(sublayer: SublayerConfig) -> dict[str, Any]:
+    values: dict[str, Any] = _plain(sublayer)
+    own = [name for name in type(sublayer).__annotations__ if name in values]
+    if isinstance(sublayer, LatentConfig):
+        values["latent"] = {name: values.pop(name) for name in own}
+        values["num_groups"] = values["num_heads"]
+    elif isinstance(sublayer, ExpertsConfig):
+        values["experts"] = {name: values.pop(name) for name in own}
+        values |= {"mlp_size": values["experts"].pop("dense_size", None), "has_experts": "1"}
+    return values
 
 
 def _plain(value: Any) -> Any:

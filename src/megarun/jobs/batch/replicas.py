@@ -12,10 +12,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from megarun.errors import EngineError, MegarunError
 from megarun.jobs.batch.answers import LocalAnswerer, Origin
-from megarun.jobs.batch.job import Job
-from megarun.jobs.batch.lines import Line
+from megarun.jobs.batch.output import Line
 from megarun.jobs.batch.rows import Row
-from megarun.launch.job import STANDALONE
+from megarun.jobs.batch.spec import BatchSpec
+from megarun.launch.cluster.environment import STANDALONE
 from megarun.loading import load
 from megarun.settings import Settings
 
@@ -41,10 +41,10 @@ class Replica:
         self._loaded()
         return self._origin
 
-    def check(self, job: Job) -> None:
+    def check(self, job: BatchSpec) -> None:
         self._loaded().check(job)
 
-    def answer(self, job: Job, rows: list[Row], origin: Origin) -> list[Line]:
+    def answer(self, job: BatchSpec, rows: list[Row], origin: Origin) -> list[Line]:
         if self.origin().model != origin.model:
             raise MegarunError("the model's path leads to different models on different nodes")
         return list(self._loaded().answer(job, rows))
@@ -74,10 +74,10 @@ class ClusterAnswerer:
     def origin(self) -> Origin:
         return self._origin
 
-    def check(self, job: Job) -> None:
+    def check(self, job: BatchSpec) -> None:
         _get(self._first_replica.check.remote(job))
 
-    def answer(self, job: Job, rows: Iterable[Row]) -> Generator[Line]:
+    def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         remaining, window = iter(rows), deque[_Chunk]()
         loading, free = dict(self._loading), deque[Any]()
         running: dict[Any, tuple[Any, _Chunk]] = {}

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from megarun.errors import MegarunError
 from megarun.jobs.batch.answers import Answerer, Origin
-from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.output import Output, Tally
 from megarun.jobs.batch.record import Record, ResumeError, as_recorded, differences, record_path
 from megarun.jobs.batch.source import Source
-from megarun.progress import progress_bar
+from megarun.jobs.batch.spec import BatchSpec
+from megarun.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
 
 def run_batch(
-    job: Job,
+    job: BatchSpec,
     source: Source,
     path: Path,
     model: AbstractContextManager[Answerer],
@@ -71,7 +71,7 @@ def _earlier_record(output: Output) -> Record | None:
         raise
 
 
-def _with_seed(job: Job, record: Record | None) -> Job:
+def _with_seed(job: BatchSpec, record: Record | None) -> BatchSpec:
     if job.options.seed is not None:
         return job
     # 53 bits survive any JSON reader.
@@ -79,13 +79,13 @@ def _with_seed(job: Job, record: Record | None) -> Job:
     return replace(job, options=job.options.replace(seed=seed))
 
 
-def _record_of(job: Job, source: Source, origin: Origin) -> Record:
+def _record_of(job: BatchSpec, source: Source, origin: Origin) -> Record:
     options = as_recorded(job.choices())
     rows = {"rows": source.num_rows, "sha256": source.digest}
     return Record(options.pop("seed"), rows, options, origin.model, origin.runtime, origin.save)
 
 
-def _check_same_job(path: Path, record: Record, job: Job, source: Source) -> None:
+def _check_same_job(path: Path, record: Record, job: BatchSpec, source: Source) -> None:
     if record.input.get("sha256") != source.digest:
         raise ResumeError(path, f"it was made from another input than {source.path}")
     if changed := differences(record.options | {"seed": record.seed}, as_recorded(job.choices())):

@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from megarun.errors import MegarunError, PromptError
-from megarun.jobs.batch.job import Job
 from megarun.jobs.batch.readers import Format, read_rows
 from megarun.jobs.batch.rows import Row
+from megarun.jobs.batch.spec import BatchSpec
 
 
 class Source:
@@ -19,7 +19,7 @@ class Source:
         self,
         path: Path,
         file_format: Format | None,
-        job: Job,
+        job: BatchSpec,
         advice: str = "see --field and --format",
     ) -> None:
         self.path, self._format, self._job = path, file_format, job

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megarun.engine.memory import free_bytes
+from megarun.execution.devices import free_bytes
 from megarun.ops.fp8 import E4M3
 
 _BUFFER_BYTES = 1 << 29  # well beyond any cache

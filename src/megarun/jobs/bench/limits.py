@@ -5,64 +5,58 @@ longer of its arithmetic at the matrix rate and its bytes at the memory bandwidt
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from megarun.jobs.bench.hardware import Hardware
 from megarun.jobs.bench.workloads import Workload
-from megarun.model.attention import attention_spec
 from megarun.model.config import ModelConfig
-from megarun.model.schema import weight_shapes
+from megarun.model.sublayer import Weight
 
 
 class Costs:
     """A model's arithmetic and memory traffic."""
 
     def __init__(
-        self, config: ModelConfig, weight_itemsize: Callable[[str], int], cache_itemsize: int
+        self, config: ModelConfig, weight_itemsize: Callable[[Weight], float], cache_itemsize: int
     ) -> None:
-        self._config = config
-        sizes = {name: math.prod(shape) for name, shape in weight_shapes(config) if len(shape) == 2}
-        blocks = [name for name in sizes if name.startswith("layers.")]
-        head = "embedding.weight" if config.tied_output else "output.weight"
-        routed = {name for name in blocks if ".experts." in name}
-        experts = config.experts
-        self._chosen_share = experts.routing.top_k / experts.num_experts if experts else 0.0
-
-        self._head_flops = 2 * sizes[head]
-        self._token_flops = 2 * sum(
-            sizes[name] * (self._chosen_share if name in routed else 1) for name in blocks
-        )
-        num_bytes = {name: sizes[name] * weight_itemsize(name) for name in (*blocks, head)}
-        self._routed_bytes = sum(num_bytes[name] for name in routed)
-        self._dense_bytes = sum(num_bytes.values()) - self._routed_bytes
-
-        spec = attention_spec(config, config.layers[0])
-        self._key_flops = 2 * spec.num_heads * (spec.key_size + spec.value_size)
-        cached_size = spec.key_size if spec.latent else spec.key_size + spec.value_size
-        self._key_bytes = spec.num_groups * cached_size * cache_itemsize
+        matrices = {weight.name: weight for weight in config.weights() if len(weight.shape) == 2}
+        blocks = [weight for name, weight in matrices.items() if name.startswith("layers.")]
+        head = matrices["embedding.weight" if config.tied_output else "output.weight"]
+        self._head_flops = 2 * math.prod(head.shape)
+        self._token_flops = 2 * sum(math.prod(weight.shape) * weight.use for weight in blocks)
+        self._bytes_by_use = defaultdict[float, float](float)
+        for weight in (*blocks, head):
+            self._bytes_by_use[weight.use] += math.prod(weight.shape) * weight_itemsize(weight)
+        self._caches, self._cache_itemsize = Counter(config.caches()), cache_itemsize
 
     def least_seconds(self, workload: Workload, hardware: Hardware) -> float:
         requests = workload.requests
-        num_keys = self._keys_seen(max(map(sum, requests)))
+        key_flops, key_bytes = self._attention_costs(max(map(sum, requests)))
 
-        def step(positions: Sequence[int], num_logits: int, num_cached: int) -> float:
+        def step(positions: Sequence[int], num_logits: int, cache_bytes: int) -> float:
             flops = len(positions) * self._token_flops + num_logits * self._head_flops
-            flops += sum(num_keys[position] for position in positions) * self._key_flops
-            num_bytes = self._weight_bytes(len(positions)) + num_cached * self._key_bytes
+            flops += sum(key_flops[position] for position in positions)
+            num_bytes = self._weight_bytes(len(positions)) + cache_bytes
             return max(flops / hardware.flops_per_second, num_bytes / hardware.bytes_per_second)
 
         prompts = [position for num_in, _ in requests for position in range(num_in)]
         seconds = step(prompts, len(prompts if workload.is_scoring else requests), 0)
         for done in range(1, max(num_out for _, num_out in requests)):
             live = [num_in + done - 1 for num_in, num_out in requests if num_out > done]
-            seconds += step(live, len(live), sum(num_keys[position] for position in live))
+            seconds += step(live, len(live), sum(key_bytes[position] for position in live))
         return seconds
 
-    def _keys_seen(self, length: int) -> list[int]:
-        """By position, over all layers."""
-        windows = [layer.window or length for layer in self._config.layers]
-        return [sum(min(position + 1, window) for window in windows) for position in range(length)]
+    def _attention_costs(self, length: int) -> tuple[list[int], list[int]]:
+        """The arithmetic and the bytes of a token at each position, over all layers."""
+        flops, num_bytes = [0] * length, [0] * length
+        for spec, count in self._caches.items():
+            for position in range(length):
+                num_keys = count * min(position + 1, spec.window or length)
+                flops[position] += num_keys * 2 * spec.num_heads * (spec.key_size + spec.value_size)
+                num_bytes[position] += num_keys * spec.values_per_token * self._cache_itemsize
+        return flops, num_bytes
 
     def _weight_bytes(self, num_tokens: int) -> float:
         """With experts chosen at random."""
-        return self._dense_bytes + self._routed_bytes * (1 - (1 - self._chosen_share) ** num_tokens)
+        return sum(size * (1 - (1 - use) ** num_tokens) for use, size in self._bytes_by_use.items())

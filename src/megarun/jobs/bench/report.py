@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.devices import choose_ops, chosen_dtype
 from megarun.errors import refuse_unknown
+from megarun.execution.devices import choose_ops, chosen_dtype
 from megarun.jobs.bench.hardware import Hardware, measure_hardware
 from megarun.jobs.bench.limits import Costs
 from megarun.jobs.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload
 from megarun.llm import LLM
-from megarun.model.quantization import is_quantized
 from megarun.ops.fp8 import E4M3
-from megarun.ops.reference import Ops
+from megarun.ops.interface import Ops
 from megarun.options import Options
 from megarun.parallel.layout import Layout
 from megarun.settings import Settings
@@ -110,7 +109,7 @@ def _costs(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> Costs:
     config, itemsize = checkpoint.config, (chosen_dtype(settings) or checkpoint.dtype).itemsize
     return Costs(
         config,
-        lambda name: 1 if settings.fp8 and is_quantized(config, name) else itemsize,
+        lambda weight: 1 if settings.fp8 and weight.is_quantized else itemsize,
         ops.dtype.itemsize,
     )
 

@@ -10,64 +10,67 @@ from torch import Tensor
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.build import build_engine
 from megarun.errors import refuse_unknown
-from megarun.launch.job import current_job
+from megarun.execution.build import build_engine
+from megarun.launch.cluster.environment import current_job
 from megarun.launch.starting import start_ranks
 from megarun.llm import LLM
-from megarun.model.config import ExpertsConfig, LayerConfig, ModelConfig
-from megarun.model.layouts import check_layout
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.mlp import MlpConfig
 from megarun.model.rotary import Rotary
-from megarun.model.schema import weight_shapes
+from megarun.model.sharding import check_layout
 from megarun.ops.types import Activation, Routing
 from megarun.parallel.layout import Layout
 from megarun.settings import Settings
 from megarun.tensors import Shape, in_memory
 from megarun.text.tokenizer import MissingTokenizer
 
+
+def _attention(num_heads: int, num_groups: int, size: int, base: float = 5e5) -> AttentionConfig:
+    rotary = Rotary(size, base)
+    return AttentionConfig(
+        num_heads=num_heads, num_groups=num_groups, head_size=size, rotary=rotary
+    )
+
+
+def _mlp(size: int) -> MlpConfig:
+    return MlpConfig(mlp_size=size, activation=Activation.SILU, gated=True)
+
+
+_QWEN3_LAYER = (
+    replace(_attention(32, 4, 128, 1e6), qk_norm=True),
+    ExpertsConfig(
+        num_experts=128, size=768, routing=Routing(top_k=8), activation=Activation.SILU, gated=True
+    ),
+)
 _LLAMA3_8B = ModelConfig(
-    layers=(LayerConfig(Rotary(128, 500000.0)),) * 32,
+    layers=((_attention(32, 8, 128), _mlp(14336)),) * 32,
     vocab_size=128256,
     hidden_size=4096,
     context_length=8192,
-    num_heads=32,
-    num_groups=8,
-    head_size=128,
-    mlp_size=14336,
-    activation=Activation.SILU,
-    gated=True,
 )
 SHAPES = {
     "llama3-1b": replace(
         _LLAMA3_8B,
-        layers=(LayerConfig(Rotary(64, 500000.0)),) * 16,
+        layers=((_attention(32, 8, 64), _mlp(8192)),) * 16,
         hidden_size=2048,
-        head_size=64,
-        mlp_size=8192,
         tied_output=True,
     ),
     "llama3-8b": _LLAMA3_8B,
     "qwen3-30b-a3b": replace(
         _LLAMA3_8B,
-        layers=(LayerConfig(Rotary(128, 1000000.0), has_experts=True),) * 48,
+        layers=(_QWEN3_LAYER,) * 48,
         vocab_size=151936,
         hidden_size=2048,
-        num_groups=4,
-        qk_norm=True,
         norm_epsilon=1e-6,
-        mlp_size=6144,
-        experts=ExpertsConfig(num_experts=128, size=768, routing=Routing(top_k=8)),
     ),
-    "tiny": replace(
-        _LLAMA3_8B,
-        layers=(LayerConfig(Rotary(16, 500000.0)),) * 2,
+    "tiny": ModelConfig(
+        layers=((_attention(4, 2, 16), _mlp(128)),) * 2,
         vocab_size=512,
         hidden_size=64,
         context_length=64,
-        num_heads=4,
-        num_groups=2,
-        head_size=16,
-        mlp_size=128,
     ),
 }
 
@@ -87,7 +90,7 @@ def random_checkpoint(shape_name: str) -> Checkpoint:
         path=Path(shape_name),
         format="random",
         config=config,
-        weights={name: in_memory(_weight(name, shape)) for name, shape in weight_shapes(config)},
+        weights={name: in_memory(_weight(name, shape)) for name, shape, *_ in config.weights()},
         tokenizer=MissingTokenizer("the weights are random"),
         settings=SavedSettings([]),
     )

@@ -20,9 +20,9 @@ from megarun.checkpoint.storage.safetensors import write_safetensors
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import OptionError, summarize
 from megarun.jobs.export.tokenizer import tokenizer_files
-from megarun.progress import Advance, ignore_progress
 from megarun.tensors import Box, Derived, LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.util.progress import Advance, ignore_progress
 
 logger = logging.getLogger(__name__)
 

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.cache import Cache
+from megarun.execution.cache import Cache
 from megarun.jobs.verify.weights import coarsest_change
-from megarun.model.decoder import Layer
+from megarun.model.decoder import Stack
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
-from megarun.ops.reference import Ops
+from megarun.ops.interface import Ops
 from megarun.ops.types import Paging
-from megarun.parallel.mesh import ALONE
-from megarun.progress import Advance, ignore_progress
 from megarun.tensors import LazyTensor
+from megarun.util.progress import Advance, ignore_progress
 
 _NUM_TOKENS = 128
 _ROUNDING_GAIN = 16  # how far a layer may magnify the rounding of its weights
@@ -90,17 +89,14 @@ def _run_layer(
 ) -> Tensor:
     """What the layer adds. Tokens rotate by their `positions`, but are cached as neighbours."""
     config = checkpoint.config
-    weights = Weights(config, checkpoint.weights, ops, None, advance) / f"layers.{index}"
-    layer = Layer(weights, config.layers[index], ALONE)
-    rotations = None
-    if rotary := layer.rotary:
-        rotations = ops.rotations(positions, rotary.frequencies(), rotary.amplitude)
-    spec, count = layer.attention.spec, len(inputs)
-    step, num_blocks = ops.tile_tokens(spec), -(-count // ops.block_size)
+    weights = Weights(config, checkpoint.weights, ops, None, advance)
+    stack, count = Stack(weights, range(index, index + 1)), len(inputs)
+    num_blocks = -(-count // ops.block_size)
+    cache = Cache(ops, stack.caches, num_blocks, 1, count)
+    step = cache.tile_tokens
     tiles = [(first, min(step, count - first), first, 0) for first in range(0, count, step)]
     slots = torch.arange(count, dtype=torch.int32)
-    paging = Paging(slots, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks])
-    (cache,) = Cache(ops, spec, 1, num_blocks).layers
+    paging = Paging(positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks])
     residual = inputs.clone()
-    update = layer(residual, None, rotations, cache, paging)
+    update = stack(residual, cache.layers, paging)
     return residual - inputs + update

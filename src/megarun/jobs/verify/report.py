@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from megarun.checkpoint.matching import match_schema
+from megarun.checkpoint.canonical import match_schema
 from megarun.checkpoint.types import Checkpoint
 from megarun.jobs.verify.layers import LayerGap, compare_layers
 from megarun.jobs.verify.tokenizers import compare_conventions, compare_tokenizers
 from megarun.jobs.verify.weights import TensorGap, compare_weights
 from megarun.model.description import Difference, find_differences
-from megarun.progress import Advance, ignore_progress
 from megarun.text.tokenizer import MissingTokenizer
+from megarun.util.progress import Advance, ignore_progress
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from megarun.checkpoint.types import Checkpoint
-from megarun.progress import Advance
 from megarun.tensors import LazyTensor
+from megarun.util.progress import Advance
 
 
 @dataclass(frozen=True)

@@ -8,38 +8,53 @@ and a key that a query cannot see adds an exact zero, so tiling does not change 
 import math
 
 import numpy as np
-from numba import prange
 from numpy import float32 as f32
-from numpy import int64 as i64
 
 from megarun.ops.cpu.functions import exp, log, soft_cap
-from megarun.ops.cpu.jit import Array, Float, Int, Pointer, address, advance, helper, kernel
-from megarun.ops.cpu.simd import PANEL, TILE_ROWS, max_of, multiply_tile, sum_of
-
-BLOCK_SIZE = 32
-_MIN_PARALLEL_PRODUCTS = 1 << 14
+from megarun.ops.cpu.jit import (
+    Array,
+    Float,
+    Pointer,
+    address,
+    advance,
+    helper,
+    kernel,
+    share_of,
+)
+from megarun.ops.cpu.simd import max_of, multiply_tile, sum_of
+from megarun.ops.cpu.target import BLOCK_SIZE, PANEL, TILE_ROWS
 
 Scoring = tuple[float, float, int]  # an AttentionSpec's scale, softcap and window
 
 
-@kernel()
-def rotations(out: Array, positions: Array, frequencies: Array, scale: float) -> None:
+@kernel
+def rotations(
+    out: Array, positions: Array, frequencies: Array, scale: float, part: int, num_parts: int
+) -> None:
     half = len(frequencies)
-    for token in range(len(positions)):
+    for token in share_of(len(positions), part, num_parts):
         for i in range(half):
             angle = f32(positions[token]) * frequencies[i]
             out[token, i] = math.cos(angle) * f32(scale)
             out[token, half + i] = math.sin(angle) * f32(scale)
 
 
-@helper
-def _rotate_and_store(
-    qkv: Array, turns: Array, keys: Array, values: Array, slots: Array, heads: int, value_size: int
+@kernel
+def rotate_and_store(
+    qkv: Array,
+    turns: Array,
+    keys: Array,
+    values: Array,
+    slots: Array,
+    heads: int,
+    value_size: int,
+    part: int,
+    num_parts: int,
 ) -> None:
     _, groups, key_size, _ = keys.shape
     half = turns.shape[1] // 2
     has_values = qkv.shape[1] > (heads + groups) * key_size
-    for token in range(len(qkv)):
+    for token in share_of(len(qkv), part, num_parts):
         row = advance(address(qkv), token * qkv.shape[1])
         cos = advance(address(turns), token * 2 * half)
         sin = advance(cos, half)
@@ -81,10 +96,11 @@ def _to_weights(scores: Pointer, count: int, scale: Float, softcap: Float) -> tu
 
 @helper
 def _attend_rows(
-    results: Array,  # [TILE_ROWS, padded value_size + 2]: weighted values, top score, total
-    queries: Array,  # [TILE_ROWS, key_size]
-    positions: Array,  # [num_rows], rising
-    scores: Array,  # scratch, [TILE_ROWS, enough blocks]
+    results: Pointer,  # [TILE_ROWS, padded value_size + 2]: weighted values, top score, total
+    queries: Pointer,  # [TILE_ROWS, key_size]
+    rows: tuple[int, int, int],  # the first, counted from position 0; how many; how many a token
+    scores: Pointer,  # scratch, [TILE_ROWS, stride]
+    stride: int,
     keys: Array,
     values: Array,
     blocks: Pointer,
@@ -93,11 +109,12 @@ def _attend_rows(
 ) -> None:
     scale, softcap, window = scoring
     _, groups, key_size, _ = keys.shape
-    num_rows, value_width, stride = len(positions), values.shape[3], scores.shape[1]
-    result_stride, end = value_width + 2, positions[-1] + 1
-    first_block = max(positions[0] + 1 - window, 0) // BLOCK_SIZE if window else 0
+    first_row, num_rows, per_token = rows
+    value_width = values.shape[3]
+    result_stride, end = value_width + 2, (first_row + num_rows - 1) // per_token + 1
+    first_block = max(first_row // per_token + 1 - window, 0) // BLOCK_SIZE if window else 0
     last_block = (end - 1) // BLOCK_SIZE
-    origin = advance(address(scores), -first_block * BLOCK_SIZE)  # indexed by position
+    origin = advance(scores, -first_block * BLOCK_SIZE)  # indexed by position
 
     for index in range(first_block, last_block + 1):
         out = advance(origin, index * BLOCK_SIZE)
@@ -112,22 +129,23 @@ def _attend_rows(
         for at in range(0, BLOCK_SIZE, PANEL):
             target, source = advance(out, at), advance(panel, at)
             multiply_tile(
-                target, stride, address(queries), key_size, source, BLOCK_SIZE,
+                target, stride, queries, key_size, source, BLOCK_SIZE,
                 num_rows, key_size, False, advance(ahead, at), 4 * BLOCK_SIZE,
             )  # fmt: skip
 
     for row in range(num_rows):
         weights = advance(origin, row * stride)
-        stop = positions[row] + 1
+        stop = (first_row + row) // per_token + 1
         start = max(stop - window, 0) if window else 0
         top, total = _to_weights(advance(weights, start), stop - start, f32(scale), f32(softcap))
         for i in range(first_block * BLOCK_SIZE, start):
             weights[i] = 0
         for i in range(stop, end):
             weights[i] = 0
+        result = advance(results, row * result_stride)
         for i in range(value_width):
-            results[row, i] = 0
-        results[row, value_width], results[row, value_width + 1] = top, total
+            result[i] = 0
+        result[value_width], result[value_width + 1] = top, total
 
     for index in range(first_block, last_block + 1):
         if blocks[index] < 0:
@@ -141,27 +159,31 @@ def _attend_rows(
         # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
         depth = min(BLOCK_SIZE, end - index * BLOCK_SIZE)
         for at in range(0, value_width, PANEL):
-            target, source = advance(address(results), at), advance(panel, at)
+            target, source = advance(results, at), advance(panel, at)
             multiply_tile(
                 target, result_stride, weights, stride, source, value_width,
                 num_rows, depth, True, advance(ahead, at), 4 * value_width,
             )  # fmt: skip
 
 
-@helper
-def _attend_share(
-    out: Array,
-    log_sum_exp: Array,
+@kernel
+def attend(
+    out: Array,  # [tokens, heads * value_size]
+    log_sum_exp: Array,  # [tokens, heads]
     qkv: Array,
     keys: Array,
     values: Array,
     tiles: Array,
     blocks: Array,
-    scoring: Scoring,
-    thread: Int,
-    num_threads: Int,
+    scratch: Array,  # [parts, TILE_ROWS * (the longest context + key_size + value_width + 128)]
+    scale: float,
+    softcap: float,
+    window: int,
+    part: int,
+    num_parts: int,
 ) -> None:
-    """Every `num_threads`-th run of query rows, where a row is one head of one token."""
+    """A part is every `num_parts`-th run of query rows, where a row is one head of one token."""
+    scoring = scale, softcap, window
     _, groups, key_size, _ = keys.shape
     heads, value_width = log_sum_exp.shape[1], values.shape[3]
     per_group, value_size = heads // groups, out.shape[1] // heads
@@ -169,10 +191,10 @@ def _attend_share(
     for tile in range(len(tiles)):
         span = max(span, tiles[tile, 1] + min(tiles[tile, 2], scoring[2] or tiles[tile, 2]))
     # The odd 16 keeps rows from competing for the same cache sets.
-    scores = np.empty((TILE_ROWS, (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16), np.float32)
-    queries = np.empty((TILE_ROWS, key_size), np.float32)
-    results = np.empty((TILE_ROWS, value_width + 2), np.float32)
-    positions = np.empty(TILE_ROWS, np.int64)
+    stride, result_stride = (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16, value_width + 2
+    scores = advance(address(scratch), part * scratch.shape[1])
+    queries = advance(scores, TILE_ROWS * stride)
+    results = advance(queries, TILE_ROWS * key_size)
 
     task = -1
     for tile in range(len(tiles)):
@@ -181,23 +203,23 @@ def _attend_share(
         for group in range(groups):
             for first_row in range(0, count * per_group, TILE_ROWS):
                 task += 1
-                if task % num_threads != thread:
+                if task % num_parts != part:
                     continue
                 num_rows = min(TILE_ROWS, count * per_group - first_row)
                 for row in range(num_rows):
                     token, head = divmod(first_row + row, per_group)
-                    positions[row] = position + token
                     at = (first_token + token) * qkv.shape[1] + (
                         group * per_group + head
                     ) * key_size
                     query = advance(address(qkv), at)
                     for i in range(key_size):
-                        queries[row, i] = query[i]
+                        queries[row * key_size + i] = query[i]
                 _attend_rows(
                     results,
                     queries,
-                    positions[:num_rows],
+                    (position * per_group + first_row, num_rows, per_group),
                     scores,
+                    stride,
                     keys,
                     values,
                     table,
@@ -207,40 +229,9 @@ def _attend_share(
                 for row in range(num_rows):
                     token, head = divmod(first_row + row, per_group)
                     at = (first_token + token) * heads + group * per_group + head
-                    top, total = results[row, value_width], results[row, value_width + 1]
+                    result = advance(results, row * result_stride)
+                    top, total = result[value_width], result[value_width + 1]
                     address(log_sum_exp)[at] = top + log(total) if total else -np.inf
                     target = advance(address(out), at * value_size)
                     for i in range(value_size):
-                        target[i] = results[row, i] / (total if total else f32(1))
-
-
-@kernel(parallel=True)
-def attend(
-    out: Array,  # [tokens, heads * value_size]
-    log_sum_exp: Array,  # [tokens, heads]
-    qkv: Array,
-    turns: Array,  # [tokens, rotating dims], which may be none
-    keys: Array,
-    values: Array,
-    slots: Array,
-    tiles: Array,
-    blocks: Array,
-    scale: float,
-    softcap: float,
-    window: int,
-    num_threads: int,
-) -> None:
-    heads = log_sum_exp.shape[1]
-    _rotate_and_store(qkv, turns, keys, values, slots, heads, out.shape[1] // heads)
-    num_products = 0
-    for tile in range(len(tiles)):
-        num_products += tiles[tile, 1] * (tiles[tile, 1] + tiles[tile, 2]) * out.shape[1]
-    if num_threads == 1 or num_products < _MIN_PARALLEL_PRODUCTS:
-        alone = scale, softcap, window
-        _attend_share(out, log_sum_exp, qkv, keys, values, tiles, blocks, alone, i64(0), i64(1))
-        return
-    for thread in prange(num_threads):
-        scoring = scale, softcap, window
-        _attend_share(
-            out, log_sum_exp, qkv, keys, values, tiles, blocks, scoring, i64(thread), num_threads
-        )
+                        target[i] = result[i] / (total if total else f32(1))

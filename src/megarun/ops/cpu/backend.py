@@ -1,145 +1,64 @@
-"""The operations, on the Numba kernels."""
+"""The operations, on the compiled kernels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from megarun.ops import fp8
-from megarun.ops.cpu import attention, experts, linear, norm, quantize, sampling
-from megarun.ops.cpu.jit import Array
-from megarun.ops.cpu.memory import WeightArena
-from megarun.ops.cpu.replay import Replayer, Work
-from megarun.ops.cpu.simd import E4M3_SHRINKAGE, PANEL, TILE_ROWS
-from megarun.ops.reference import Ops
+from megarun.ops.cpu.launcher import NO_MATRIX, NO_VECTOR, or_absent
+from megarun.ops.cpu.products import CpuProducts
+from megarun.ops.cpu.target import BLOCK_SIZE, PANEL, TILE_ROWS
 from megarun.ops.types import (
     AttentionSpec,
-    Epilogue,
     Filters,
-    Fp8,
+    History,
     LayerCache,
-    Matrices,
     Norm,
     Paging,
+    Penalties,
     Routing,
-    Scaling,
 )
-from megarun.tensors import LazyTensor, Shape, common_dtype, in_memory
-
-# The types that the kernels read, each with the integer type that stands for it in Numba.
-_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
-# Below this many multiplications, waking other threads costs more than it saves.
-_MIN_PARALLEL_PRODUCTS = 1 << 16
-
-_NO_VECTOR = np.empty(0, np.float32)
-_NO_MATRIX = np.empty((0, 0), np.float32)
-_NO_BOUNDS = np.empty(0, np.int32)
+from megarun.tensors import Shape
 
 
-@dataclass(frozen=True)
-class _Panels(Matrices):
-    """Matrices as [groups, panels, inputs, PANEL], with the kernel's arguments made ready."""
+class CpuOps(CpuProducts):
+    # Moving values
 
-    arrays: tuple[Array, Array, Array]  # weight, factors and bias
-    finish: tuple[int, bool, float]
-
-
-class CpuOps(Ops):
-    block_size = attention.BLOCK_SIZE
-
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), torch.float32)
-        chosen = torch.get_num_threads()
-        self.num_threads = min(chosen, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self.num_threads)
-        torch.set_num_threads(chosen)  # Starting Numba's threads has reset OpenMP's count.
-        self._arena = WeightArena()
-        self._replayer = Replayer()
-        self._call = self._replayer.call
-
-    def repeatable(self, owner: object, inputs: Sequence[Tensor], work: Work) -> Tensor:
-        return self._replayer.run(owner, inputs, work)
-
-    def pack(
-        self,
-        weights: Sequence[LazyTensor],
-        biases: Sequence[LazyTensor],
-        epilogue: Epilogue,
-        dtype: torch.dtype | None,
-    ) -> Matrices:
-        dtype = dtype or common_dtype(weights)
-        packed = self._panels(weights, dtype if dtype in _CARRIERS else torch.float32)
-        carried = packed.view(_CARRIERS[packed.dtype])
-        plain = Matrices(packed, self._stack_biases(biases), weights[0].shape[0], epilogue)
-        return _ready(plain, carried)
-
-    def pack_fp8(
-        self,
-        weights: Sequence[LazyTensor],
-        biases: Sequence[LazyTensor],
-        epilogue: Epilogue,
-        how: Fp8,
-    ) -> Matrices:
-        plain = super().pack_fp8(weights, biases, epilogue, how)
-        assert plain.scaling
-        codes, factors = (
-            self._panels([*map(in_memory, values)], values.dtype)
-            for values in (plain.weight.view(torch.int8), plain.scaling.factors * E4M3_SHRINKAGE)
-        )
-        scaling = plain.scaling._replace(factors=factors)
-        return _ready(replace(plain, weight=codes.view(fp8.E4M3), scaling=scaling), codes)
-
-    def _panels(self, matrices: Sequence[LazyTensor], dtype: torch.dtype) -> Tensor:
-        num_rows, depth = matrices[0].shape
-        packed = self._arena.zeros((len(matrices), -(-num_rows // PANEL), depth, PANEL), dtype)
-        for panels, matrix in zip(packed, matrices, strict=True):
-            for start, rows in matrix.slabs(PANEL):
-                if len(rows) % PANEL:
-                    rows = functional.pad(rows, (0, 0, 0, -num_rows % PANEL))
-                target = panels[start // PANEL :][: len(rows) // PANEL]
-                target.copy_(rows.reshape(-1, PANEL, depth).transpose(1, 2))
-        return packed
-
-    def embed(self, ids: Tensor, table: Matrices) -> Tensor:
-        return table.weight[0, ids // PANEL, :, ids % PANEL].float()
-
-    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
-        assert isinstance(matrices, _Panels)
-        inputs = self._quantize(x, matrices.scaling, bounds) if matrices.scaling else _array(x)
-        y = np.empty((len(inputs), matrices.num_outputs), np.float32)
-        is_small = inputs.size * matrices.num_rows < _MIN_PARALLEL_PRODUCTS
-        groups, num_threads = _array(bounds, _NO_BOUNDS), 1 if is_small else self.num_threads
-        self._call(
-            linear.linear, y, inputs, *matrices.arrays, groups, *matrices.finish, num_threads
-        )
-        return torch.from_numpy(y)
-
-    def _quantize(self, x: Tensor, scaling: Scaling, bounds: Tensor | None) -> Array:
-        inputs, basis = _array(x), fp8.input_basis(x, scaling, bounds)
-        out, size = np.empty_like(inputs), fp8.block_size(scaling.recipe, inputs.shape[1])
-        sources = _NO_VECTOR if basis is None else basis.contiguous().numpy()
-        self._call(quantize.quantize, out, inputs, sources, int(scaling.recipe), size)
+    def join(self, *parts: Tensor) -> Tensor:
+        widths = [part.shape[-1] for part in parts]
+        out = self._empty(*parts[0].shape[:-1], sum(widths), dtype=parts[0].dtype)
+        as_3d = (None,) * (3 - out.ndim)
+        for index, part in enumerate(each[as_3d] for each in parts):
+            assert part.stride(2) == 1 or widths[index] == 1
+            source = part.as_strided((1,), (1,)), widths[index], part.stride(0), part.stride(1)
+            self._run("moving.copy", self._parts(part), out[as_3d], sum(widths[:index]), *source)
         return out
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._empty(rows.shape[0], x.shape[1])
+        self._run("moving.take_rows", self._parts(out), out, x, rows)
+        return out
+
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> None:
+        self._run("moving.add", self._parts(x), x, y, or_absent(gate, NO_MATRIX))
+
+    # Norms
+
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        inputs = _array(x)
-        out = np.empty_like(inputs)
-        self._normalize(out, inputs, _array(add, _NO_MATRIX), norm)
-        return torch.from_numpy(out)
+        out = self._empty(*x.shape)
+        self._normalize(out, x, or_absent(add, NO_MATRIX), norm)
+        return out
 
     def norm_heads(self, x: Tensor, norm: Norm) -> None:
-        inputs = _array(x)
-        self._normalize(inputs, inputs, _NO_MATRIX, norm)
+        self._normalize(x, x, NO_MATRIX, norm)
 
-    def _normalize(self, out: Array, x: Array, add: Array, spec: Norm) -> None:
-        weight, bias = _array(spec.weight), _array(spec.bias, _NO_VECTOR)
-        how = weight.shape[-1], float(spec.epsilon), spec.centered
-        self._call(norm.norm, out, x, add, weight.ravel(), bias.ravel(), *how)
+    def _normalize(self, out: Tensor, x: Tensor, add: Tensor, spec: Norm) -> None:
+        scratch = self._empty(self._parts(x), spec.weight.shape[-1])
+        weights = spec.weight.flatten(), or_absent(spec.bias, NO_VECTOR).flatten()
+        how = float(spec.epsilon), spec.centered
+        self._run("norm.norm", scratch.shape[0], out, x, add, *weights, scratch, *how)
+
+    # Attention
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
         # The two products need different layouts, so even a latent value is stored apart.
@@ -153,9 +72,11 @@ class CpuOps(Ops):
         return 4 * TILE_ROWS
 
     def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        out = np.empty((positions.shape[0], 2 * frequencies.shape[0]), np.float32)
-        self._call(attention.rotations, out, _array(positions), _array(frequencies), float(scale))
-        return torch.from_numpy(out)
+        out = self._empty(positions.shape[0], 2 * frequencies.shape[0])
+        self._run(
+            "attention.rotations", self._parts(out), out, positions, frequencies, float(scale)
+        )
+        return out
 
     def attend(
         self,
@@ -165,80 +86,78 @@ class CpuOps(Ops):
         paging: Paging,
         spec: AttentionSpec,
     ) -> tuple[Tensor, Tensor]:
-        inputs = _array(qkv)
-        out = np.empty((len(inputs), spec.num_heads * spec.value_size), np.float32)
-        log_sum_exp = np.empty((len(inputs), spec.num_heads), np.float32)
-        self._call(
-            attention.attend,
-            out,
-            log_sum_exp,
-            inputs,
-            _array(rotations, _NO_MATRIX),
-            cache.keys.numpy(),
-            cache.values.numpy(),
-            paging.slots.numpy(),
-            paging.tiles.numpy(),
-            paging.blocks.numpy(),
-            float(spec.scale),
-            float(spec.softcap),
-            spec.window,
-            self.num_threads,
+        num_tokens, heads = qkv.shape[0], spec.num_heads
+        self._run(
+            "attention.rotate_and_store",
+            self._parts(qkv),
+            *(qkv, or_absent(rotations, NO_MATRIX), *cache, paging.slots, heads, spec.value_size),
         )
-        return torch.from_numpy(out), torch.from_numpy(log_sum_exp)
+        out, log_sum_exp = (
+            self._empty(num_tokens, heads * spec.value_size),
+            self._empty(num_tokens, heads),
+        )
+        num_parts = min(self.num_threads, num_tokens * spec.num_groups)
+        longest = paging.blocks.shape[-1] * BLOCK_SIZE
+        row_size = longest + spec.key_size + cache.values.shape[3] + 128
+        self._run(
+            "attention.attend",
+            num_parts,
+            *(out, log_sum_exp, qkv, *cache, paging.tiles, paging.blocks.flatten()),
+            self._empty(num_parts, TILE_ROWS * row_size),
+            *(float(spec.scale), float(spec.softcap), spec.window),
+        )
+        return out, log_sum_exp
+
+    # Experts
 
     def route(
         self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        shape = logits.shape[0], routing.top_k
-        chosen, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        self._call(
-            experts.route,
-            chosen,
-            weights,
-            _array(logits),
-            _array(choice_bias, _NO_VECTOR),
-            routing.sigmoid,
-            routing.groups_by_logits,
-            routing.renormalize,
-            float(routing.scale),
-            (routing.num_groups, routing.top_groups, routing.group_score_size),
+        shape, num_parts = (logits.shape[0], routing.top_k), self._parts(logits)
+        chosen, weights = self._empty(*shape, dtype=torch.int32), self._empty(*shape)
+        self._run(
+            "experts.route",
+            num_parts,
+            *(chosen, weights, logits, or_absent(choice_bias, NO_VECTOR)),
+            self._empty(num_parts, 4, logits.shape[1]),
+            *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, float(routing.scale)),
+            *(routing.num_groups, routing.top_groups, routing.group_score_size),
         )
-        return torch.from_numpy(chosen), torch.from_numpy(weights)
+        return chosen, weights
+
+    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
+        empty = partial(self._empty, dtype=torch.int32)
+        results = empty(chosen.numel()), empty(len(own) + 1), empty(*chosen.shape)
+        self._run("experts.sort_by_expert", 1, *results, chosen, own.start)
+        return results
 
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        out = np.empty((rows.shape[0], outputs.shape[1]), np.float32)
-        self._call(experts.combine, out, _array(outputs), _array(rows), _array(weights))
-        return torch.from_numpy(out)
+        out = self._empty(rows.shape[0], outputs.shape[1])
+        self._run("experts.combine", self._parts(out), out, outputs, rows, weights)
+        return out
+
+    # Sampling
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
-        out = np.empty(logits.shape[0], np.float32)
-        self._call(sampling.log_sum_exp, out, _array(logits))
-        return torch.from_numpy(out)
+        out, scratch = self._empty(logits.shape[0]), self._row_scratch(logits, torch.float32)
+        self._run("sampling.log_sum_exp", scratch.shape[0], out, logits, scratch)
+        return out
+
+    def penalize(self, logits: Tensor, history: History, penalties: Penalties) -> None:
+        scratch = self._row_scratch(logits, torch.int32)
+        self._run("sampling.penalize", scratch.shape[0], logits, *history, *penalties, scratch)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
-        temperature, top_k, top_p, min_p = map(_array, filters)
-        if temperature.any():
-            self._call(sampling.filter_logits, _array(logits), temperature, top_k, top_p, min_p)
+        ranks, weights = (self._row_scratch(logits, dtype) for dtype in (torch.int32, torch.int64))
+        self._run("sampling.filter_logits", ranks.shape[0], logits, *filters, ranks, weights)
 
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
-        if _array(keys).any():
-            self._call(sampling.add_noise, _array(logits), _array(keys))
+        self._run("sampling.add_noise", self._parts(logits), logits, keys)
 
-    def argmax(self, logits: Tensor) -> Tensor:
-        return torch.from_numpy(_array(logits).argmax(axis=1))  # NumPy's is vectorised
+    def pick(self, logits: Tensor) -> Tensor:
+        out = self._empty(logits.shape[0], dtype=torch.int32)
+        self._run("sampling.pick", self._parts(logits), out, logits)
+        return out
 
-
-def _array(tensor: Tensor | None, absent: Any = None) -> Array:
-    if tensor is None:
-        return absent
-    assert tensor.is_contiguous(), "the kernels index memory directly"
-    return tensor.numpy()
-
-
-def _ready(matrices: Matrices, carried: Tensor) -> _Panels:
-    weight, num_rows, epilogue = matrices.weight, matrices.num_rows, matrices.epilogue
-    bias = None if matrices.bias is None else functional.pad(matrices.bias, (0, -num_rows % PANEL))
-    factors = _array(matrices.scaling.factors) if matrices.scaling else None
-    arrays = _array(carried), factors, _array(bias, _NO_MATRIX)
-    finish = int(epilogue.activation), epilogue.gated, float(epilogue.softcap)
-    return _Panels(weight, bias, num_rows, epilogue, arrays, finish, scaling=matrices.scaling)
+    def _row_scratch(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._empty(self._parts(logits), logits.shape[1], dtype=dtype)

@@ -1,12 +1,22 @@
 """The matrix product, on weights packed as [groups, panels, inputs, PANEL]."""
 
-from numba import prange
 from numpy import float32 as f32
 from numpy import int64 as i64
 
 from megarun.ops.cpu.functions import activate, soft_cap
-from megarun.ops.cpu.jit import Array, Int, Pointer, address, advance, helper, kernel, stack_floats
-from megarun.ops.cpu.simd import LANES, PANEL, TILE_ROWS, copy_lanes, fma, multiply_tile
+from megarun.ops.cpu.jit import (
+    Array,
+    Int,
+    Pointer,
+    address,
+    advance,
+    helper,
+    kernel,
+    share_of,
+    stack_floats,
+)
+from megarun.ops.cpu.simd import copy_lanes, fma, multiply_tile
+from megarun.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from megarun.ops.fp8 import MX_BLOCK
 
 # A block of input rows stays in the L2 cache while every panel passes over it.
@@ -85,19 +95,22 @@ def _finish(sums: Pointer, gates: Pointer, num_rows: int, finish: Finish) -> Poi
     return result
 
 
-@helper
-def _multiply_share(
-    y: Array,
-    x: Array,
+@kernel
+def linear(
+    y: Array,  # [tokens, outputs]
+    x: Array,  # [tokens, inputs]
     weight: Array,
-    factors: Array,
-    bias: Array,
-    bounds: Array,
-    finish: Finish,
-    thread: Int,
-    num_threads: Int,
+    factors: Array,  # [groups, panels, blocks, PANEL] if the weights are FP8 codes, else None
+    bias: Array,  # [groups, panels * PANEL], or empty
+    bounds: Array,  # [groups + 1], or empty for one group of all rows
+    activation: int,
+    gated: bool,
+    softcap: float,
+    part: int,
+    num_parts: int,
 ) -> None:
-    """One thread's share of the (row block, panel) pairs of every group."""
+    """A part is a share of the (row block, panel) pairs of every group."""
+    finish = activation, gated, softcap
     sums, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
     num_groups, num_panels, depth, _ = weight.shape
     num_outputs, width = y.shape[1], LANES if finish[1] else PANEL
@@ -106,9 +119,7 @@ def _multiply_share(
         start, end = (bounds[group], bounds[group + 1]) if len(bounds) else (0, len(x))
         num_blocks = -(-(end - start) // block_rows)
         num_pairs = num_blocks * num_panels
-        for pair in range(
-            thread * num_pairs // num_threads, (thread + 1) * num_pairs // num_threads
-        ):
+        for pair in share_of(num_pairs, part, num_parts):
             block, panel = divmod(pair, num_panels)
             first = start + block * (end - start) // num_blocks
             num_rows = start + (block + 1) * (end - start) // num_blocks - first
@@ -134,25 +145,3 @@ def _multiply_share(
                     copy_lanes(advance(out, column), advance(values, column))
                 for column in range(count - count % LANES, count):
                     out[column] = values[column]
-
-
-@kernel(parallel=True)
-def linear(
-    y: Array,  # [tokens, outputs]
-    x: Array,  # [tokens, inputs]
-    weight: Array,
-    factors: Array,  # [groups, panels, blocks, PANEL] if the weights are FP8 codes, else None
-    bias: Array,  # [groups, panels * PANEL], or empty
-    bounds: Array,  # [groups + 1], or empty for one group of all rows
-    activation: int,
-    gated: bool,
-    softcap: float,
-    num_threads: int,
-) -> None:
-    if num_threads == 1:
-        finish = activation, gated, softcap
-        _multiply_share(y, x, weight, factors, bias, bounds, finish, i64(0), i64(1))
-        return
-    for thread in prange(num_threads):
-        finish = activation, gated, softcap
-        _multiply_share(y, x, weight, factors, bias, bounds, finish, i64(thread), num_threads)

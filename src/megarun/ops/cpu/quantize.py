@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32 as f32
 
-from megarun.ops.cpu.jit import Array, Float, Int, address, advance, kernel, scalar
+from megarun.ops.cpu.jit import Array, Float, Int, address, advance, kernel, scalar, share_of
 from megarun.ops.cpu.simd import bits_of, float_of
 from megarun.ops.fp8 import LARGEST
 from megarun.ops.types import Recipe
@@ -32,16 +32,18 @@ def _scale(source: Float, recipe: Int) -> Float:
     return min(f32(LARGEST) / source, f32(_MAX_FLOAT)) if 0 < source < np.inf else f32(1)
 
 
-@kernel()
+@kernel
 def quantize(
     out: Array,
     x: Array,  # [tokens, inputs]
     basis: Array,  # [tokens], or empty
     recipe: int,
     block_size: int,
+    part: int,
+    num_parts: int,
 ) -> None:
     num_rows, depth = x.shape
-    for row in range(num_rows):
+    for row in share_of(num_rows, part, num_parts):
         for start in range(0, depth, block_size):
             at, count = row * depth + start, min(block_size, depth - start)
             values, rounded = advance(address(x), at), advance(address(out), at)

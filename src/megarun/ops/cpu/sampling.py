@@ -1,24 +1,84 @@
-"""Log-sum-exp, filters and noise, on rows of logits."""
+"""Log-sum-exp, penalties, filters, noise and the pick, on rows of logits."""
 
 import numpy as np
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
 from megarun.ops.cpu.functions import exp, log, minus_log_complement
-from megarun.ops.cpu.jit import Array, Float, Int, Pointer, address, advance, helper, kernel, scalar
+from megarun.ops.cpu.jit import (
+    Array,
+    Float,
+    Int,
+    Pointer,
+    address,
+    advance,
+    helper,
+    kernel,
+    scalar,
+    share_of,
+)
 from megarun.ops.cpu.simd import bits_of, max_of, sum_of
 
 
-@kernel()
-def log_sum_exp(out: Array, logits: Array) -> None:
+@kernel
+def log_sum_exp(out: Array, logits: Array, scratch: Array, part: int, num_parts: int) -> None:
     size = logits.shape[1]
-    weights = np.empty(size, np.float32)
-    for index in range(len(logits)):
+    weights = advance(address(scratch), part * size)
+    for index in share_of(len(logits), part, num_parts):
         row = advance(address(logits), index * size)
         top = max_of(row, size)
         for i in range(size):
             weights[i] = exp(row[i] - top)
-        out[index] = top + np.log(sum_of(address(weights), size))
+        out[index] = top + np.log(sum_of(weights, size))
+
+
+@scalar
+def _penalized(logit: Float, mark: Int, bias: Float, amounts: Pointer) -> Float:
+    """A mark is twice the token's count in the answer, plus 1 if it is a repeat."""
+    shift = -amounts[2] - (mark >> 1) * amounts[3] if mark > 1 else 0.0
+    divisor = f32(amounts[0] if logit > 0 else amounts[1]) if mark & 1 else f32(1)
+    return logit / divisor + f32(shift + bias)
+
+
+@kernel
+def penalize(
+    logits: Array,
+    token_ids: Array,
+    tables: Array,
+    all_integers: Array,
+    all_amounts: Array,
+    bias_ids: Array,
+    biases: Array,
+    scratch: Array,  # int32 [parts, vocabulary]
+    part: int,
+    num_parts: int,
+) -> None:
+    size, length = logits.shape[1], token_ids.shape[1]
+    marks = advance(address(scratch), part * size)
+    for i in range(size):
+        marks[i] = 0
+    for index in share_of(len(all_integers), part, num_parts):
+        own, amounts = (
+            advance(address(all_integers), 9 * index),
+            advance(address(all_amounts), 4 * index),
+        )
+        row, table = advance(address(logits), own[0] * size), own[1]
+        first_repeat, first_new, end = own[2], own[3], own[4]
+        for block in range(min(first_repeat, first_new) // length, (end - 1) // length + 1):
+            ids = advance(address(token_ids), (tables[table, block] - block) * length)
+            stop = min(end, (block + 1) * length)
+            for at in range(max(first_repeat, block * length), stop):
+                marks[ids[at]] |= 1
+            for at in range(max(first_new, block * length), stop):
+                marks[ids[at]] += 2
+        for at in range(own[5], own[6]):
+            i = bias_ids[at]
+            row[i], marks[i] = _penalized(row[i], marks[i], biases[at], amounts), 0
+        for i in range(size):
+            if marks[i]:
+                row[i], marks[i] = _penalized(row[i], marks[i], 0.0, amounts), 0
+        if token_ids[tables[table, (end - 1) // length], (end - 1) % length] == own[7]:
+            row[own[8]] -= f32(np.inf)
 
 
 @scalar
@@ -48,7 +108,8 @@ def _find_edge(ranks: Array, weights: Array, limit: float) -> tuple[Int, Int]:
 
 @helper
 def _keep_top_k(row: Pointer, ranks: Array, weights: Array, top_k: int) -> None:
-    weights[:] = 1
+    for i in range(len(ranks)):
+        weights[i] = 1
     edge, _ = _find_edge(ranks, weights, top_k - 1.0)
     for i in range(len(ranks)):
         row[i] = f32(-np.inf) if ranks[i] < edge else row[i]
@@ -56,9 +117,11 @@ def _keep_top_k(row: Pointer, ranks: Array, weights: Array, top_k: int) -> None:
 
 @helper
 def _keep_top_p(row: Pointer, ranks: Array, weights: Array, top: Float, top_p: Float) -> None:
+    total = 0
     for i in range(len(ranks)):
         weights[i] = np.int64(exp(row[i] - top) * f32(2**40))
-    limit = np.float64(top_p) * weights.sum()
+        total += weights[i]
+    limit = np.float64(top_p) * total
     edge, weight_before = _find_edge(ranks, weights, limit)
     for i in range(len(ranks)):
         row[i] = f32(-np.inf) if ranks[i] < edge else row[i]
@@ -69,13 +132,21 @@ def _keep_top_p(row: Pointer, ranks: Array, weights: Array, top: Float, top_p: F
             weight_before += weights[i]
 
 
-@kernel()
+@kernel
 def filter_logits(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array
+    logits: Array,
+    temperature: Array,
+    top_k: Array,
+    top_p: Array,
+    min_p: Array,
+    all_ranks: Array,
+    all_weights: Array,
+    part: int,
+    num_parts: int,
 ) -> None:
     size = logits.shape[1]
-    ranks, weights = np.empty(size, np.int32), np.empty(size, np.int64)
-    for index in range(len(logits)):
+    ranks, weights = all_ranks[part], all_weights[part]
+    for index in share_of(len(logits), part, num_parts):
         divisor, least = temperature[index], min_p[index]
         if divisor == 0:
             continue
@@ -100,10 +171,10 @@ def _scramble(bits: Int) -> Int:
     return u32(bits ^ (bits >> u32(16)))
 
 
-@kernel()
-def add_noise(logits: Array, keys: Array) -> None:
+@kernel
+def add_noise(logits: Array, keys: Array, part: int, num_parts: int) -> None:
     size = logits.shape[1]
-    for index in range(len(logits)):
+    for index in share_of(len(logits), part, num_parts):
         low, high = u32(keys[index, 0]), u32(keys[index, 1])
         if low == 0 and high == 0:
             continue
@@ -112,3 +183,15 @@ def add_noise(logits: Array, keys: Array) -> None:
             bits = _scramble(u32(_scramble(u32(u32(i) ^ low)) + high))
             uniform = min((f32(bits) + f32(0.5)) * f32(2.0**-32), f32(1 - 2.0**-24))
             row[i] -= log(minus_log_complement(uniform))
+
+
+@kernel
+def pick(out: Array, logits: Array, part: int, num_parts: int) -> None:
+    size = logits.shape[1]
+    for index in share_of(len(logits), part, num_parts):
+        row = advance(address(logits), index * size)
+        top, first, has_nan = max_of(row, size), np.int32(size), np.int32(0)
+        for i in range(size):  # with no early exit, so that it is vectorised
+            first = min(first, np.int32(i) if row[i] == top else np.int32(size))
+            has_nan |= np.int32(row[i] != row[i])
+        out[index] = first if has_nan == 0 and abs(top) < np.inf else -1

@@ -6,14 +6,11 @@ LLVM picks the host's instructions for them. Every sum here has one fixed order.
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import cgutils, config, types
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+from megarun.ops.cpu.target import LANES, PANEL, TILE_ROWS
 
-LANES = 16 if _HAS_AVX512 else 8
-PANEL = 2 * LANES  # the outputs that a tile holds in registers, for each of its rows
-TILE_ROWS = 12 if _HAS_AVX512 else 6
 FOLD_LANES = 32  # the same on every machine, because it shapes a sum
 _NEAR_BYTES = 512  # how far ahead a panel is brought into the first cache
 
@@ -61,7 +58,6 @@ def _splat(builder: Any, value: Any) -> Any:
 
 # Numba has no narrow floats, so an array's integer type tells what its bits mean.
 _BFLOAT16, _FLOAT16, _E4M3 = types.uint16, types.int16, types.int8
-E4M3_SHRINKAGE = 256  # codes are read as this many times too small
 
 
 def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
@@ -222,6 +218,20 @@ def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
         return _call(builder, "llvm.fma.f32", _F32, *args)
 
     return types.float32(types.float32, types.float32, types.float32), generate
+
+
+@intrinsic
+def widen(typing_context: Any, weight: Any) -> Any:
+    """One stored weight, in fp32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if weight == _BFLOAT16:
+            return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), _F32)
+        if weight == _FLOAT16:
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), _F32)
+        return args[0]
+
+    return types.float32(weight), generate
 
 
 def _bit_cast(source: Any, target: Any) -> Any:

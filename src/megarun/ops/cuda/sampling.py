@@ -1,4 +1,4 @@
-"""Log-sum-exp, filters and noise, on rows of logits that are read `width` at a time."""
+"""Log-sum-exp, penalties, filters and noise, on rows of logits that are read `width` at a time."""
 
 import triton
 import triton.language as tl
@@ -34,6 +34,67 @@ def log_sum_exp(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.con
     for start in range(0, size, width):
         totals += tl.exp(_load(row, start, size, width) - top)
     tl.store(out + tl.program_id(0), top + tl.log(tl.sum(totals)))
+
+
+@triton.jit
+def _penalized(x: Block, marks: Block, biases: Block, amounts: Pointer) -> Block:
+    """A mark is twice the token's count in the answer, plus 1 if it is a repeat."""
+    counts = (marks >> 1).to(tl.float64)
+    shifts = tl.where(marks > 1, -tl.load(amounts + 2) - counts * tl.load(amounts + 3), 0.0)
+    divisors = tl.where(x > 0, tl.load(amounts), tl.load(amounts + 1)).to(tl.float32)
+    return tl.where((marks & 1) != 0, tl.div_rn(x, divisors), x) + (shifts + biases).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["table_length"])
+def penalize(
+    logits: Pointer,
+    all_marks: Pointer,  # zeros, [rows of the penalties, size]
+    token_ids: Pointer,
+    tables: Pointer,
+    all_integers: Pointer,
+    all_amounts: Pointer,
+    bias_ids: Pointer,
+    biases: Pointer,
+    block_length: tl.constexpr,
+    table_length: Scalar,
+    size: tl.constexpr,
+) -> None:
+    take_turn()
+    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, 1024)
+    integers, amounts = all_integers + 9 * index, all_amounts + 4 * index
+    row, marks = logits + tl.load(integers).to(tl.int64) * size, all_marks + index * size
+    table = tables + tl.load(integers + 1).to(tl.int64) * table_length
+    first_repeat, first_new, end = (
+        tl.load(integers + 2),
+        tl.load(integers + 3),
+        tl.load(integers + 4),
+    )
+    for start in range(0, end, 1024):
+        at = start + lanes
+        blocks = tl.load(table + at // block_length, mask=at < end, other=0).to(tl.int64)
+        ids = tl.load(token_ids + blocks * block_length + at % block_length, mask=at < end, other=0)
+        tl.atomic_or(marks + ids, 1, mask=(at >= first_repeat) & (at < end))
+        tl.atomic_add(marks + ids, 2, mask=(at >= first_new) & (at < end))
+    tl.debug_barrier()
+    end_bias = tl.load(integers + 6)
+    for start in range(tl.load(integers + 5), end_bias, 1024):
+        is_real = start + lanes < end_bias
+        ids = tl.load(bias_ids + start + lanes, mask=is_real, other=0)
+        bias = tl.load(biases + start + lanes, mask=is_real, other=0.0)
+        own = tl.atomic_xchg(marks + ids, 0, mask=is_real)  # so that the last pass leaves them
+        tl.store(row + ids, _penalized(tl.load(row + ids), own, bias, amounts), mask=is_real)
+    tl.debug_barrier()
+    for start in range(0, size, 1024):
+        ids = start + lanes
+        own = tl.load(marks + ids, mask=ids < size, other=0, volatile=True)
+        x = tl.load(row + ids, mask=own != 0, other=0.0)
+        tl.store(row + ids, _penalized(x, own, 0.0, amounts), mask=own != 0)
+    tl.debug_barrier()
+    last_block = tl.load(table + (end - 1) // block_length).to(tl.int64)
+    last = tl.load(token_ids + last_block * block_length + (end - 1) % block_length)
+    if last == tl.load(integers + 7):
+        banned = row + tl.load(integers + 8)
+        tl.store(banned, tl.load(banned) - float("inf"))
 
 
 @triton.jit

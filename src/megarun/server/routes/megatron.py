@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter, Request, Response
 
+from megarun.protocols import megatron, nemo
+from megarun.protocols.megatron import MegatronBody
+from megarun.protocols.nemo import NemoBody
 from megarun.server.bodies import JsonReply
-from megarun.server.protocols import megatron, nemo
-from megarun.server.protocols.megatron import MegatronBody
-from megarun.server.protocols.nemo import NemoBody
 from megarun.server.routes.shared import documented, parse, service_of
 
 router = APIRouter(tags=["NeMo and Megatron-LM"])

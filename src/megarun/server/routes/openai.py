@@ -7,11 +7,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from megarun.protocols.errors import explain, openai_error
+from megarun.protocols.openai import ChatRequest, CompletionRequest
+from megarun.protocols.openai_replies import ChatReply, CompletionReply, Reply
+from megarun.protocols.translation import named_as
 from megarun.server.bodies import dump_json
-from megarun.server.errors import explain, openai_error
-from megarun.server.protocols.openai import ChatRequest, CompletionRequest
-from megarun.server.protocols.openai_replies import ChatReply, CompletionReply, Reply
-from megarun.server.protocols.translation import named_as
 from megarun.server.pump import RowDelta
 from megarun.server.routes.shared import documented, parse, reply_with, service_of
 from megarun.server.service import Service

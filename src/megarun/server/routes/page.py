@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from megarun.jobs.inspect import summarize_checkpoint
-from megarun.server.errors import Refusal
+from megarun.protocols.errors import Refusal
 from megarun.server.routes.shared import reply_with, service_of
 
 router = APIRouter(tags=["Page"])

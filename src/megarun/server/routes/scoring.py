@@ -8,10 +8,10 @@ from pydantic import Field
 from megarun.errors import PromptError
 from megarun.frontend.tasks import Task
 from megarun.options import Options
+from megarun.protocols.limits import MAX_ALTERNATIVES, MAX_STOP_CHARACTERS, check_limit
+from megarun.protocols.translation import split_prompts
+from megarun.protocols.wire import Wire
 from megarun.results import Score
-from megarun.server.limits import MAX_ALTERNATIVES, MAX_STOP_CHARACTERS, check_limit
-from megarun.server.protocols.translation import split_prompts
-from megarun.server.protocols.wire import Wire
 from megarun.server.routes.shared import documented, parse, reply_with, service_of
 
 router = APIRouter(tags=["Scoring"])

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from megarun.protocols.wire import Wire
 from megarun.server.bodies import JsonReply, parse_json
-from megarun.server.protocols.wire import Wire
 from megarun.server.service import Service
 
 Body = TypeVar("Body", bound=Wire)

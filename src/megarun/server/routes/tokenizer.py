@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from megarun.server.limits import MAX_TOKENIZE_CHARACTERS
-from megarun.server.protocols.wire import Wire
+from megarun.protocols.limits import MAX_TOKENIZE_CHARACTERS
+from megarun.protocols.wire import Wire
 from megarun.server.routes.shared import documented, parse, reply_with, service_of
 
 router = APIRouter(tags=["Tokenizer"])

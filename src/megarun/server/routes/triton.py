@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 
 from megarun.errors import OptionError
+from megarun.protocols import kserve, triton
+from megarun.protocols.kserve import InferRequest
+from megarun.protocols.translation import Translation
+from megarun.protocols.triton import Arrays
 from megarun.server.bodies import JsonReply, dump_json, parse_json
-from megarun.server.protocols import kserve, triton
-from megarun.server.protocols.kserve import InferRequest
-from megarun.server.protocols.translation import Translation
-from megarun.server.protocols.triton import Arrays
 from megarun.server.routes.shared import documented, service_of
 
 _JSON_LENGTH = "Inference-Header-Content-Length"

@@ -1,0 +1,1 @@
+"""What a save says of its model."""

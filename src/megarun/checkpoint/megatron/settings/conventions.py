@@ -1,0 +1,128 @@
+"""What Megatron-LM's scripts and its forks add to the settings of Megatron Core."""
+
+from typing import Any
+
+from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG, check_classes
+from megarun.checkpoint.megatron.tensors.saved_model import SavedModel
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+
+# Their meaning lies in the code of a fork.
+_UNSUPPORTED = (
+    "add_output_layer_bias",
+    "add_rmsnorm_offset",
+    "dim_model_base",
+    "embed_layernorm",
+    "geglu",
+    "gelu_tanh",
+    "glu_activation",
+    "input_embeds_norm",
+    "interleave_sliding_window",
+    "moe_zerc",
+    "multi_head_latent_attention",
+    "noop_layers",
+    "norm_topk_prob",
+    "output_logit_softcapping",
+    "parallel_attn",
+    "position_encoding_2d",
+    "post_norm",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "retro_add_retriever",
+    "rope_scaling_type",
+    "scale_depth",
+    "shared_moe_ffn_hidden_size",
+    "sliding_window",
+    "tp_2d",
+    "use_alibi_mask",
+    "use_glm_rope",
+    "use_llama2_rotary_position_embeddings",
+    "use_mistral_rotary_position_embeddings",
+    "use_normhead",
+)
+_UNSUPPORTED_FACTORS = (
+    "cla_share_factor",
+    "embedding_multiplier_scale",
+    "output_multiplier_scale",
+    "rotary_scale_factor",
+    "routed_scaling_factor",
+    "scale_emb",
+)
+
+# Each changes the maths. Every `args` has the first group, and from 0.11 on the second too.
+_ALWAYS_SAVED = ("layernorm_epsilon",)
+_SAVED_SINCE_011 = """
+    add_bias_linear add_qkv_bias ffn_hidden_size gated_linear_unit kv_channels
+    layernorm_zero_centered_gamma moe_router_pre_softmax moe_router_score_function moe_router_topk
+    moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk
+    moe_router_load_balancing_type multi_latent_attention normalization num_query_groups
+    position_embedding_type qk_layernorm rope_scaling rotary_base rotary_interleaved rotary_percent
+    seq_len_interpolation_factor share_embeddings_and_output_weights
+""".split()
+_SIGNS_OF_011 = ("moe_router_score_function", "moe_router_enable_expert_bias")
+# A run_config.yaml also has the fields that the arguments lack or spell otherwise.
+_IN_RUN_CONFIGS = """
+    activation_func beta_fast beta_slow bias_activation_fusion mscale mscale_all_dim no_rope_freq
+    original_max_position_embeddings qk_head_dim qk_pos_emb_head_dim rope_scaling_factor rope_type
+    rotary_scaling_factor softmax_scale v_head_dim window_size
+""".split()
+
+
+def expect_settings(settings: SavedSettings) -> None:
+    """An older writer's save rightly lacks newer fields, whose defaults are what it did."""
+    saved = {layer.source: layer.values for layer in settings.layers if not layer.is_override}
+    if RUN_CONFIG in saved:
+        settings.expect([*_ALWAYS_SAVED, *_SAVED_SINCE_011, *_IN_RUN_CONFIGS])
+    elif "args" in saved:
+        is_recent = any(name in saved["args"] for name in _SIGNS_OF_011)
+        settings.expect([*_ALWAYS_SAVED, *(_SAVED_SINCE_011 if is_recent else ())])
+
+
+def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
+    check_classes(settings)
+    _refuse_forks(settings)
+    has_biases = any(name.endswith("linear_fc2.bias") for name in saved.tensors)
+    defaults: dict[str, Any] = {"bias_activation_fusion": has_biases}
+    has_run_config = any(layer.source == RUN_CONFIG for layer in settings.layers)
+    if not has_run_config:
+        defaults["rotary_scaling_factor"] = 1.0
+    settings.layers = [*settings.layers, SettingsSource("default", defaults)]
+    if saved.precore_layers:
+        settings.refuse("apply_residual_connection_post_layernorm")
+        _choose_precore_gelu(settings)
+    if not has_run_config:
+        _warn_of_unapplied_scaling(settings)
+
+
+def _warn_of_unapplied_scaling(settings: SavedSettings) -> None:
+    """Converted weights want the saved value, and a run of the stock script may not."""
+    cases = [("seq_len_interpolation_factor", "0.18", 1)]
+    if settings.peek("rope_scaling"):
+        cases.append(("rope_scaling_factor", "0.19", 8))
+    for name, version, trained in cases:
+        factor = settings.peek(name)
+        if factor and factor != trained and settings.source_of(name) == "args":
+            settings.notes.append(
+                f"Using the saved {name} of {factor}. Up to {version}, pretrain_gpt.py trained "
+                f"with {trained} whatever was saved: for such a run, add --set {name}={trained}."
+            )
+
+
+def _refuse_forks(settings: SavedSettings) -> None:
+    # Some share a name with a Hugging Face setting, which is honoured when the user gives it.
+    overrides = [layer for layer in settings.layers if layer.is_override]
+    translated = {name for layer in overrides for name in layer.written_as.values()}
+    settings.refuse(*(name for name in _UNSUPPORTED if name not in translated))
+    settings.refuse(
+        *(name for name in _UNSUPPORTED_FACTORS if name not in translated), harmless=[1]
+    )
+    caps = ("attn_logit_softcapping", "final_logit_softcapping")
+    settings.refuse(*(name for name in caps if settings.source_of(name) == "args"))
+
+
+def _choose_precore_gelu(settings: SavedSettings) -> None:
+    if settings.get(bool, "openai_gelu"):
+        flags = {"swiglu": False, "squared_relu": False, "activation_func": "openai_gelu"}
+        settings.overrule_saved(SettingsSource("openai_gelu", flags))
+    # Until swiglu was added, the fused kernel came before onnx_safe's exact form.
+    elif settings.mentions("swiglu") and settings.get(bool, "onnx_safe"):
+        settings.overrule_saved(SettingsSource("onnx_safe", {"bias_activation_fusion": False}))

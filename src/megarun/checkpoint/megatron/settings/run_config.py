@@ -1,0 +1,108 @@
+"""The run_config.yaml of Megatron-Bridge, and of Megatron-LM from 0.21."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from megarun.checkpoint.megatron.settings.config import last_name
+from megarun.checkpoint.megatron.settings.spellings import describes_megatron_model
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.storage.files import Blob, IncompleteError
+from megarun.errors import CheckpointError
+
+RUN_CONFIG = "run_config.yaml"
+
+# Classes whose maths is all in their fields. Any other may add to it in code.
+_PLAIN_MODELS = re.compile(
+    r"(Bridge)?GPT(MLA)?ModelConfig|GPTModelProvider|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
+    r"|((Code)?Llama(2|3|31|32)?|Qwen(2|25|3|3MoE)|Mistral(Small3)?|Nemotron[34]?"
+    r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"
+)
+_GEMMA = re.compile(r"(?:Code)?Gemma(2?)ModelProvider(\d\w*)?")
+PLAIN_LAYER_SPECS = re.compile(
+    r"(default|local|transformer_engine(_full)?|modelopt_transformer|gemma2)_layer_spec"
+    r"|get_gpt_(decoder_block_spec|layer_local_spec|layer_with_transformer_engine_spec)"
+    r"|get_deepseek_decoder_block_spec"
+)
+
+
+def read_run_config(path: Path) -> SettingsSource:
+    values = Blob.of_file(path).read_written_settings()
+    # YAML that was cut still parses, and the fields that it lost would take their defaults.
+    if "model" not in values or ("checkpoint" in values and list(values)[-1] == "model"):
+        raise IncompleteError(f"{path} is cut short: it lacks all or part of its model section")
+    return flatten_run_config(SettingsSource(RUN_CONFIG, values, writers=("megatron",)))
+
+
+def flatten_run_config(layer: SettingsSource) -> SettingsSource:
+    """Its model and tokenizer sections, as one. A layer of any other form is left as it is."""
+    model = _section(layer.values, "model")
+    if not model and layer.source != RUN_CONFIG:
+        return layer
+    if layer.values.get("peft"):
+        raise CheckpointError(f"peft in {layer.source} is not supported: it holds adapters only")
+    tokenizer = _section(layer.values, "tokenizer")
+    values = tokenizer | _section(model, "transformer") | model
+    if tokenizer.get("tokenizer_type") == "NullTokenizer":
+        values["vocab_size"] = tokenizer.get("vocab_size") or model.get("vocab_size")
+    return layer._replace(values=values).respelled(_implied_by_fields(model))
+
+
+def check_classes(settings: SavedSettings) -> None:
+    """Code may change the maths in ways that no field shows, unless the user vouches for it."""
+    target = settings.get(str, "model._target_", "_target_")
+    specs = {name: settings.get(object, name) for name in ("transformer_layer_spec", "spec")}
+    if gemma := _GEMMA.fullmatch(last_name(target)):
+        settings.overrule_saved(
+            SettingsSource(gemma[0], _implied_by_gemma(settings, bool(gemma[1])))
+        )
+    if any(layer.is_override and describes_megatron_model(layer) for layer in settings.layers):
+        return
+    if target and not is_known_class(last_name(target)):
+        source = settings.source_of("_target_")
+        raise _unknown_code(
+            f"model._target_={target[:200]} in {source}", "_target_=GPTModelProvider"
+        )
+    for name, spec in specs.items():
+        label = last_name(spec[-1] if isinstance(spec, list) and spec else spec)
+        if spec and label != "local" and not PLAIN_LAYER_SPECS.fullmatch(label):
+            shown = str(spec) if isinstance(spec, list) else label
+            raise _unknown_code(
+                f"{name}={shown[:200]} in {settings.source_of(name)}", f"{name}=none"
+            )
+
+
+def is_known_class(name: str) -> bool:
+    return bool(_PLAIN_MODELS.fullmatch(name) or _GEMMA.fullmatch(name))
+
+
+def _unknown_code(what: str, remedy: str) -> CheckpointError:
+    return CheckpointError(
+        f"{what} is not supported: its code may change the maths in ways that no field shows. If "
+        f"it does not, add --set {remedy}; or describe the model with --config"
+    )
+
+
+def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any]:
+    if not is_gemma2:
+        return {"apply_embedding_scaling": True}
+    # Bridge windowed the wrong layers until 0.6, which also added this field.
+    first_windowed = 0 if settings.mentions("hf_model_revision") else 1
+    count = min(settings.require(int, "num_layers"), 1000)
+    return {
+        "apply_embedding_scaling": True,
+        "window_attn_skip_freq": [int(index % 2 == first_windowed) for index in range(count)],
+        "post_norm_epsilon": 1e-5,  # the norm's own default, not the model's
+    }
+
+
+def _implied_by_fields(model: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    if "scale_factor" not in model:  # Llama 3.1's, before Bridge used Megatron Core's rope_scaling
+        return {}
+    factor = model["scale_factor"]
+    return {"rope_scaling": ("scale_factor", True), "rope_scaling_factor": ("scale_factor", factor)}
+
+
+def _section(values: Any, name: str) -> dict[str, Any]:
+    section = values.get(name)
+    return section if isinstance(section, dict) else {}

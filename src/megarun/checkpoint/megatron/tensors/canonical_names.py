@@ -1,0 +1,137 @@
+"""From Megatron Core's tensor names to canonical ones."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from megarun.checkpoint.canonical import check_shape
+from megarun.errors import CheckpointError
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
+from megarun.tensors import LazyTensor, concat
+
+# A layer, an expert or the shared one, a module, and what of it.
+_NAME = re.compile(
+    r"(?:decoder\.(layers\.\d+\.))?(?:mlp\.(experts\.\d+|shared)(?:_experts)?\.)?"
+    r"(.*?)[._](weight|bias)"
+)
+_MODULES = {
+    "embedding.word_embeddings": "embedding",
+    "embedding.position_embeddings": "positions",
+    "decoder.final_layernorm": "final_norm",
+    "output_layer": "output",
+    "input_layernorm": "attention_norm",
+    "self_attention.linear_qkv.layer_norm": "attention_norm",
+    "self_attention.linear_qkv": "attention.query+key+value",
+    "self_attention.q_layernorm": "attention.query_norm",
+    "self_attention.k_layernorm": "attention.key_norm",
+    "self_attention.linear_proj": "attention.output",
+    "self_attention.linear_proj.post_layernorm": "attention_post_norm",
+    "self_attention.linear_q_proj": "attention.query",
+    "self_attention.linear_q_proj.layer_norm": "attention.query_norm",
+    "self_attention.linear_q_down_proj": "attention.query_down",
+    "self_attention.linear_q_up_proj.layer_norm": "attention.query_norm",
+    "self_attention.linear_q_up_proj": "attention.query",
+    "self_attention.linear_kv_down_proj": "attention.latent_down",
+    "self_attention.kv_layernorm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj.layer_norm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj": "attention.key+value",
+    "pre_mlp_layernorm": "mlp_norm",
+    "mlp.linear_fc1.layer_norm": "mlp_norm",
+    "mlp.linear_fc1": "mlp.gate+up",
+    "mlp.linear_fc2": "mlp.down",
+    "mlp.linear_fc2.post_layernorm": "mlp_post_norm",
+    "mlp.router": "mlp.router",
+}
+_WHOLE_NAMES = {
+    "mlp.router.expert_bias": "mlp.router.choice_bias",
+    "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
+}
+_IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
+
+
+def canonical_names(name: str) -> list[str]:
+    """What a saved tensor may be cut into. Empty if it is unknown."""
+    if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in _WHOLE_NAMES:
+        return [inner[1] + _WHOLE_NAMES[inner[2]]]
+    if not (match := _NAME.fullmatch(name)):
+        return []
+    layer, expert, saved, kind = match.groups("")
+    module = _MODULES.get(f"mlp.{saved}" if expert else saved, "")
+    if expert:
+        module = module.replace("mlp.", f"mlp.{expert}.") if module.startswith("mlp.") else ""
+    parent, dot, parts = module.rpartition(".")
+    return [f"{layer}{parent}{dot}{part}.{kind}" for part in parts.split("+") if part]
+
+
+def to_canonical(
+    tensors: Mapping[str, LazyTensor], config: ModelConfig
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The weights, and the saved name of each. A tensor that is not recognised keeps its name."""
+    weights: dict[str, LazyTensor] = {}
+    saved_names: dict[str, str] = {}
+    for name, tensor in tensors.items():
+        for canonical, part in _cut(name, tensor, config):
+            if canonical in weights:
+                raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
+            weights[canonical], saved_names[canonical] = part, name
+    return weights, saved_names
+
+
+def usual_saved_name(canonical: str, config: ModelConfig) -> str:
+    """What Megatron would call a weight that is missing."""
+    inner = _IN_LAYER.fullmatch(canonical)
+    prefix = f"decoder.{inner[1]}" if inner else ""
+    expert = re.search(r"mlp\.(experts\.\d+|shared)\.", canonical)
+    within = expert[0].replace("shared", "shared_experts") if expert else "mlp."
+    modules = [module.replace("mlp.", within) for module in _MODULES]
+    if config.first(LatentConfig):
+        modules = [module for module in reversed(modules) if "linear_qkv" not in module]
+    kind = canonical.rpartition(".")[2]
+    endings = [f"{m}{'_' if m.endswith('layer_norm') else '.'}{kind}" for m in modules]
+    names = [prefix + ending for ending in (*_WHOLE_NAMES, *endings)]
+    found = [name for name in names if canonical in canonical_names(name)]
+    return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
+
+
+def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[str, LazyTensor]]:
+    names = canonical_names(name) or [name]
+    mlp = config.first(FeedForwardConfig)
+    if ".linear_fc1." in name and not (mlp and mlp.gated):
+        names = names[-1:]
+    if len(names) == 1:
+        yield names[0], tensor
+        return
+    # The rows come in groups, each with a run for every part.
+    if ".linear_qkv." in name and (attention := config.first(AttentionConfig)):
+        size, num_groups = attention.head_size, attention.num_groups
+        lengths = [attention.num_heads // num_groups * size, size, size]
+    elif ".linear_kv_up_proj." in name and (latent := config.first(LatentConfig)):
+        num_groups = latent.num_heads
+        lengths = [latent.head_size - latent.rotary_size, latent.value_size]
+    elif ".linear_fc1." not in name:
+        raise CheckpointError(f"{name} is unused: multi_latent_attention says otherwise")
+    else:
+        num_groups, lengths = 1, [_mlp_size(name, config)] * 2
+    check_shape(name, tensor, num_groups * sum(lengths), *tensor.shape[1:])
+    if min(lengths) < 1:
+        raise CheckpointError(f"the settings leave a part of {name} with no rows")
+    groups = tensor.chunks(num_groups)
+    for index, canonical in enumerate(names):
+        start = sum(lengths[:index])
+        yield canonical, concat([group.narrow(0, start, lengths[index]) for group in groups])
+
+
+def _mlp_size(name: str, config: ModelConfig) -> int:
+    experts = config.first(ExpertsConfig)
+    if "experts." not in name:
+        if not (dense := config.first(MlpConfig)):
+            raise CheckpointError(f"{name} is unused: the settings give every layer experts")
+        return dense.mlp_size
+    if not experts:
+        raise CheckpointError(f"{name} is unused: the settings have no num_experts")
+    if ".shared_experts." in name and not experts.shared_size:
+        raise CheckpointError(f"{name} is unused: there is no moe_shared_expert_intermediate_size")
+    return experts.shared_size if ".shared_experts." in name else experts.size

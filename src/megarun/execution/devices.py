@@ -1,0 +1,94 @@
+"""All that depends on the kind of device: its kernels, its memory, and copies to and from it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from megarun.errors import OptionError
+from megarun.ops.interface import Ops
+from megarun.settings import Settings
+
+
+def choose_ops(settings: Settings, saved_dtype: torch.dtype) -> Ops:
+    name = settings.device
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        from megarun.ops.cpu.backend import CpuOps
+
+        return CpuOps()
+
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise OptionError(f"device={name!r}, but PyTorch finds {torch.cuda.device_count()} GPUs")
+    from megarun.ops.cuda.backend import CudaOps
+
+    return CudaOps(torch.device("cuda", index), chosen_dtype(settings) or saved_dtype)
+
+
+def chosen_dtype(settings: Settings) -> torch.dtype | None:
+    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+
+
+class DevicePolicy(NamedTuple):
+    max_step_tokens: int
+    memory_fraction: float  # of what is free, for the cache
+    # A CPU's cache takes memory only as it is written, so finished prompts may not fill all of it.
+    max_idle_tokens: int | None
+    # What a step needs besides its activations: slices of logits, and the graphs' memory.
+    workspace_bytes: int
+    logits_at_once: int
+    ranks_share_memory: bool
+
+
+def policy_of(device: torch.device) -> DevicePolicy:
+    if device.type == "cuda":
+        return DevicePolicy(8192, 0.9, None, 3 << 29, 1 << 26, ranks_share_memory=False)
+    return DevicePolicy(512, 0.5, 8192, 0, 1 << 23, ranks_share_memory=True)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    available = psutil.virtual_memory().available
+    # In a container, the system's figure ignores the limit that gets a process killed.
+    limit_file = _CGROUP / "memory.max"
+    if limit_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, int(limit) - int(usage["anon"]))
+    return available
+
+
+def staged(values: Tensor, device: torch.device) -> Tensor:
+    """`values` in memory that `device` can copy from while the host moves on."""
+    # PyTorch keeps a pinned block from being reused until the copies out of it have run.
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return staged(torch.as_tensor(values, dtype=dtype), device).to(device, non_blocking=True)
+
+
+def download(values: Tensor) -> Tensor:
+    """A host tensor that may be read once a `fence` made after this call has passed."""
+    return values.to("cpu", non_blocking=True, copy=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """The result waits for all the work that has been queued so far."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.Event(device)
+    event.record()
+    return event.synchronize

@@ -1,0 +1,1 @@
+"""One model across the processes of a torchrun or Slurm job."""

@@ -1,0 +1,132 @@
+"""A step as a table of kernel calls, which threads walk without Python.
+
+Weights stream through the caches and push the interpreter out, so in decoding even a few lines
+around each call cost a quarter of the step.
+"""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megarun.ops.cpu.machine_code import Call, bind
+from megarun.tensors import Shape
+
+Row = tuple[Call, int]  # and into how many parts its work is cut
+
+
+class Threads:
+    """The caller's thread and some helpers, which rest when there has been no work for a while."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._shared = torch.zeros(64, dtype=torch.int64)
+        self._alarms: list[threading.Event] = []
+
+    def prepare(self, rows: Sequence[Row]) -> Callable[[], None]:
+        """Something that runs the rows in order."""
+        arguments = torch.frombuffer(
+            bytearray().join(c.arguments for c, _ in rows), dtype=torch.uint8
+        )
+        words, at = [], arguments.data_ptr()
+        for call, num_parts in rows:
+            words.append((call.address, at, num_parts))
+            at += len(call.arguments)
+        table = torch.tensor(words)
+        lead = bind("driver.work", self._shared, table, table.data_ptr())
+        is_shared = any(num_parts > 1 for _, num_parts in rows)
+
+        def run(kept_alive: object = (arguments, table)) -> None:
+            if is_shared:
+                self._wake()
+            lead.run()
+
+        return run
+
+    def _wake(self) -> None:
+        if not self._alarms:
+            self._start()
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+
+    def _start(self) -> None:
+        self._alarms = [threading.Event() for _ in range(1, self._count)]
+        is_over = threading.Event()
+        for alarm in self._alarms:
+            arguments = self._shared, alarm, is_over
+            threading.Thread(target=_help, args=arguments, name="megarun-cpu", daemon=True).start()
+        weakref.finalize(self, _set_all, [is_over, *self._alarms])
+
+
+def _help(shared: Tensor, alarm: threading.Event, is_over: threading.Event) -> None:
+    follow = bind("driver.work", shared, shared[:0].view(0, 3), 0)
+    while not is_over.is_set() and alarm.wait():
+        follow.run(part=1)
+        alarm.clear()
+
+
+def _set_all(events: list[threading.Event]) -> None:
+    for event in events:
+        event.set()
+
+
+class Buffers:
+    """Memory for recordings. A buffer is lent again once its tensor is gone, so it stays cached."""
+
+    def __init__(self) -> None:
+        self._by_address: dict[int, Tensor] = {}
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def lend(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        num_bytes = math.prod(shape) * dtype.itemsize
+        size = 1 << max(6, (num_bytes - 1).bit_length())
+        free = self._free[size]
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8)
+        self._by_address[buffer.data_ptr()] = buffer
+        loan = buffer.numpy()  # every view of the result keeps this alive
+        weakref.finalize(loan, free.append, buffer).atexit = False
+        return torch.from_numpy(loan)[:num_bytes].view(dtype).view(shape)
+
+    def without_loan(self, tensor: Tensor) -> Tensor:
+        """The same memory, which keeping this does not stop being lent again."""
+        buffer = self._by_address.get(tensor.untyped_storage().data_ptr())
+        if buffer is None:
+            return tensor
+        return buffer.view(tensor.dtype).as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
+
+
+class Program:
+    """Tables, with collectives between them."""
+
+    def __init__(self, threads: Threads, buffers: Buffers) -> None:
+        self._threads, self.buffers = threads, buffers
+        self._stages: list[Callable[[], object]] = []
+        self._rows: list[Row] = []
+        self._kept_alive: list[Tensor] = []
+
+    def add_call(self, row: Row, args: Sequence[object]) -> None:
+        self._rows.append(row)
+        self._kept_alive += [self.buffers.without_loan(a) for a in args if isinstance(a, Tensor)]
+
+    def add_exchange(
+        self, collective: Callable[..., Tensor], parts: Sequence[Tensor], result: Tensor
+    ) -> None:
+        self.end_table()
+        target, *sources = map(self.buffers.without_loan, (result, *parts))
+        self._stages.append(lambda: target.copy_(collective(*sources)))
+
+    def end_table(self) -> None:
+        if self._rows:
+            self._stages.append(self._threads.prepare(self._rows))
+            self._rows = []
+
+    def run(self) -> None:
+        for stage in self._stages:
+            stage()

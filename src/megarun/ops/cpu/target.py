@@ -1,0 +1,15 @@
+"""The CPU that kernels are compiled for, and the sizes that follow from it."""
+
+import os
+
+from llvmlite import binding
+
+# Numba's own variables choose another CPU than this machine's.
+CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+FEATURES = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
+
+LANES = 16 if "+avx512f" in FEATURES else 8
+PANEL = 2 * LANES  # the outputs that a tile holds in registers, for each of its rows
+TILE_ROWS = 12 if "+avx512f" in FEATURES else 6
+BLOCK_SIZE = 32  # tokens in a block of the cache
+E4M3_SHRINKAGE = 256  # codes are read as this many times too small

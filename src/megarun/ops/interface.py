@@ -1,0 +1,217 @@
+"""The operations that a model is made of. An implementation that forgets one cannot be built."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megarun.ops.types import (
+    AttentionSpec,
+    Epilogue,
+    Filters,
+    Fp8,
+    History,
+    LayerCache,
+    Matrices,
+    Norm,
+    Paging,
+    Penalties,
+    Routing,
+)
+from megarun.tensors import LazyTensor, Shape
+
+Work = Callable[[], Tensor]
+
+
+class Ops(ABC):
+    """Activations and the cache have type `dtype`. The residual stream and logits are fp32."""
+
+    block_size = 32  # tokens in a cache block
+    is_asynchronous = False  # calls only queue work, and never wait for the device
+    has_fp8_units = False  # otherwise FP8 codes are widened before they are multiplied
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    # Steps
+
+    @abstractmethod
+    def record(self, work: Work) -> tuple[Tensor, Work]:
+        """`work()`, and something that repeats it on whatever the same buffers then hold.
+
+        `work` may take views and call these operations, and nothing else. Recordings share their
+        memory, so a result lasts until the next is run.
+        """
+
+    def exchange(self, collective: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+        """`collective(*parts)`, which is free to use PyTorch even in a recording."""
+        return collective(*parts)
+
+    # Moving values, which is exact
+
+    @abstractmethod
+    def join(self, *parts: Tensor) -> Tensor:
+        """A contiguous copy of views with up to three dims, side by side along the last."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> None:
+        """`x += y * gate`, in place. `gate` is [rows, 1]."""
+
+    def even_bounds(self, num_groups: int, size: int) -> Tensor:
+        """Bounds for `linear` that give each group `size` rows."""
+        return torch.arange(num_groups + 1, dtype=torch.int32, device=self.device) * size
+
+    # Matrix products
+
+    @abstractmethod
+    def pack(
+        self,
+        weights: Sequence[LazyTensor],  # [rows, inputs] each
+        biases: Sequence[LazyTensor],  # [rows] each, or none
+        epilogue: Epilogue,
+        dtype: torch.dtype | None,  # None keeps the saved type
+    ) -> Matrices:
+        """Read weights into the layout that `linear` and `embed` take."""
+
+    @abstractmethod
+    def pack_fp8(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        how: Fp8,
+    ) -> Matrices:
+        """Read weights into 8 bits. `linear` then quantises its input too."""
+
+    def _stack_biases(self, biases: Sequence[LazyTensor]) -> Tensor | None:
+        return torch.stack([self.vector(bias) for bias in biases]) if biases else None
+
+    def vector(self, values: LazyTensor) -> Tensor:
+        return values.read().to(self.device, torch.float32, copy=True).contiguous()
+
+    @abstractmethod
+    def embed(
+        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+    ) -> Tensor:
+        """Scaled rows of a matrix, in fp32. A table that starts at `first_id` gives others 0."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,  # [tokens, inputs]
+        matrices: Matrices,
+        bounds: Tensor | None = None,  # int32 [groups + 1]
+    ) -> Tensor:
+        """`x @ weight.T`. With `bounds`, rows `bounds[g]:bounds[g + 1]` use matrix g.
+
+        The result for a row outside the bounds is undefined.
+        """
+
+    def result_dtype(self, epilogue: Epilogue) -> torch.dtype:
+        return torch.float32 if epilogue.in_float32 else self.dtype
+
+    # Norms
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        """Normalise the rows of `x`, after adding `add` to them in place."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        """Normalise, in place, the heads at the start of each row, each with its own weight."""
+
+    # Attention
+
+    @abstractmethod
+    def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
+        """The shapes of one block's keys and, if they are stored apart, its values."""
+
+    @abstractmethod
+    def tile_tokens(self, spec: AttentionSpec) -> int:
+        """The most tokens that one of `Paging.tiles` may hold."""
+
+    @abstractmethod
+    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """fp32 [tokens, 2 * frequencies]: the cosines, then the sines."""
+
+    @abstractmethod
+    def attend(
+        self,
+        qkv: Tensor,  # [tokens, row of `spec`]; overwritten
+        rotations: Tensor | None,
+        cache: LayerCache,
+        paging: Paging,
+        spec: AttentionSpec,
+    ) -> tuple[Tensor, Tensor]:
+        """Rotate queries and keys, cache keys and values, and attend causally.
+
+        The first dims of a head rotate, i paired with i + half of them. Returns the output
+        [tokens, heads * value_size] and the scores' log-sum-exp, fp32 [tokens, heads]; for a query
+        that sees no key they are 0 and -inf.
+        """
+
+    # Experts
+
+    @abstractmethod
+    def route(
+        self,
+        logits: Tensor,  # fp32 [tokens, experts]
+        choice_bias: Tensor | None,  # [experts]: changes which are chosen, not their weights
+        routing: Routing,
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's experts (int32), best first, and their weights (fp32): [tokens, top_k]."""
+
+    @abstractmethod
+    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
+        """Gives each of `route`'s choices a row, with each expert's together and in token order.
+
+        Returns each row's token, the bounds of the `own` experts' rows, and each choice's row
+        [tokens, top_k], which is -1 for another expert. All int32. Outside the bounds, a row has
+        any token.
+        """
+
+    @abstractmethod
+    def combine(
+        self,
+        outputs: Tensor,  # [tokens * top_k, size]
+        rows: Tensor,  # int32 [tokens, top_k]: which of `outputs`; below 0 to skip
+        weights: Tensor,  # fp32 [tokens, top_k]
+    ) -> Tensor:
+        """Each token's weighted sum of its experts' outputs."""
+
+    # Sampling, on fp32 logits [rows, vocabulary]
+
+    @abstractmethod
+    def log_sum_exp(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, history: History, penalties: Penalties) -> None:
+        """In place: divide the logits of tokens seen before, then shift them, and the biased.
+
+        A shift is summed in fp64, and rounded once.
+        """
+
+    @abstractmethod
+    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
+        """In place: divide by the temperature, then set what the filters drop to -inf.
+
+        Top-k keeps ties with the k-th. Top-p keeps a token if the mass before it, likeliest
+        first and then by id, is at most p.
+        """
+
+    @abstractmethod
+    def add_noise(self, logits: Tensor, keys: Tensor) -> None:
+        """Add Gumbel noise in place, after which the largest logit is a fair draw.
+
+        A token's noise is a hash of its id and the row's key, int32 [rows, 2]. A key of zeros
+        means no noise.
+        """
+
+    @abstractmethod
+    def pick(self, logits: Tensor) -> Tensor:
+        """The largest logit's id, int32 [rows]; of equals the first. -1 unless it is finite."""

@@ -1,0 +1,66 @@
+"""Request bodies, checked field by field."""
+
+import logging
+import reprlib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from megarun.errors import OptionError, refuse_unknown, summarize
+from megarun.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+# What other protocols and servers call their decoding options.
+_FOREIGN_OPTIONS = (
+    *Options.__dataclass_fields__,
+    *("add_BOS", "all_probs", "bad_words", "beam_width", "best_of", "do_sample", "echo"),
+    *("end_strings", "greedy", "max_length", "max_new_tokens", "min_tokens_to_generate"),
+    *("no_repeat_ngram_size", "random_seed", "stop_on_eol", "stop_words_list", "stream"),
+    *("typical_p", "prevent_newline_after_colon", "top_p_bound"),
+)
+
+
+class Wire(BaseModel):
+    """A request, or a part of one. Null stands for a field's default."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    # Clients of a server that ignored unknown fields may send some.
+    ignores_strangers: ClassVar[bool] = False
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        """Raises OptionError, naming the field at fault."""
+        if not isinstance(values, Mapping):
+            raise OptionError(f"the request must be a JSON object, not {reprlib.repr(values)}")
+        given = {name: value for name, value in values.items() if value is not None}
+        if cls.model_config.get("extra") != "allow":
+            cls._check_unknown([name[:64] for name in given if name not in cls.model_fields])
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise OptionError(_describe(error)) from None
+
+    @classmethod
+    def _check_unknown(cls, names: list[str]) -> None:
+        options = (*cls.model_fields, *_FOREIGN_OPTIONS)
+        for index, name in enumerate(names):
+            is_stranger = index < 32 and not get_close_matches(name, options, cutoff=0.8)
+            if not (cls.ignores_strangers and is_stranger):
+                refuse_unknown("field", [name], cls.model_fields)
+        if names:
+            logger.warning("Ignoring the unknown request fields %s.", summarize(map(repr, names)))
+
+
+def _describe(error: ValidationError) -> str:
+    problems = error.errors(include_url=False)
+    first = problems[0]
+    # A union reports once for each of its members, and names that member in the path.
+    is_union = len(problems) > 1 and problems[1]["loc"][:1] == first["loc"][:1]
+    path = ".".join(map(str, first["loc"][:1] if is_union else first["loc"]))
+    if first["type"] == "missing":
+        return f"{'.'.join(map(str, first['loc']))} is required"
+    return f"{path}: {first['msg'].lower()}, not {reprlib.repr(first['input'])}"

@@ -1,0 +1,54 @@
+"""How a request's options turn into the draw of its next token."""
+
+import hashlib
+import math
+
+from megarun.scheduling.plan import Draw, Penalty
+from megarun.scheduling.sequence import Sequence
+
+
+def derive_seed(*parts: int) -> int:
+    """64 bits that depend on `parts` alone, and are never all zero."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") or 1
+
+
+def next_draws(sequence: Sequence, row: int) -> list[Draw]:
+    """One draw; or, straight after the prompt, one for each choice."""
+    request, position = sequence.request, sequence.num_new_tokens
+    options = request.options
+    is_beam = options.num_beams > 1
+    draw = Draw(row, penalty=_penalty(sequence), report=request.report)
+    if is_beam:
+        # Enough that all the next beams can come from this one, even if every stop ranks first.
+        draw = draw._replace(num_candidates=options.num_beams + len(request.stop_ids))
+    if not options.is_greedy:
+        top_p = options.top_p or 1.0
+        if position:
+            top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
+        top_k = min(options.top_k, 2**31 - 1)
+        draw = draw._replace(
+            temperature=options.temperature, top_k=top_k, top_p=top_p, min_p=options.min_p
+        )
+    choices = range(options.n) if position == 0 and not is_beam else [sequence.choice]
+    if options.is_greedy or (is_beam and not options.sample_beams):
+        return [draw for _ in choices]
+    return [draw._replace(noise_key=derive_seed(request.seed, c, position)) for c in choices]
+
+
+def _penalty(sequence: Sequence) -> Penalty | None:
+    request, options = sequence.request, sequence.request.options
+    biases = options.logit_bias or {}
+    # Beams skip early stops when they are ranked, which leaves their scores as the model's own.
+    if sequence.num_new_tokens < options.min_tokens and options.num_beams == 1:
+        biases = {**biases, **dict.fromkeys(request.stop_ids, -math.inf)}
+    divisor, end = options.repetition_penalty, sequence.num_tokens
+    shifts = options.presence_penalty, options.frequency_penalty
+    if divisor == 1 and not (any(shifts) or biases or request.never_after):
+        return None
+    start, if_negative = end if divisor == 1 else 0, 1 / divisor
+    if options.divide_only_penalty:
+        # As in NeMo 1 and Pai: the first new token is exempt, and the row's first is never counted.
+        start, if_negative = 1 if sequence.num_new_tokens else end, divisor
+    span, amounts = (start, len(request.prompt), end), (divisor, if_negative, *shifts)
+    return Penalty(sequence.table, span, request.never_after or (-1, 0), amounts, biases)

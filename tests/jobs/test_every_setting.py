@@ -1,0 +1,69 @@
+"""A field that is added to a config reaches `verify` and `export` by itself, or this fails."""
+
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+
+import pytest
+
+from megarun.checkpoint.huggingface.config import to_model_config
+from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
+from megarun.errors import CheckpointError
+from megarun.model.description import find_differences
+from megarun.model.sublayer import SublayerConfig
+from support.models import ARCHITECTURES
+
+# Whatever their value, the maths is the same.
+WITHOUT_EFFECT = {"context_length", "dense_size"}
+IF_ABSENT = {"scaling": [], "saved_frequencies": [], "rotary": [], "window": [7]}
+
+
+def other_values(name, value):
+    if value is None:
+        return IF_ABSENT.get(name, [3])
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, Enum):
+        return [next(other for other in type(value) if other != value)]
+    return [other for other in (value * 2 or 2, value - 1) if other]
+
+
+def variants(owner):
+    """Each field's name, and `owner` with another value in that field."""
+    if isinstance(owner, tuple):
+        for index, item in enumerate(owner):
+            for name, changed in variants(item):
+                yield name, (*owner[:index], changed, *owner[index + 1 :])
+        return
+    for field in fields(owner):
+        value = getattr(owner, field.name)
+        if is_dataclass(value) or field.name == "layers":
+            changes = variants(value)
+        else:
+            changes = ((field.name, other) for other in other_values(field.name, value))
+        for name, changed in changes:
+            try:
+                yield name, replace(owner, **{field.name: changed})
+            except CheckpointError:  # an impossible model
+                continue
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_field_is_compared_and_exported_or_refused(architecture):
+    config = ARCHITECTURES[architecture]
+    for name, changed in variants(config):
+        if name in WITHOUT_EFFECT:
+            continue
+        assert find_differences(config, changed), name
+        try:
+            exported = to_model_config(find_twin(changed), changed.vocab_size)
+        except NoTwinError:
+            continue
+        assert find_differences(config, exported), name
+
+
+def test_every_kind_of_sublayer_is_among_the_architectures():
+    def kinds(base):
+        return {leaf for kind in base.__subclasses__() for leaf in kinds(kind)} or {base}
+
+    used = {type(each) for config in ARCHITECTURES.values() for each in config.sublayers()}
+    assert kinds(SublayerConfig) <= used
