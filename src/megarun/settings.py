@@ -1,6 +1,8 @@
 """The settings of a loaded model: where it runs, and how much it takes on at once."""
 
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,21 @@ def _fp8(name: str, value: Any) -> str | None:
     return str(one_of(*FP8_RECIPES)(name, value))
 
 
+def _proposer(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise invalid(name, value, "auto, off, ngram, mtp or a draft model's path")
+    return str(value)
+
+
+def _adapters(name: str, value: Any) -> dict[str, str] | None:
+    if not isinstance(value, Mapping) or not all(
+        isinstance(key, str) and key and isinstance(path, str | os.PathLike)
+        for key, path in value.items()
+    ):
+        raise invalid(name, value, "a mapping from names to paths")
+    return {key: str(path) for key, path in value.items()} or None
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Settings(CheckedFields):
     """The keyword arguments of `load` that shape the engine."""
@@ -36,6 +53,26 @@ class Settings(CheckedFields):
         None,
         _fp8,
         "Multiply in 8-bit floats: rowwise (if no recipe is named), tensorwise, delayed or mxfp8.",
+    )
+    quantize: str | None = checked(
+        None, one_of("int8", "int4"), "Round the weights as they load: int8 or int4."
+    )
+    cache_dtype: str = checked(
+        "auto",
+        one_of("auto", "bfloat16", "float16", "fp8"),
+        "The type of the attention cache: bfloat16, float16 or fp8.",
+    )
+    arithmetic: str = checked(
+        "auto", one_of("auto", "bfloat16"), "bfloat16 rounds each product's input on a CPU too."
+    )
+    kernels: str = checked(
+        "auto", one_of("auto", "tuned", "plain"), "On a GPU: tuned, or plain for PyTorch's own."
+    )
+    speculate: str = checked(
+        "auto", _proposer, "Where drafts come from: off, ngram, mtp or a draft model's path."
+    )
+    adapters: Mapping[str, str] | None = checked(
+        None, _adapters, "LoRA adapters that requests may name."
     )
     tp: int = checked(1, integer(1), "Tensor parallelism: split each layer over this many ranks.")
     pp: int = checked(1, integer(1), "Pipeline parallelism: run the layers in this many stages.")

@@ -13,6 +13,7 @@ from megarun.execution.graphs import BUCKETS, Graphs
 from megarun.execution.inputs import Inputs, Sizes, exact_sizes, pack, unpack
 from megarun.execution.sampler import Sampler, is_plain
 from megarun.model.decoder import Decoder
+from megarun.ops.types import StepCache
 from megarun.scheduling.messages import Command, Limits
 from megarun.scheduling.plan import DrawResult, Plan, PlanResult
 
@@ -115,7 +116,8 @@ class Runner:
         torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
 
     def _forward(self, start: Tensor, inputs: Inputs) -> Tensor:
-        return self.decoder(start, self.cache.layers, inputs.paging)
+        cache = [StepCache(layer, inputs.paging) for layer in self.cache.layers]
+        return self.decoder(start, inputs.paging.positions, cache)
 
     def _forward_and_draw(self, start: Tensor, inputs: Inputs) -> Tensor:
         return self._sampler.draw_plainly(self._forward(start, inputs), inputs)

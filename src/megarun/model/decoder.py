@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megarun.model.sublayer import Step, SublayerConfig, sum_over
 from megarun.model.weights import Weights
-from megarun.ops.types import Epilogue, LayerCache, Paging
+from megarun.ops.types import Epilogue, StepCache
 from megarun.parallel.mesh import ALONE, Mesh
 
 
@@ -37,17 +37,17 @@ class Stack:
         rotaries = dict.fromkeys(r for each in config.sublayers(layers) for r in each.rotaries())
         self.frequencies = {rotary: rotary.frequencies().to(self.ops.device) for rotary in rotaries}
 
-    def __call__(self, residual: Tensor, cache: Sequence[LayerCache], paging: Paging) -> Tensor:
+    def __call__(self, residual: Tensor, positions: Tensor, cache: Sequence[StepCache]) -> Tensor:
         """Updates `residual` in place, all but the last addition, which it returns.
 
         Each addition is left to the norm that follows it, which saves a pass.
         """
         ops, caches, update = self.ops, iter(cache), None
         rotations = {
-            rotary: ops.rotations(paging.positions, frequencies, rotary.amplitude)
+            rotary: ops.rotations(positions, frequencies, rotary.amplitude)
             for rotary, frequencies in self.frequencies.items()
         }
-        step = Step(paging, rotations)
+        step = Step(positions, rotations)
         for each in self.residuals:
             x = ops.norm(residual, each.norm, add=update)
             update = each.sublayer(x, step, next(caches) if each.has_cache else None)
@@ -74,15 +74,15 @@ class Decoder:
             is_tied = config.tied_output
             self.output = self.embedding if is_tied else weights.matrix("output", to_logits)
 
-    def __call__(self, inputs: Tensor, cache: Sequence[LayerCache], paging: Paging) -> Tensor:
+    def __call__(self, inputs: Tensor, positions: Tensor, cache: Sequence[StepCache]) -> Tensor:
         """From token ids to the final hidden states, [tokens, hidden_size].
 
         A pipeline's stages hand each other the residual stream instead, in fp32.
         """
         residual = self._embed(inputs) if self.mesh.is_first_stage else inputs
         if self.positions:
-            self.ops.add(residual, self.ops.embed(paging.positions, self.positions))
-        update = self.stack(residual, cache, paging)
+            self.ops.add(residual, self.ops.embed(positions, self.positions))
+        update = self.stack(residual, positions, cache)
         if self.mesh.is_last_stage:
             return self.ops.norm(residual, self.final_norm, add=update)
         self.ops.add(residual, update)

@@ -16,7 +16,7 @@ from torch import Tensor
 from megarun.errors import CheckpointError
 from megarun.model.rotary import Rotary
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, LayerCache, Paging
+from megarun.ops.types import AttentionSpec, StepCache
 from megarun.parallel.group import Group
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
@@ -72,12 +72,12 @@ def within(prefix: str, weights: Iterable[Weight]) -> Iterator[Weight]:
 class Step:
     """What the sublayers of one step share."""
 
-    paging: Paging
+    positions: Tensor  # int32 [tokens]
     rotations: Mapping[Rotary, Tensor]
 
 
 class Sublayer(Protocol):
-    def __call__(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         """What it adds to the residual stream, given the stream's norm. It calls only `Ops`."""
 
 

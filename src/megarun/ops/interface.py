@@ -106,6 +106,7 @@ class Ops(ABC):
         x: Tensor,  # [tokens, inputs]
         matrices: Matrices,
         bounds: Tensor | None = None,  # int32 [groups + 1]
+        addend: Tensor | None = None,  # fp32 [tokens, rows]: joins the sums before the epilogue
     ) -> Tensor:
         """`x @ weight.T`. With `bounds`, rows `bounds[g]:bounds[g + 1]` use matrix g.
 

@@ -111,7 +111,13 @@ class ReferenceOps(TorchOps):
     def record(self, work: Work) -> tuple[Tensor, Work]:
         return work(), work
 
-    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Matrices,
+        bounds: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         sums = x.new_zeros(len(x), matrices.num_rows, dtype=torch.float32)
         edges = [0, len(x)] if bounds is None else bounds.tolist()
         if scaling := matrices.scaling:
@@ -124,6 +130,8 @@ class ReferenceOps(TorchOps):
             sums[rows] = x[rows].float() @ weight.float().T
             if matrices.bias is not None:
                 sums[rows] += matrices.bias[group]
+        if addend is not None:
+            sums += addend
         epilogue = matrices.epilogue
         activate = _ACTIVATIONS[epilogue.activation]
         y = activate(sums[:, 0::2]) * sums[:, 1::2] if epilogue.gated else activate(sums)

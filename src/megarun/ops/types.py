@@ -101,6 +101,17 @@ class AttentionSpec:
         return self.num_groups * (self.key_size + (0 if self.latent else self.value_size))
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent sublayer's block is its state after some token, in two fp32 parts."""
+
+    recent_shape: tuple[int, ...]  # the inputs that its convolution still needs
+    state_shape: tuple[int, ...]
+
+
+CacheSpec = AttentionSpec | StateSpec
+
+
 class LayerCache(NamedTuple):
     """One layer's keys and values. Dim 0 is the block; the rest is up to the `Ops`."""
 
@@ -120,6 +131,21 @@ class Paging(NamedTuple):
     # and where that sequence's table starts in `blocks`, flattened.
     tiles: Tensor
     blocks: Tensor  # [tables, blocks of a sequence]
+
+
+class Runs(NamedTuple):
+    """Which states a step's tokens start from and leave."""
+
+    # int32 [runs, 4], each consecutive tokens of another sequence: first token, token count (0 is
+    # padding), the block to start from (-1 is zeros), and the block to leave, perhaps the same.
+    table: Tensor
+
+
+class StepCache(NamedTuple):
+    """A sublayer's cache, and where a step's tokens are in it."""
+
+    blocks: LayerCache
+    places: Paging | Runs  # for attention, and for a recurrent sublayer
 
 
 @dataclass(frozen=True)

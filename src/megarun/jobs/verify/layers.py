@@ -17,7 +17,7 @@ from megarun.model.decoder import Stack
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.interface import Ops
-from megarun.ops.types import Paging
+from megarun.ops.types import Paging, StepCache
 from megarun.tensors import LazyTensor
 from megarun.util.progress import Advance, ignore_progress
 
@@ -98,5 +98,5 @@ def _run_layer(
     slots = torch.arange(count, dtype=torch.int32)
     paging = Paging(positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks])
     residual = inputs.clone()
-    update = stack(residual, cache.layers, paging)
+    update = stack(residual, positions, [StepCache(layer, paging) for layer in cache.layers])
     return residual - inputs + update

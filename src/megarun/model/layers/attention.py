@@ -25,7 +25,7 @@ from megarun.model.sublayer import (
 )
 from megarun.model.weights import Weights, stack_outputs
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, LayerCache, Norm, Routing
+from megarun.ops.types import AttentionSpec, Norm, Paging, Routing, StepCache
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
 
@@ -129,10 +129,10 @@ class Heads:
         self.ops, self.mesh, self.rotary = ops, mesh, config.rotary
         self.spec = config.cache(mesh.tensor.size)
 
-    def attend(self, qkv: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
-        assert cache
+    def attend(self, qkv: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+        assert cache and isinstance(cache.places, Paging)
         rotations = step.rotations[self.rotary] if self.rotary else None
-        own = self.ops.attend(qkv, rotations, cache, step.paging, self.spec)
+        own = self.ops.attend(qkv, rotations, cache.blocks, cache.places, self.spec)
         return own[0] if self.mesh.context.size == 1 else self.ops.exchange(self._merge, *own)
 
     def _merge(self, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class Attention(Heads):
         self.qk_norm = self._norm_for_each_head(weights) if config.qk_norm else None
         self.output = weights.matrix("output")
 
-    def __call__(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops = self.ops
         qkv = ops.linear(x, self.qkv)
         if self.qk_norm:

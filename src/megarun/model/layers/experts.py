@@ -23,8 +23,8 @@ from megarun.model.weights import Weights
 from megarun.ops.types import (
     Activation,
     Epilogue,
-    LayerCache,
     Routing,
+    StepCache,
 )
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
@@ -103,7 +103,7 @@ class MixtureOfExperts:
         if config.shared_gate:
             self.shared_gate = weights.matrix("shared_gate", Epilogue(Activation.SIGMOID))
 
-    def __call__(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops = self.ops
         chosen, weights = ops.route(ops.linear(x, self.router), self.choice_bias, self.routing)
         tokens, bounds, rows = ops.sort_by_expert(chosen, self.own)

@@ -23,9 +23,9 @@ from megarun.model.sublayer import (
 from megarun.model.weights import Affine, Weights
 from megarun.ops.types import (
     AttentionSpec,
-    LayerCache,
     Matrices,
     Norm,
+    StepCache,
 )
 from megarun.parallel.mesh import Mesh
 
@@ -107,7 +107,7 @@ class LatentAttention(Heads):
         self.out_of_latent = weights.pack([Affine(value) for value in values])
         self.output = weights.matrix("output")
 
-    def __call__(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops, split, by_head = self.ops, self.rotary_size, (len(x), self.spec.num_heads, -1)
         narrow = ops.linear(x, self.query_down) if self.query_down else x
         queries = ops.linear(self._norm(narrow, self.query_norm), self.query).view(by_head)

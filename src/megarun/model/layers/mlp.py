@@ -22,7 +22,7 @@ from megarun.model.weights import Affine, Weights, alternate_outputs
 from megarun.ops.types import (
     Activation,
     Epilogue,
-    LayerCache,
+    StepCache,
 )
 from megarun.parallel.mesh import Mesh
 
@@ -86,5 +86,5 @@ class DenseMlp:
     def __init__(self, config: MlpConfig, weights: Weights, mesh: Mesh) -> None:
         self.mlp, self.ranks = Mlps(config, [weights]), mesh.tensor
 
-    def __call__(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         return sum_over(self.mlp.ops, self.ranks, self.mlp(x))

@@ -103,6 +103,7 @@ def linear(
     factors: Array,  # [groups, panels, blocks, PANEL] if the weights are FP8 codes, else None
     bias: Array,  # [groups, panels * PANEL], or empty
     bounds: Array,  # [groups + 1], or empty for one group of all rows
+    addend: Array,  # [tokens, rows], or empty
     activation: int,
     gated: bool,
     softcap: float,
@@ -136,6 +137,13 @@ def linear(
                 for row in range(num_rows):
                     for column in range(PANEL):
                         sums[row * PANEL + column] += biases[column]
+            if addend.size:
+                for row in range(num_rows):
+                    terms = advance(
+                        address(addend), (first + row) * addend.shape[1] + panel * PANEL
+                    )
+                    for column in range(min(PANEL, addend.shape[1] - panel * PANEL)):
+                        sums[row * PANEL + column] += terms[column]
             result = _finish(sums, gates, num_rows, finish)
             target = advance(address(y), first * num_outputs + panel * width)
             count = min(width, num_outputs - panel * width)

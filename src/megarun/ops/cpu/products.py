@@ -86,7 +86,13 @@ class CpuProducts(CpuLauncher):
         self._run("moving.embed", self._parts(out), out, ids, table.weight, *how)
         return out
 
-    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Matrices,
+        bounds: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         scaling, epilogue = matrices.scaling, matrices.epilogue
         inputs = self._quantize(x, scaling, bounds) if scaling else x
         y = self._empty(x.shape[0], matrices.num_outputs)
@@ -96,7 +102,11 @@ class CpuProducts(CpuLauncher):
             "linear.linear",
             max(1, min(most_parts, x.numel() * matrices.num_rows // MIN_PRODUCTS_A_PART)),
             *(y, inputs, matrices.weight, scaling.factors if scaling else None),
-            *(or_absent(matrices.bias, NO_MATRIX), or_absent(bounds, NO_BOUNDS)),
+            *(
+                or_absent(matrices.bias, NO_MATRIX),
+                or_absent(bounds, NO_BOUNDS),
+                or_absent(addend, NO_MATRIX),
+            ),
             *(int(epilogue.activation), epilogue.gated, float(epilogue.softcap)),
         )
         return y

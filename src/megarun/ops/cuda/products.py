@@ -14,7 +14,13 @@ from megarun.ops.types import (
 
 
 class CudaProducts(CudaLauncher):
-    def linear(self, x: Tensor, matrices: Matrices, bounds: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Matrices,
+        bounds: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         num_groups, width, depth = matrices.weight.shape
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
