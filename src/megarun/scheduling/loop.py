@@ -65,6 +65,9 @@ class StepLoop:
                 if choice in (None, sequence.choice):
                     self._remove(sequence)
 
+    def pause(self, request_id: int, is_paused: bool = True) -> None:
+        raise NotImplementedError
+
     def step(self) -> list[Update]:
         try:
             self._launch_steps()

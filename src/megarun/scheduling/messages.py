@@ -27,12 +27,35 @@ class ReadingSpec:
 
 @dataclass(frozen=True)
 class Reading:
-    """The answer to a `ReadingSpec`. Log-probs come from the raw logits, whatever the options."""
+    """The answer to a `ReadingSpec`: of the raw logits, unless `sampled_logprobs` is set."""
 
     logprob: float
     top: Alternatives
     picked: list[float]  # for `Report.token_ids`
     vocabulary: NDArray[np.float32] | None
+
+
+class Constraint(Protocol):
+    """Which tokens may follow those of one answer so far. Any member may raise OptionError."""
+
+    @property
+    def is_complete(self) -> bool:
+        """The answer is whole, and nothing but an end token could follow."""
+
+    def mask(self) -> bytes:
+        """A bit for each token, little-endian. A set bit allows it; a missing one does not."""
+
+    def accept(self, token_id: int) -> None:
+        """Never given one of the request's `stop_ids`."""
+
+    def fork(self) -> Constraint: ...
+
+
+class ConstraintRecipe(Protocol):
+    """It must pickle."""
+
+    def start(self) -> Constraint:
+        """Called on another thread than the step loop's, so it may be slow."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +73,8 @@ class Request:
     prompt_rows: Sequence[int] = ()  # rising positions, whose logits predict the token after
     prompt_report: ReadingSpec = ReadingSpec()
     salt: bytes = b""  # only requests with the same salt share cached prefixes
+    constraint: ConstraintRecipe | None = None
+    adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
 
 
 @dataclass
@@ -64,6 +89,13 @@ class Update:
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a beam
     error: str | None = None  # ends the whole request
+    blames_model: bool = False  # for the error: the request was sound
+    # [tokens, layers with experts, top_k], for the choice's next tokens that went through the
+    # model. They start with the prompt's, and the last token that is drawn has none.
+    expert_routes: NDArray[np.int32] | None = None
+    # Both only in a request's first update.
+    num_cached_tokens: int = 0  # of the prompt
+    queue_seconds: float | None = None  # until its first step was planned
 
 
 @dataclass(frozen=True)
@@ -85,6 +117,8 @@ class Stats:
     num_prompt_tokens: int = 0
     num_cache_hit_tokens: int = 0
     num_new_tokens: int = 0
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -113,12 +147,16 @@ class Engine(Protocol):
     def stats(self) -> Stats: ...
 
     @property
-    def is_idle(self) -> bool: ...
+    def is_idle(self) -> bool:
+        """Whether a step would have nothing to do. Paused requests may not count."""
 
     def submit(self, request: Request) -> None: ...
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
         """End a request, or one of its choices. What has already ended is ignored."""
+
+    def pause(self, request_id: int, is_paused: bool = True) -> None:
+        """Hold a request back, or let it go on. Meanwhile others may take its cache."""
 
     def step(self) -> list[Update]:
         """Make some progress. If this raises, every pending request has been dropped."""
