@@ -3,9 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError, PromptError
+from megarun.errors import (
+    CheckpointError,
+    ContextLengthError,
+    DivergedError,
+    EngineError,
+    MegarunError,
+    OptionError,
+    PromptError,
+)
 from megarun.options import Options
-from megarun.results import Choice, Delta, Result, Score
+from megarun.results import Choice, Delta, Result, Score, ToolCall
 from megarun.util.gc_pause import collector_paused
 
 if TYPE_CHECKING:
@@ -18,7 +26,9 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "Choice",
+    "ContextLengthError",
     "Delta",
+    "DivergedError",
     "EngineError",
     "MegarunError",
     "OptionError",
@@ -27,6 +37,7 @@ __all__ = [
     "Result",
     "Save",
     "Score",
+    "ToolCall",
     "follow",
     "load",
     "saves",

@@ -20,6 +20,23 @@ class PromptError(MegarunError, ValueError):
     """A prompt is malformed, or does not fit the model."""
 
 
+class ContextLengthError(PromptError):
+    """A prompt, or a prompt and its answer, is longer than the context.
+
+    `prompt_tokens` is a lower bound if the prompt was too long to be worth tokenising whole.
+    """
+
+    def __init__(
+        self, message: str, prompt_tokens: int = 0, max_length: int = 0, max_tokens: int = 0
+    ) -> None:
+        super().__init__(message)
+        self.prompt_tokens, self.max_length, self.max_tokens = prompt_tokens, max_length, max_tokens
+
+
+class DivergedError(CheckpointError):
+    """The model's logits are not finite. The fault is in the weights, not in the request."""
+
+
 class EngineError(RuntimeError):
     """The engine failed for a reason other than its input."""
 

@@ -1,15 +1,33 @@
 """The options of one request."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.util.fields import CheckedFields, checked, flag, integer, invalid, number
+from megarun.util.fields import Check, CheckedFields, checked, flag, integer, invalid, number
 
 DEFAULT_MAX_TOKENS = 256
 MAX_CHOICES = 4096
 MAX_BEAMS = 1024  # a step ranks the square of this many candidates
+MAX_CONSTRAINT_CHARACTERS = 1_000_000
+CONSTRAINTS = ("json_schema", "regex", "one_of", "grammar")
+
+# Names from other engines, for which the nearest spelling would be bad advice.
+_COUNTERPARTS = {
+    "skip_special_tokens": "keep_special_tokens, which is its opposite",
+    "include_stop_str_in_output": "keep_stop",
+    "add_special_tokens": "add_bos",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "do_sample": "temperature=0 for greedy decoding",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "one_of",
+    "guided_grammar": "grammar",
+}
 
 _token_id = integer(0)
 # Wide enough for any use, and narrow enough that a changed logit stays finite in fp32.
@@ -40,6 +58,36 @@ def _biases(name: str, value: Any) -> dict[int, float] | None:
         is_ban = bias == float("-inf")
         biases[token_id] = bias if is_ban else _logit_shift(f"each value of {name}", bias)
     return biases or None
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise invalid(name, value, "a non-empty string")
+    return value
+
+
+def _schema(name: str, value: Any) -> str:
+    """Kept as JSON text, which no caller can change afterwards. The order of keys counts."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        if isinstance(schema, Mapping) or schema is True:
+            return json.dumps({} if schema is True else dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} is not valid JSON: {error}") from None
+    raise invalid(name, value, "a mapping, its JSON text, or a pydantic class")
+
+
+def _not_empty(check: Check) -> Check:
+    """An empty list would allow nothing, and is not the same as no list."""
+
+    def checked_list(name: str, value: Any) -> Any:
+        if not (items := check(name, value)):
+            raise invalid(name, value, "a list of one or more")
+        return items
+
+    return checked_list
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -101,8 +149,39 @@ class Options(CheckedFields):
     )
     sample_beams: bool = checked(False, flag, "Draw beams at random instead of taking the best.")
 
+    json_schema: str | None = checked(None, _schema, "The answer is JSON that fits this schema.")
+    regex: str | None = checked(None, _text, "The whole answer matches this pattern.")
+    one_of: tuple[str, ...] = checked((), _not_empty(_strings), "The answer is one of these.")
+    grammar: str | None = checked(None, _text, "The answer follows this Lark or GBNF grammar.")
+    allowed_token_ids: tuple[int, ...] = checked(
+        (), _not_empty(_token_ids), "Draw no token but these."
+    )
+    bad_words: tuple[str, ...] = checked((), _strings, "Never draw the tokens of these words.")
+
+    clamp_max_tokens: bool = checked(
+        False, flag, "Lower max_tokens to what the context leaves, instead of refusing."
+    )
+    truncate_prompt_tokens: int | None = checked(
+        None, integer(-1), "Keep only the prompt's last so many tokens; -1 keeps what fits."
+    )
+
+    adapter: str | None = checked(None, _text, "The name of one of the loaded adapters.")
+    sampled_logprobs: bool = checked(
+        False, flag, "Report log-probs after penalties, temperature and filters, as drawn from."
+    )
+    expert_routes: bool = checked(False, flag, "Report the experts that each token went through.")
+    priority: int = checked(0, integer(-(2**63), 2**63 - 1), "A lower number is served sooner.")
+    cache_salt: str | None = checked(
+        None, _text, "Share cached prefixes only with requests that give the same text."
+    )
+
     def __init__(self, /, **options: Any) -> None:
+        if name := next((name for name in options if name in _COUNTERPARTS), None):
+            raise OptionError(f"unknown option {name!r}; use {_COUNTERPARTS[name]}")
         super().__init__(**options)
+        self._check_constraints()
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", 0, "at least 1, or -1 for what fits")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise OptionError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
         if self.num_beams > 1 and self.n > self.num_beams:
@@ -110,9 +189,22 @@ class Options(CheckedFields):
         if self.num_beams > 1 and self.stop:
             raise OptionError("stop strings do not work with num_beams; use stop_token_ids")
 
+    def _check_constraints(self) -> None:
+        given = [name for name in CONSTRAINTS if getattr(self, name)]
+        if len(given) > 1:
+            raise OptionError(f"{' and '.join(given)} cannot be set together")
+        for name in (*given, "bad_words"):
+            value = getattr(self, name)
+            size = len(value) if isinstance(value, str) else sum(map(len, value))
+            if size > MAX_CONSTRAINT_CHARACTERS:
+                raise OptionError(
+                    f"{name} has {size:,} characters, and the most is {MAX_CONSTRAINT_CHARACTERS:,}"
+                )
+
     @property
     def asks_for_logprobs(self) -> bool:
-        return self.full_logprobs or (self.logprobs, self.prompt_logprobs) != (None, None)
+        counts = self.logprobs, self.prompt_logprobs
+        return self.full_logprobs or self.sampled_logprobs or counts != (None, None)
 
     @property
     def is_greedy(self) -> bool:

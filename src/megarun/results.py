@@ -25,6 +25,12 @@ class _EqualByValue:
         return all(_to_list(own) == _to_list(theirs) for own, theirs in pairs)
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Choice(_EqualByValue):
     """One continuation of a prompt. A field that was not asked for is None."""
@@ -37,9 +43,32 @@ class Choice(_EqualByValue):
     top_logprobs: list[Alternatives] | None = None
     full_logprobs: NDArray[np.float32] | None = None  # [tokens, vocabulary]
     score: float | None = None  # a beam's: its summed log-prob after the length penalty
+    content: str = ""  # `text` without a chat's reasoning and tool calls
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_reason: str | int | None = None  # the stop string, or the id of the token, that ended it
+    expert_routes: list[list[list[int]]] | None = None  # [token][layer with experts][choice]
 
     def to_json(self) -> dict[str, Any]:
-        return _json_fields(vars(self))
+        """Without `stop_reason`, and with the parts of `text` only if it has several."""
+        fields = vars(self) | {"stop_reason": None}
+        fields["tool_calls"] = list(map(vars, self.tool_calls)) or None
+        if self.reasoning is None and not self.tool_calls:
+            fields["content"] = None
+        return _json_fields(fields)
+
+    def to_message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            # Mistral's templates want ids of nine letters or digits.
+            message["tool_calls"] = [
+                {"id": f"call{number:05}", "type": "function", "function": dict(vars(call))}
+                for number, call in enumerate(self.tool_calls)
+            ]
+        return message
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +105,31 @@ class Result:
     choices: list[Choice]
     prompt_score: Score | None = None  # with the option `prompt_logprobs`
     version: str | None = field(default=None, compare=False)  # the save that answered
+    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
 
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def content(self) -> str:
+        return self.choices[0].content
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        return self.choices[0].stop_reason
+
+    @property
+    def expert_routes(self) -> list[list[list[int]]] | None:
+        return self.choices[0].expert_routes
 
     @property
     def token_ids(self) -> list[int]:
@@ -124,6 +174,10 @@ class Delta(_EqualByValue):
     top_logprobs: list[Alternatives] | None = None
     full_logprobs: NDArray[np.float32] | None = None
     finish_reason: FinishReason | None = None
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
+    stop_reason: str | int | None = None
 
 
 def _json_fields(fields: dict[str, Any]) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class _Draft:
             text,
             update.token_ids,
             finish_reason=self._finish_reason,
+            content=text,
             **self._reported(update.readings),
         )
 
@@ -76,6 +77,7 @@ class _Draft:
             self._token_ids,
             self._finish_reason,
             score=self._score,
+            content="".join(self._texts),
             **self._reported(self._readings),
         )
 

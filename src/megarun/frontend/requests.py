@@ -60,10 +60,21 @@ class Frontend:
         )
         return Generation(request, self.tokenizer, self.version)
 
-    def chat(self, conversation: Any, options: Options, /, **template_variables: Any) -> Generation:
+    def chat(
+        self,
+        conversation: Any,
+        options: Options,
+        /,
+        *,
+        tools: Any = None,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
+        split_reasoning: bool = True,  # else it stays in `content`, with its markup
+        **template_variables: Any,
+    ) -> Generation:
         from megarun.text.chat import render_chat  # Jinja is slow to import
 
-        text = render_chat(self.tokenizer, conversation, **template_variables)
+        text = render_chat(self.tokenizer, conversation, tools=tools, **template_variables)
         return self.generate(self.tokenizer.encode(text), options)
 
     def score(self, prompt: Prompt, context: Prompt | None, options: Options) -> Task[Score]:
