@@ -68,7 +68,9 @@ class LazyTensor(ABC):
         return [self.select(index) for index in range(self.shape[0])]
 
     def transposed(self) -> "LazyTensor":
-        return Derived(self.shape[::-1], self.dtype, lambda box: self.read_box(box[::-1]).T)
+        """With its last two dims exchanged."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return Derived(shape, self.dtype, lambda box: self.read_box((*box[:-2], *box[:-3:-1])).mT)
 
     def take_rows(self, rows: Tensor) -> "LazyTensor":
         """`tensor[rows]`. Reads the span of the rows that it needs, so keep neighbours close."""

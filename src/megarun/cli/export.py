@@ -32,13 +32,18 @@ def export(
     chosen = chosen_dtype(Settings(dtype=dtype))
     max_shard_bytes = int(number(1e-9, 1e9)("max_shard_gb", max_shard_gb) * 1e9)
     checkpoint = flags.open(model)
-    # A scheduler ends jobs with SIGTERM, which would otherwise leave the draft on the disk.
-    previous = signal.signal(signal.SIGTERM, lambda signum, frame: sys.exit(128 + signum))
+    # A scheduler or a closed terminal would otherwise leave the draft on the disk.
+    previous = {
+        each: signal.signal(each, lambda signum, frame: sys.exit(128 + signum))
+        for each in signal.Signals
+        if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) != signal.SIG_IGN
+    }
     try:
         with progress_bar("Exporting", checkpoint.num_parameters) as advance:
             architecture = export_checkpoint(
                 checkpoint, out_dir, dtype=chosen, max_shard_bytes=max_shard_bytes, advance=advance
             )
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
     note(f"Wrote a {architecture} to {out_dir}")

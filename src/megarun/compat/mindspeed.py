@@ -91,7 +91,7 @@ class MegatronModuleForCausalLM:
 
     def _prompter(self, kwargs: dict[str, Any]) -> Prompter:
         # No row is ever padded, so `pad_token_id` has nothing to change.
-        known = {"tokenizer", "hf_chat_template", "prompt_type"}
+        known = {"tokenizer", "hf_chat_template", "prompt_type", "enable_thinking"}
         known |= {f"{role}_token_id" for role in ("bos", "eos", "pad")}
         if unknown := sorted(kwargs.keys() - known):
             logger.warning("No effect: the keywords %s.", summarize(unknown))
@@ -100,6 +100,7 @@ class MegatronModuleForCausalLM:
             kwargs.get("hf_chat_template", self.args.hf_chat_template),
             kwargs.get("prompt_type", self.args.prompt_type),
             _as_ids(kwargs.get("bos_token_id")),
+            bool(kwargs.get("enable_thinking", getattr(self.args, "enable_thinking", None))),
         )
 
     def _end_ids(self, tokenizer: Any) -> list[int]:

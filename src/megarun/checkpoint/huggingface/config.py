@@ -5,6 +5,7 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.huggingface.family import Family, FamilySettings
+from megarun.checkpoint.huggingface.quantized import refuse_other_methods
 from megarun.checkpoint.huggingface.rope import Rope, read_rope
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
@@ -17,7 +18,6 @@ from megarun.ops.types import Activation, Routing
 from megarun.text.tokenizer import Tokenizer
 
 _REFUSED = (
-    "quantization_config",
     "compression_config",
     "quantization",
     "use_bidirectional_attention",
@@ -32,7 +32,9 @@ def read_config(saved: SavedSettings, num_tensors: int, tokenizer: Tokenizer) ->
     num_layers = settings.require(int, "num_hidden_layers")
     if num_layers > num_tensors:
         raise CheckpointError(f"{num_layers} layers cannot be in {num_tensors} tensors")
-    return to_model_config(settings, tokenizer.real_rows(settings.require(int, "vocab_size")))
+    num_rows = settings.require(int, "vocab_size")
+    keeps_padding = saved.get(bool, "keep_padding_rows")  # as the trainer's softmax does
+    return to_model_config(settings, num_rows if keeps_padding else tokenizer.real_rows(num_rows))
 
 
 def find_family(saved: SavedSettings) -> Family:
@@ -83,6 +85,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
 def _refuse_other_maths(settings: FamilySettings) -> None:
     saved = settings.saved
     saved.refuse(*_REFUSED)
+    refuse_other_methods(saved)
     if saved.get(bool, "is_causal") is False:
         raise saved.unsupported("is_causal")
     for name, harmless in settings.family.refused.items():

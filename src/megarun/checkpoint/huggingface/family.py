@@ -53,6 +53,7 @@ class FamilySettings:
 
     family: Family
     saved: SavedSettings
+    is_multimodal: bool = False
 
     def get(self, kind: type[T], name: str) -> T | None:
         setting: Any = self.family.settings.get(name)

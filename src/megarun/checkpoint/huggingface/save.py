@@ -8,7 +8,13 @@ import torch
 from megarun.checkpoint.canonical import match_schema
 from megarun.checkpoint.huggingface.config import find_family, read_config
 from megarun.checkpoint.huggingface.family import FamilySettings
+from megarun.checkpoint.huggingface.multimodal import (
+    is_multimodal,
+    language_name,
+    language_settings,
+)
 from megarun.checkpoint.huggingface.names import is_irrelevant, to_canonical
+from megarun.checkpoint.huggingface.quantized import dequantize, is_activation_scale
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.safetensors import read_safetensors
@@ -49,17 +55,19 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     settings = read_settings(folder, overrides)
     saved_settings = settings.saved
     storage, saved = _read_tensors(weights or folder)
+    saved, ignored = _language_model(saved, settings)
+    saved, formats = dequantize(saved, saved_settings)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
     tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
     config = read_config(saved_settings, len(saved), tokenizer)
-    ignored = [name for name, tensor in saved.items() if is_irrelevant(name, tensor, settings)]
+    ignored += [name for name, tensor in saved.items() if is_irrelevant(name, tensor, settings)]
     if config.tied_output and _OUTPUT in saved:
         ignored += _drop_tied_output(saved, settings)
     for name in ignored:
-        del saved[name]
+        saved.pop(name, None)
     return Checkpoint(
         path=folder.path,
-        format=f"Hugging Face {storage}",
+        format=" in ".join([f"Hugging Face {storage}", *formats[:1]]),
         config=config,
         weights=match_schema(config, to_canonical(saved, config, settings)),
         tokenizer=tokenizer,
@@ -70,9 +78,29 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
 
 def read_settings(folder: Folder, overrides: Overrides) -> FamilySettings:
     values = folder.blob("config.json").read_settings()
+    release = values["model_type"] if is_multimodal(values) else None
+    values = language_settings(values) if release else values
     layer = SettingsSource("config.json", values, writers=("huggingface",))
     saved = SavedSettings([*overrides.settings, layer])
-    return FamilySettings(find_family(saved), saved)
+    if release:
+        saved.notes.append(
+            f"This {release} release is multimodal. Only its language model runs, on text alone."
+        )
+    return FamilySettings(find_family(saved), saved, is_multimodal=bool(release))
+
+
+def _language_model(tensors: _Tensors, settings: FamilySettings) -> tuple[_Tensors, list[str]]:
+    """With the names of the tensors that are left out."""
+    kept, ignored = {}, []
+    for name, tensor in tensors.items():
+        own = language_name(name) if settings.is_multimodal else name
+        if own is None or is_activation_scale(name):
+            ignored.append(name)
+        elif own in kept:
+            raise CheckpointError(f"{own} is saved twice, once as {name}")
+        else:
+            kept[own] = tensor
+    return kept, ignored
 
 
 def _folder_of(path: Path) -> Path:
