@@ -44,8 +44,13 @@ class Repository:
         is_listed = folder and (folder.parents[1] / "trees" / f"{folder.name}.json").is_file()
         return folder if is_listed else None
 
-    def download(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> Path:
-        """If the hub cannot be had, a cache that lacks only `optional` files will do."""
+    def download(
+        self, patterns: Sequence[str], optional: Sequence[str] = (), *, is_newest: bool = False
+    ) -> Path:
+        """If the hub cannot be had, a cache that lacks only `optional` files will do.
+
+        With `is_newest`, the hub is asked even if the cache has them all.
+        """
         from huggingface_hub import HfApi, snapshot_download
 
         wanted, fallback = [*patterns, *optional], self._in_cache(patterns)
@@ -61,7 +66,8 @@ class Repository:
         try:
             if self.failure:
                 raise self.failure
-            folder = self.cached(wanted) or self._ask(fetch, may_retry_silence=not fallback)
+            known = None if is_newest else self.cached(wanted)
+            folder = known or self._ask(fetch, may_retry_silence=not fallback)
         except CheckpointError as error:
             if not fallback:
                 raise
@@ -75,8 +81,11 @@ class Repository:
         from huggingface_hub import HfApi
 
         def list_files() -> dict[str, int]:
-            entries = HfApi().list_repo_tree(self.name, recursive=True, revision=self._revision)
-            return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+            # Not `list_repo_tree`, which has slow retries of its own and no time limit.
+            about = HfApi().repo_info(
+                self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
+            )
+            return {file.rfilename: file.size or 0 for file in about.siblings or ()}
 
         return self._ask(list_files)
 
@@ -132,7 +141,7 @@ class Repository:
             )
         if "RevisionNotFoundError" in kinds:
             return CheckpointError(f"{self.name} has no revision {self._revision!r}")
-        if status == 429 or (status or 0) >= 500:
+        if status in (408, 429) or (status or 0) >= 500:
             return HubOutageError(
                 f"the Hugging Face hub keeps answering HTTP {status} for {self.name}; try later"
             )

@@ -75,7 +75,9 @@ def test_a_run_a_step_and_any_folder_in_it_open(layout, tmp_path, caplog):
     assert expected.tokenizer.vocab_size == QWEN3.about["vocab_size"]
     for path in [step, *filter(os.path.isdir, step.rglob("*"))]:
         found = open_checkpoint(path)
-        assert (found.path, found.version) == (expected.path, step.name), path
+        is_another_copy = path == step / "actor/model/dist_ckpt"  # which is read if it is named
+        assert found.path == (path if is_another_copy else expected.path), path
+        assert found.version == step.name
     assert open_checkpoint(older).version == older.name
     assert megarun.saves(tmp_path) == [megarun.Save(9, older, True), megarun.Save(50, step, True)]
     assert not caplog.messages
@@ -165,3 +167,61 @@ def test_a_file_that_changes_under_the_reader_is_an_error(is_renamed, tmp_path):
     with pytest.raises(megarun.CheckpointError, match="model.safetensors changed while"):
         export_checkpoint(checkpoint, tmp_path / "out", advance=replace_weights)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_holds_a_model_is_the_one_that_is_read(tmp_path):
+    weights = nemo_rl(tmp_path, 5) / "policy/weights"
+    shutil.copytree(weights / "iter_0000000", weights / "iter_0000020")
+    (weights / TRACKER).write_text("20")
+    assert open_checkpoint(weights / "iter_0000000").path == weights / "iter_0000000"
+    run = (
+        shutil.copytree(LLAMA3.folder, tmp_path / "step_5/model", dirs_exist_ok=True) / "checkpoint"
+    )
+    put_huggingface(run / "iter_0000010/huggingface")
+    assert open_checkpoint(run / "iter_0000010").path == run / "iter_0000010"
+
+
+def test_a_folder_with_the_same_number_does_not_hide_a_save(tmp_path):
+    run = copy_run(LLAMA3, tmp_path)
+    put_huggingface(run / "step_10")
+    assert open_checkpoint(run).path == run / "iter_0000010"
+    nemo_rl(tmp_path / "rl", 5)
+    (tmp_path / "rl/tmp_step_5").mkdir()
+    assert open_checkpoint(tmp_path / "rl").version == "step_5"
+
+
+@pytest.mark.parametrize("layout", ["ms-swift", "verl"])
+@pytest.mark.parametrize("damage", [lambda file: os.truncate(file, 100), os.remove])
+def test_a_step_whose_tokenizer_is_still_being_written_is_skipped(layout, damage, tmp_path):
+    older, step = (LAYOUTS[layout](tmp_path, number) for number in (9, 50))
+    (tmp_path / TRACKER).unlink(missing_ok=True)
+    damage(next(step.rglob("tokenizer.json")))
+    assert open_checkpoint(tmp_path).version == older.name
+    assert [save.complete for save in megarun.saves(tmp_path)] == [True, False]
+
+
+def test_a_link_is_named_for_the_save_that_it_leads_to(tmp_path):
+    (tmp_path / "last-checkpoint").symlink_to(swift(tmp_path, 50))
+    assert open_checkpoint(tmp_path / "last-checkpoint").version == "checkpoint-50"
+    run = copy_run(LLAMA3, tmp_path)
+    assert open_checkpoint(run.rename(run.with_name("step_3"))).version == "iter_0000010"
+
+
+def test_steps_that_cannot_be_run_are_refused_by_name(tmp_path):
+    (lora := tmp_path / "checkpoint-5").mkdir()
+    (lora / "adapter_config.json").write_text("{}")
+    with pytest.raises(megarun.CheckpointError, match="LoRA adapter"):
+        open_checkpoint(lora)
+    put_huggingface(tmp_path / "checkpoint-5-merged")
+    assert open_checkpoint(lora).version == "checkpoint-5-merged"
+    (actor := tmp_path / "global_step_5/actor").mkdir(parents=True)
+    (actor / "model_world_size_2_rank_0.pt").touch()
+    with pytest.raises(megarun.CheckpointError, match="FSDP"):
+        open_checkpoint(actor.parent)
+
+
+def test_what_verl_trained_with_is_compared_with_its_config(tmp_path, caplog):
+    step = LAYOUTS["verl"](tmp_path, 5)
+    (step / "actor/transformer_config.json").write_text('{"softmax_scale": 0.5}')
+    open_checkpoint(step)
+    assert "transformer_config.json has softmax_scale=0.5" in caplog.text

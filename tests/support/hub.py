@@ -41,7 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._reply(200, json.dumps(listing).encode())
         elif path.startswith("/api/"):
-            self._reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT}).encode())
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            about = {"id": "org/tiny", "sha": COMMIT, "siblings": siblings}
+            self._reply(200, json.dumps(about).encode())
         else:
             name = path.rpartition("/")[2]
             data, headers = files[name], {"ETag": _digest(files[name]), "X-Repo-Commit": COMMIT}

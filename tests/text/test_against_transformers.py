@@ -66,6 +66,11 @@ KINDS = {
         ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizerFast"],
         ["llama", "qwen2", "qwen3", "mistral", "gpt2"],
     ),
+    "other byte-level JSON": (
+        copier(LLAMA3, "tokenizer.json"),
+        ["GPTNeoXTokenizer", "CodeGenTokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"],
+        ["gpt_neox", "qwen3_5", "glm4_moe", "phi3"],
+    ),
     "piece JSON": (
         put_converted_sentencepiece,
         ["PreTrainedTokenizerFast", "LlamaTokenizer", "GemmaTokenizer"],
@@ -115,7 +120,7 @@ def write_side_files(folder, class_names, model_types, rng):
         bos_token=["<s>", "<|x|>", None],
         eos_token=["</s>", "<|y|>", {"__type": "AddedToken", **token("<|y|>")}],
         pad_token=["<|z|>", None],
-        image_token=["<image>"],
+        image_token=["<image>", {"__type": "AddedToken", "content": "<image>"}],
         additional_special_tokens=[["<|z|>", "<|y|>"], []],
         added_tokens_decoder=[listed | dict(enumerate(added, size))],
     )

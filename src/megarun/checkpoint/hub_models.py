@@ -22,7 +22,7 @@ def download_model(repository: Repository, overrides: Overrides) -> Path:
     """What the small files show to be unsupported is refused before the weights are fetched."""
     if path := _cached_model(repository):
         return path
-    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES)
+    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
     pattern = _weights_pattern(repository, folder)
     if pattern != _ARCHIVES:
         settings = huggingface.read_settings(DiskFolder(folder), overrides)
@@ -35,7 +35,7 @@ def read_on_hub(repository: Repository, overrides: Overrides) -> Checkpoint | No
     """Fetches the small files, and of the weights only what is read. None if all are here."""
     if _cached_model(repository):
         return None
-    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES)
+    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
     if repository.failure:
         return None
     remote = _HubFolder(repository)

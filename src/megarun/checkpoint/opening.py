@@ -1,6 +1,7 @@
 """Finds out what is at a path, and hands it to the reader of that family."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from megarun.checkpoint.storage.files import Blob, IncompleteError, check_unchan
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.hub import Repository, is_hub_id
+from megarun.model.description import describe
 from megarun.text.chat_formats import ChatFormat, read_chat_template, use_format
 from megarun.text.files import UNWANTED, holds_tokenizer
 from megarun.text.generation_config import adopt_generation_config, default_options
@@ -32,6 +34,13 @@ ConfigSource = PathLike | Mapping[str, Any] | SettingsSource
 Reader = Callable[[Path, Overrides], Checkpoint]
 
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".pt")
+_VERL_SETTINGS = {
+    "layernorm_epsilon": "norm_epsilon",
+    "softmax_scale": "attention_scale",
+    "rotary_base": "rotary_base",
+    "moe_router_topk": "experts_top_k",
+    "moe_router_topk_scaling_factor": "experts_scale",
+}
 
 
 @dataclass(frozen=True)
@@ -76,11 +85,27 @@ def open_checkpoint(
     adopt_generation_config(found, [*run, path / "context/artifacts", path])
     if template is not None:
         use_format(found, ChatFormat(template))
+    _compare_with_verls_config(checkpoint)
     for warning in checkpoint.settings.warnings():
         logger.warning("%s", warning)
     defaults = default_options(found) if flag("model_defaults", model_defaults) else {}
     version = runs.step_of(path).path.name
     return replace(checkpoint, version=version, stamps=stamps, default_options=defaults)
+
+
+def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
+    """It says what was trained, where the config.json says what training began with."""
+    files = (folder / "transformer_config.json" for folder in checkpoint.path.parents[:2])
+    if file := next(filter(Path.is_file, files), None):
+        trained, used = Blob.of_file(file).read_settings(), describe(checkpoint.config)
+        for theirs, ours in _VERL_SETTINGS.items():
+            saved, own = trained.get(theirs), used.get(ours)
+            if not (isinstance(saved, int | float) and isinstance(own, int | float)):
+                continue
+            if not math.isclose(saved, own, rel_tol=1e-6):
+                checkpoint.settings.notes.append(
+                    f"{file.name} has {theirs}={saved}, but config.json gives {own}. That is used."
+                )
 
 
 @collector_paused()
@@ -113,7 +138,10 @@ def _is_whole(path: Path) -> bool:
 
 
 def _local_path(model: PathLike) -> Path | None:
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"a model is a path or a hub id, not a {type(model).__name__}")
     path = Path(model).expanduser().absolute()
+    path = path.resolve() if path.is_dir() else path  # a file of the hub's cache is a link too
     return path if os.fspath(model) and (path.exists() or locating.find_saves(path)) else None
 
 

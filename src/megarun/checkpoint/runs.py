@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
+from megarun.text.files import holds_tokenizer
 
 TRACKER = "latest_checkpointed_iteration.txt"
 ITERATION = re.compile(r"iter_[0-9]{1,18}|release")
@@ -47,9 +48,11 @@ def list_steps(run: Path) -> list[RunStep]:
     if not run.is_dir() or (_holds_weights(run) and not (run / TRACKER).is_file()):
         return []
     folders = sorted(entry for entry in run.iterdir() if entry.is_dir())
-    # Of ms-swift's LoRA steps, the merged copy is the model. It sorts after the adapter.
-    by_number = {int(match[2]): f for f in folders if (match := _STEP.fullmatch(f.name))}
-    steps = [RunStep(path, number) for number, path in sorted(by_number.items(), reverse=True)]
+    steps = [RunStep(f, int(match[2])) for f in folders if (match := _STEP.fullmatch(f.name))]
+    if (run / TRACKER).is_file():  # which speaks of Megatron's own folders, if there are any
+        steps = [step for step in steps if step.path.name.startswith("iter_")] or steps
+    steps = [step for step in steps if not _merged_copy(step.path).is_dir()]
+    steps.sort(key=lambda step: (-(step.iteration or 0), step.path.name))
     steps += [RunStep(run / "release", 0)] if (run / "release").is_dir() else []
     if not steps and (runs := [f for f in folders if _SWIFT_RUN.fullmatch(f.name)]):
         if len(runs) > 1:
@@ -60,7 +63,32 @@ def list_steps(run: Path) -> list[RunStep]:
         step._replace(problem="unfinished, as its name says") if "tmp_" in step.path.name else step
         for step in steps
     ]
-    return _follow_tracker(run, steps) if (run / TRACKER).is_file() else steps
+    if (run / TRACKER).is_file():
+        return _follow_tracker(run, steps)
+    if steps and not steps[0].problem:
+        steps[0] = steps[0]._replace(problem=_still_being_written(steps[0].path))
+    return steps
+
+
+def _merged_copy(step: Path) -> Path:
+    """Of one of ms-swift's LoRA steps, that is the model."""
+    return step.with_name(f"{step.name}-merged")
+
+
+def _still_being_written(step: Path) -> str | None:
+    """ms-swift and verl write a step's config and tokenizer after its weights."""
+    if step.name.startswith("checkpoint-") and any(step.glob("model*.safetensors")):
+        described = [step]
+    elif step.name.startswith("global_step_") and any(step.glob("**/dist_ckpt")):
+        described = [path for name in _HUGGING_FACE for path in step.glob(f"**/{name}")]
+    else:
+        return None
+    if not any(map(holds_tokenizer, described)):
+        return "unfinished, since it has no tokenizer yet"
+    for file in (file for folder in described for file in folder.glob("*.json")):
+        if not file.read_bytes().rstrip().endswith((b"}", b"]")):
+            return f"unfinished, since {file.name} is cut short"
+    return None
 
 
 def _follow_tracker(run: Path, steps: list[RunStep]) -> list[RunStep]:
@@ -85,7 +113,24 @@ def _follow_tracker(run: Path, steps: list[RunStep]) -> list[RunStep]:
 
 def find_parts(path: Path) -> Parts | None:
     """Of the trainer's step that `path` is or lies in. None for a bare model."""
-    return next(filter(None, map(_parts_of, _outwards(path))), None)
+    parts = next(filter(None, map(_parts_of, _outwards(path))), None)
+    if parts and path != parts.weights and _is_a_run(path):
+        return None
+    if parts and path != parts.weights and _is_a_model(path):  # what is named is what is read
+        is_huggingface = _holds_weights(path)
+        beside = parts.beside or (parts.weights if parts.is_huggingface else None)
+        return Parts(path, is_huggingface, None if is_huggingface else beside)
+    return parts
+
+
+def _is_a_run(path: Path) -> bool:
+    return (path / TRACKER).is_file() and not _STEP.fullmatch(path.name)
+
+
+def _is_a_model(path: Path) -> bool:
+    is_sharded = any(path.glob("*.distcp")) or any(path.glob("mp_rank_*/*.pt"))
+    is_other_state = path.parent.name in ("optimizer", "extra") or path.name.startswith("optim")
+    return _holds_weights(path) or (is_sharded and not is_other_state)
 
 
 def step_of(path: Path) -> RunStep:
@@ -96,6 +141,8 @@ def step_of(path: Path) -> RunStep:
         for folder in (*folders, *([folders[-1].parent] if folders[-1].name == "critic" else []))
         if (match := _STEP.fullmatch(folder.name))
     ]
+    # A run may happen to be named like a step.
+    steps = [s for s in steps if s is steps[0] or _parts_of(s.path) or "checkpoint-" in s.path.name]
     return steps[-1] if steps else RunStep(path, 0 if path.name == "release" else None)
 
 
@@ -110,7 +157,17 @@ def _parts_of(step: Path) -> Parts | None:
     is_swifts = step.name.startswith("checkpoint-") or (step / "args.json").is_file()
     if is_swifts and (step / TRACKER).is_file() and _holds_weights(step):
         return Parts(step, is_huggingface=True)
+    if (step / "adapter_config.json").is_file() and is_swifts:
+        if not _holds_weights(merged := _merged_copy(step)):
+            raise CheckpointError(
+                f"{step} is a LoRA adapter; give it to its base model as an adapter"
+            )
+        return Parts(merged, is_huggingface=True)
     for role in (step / name for name in _ROLES):
+        if any(role.glob("model_world_size_*_rank_0.pt")) and not _holds_weights(
+            role / "huggingface"
+        ):
+            raise CheckpointError(f"{role} was saved by FSDP; merge it with verl's model_merger")
         if role.name == "policy" and (role / "weights").is_dir():
             merged = role / "weights/model/consolidated"
             tokenizer = role / "tokenizer" if (role / "tokenizer").is_dir() else None
@@ -122,7 +179,7 @@ def _parts_of(step: Path) -> Parts | None:
         sharded += [role / "model"] if any(role.glob("model/mp_rank_*/model.pt")) else []
         weights = next(filter(Path.is_dir, sharded), None)
         whole = next(filter(_holds_weights, described), None)
-        if whole and (weights or role.name == "actor" or _STEP.fullmatch(role.name)):
+        if whole and (weights or role.name.startswith(("actor", "global_step_"))):
             return Parts(whole, is_huggingface=True)
         if weights and (described or role.name == "actor"):
             return Parts(weights, beside=described[0] if described else None)

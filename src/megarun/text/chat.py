@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 Conversation = Sequence[Mapping[str, Any]]
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_LOOP_OVER_PARTS = re.compile(r"for \w+ in message(\.content|\[.content.\])")
 _END_MARK = "END_OF_THE_MESSAGE_TO_CONTINUE "
 
 
@@ -40,8 +42,12 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables
     """
     if not isinstance(conversation, list | tuple) or not conversation:
         raise PromptError("a conversation is a list of messages, each with a role and content")
-    messages = list(map(_checked_message, conversation))
     template = template_of(tokenizer, has_tools=variables.get("tools") is not None)
+    takes_parts = bool(_LOOP_OVER_PARTS.search(template))
+    messages = [_checked_message(message, takes_parts) for message in conversation]
+    tools = variables.get("tools")
+    if isinstance(tools, list | tuple) and any(map(callable, tools)):
+        raise PromptError("a tool is a mapping that describes a function, and not the function")
     if tokenizer.guards_special_tokens:
         _refuse_special_tokens(tokenizer, [messages, variables])
     field = variables.pop("continue_final_message", None)
@@ -77,14 +83,14 @@ def check_template(source: str) -> None:
         raise OptionError(f"chat_template is not a valid Jinja template: {error}") from error
 
 
-def _checked_message(message: Any) -> dict[str, Any]:
+def _checked_message(message: Any, takes_parts: bool) -> dict[str, Any]:
     """A template prints whatever it is given, so anything but text must not reach it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _bad_message(message)
     given = {key: value for key, value in message.items() if value is not None}
     content = given.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
-        given["content"] = "".join(part["text"] for part in content)
+        given["content"] = content if takes_parts else "".join(part["text"] for part in content)
     elif not isinstance(content, str) and (content is not None or not given.get("tool_calls")):
         raise _bad_message(message)
     if isinstance(given.get("tool_calls"), list):
@@ -111,6 +117,10 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 
 def _with_end_mark(message: dict[str, Any], field: str) -> dict[str, Any]:
+    if isinstance(parts := message.get(field), list) and parts:
+        return message | {
+            field: [*parts[:-1], {**parts[-1], "text": parts[-1]["text"] + _END_MARK}]
+        }
     if not isinstance(text := message.get(field), str):
         raise PromptError(f"continue_final_message needs text in the last message's {field}")
     spellings = _REASONING_FIELDS if field in _REASONING_FIELDS else (field,)

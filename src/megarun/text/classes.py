@@ -1,7 +1,7 @@
 """What transformers 5's tokenizer classes make of a folder's files.
 
-Four of them keep only a tokenizer.json's vocabulary and merges, and bring their own way of
-splitting text. Any other class takes the file as it is.
+Those named here keep only a tokenizer.json's vocabulary and merges, and bring their own way of
+splitting text. For any other, megarun takes the file as it is.
 """
 
 import json
@@ -17,6 +17,10 @@ QWEN_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA, GPT2, QWEN2, GEMMA = (f"{name}Tokenizer" for name in ("Llama", "GPT2", "Qwen2", "Gemma"))
+NEOX, CODEGEN, QWEN3_5 = (f"{name}Tokenizer" for name in ("GPTNeoX", "CodeGen", "Qwen3_5"))
+_QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
 PLAIN = "TokenizersBackend"
 
 _END = "<|endoftext|>"
@@ -26,11 +30,20 @@ _DEFAULT_TOKENS = {
     QWEN2: {"unk_token": _END, "eos_token": _END, "pad_token": _END},
     GEMMA: {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
 }
+_DEFAULT_TOKENS |= {
+    NEOX: _DEFAULT_TOKENS[GPT2] | {"pad_token": "<|padding|>"},
+    CODEGEN: _DEFAULT_TOKENS[GPT2],
+    QWEN3_5: _DEFAULT_TOKENS[QWEN2],
+}
 _BY_MODEL_TYPE = {
     "llama": LLAMA,
     **dict.fromkeys(("gpt2", "starcoder2"), GPT2),
-    **dict.fromkeys(("gemma", "gemma2"), GEMMA),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), QWEN2),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_text"), QWEN3_5),
+    **dict.fromkeys(("gpt_neox", "olmoe"), NEOX),
+    **dict.fromkeys(("glm4", "glm4_moe", "granite", "olmo2", "phi3"), PLAIN),
+    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "minimax_m2", "qwen3_5_moe_text"), PLAIN),
     **dict.fromkeys(("mistral", "ministral", "mixtral", "nemotron"), PLAIN),
 }
 
@@ -43,7 +56,7 @@ def choose_class(saved: Companions, definition: Definition | None = None) -> str
         return "" if usual == LLAMA else usual
     if "auto_map" in saved.settings:
         return named
-    if usual == PLAIN or model_type == "qwen2":
+    if usual == PLAIN or model_type in ("qwen2", "qwen3_5", "qwen3_5_moe"):
         return usual
     steps = [definition.get(step) for step in ("pre_tokenizer", "decoder")] if definition else []
     return PLAIN if named == LLAMA and '"ByteLevel"' in json.dumps(steps) else named
@@ -68,11 +81,13 @@ def rebuilt(definition: Definition, name: str, saved: Companions) -> Definition:
     adds_space = saved.settings.get("add_prefix_space")
     flags: dict[str, Any] = {}
     steps: dict[str, Any] = {"normalizer": None, "decoder": definitions.byte_level()}
-    if name == GPT2:
+    if name in (GPT2, CODEGEN, NEOX):
+        steps["normalizer"] = {"type": "NFC"} if name == NEOX else None
         steps["pre_tokenizer"] = definitions.byte_level(bool(adds_space))
-    elif name == QWEN2:
+    elif name in (QWEN2, QWEN3_5):
+        pattern = QWEN_PATTERN if name == QWEN2 else _QWEN3_5_PATTERN
         steps["normalizer"] = {"type": "NFC"}
-        steps["pre_tokenizer"] = definitions.split_into_bytes(QWEN_PATTERN, bool(adds_space))
+        steps["pre_tokenizer"] = definitions.split_into_bytes(pattern, bool(adds_space))
     elif name == LLAMA:
         flags = {"fuse_unk": True, "byte_fallback": True}
         scheme = "always" if saved.settings.get("legacy") else "first"

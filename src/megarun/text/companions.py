@@ -13,6 +13,7 @@ COMPANION_FILES = (
     "chat_template.jinja",
 )
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_DEFAULT_TEMPLATE = "additional_chat_templates/default.jinja"
 ROLES = tuple(f"{role}_token" for role in ("unk", "mask", "pad", "sep", "eos", "bos", "cls"))
 
 AddedToken = dict[str, Any]  # its `content`, and flags such as `special`
@@ -29,7 +30,7 @@ class Companions:
     def read(cls, folder: Path) -> "Companions":
         texts = {
             name: (folder / name).read_text(encoding="utf-8-sig")
-            for name in (*COMPANION_FILES, TOOL_TEMPLATE, "config.json")
+            for name in (*COMPANION_FILES, TOOL_TEMPLATE, _DEFAULT_TEMPLATE, "config.json")
             if (folder / name).is_file()
         }
         special, settings, added, model = (
@@ -46,7 +47,8 @@ class Companions:
             settings["older_added_tokens"] = {
                 i: {"content": text, "special": text in marked} for text, i in added.items()
             }
-        files = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}
+        default = _DEFAULT_TEMPLATE if _DEFAULT_TEMPLATE in texts else "chat_template.jinja"
+        files = {"default": default, "tool_use": TOOL_TEMPLATE}
         if templates := {name: texts[file] for name, file in files.items() if file in texts}:
             settings["chat_template"] = templates
         return cls(settings, model)
@@ -64,7 +66,9 @@ class Companions:
         named |= {
             name: token
             for name, token in self.settings.items()
-            if name.endswith("_token") and name not in usual and isinstance(token, str)
+            if name.endswith("_token")
+            and name not in usual
+            and (isinstance(token, str) or (isinstance(token, dict) and "content" in token))
         }
         if isinstance(extras := self.settings.get("extra_special_tokens"), dict):
             named |= extras
