@@ -1,7 +1,7 @@
 """Everything that decides a model's maths, in one form for every checkpoint format."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from megarun.model.sublayer import (
@@ -9,33 +9,51 @@ from megarun.model.sublayer import (
     SublayerConfig,
     Weight,
     norm_weights,
+    require,
     require_positive,
     within,
 )
-from megarun.ops.types import AttentionSpec
+from megarun.ops.types import CacheSpec
 
 Kind = TypeVar("Kind", bound=SublayerConfig)
+Layer = tuple[SublayerConfig, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    layers: tuple[tuple[SublayerConfig, ...], ...]
+    layers: tuple[Layer, ...]
     vocab_size: int  # real tokens, without padding rows
     hidden_size: int
     context_length: int
 
     learned_positions: bool = False  # a table with one row for each position of the context
     embedding_scale: float = 1.0
+    embedding_norm: bool = False  # after the positions are added
     tied_output: bool = False
     logit_softcap: float | None = None
 
     layer_norm: bool = False  # LayerNorm with a bias, else RMSNorm
     norm_epsilon: float = 1e-5
     post_norm_epsilon: float | None = None  # if set, each sublayer's output is normed too
+    no_input_norms: bool = False  # a sublayer reads the residual stream as it is
+    post_ln: bool = False  # a sublayer's norm follows its addition, and there is no final norm
+    residual_from_norm: bool = False  # a sublayer adds to the stream's norm, not to the stream
+    parallel_sublayers: bool = False  # those of a layer all read the stream before any adds to it
+    shares_input_norm: bool = False  # and only the first of them has a norm
+
+    # The layers of each depth of multi-token prediction. They leave the model's logits alone.
+    predictors: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         require_positive(self, "vocab_size", "hidden_size", "context_length", "num_layers")
         require_positive(self, "norm_epsilon", "logit_softcap", or_zero=True)
+        orders = ("no_input_norms", "post_ln", "residual_from_norm", "parallel_sublayers")
+        chosen = [name for name in orders if getattr(self, name)]
+        require(len(chosen) < 2, f"{' and '.join(chosen)} exclude each other")
+        require(
+            self.parallel_sublayers or not self.shares_input_norm,
+            "only parallel sublayers can share a norm",
+        )
 
     @property
     def num_layers(self) -> int:
@@ -55,7 +73,7 @@ class ModelConfig:
         layers = (tuple(change(s) if isinstance(s, kind) else s for s in it) for it in self.layers)
         return replace(self, layers=tuple(layers))
 
-    def caches(self, layers: Iterable[int] | None = None, tp: int = 1) -> list[AttentionSpec]:
+    def caches(self, layers: Iterable[int] | None = None, tp: int = 1) -> list[CacheSpec]:
         """Of the sublayers that have one."""
         return [spec for sublayer in self.sublayers(layers) if (spec := sublayer.cache(tp))]
 
@@ -65,13 +83,31 @@ class ModelConfig:
         yield Weight("embedding.weight", table, BY_OUTPUTS)
         if self.learned_positions:
             yield Weight("positions.weight", (self.context_length, self.hidden_size))
-        for index, layer in enumerate(self.layers):
-            for sublayer in layer:
+        if self.embedding_norm:
+            yield from norm_weights(self, "embedding_norm", self.hidden_size)
+        yield from self._layer_weights(self.layers)
+        if not self.post_ln:
+            yield from norm_weights(self, "final_norm", self.hidden_size)
+        if not self.tied_output:
+            yield Weight("output.weight", table, BY_OUTPUTS)
+
+    def predictor_weights(self) -> Iterator[Weight]:
+        """`join` reads the next token's embedding, then the hidden state."""
+        size = self.hidden_size
+        for depth, layers in enumerate(self.predictors):
+            name = f"predictors.{depth}"
+            yield from norm_weights(self, f"{name}.embedding_norm", size)
+            yield from norm_weights(self, f"{name}.hidden_norm", size)
+            yield Weight(f"{name}.join.weight", (size, 2 * size))
+            yield from within(name, self._layer_weights(layers))
+            yield from norm_weights(self, f"{name}.final_norm", size)
+
+    def _layer_weights(self, layers: Iterable[Layer]) -> Iterator[Weight]:
+        for index, layer in enumerate(layers):
+            for place, sublayer in enumerate(layer):
                 name = f"layers.{index}.{sublayer.slot}"
-                yield from norm_weights(self, f"{name}_norm", self.hidden_size)
+                if not self.no_input_norms and not (place and self.shares_input_norm):
+                    yield from norm_weights(self, f"{name}_norm", self.hidden_size)
                 yield from within(name, sublayer.weights(self))
                 if self.post_norm_epsilon is not None:
                     yield from norm_weights(self, f"{name}_post_norm", self.hidden_size)
-        yield from norm_weights(self, "final_norm", self.hidden_size)
-        if not self.tied_output:
-            yield Weight("output.weight", table, BY_OUTPUTS)

@@ -16,7 +16,8 @@ class Difference(NamedTuple):
 
 def describe(config: ModelConfig) -> dict[str, Any]:
     """Settings that are off or play no part are left out. One that varies by layer is a list."""
-    values = {"num_layers": config.num_layers, **vars(config), "layers": None}
+    values = {"num_layers": config.num_layers, **vars(config)}
+    del values["layers"], values["predictors"]
     values["embedding_scale"] = None if config.embedding_scale == 1 else config.embedding_scale
     slots = [" ".join(sublayer.slot for sublayer in layer) for layer in config.layers]
     values["sublayers"] = None if set(slots) == {"attention mlp"} else slots

@@ -53,6 +53,19 @@ def own_weights(
     return {name: share for name, share in shares.items() if share}
 
 
+def own_predictor_weights(
+    config: ModelConfig, tensors: Mapping[str, LazyTensor], mesh: Mesh
+) -> dict[str, LazyTensor]:
+    """What a `Predictor` needs beyond `own_weights`. `tensors` has the model's and its own."""
+    if not mesh.is_last_stage or not config.predictors:
+        return {}
+    embedding = next(config.weights())
+    weights = [weight for weight in config.predictor_weights() if _is_held(config, weight, mesh)]
+    weights += [] if _is_held(config, embedding, mesh) else [embedding]
+    shares = {weight.name: _share(tensors[weight.name], weight.split, mesh) for weight in weights}
+    return {name: share for name, share in shares.items() if share}
+
+
 def _is_held(config: ModelConfig, weight: Weight, mesh: Mesh) -> bool:
     if weight.expert and weight.expert[0] not in mesh.own_experts(weight.expert[1]):
         return False
@@ -61,7 +74,7 @@ def _is_held(config: ModelConfig, weight: Weight, mesh: Mesh) -> bool:
             return int(layer) in mesh.own_layers(config.num_layers)
         case ["embedding", _]:
             return mesh.is_first_stage or (mesh.is_last_stage and config.tied_output)
-        case ["positions", _]:
+        case ["positions" | "embedding_norm", _]:
             return mesh.is_first_stage
     return mesh.is_last_stage
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from megarun.errors import CheckpointError
 from megarun.model.rotary import Rotary
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, StepCache
+from megarun.ops.types import CacheSpec, StepCache
 from megarun.parallel.group import Group
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
@@ -58,10 +58,12 @@ def linear_weights(
         yield Weight(f"{name}.bias", shape[:1], bias_split)
 
 
-def norm_weights(model: ModelConfig, name: str, size: int) -> Iterator[Weight]:
-    yield Weight(f"{name}.weight", (size,))
+def norm_weights(
+    model: ModelConfig, name: str, size: int, split: Split | None = None
+) -> Iterator[Weight]:
+    yield Weight(f"{name}.weight", (size,), split)
     if model.layer_norm:
-        yield Weight(f"{name}.bias", (size,))
+        yield Weight(f"{name}.bias", (size,), split)
 
 
 def within(prefix: str, weights: Iterable[Weight]) -> Iterator[Weight]:
@@ -74,6 +76,7 @@ class Step:
 
     positions: Tensor  # int32 [tokens]
     rotations: Mapping[Rotary, Tensor]
+    routes: list[Tensor] | None = None  # gets each mixture's experts, int32 [tokens, top_k]
 
 
 class Sublayer(Protocol):
@@ -98,7 +101,7 @@ class SublayerConfig(ABC):
     def working_floats(self, model: ModelConfig) -> int:
         """About how many activations a token has at once."""
 
-    def cache(self, tp: int = 1) -> AttentionSpec | None:
+    def cache(self, tp: int = 1) -> CacheSpec | None:
         return None
 
     def rotaries(self) -> Iterable[Rotary]:

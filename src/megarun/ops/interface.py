@@ -25,7 +25,7 @@ Work = Callable[[], Tensor]
 
 
 class Ops(ABC):
-    """Activations and the cache have type `dtype`. The residual stream and logits are fp32."""
+    """Activations have type `dtype`. The residual stream and logits are fp32."""
 
     block_size = 32  # tokens in a cache block
     is_asynchronous = False  # calls only queue work, and never wait for the device
@@ -34,6 +34,7 @@ class Ops(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = dtype  # of keys and values; E4M3 ones are clamped to its range
 
     # Steps
 
@@ -61,6 +62,10 @@ class Ops(ABC):
     @abstractmethod
     def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> None:
         """`x += y * gate`, in place. `gate` is [rows, 1]."""
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """In the activations' type. It is `x` itself if that has it."""
+        return x.to(self.dtype)
 
     def even_bounds(self, num_groups: int, size: int) -> Tensor:
         """Bounds for `linear` that give each group `size` rows."""
@@ -148,6 +153,7 @@ class Ops(ABC):
         cache: LayerCache,
         paging: Paging,
         spec: AttentionSpec,
+        slopes: Tensor | None = None,  # fp32 [heads]: what a score loses a token of distance
     ) -> tuple[Tensor, Tensor]:
         """Rotate queries and keys, cache keys and values, and attend causally.
 

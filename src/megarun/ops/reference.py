@@ -156,6 +156,7 @@ class ReferenceOps(TorchOps):
         cache: LayerCache,
         paging: Paging,
         spec: AttentionSpec,
+        slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         num_tokens, heads, groups = len(qkv), spec.num_heads, spec.num_groups
         rotating_size = (heads + groups) * spec.key_size

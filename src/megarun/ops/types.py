@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+STATE_PANEL = 32  # a recurrent head's state is stored in runs of this many value dims
+
 
 class Activation(IntEnum):
     """Numbered, because the kernels switch on it."""
@@ -90,6 +92,7 @@ class AttentionSpec:
     softcap: float = 0.0  # on the scores; 0 is off
     window: int = 0  # how many keys a query sees, its own included; 0 is all
     latent: bool = False  # the row has no values: each is the end of its key
+    chunked: bool = False  # a query sees only the keys since the last multiple of `window`
 
     @property
     def heads_per_group(self) -> int:
@@ -139,6 +142,17 @@ class Runs(NamedTuple):
     # int32 [runs, 4], each consecutive tokens of another sequence: first token, token count (0 is
     # padding), the block to start from (-1 is zeros), and the block to leave, perhaps the same.
     table: Tensor
+
+
+class Scan(NamedTuple):
+    """A recurrent sublayer's constants. Each tensor is fp32 [heads]."""
+
+    num_groups: int
+    value_size: int
+    min_step: float
+    decay_log: Tensor
+    step_bias: Tensor
+    skip: Tensor | None
 
 
 class StepCache(NamedTuple):

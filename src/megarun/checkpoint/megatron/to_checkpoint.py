@@ -109,6 +109,8 @@ def _stated_layout(settings: SavedSettings) -> dict[str, int]:
 
 def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokenizer) -> int:
     num_rows = count_rows(saved.tensors, EMBEDDING)
+    if settings.get(bool, "keep_padding_rows"):  # as the trainer's softmax does
+        return num_rows
     stated = settings.get(int, "vocab_size") or 0  # Pai-Megatron-Patch saves -1
     if stated > 0 and isinstance(tokenizer, MissingTokenizer):
         return min(num_rows, stated)

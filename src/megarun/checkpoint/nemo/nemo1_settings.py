@@ -105,8 +105,9 @@ def _flatten(layer: SettingsSource) -> SettingsSource:
     for section in _SECTIONS:
         for name in config.names(*root, *section):
             values[".".join([*section, str(name)])] = config.get(*root, *section, name)
-    if "chat" in config.names(*root, "data"):
-        values["data.chat"] = config.get(*root, "data", "chat")
+    for name in ("chat", "reset_position_ids", "reset_attention_mask", "eod_mask_loss"):
+        if name in config.names(*root, "data"):
+            values[f"data.{name}"] = config.get(*root, "data", name)
     custom = config.names(*root, _CUSTOM)
     values[_CUSTOM] = {str(name): config.get(*root, _CUSTOM, name) for name in custom}
     # `???` leaves a value to be filled in: here, by the checkpoint.

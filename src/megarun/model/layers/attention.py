@@ -1,7 +1,8 @@
 """Grouped-query attention, and what every kind of attention shares."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from megarun.model.config import ModelConfig
 from megarun.model.rotary import Llama3Scaling, Rotary
 from megarun.model.sublayer import (
     BY_INPUTS,
+    BY_OUTPUTS,
     Split,
     Step,
     SublayerConfig,
@@ -25,9 +27,11 @@ from megarun.model.sublayer import (
 )
 from megarun.model.weights import Weights, stack_outputs
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, Norm, Paging, Routing, StepCache
+from megarun.ops.types import Activation, AttentionSpec, Norm, Paging, Routing, StepCache
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import Mesh
+
+_NORMED = ("query", "key")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +47,13 @@ class HeadsConfig(SublayerConfig):
     attention_output_bias: bool = False
     rotary: Rotary | None = None
     window: int | None = None  # how many keys a query sees, its own included
+    chunked_window: bool = False  # only those since the last multiple of `window`
 
     def __post_init__(self) -> None:
         require_positive(self, "num_heads", "head_size")
         require_positive(self, "attention_softcap", or_zero=True)
         require(self.window is None or self.window > 0, f"the window is {self.window}")
+        require(bool(self.window) or not self.chunked_window, "chunked attention needs a window")
         if self.rotary:
             _check_rotary(self.rotary, self.head_size)
 
@@ -58,7 +64,7 @@ class HeadsConfig(SublayerConfig):
     def cache(self, tp: int = 1) -> AttentionSpec:
         heads, size = self.num_heads // tp, self.head_size
         scoring = self.softmax_scale, self.attention_softcap or 0.0, self.window or 0
-        return AttentionSpec(heads, heads, size, size, *scoring)
+        return AttentionSpec(heads, heads, size, size, *scoring, chunked=self.chunked_window)
 
     def rotaries(self) -> Iterable[Rotary]:
         return [self.rotary] if self.rotary else []
@@ -88,7 +94,17 @@ class HeadsConfig(SublayerConfig):
 class AttentionConfig(HeadsConfig):
     num_groups: int  # key and value heads
     qk_norm: bool = False  # norm each query and key head before it rotates
+    qk_norm_weightless: bool = False  # and as an RMS norm with no weights
+    qk_norm_across_heads: bool = False  # or all the queries as one vector, and all the keys
     qkv_bias: bool = False
+    output_gate: bool = False  # each output is multiplied by a sigmoid of the input
+    sinks: bool = False  # each head has one more score, learned, whose value is 0
+    alibi_slopes: tuple[float, ...] | None = None  # what a head's scores lose a token of distance
+    attention_output_norm: bool = False  # NormFormer's
+    # Queries are multiplied by 1 + strength * log(1 + (position + offset) // period).
+    query_scale_strength: float = 0.0
+    query_scale_period: int = 0
+    query_scale_offset: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,16 +113,40 @@ class AttentionConfig(HeadsConfig):
             self.num_heads % self.num_groups == 0,
             f"{self.num_heads} heads do not divide into {self.num_groups} key/value groups",
         )
+        require(
+            self.qk_norm_weightless + self.qk_norm_across_heads <= self.qk_norm,
+            "queries and keys can be normed in one way only",
+        )
+        require(
+            self.alibi_slopes is None or len(self.alibi_slopes) == self.num_heads,
+            "ALiBi needs a slope for each head",
+        )
+        require(
+            self.query_scale_period > 0 or not self.query_scale_strength,
+            f"queries cannot be scaled with a period of {self.query_scale_period}",
+        )
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:
-        for name in ("query", "key", "value"):
-            count = self.num_heads if name == "query" else self.num_groups
+        counts = {"query": self.num_heads, "key": self.num_groups, "value": self.num_groups}
+        for name, count in (
+            counts | ({"gate": self.num_heads} if self.output_gate else {})
+        ).items():
             shape, split = (count * self.head_size, model.hidden_size), Split(0, max_parts=count)
             yield from linear_weights(name, shape, split, is_quantized=True, has_bias=self.qkv_bias)
-        if self.qk_norm:
-            yield from norm_weights(model, "query_norm", self.head_size)
-            yield from norm_weights(model, "key_norm", self.head_size)
+        for name in ("query", "key") if self.qk_norm and not self.qk_norm_weightless else ():
+            if self.qk_norm_across_heads:
+                size, split = counts[name] * self.head_size, Split(0, max_parts=counts[name])
+                yield from norm_weights(model, f"{name}_norm", size, split)
+            else:
+                yield from norm_weights(model, f"{name}_norm", self.head_size)
+        if self.sinks:
+            yield Weight("sinks", (self.num_heads,), BY_OUTPUTS)
         yield from self.output_weights(model, self.head_size)
+        if self.attention_output_norm:
+            yield from norm_weights(model, "output_norm", model.hidden_size)
+
+    def describe(self, model: ModelConfig) -> dict[str, Any]:
+        return super().describe(model) | {"alibi_slopes": list(self.alibi_slopes or ())}
 
     def cache(self, tp: int = 1) -> AttentionSpec:
         return replace(super().cache(tp), num_groups=max(1, self.num_groups // tp))
@@ -128,46 +168,106 @@ class Heads:
     def __init__(self, config: HeadsConfig, ops: Ops, mesh: Mesh) -> None:
         self.ops, self.mesh, self.rotary = ops, mesh, config.rotary
         self.spec = config.cache(mesh.tensor.size)
+        self.slopes: Tensor | None = None
+        self.minus_sinks: Tensor | None = None
 
     def attend(self, qkv: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         assert cache and isinstance(cache.places, Paging)
         rotations = step.rotations[self.rotary] if self.rotary else None
-        own = self.ops.attend(qkv, rotations, cache.blocks, cache.places, self.spec)
-        return own[0] if self.mesh.context.size == 1 else self.ops.exchange(self._merge, *own)
+        own = self.ops.attend(qkv, rotations, cache.blocks, cache.places, self.spec, self.slopes)
+        if self.mesh.context.size > 1:
+            return self.ops.exchange(self._merge, *own)
+        if self.minus_sinks is not None:
+            self.ops.gate(*own, Activation.SIGMOID, self.minus_sinks)
+        return own[0]
 
     def _merge(self, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
         # This is a mixture in which each head chooses every rank, with the log-sum-exps as its
         # logits. The experts' kernels do that with bits that do not depend on the batch.
         ops, context = self.ops, self.mesh.context
-        logits = context.gather(log_sum_exp).flatten(1).T.contiguous()
-        ranks, shares = ops.route(logits, None, Routing(top_k=context.size))
+        sums = context.gather(log_sum_exp)
+        if self.minus_sinks is not None:  # as one more rank, which has no output
+            sums = torch.cat([sums, -self.minus_sinks.expand_as(sums[:1])])
+        logits = sums.flatten(1).T.contiguous()
+        ranks, shares = ops.route(logits, None, Routing(top_k=len(sums)))
         heads = torch.arange(len(logits), dtype=torch.int32, device=ops.device)[:, None]
-        outputs = context.gather(attended).view(logits.numel(), -1)
-        return ops.combine(outputs, ranks * len(logits) + heads, shares).view_as(attended)
+        outputs = context.gather(attended).view(context.size * len(logits), -1)
+        rows = (ranks * len(logits) + heads).where(ranks < context.size, -1)
+        return ops.combine(outputs, rows, shares).view_as(attended)
 
 
 class Attention(Heads):
     def __init__(self, config: AttentionConfig, weights: Weights, mesh: Mesh) -> None:
         super().__init__(config, weights.ops, mesh)
         self.qkv = weights.pack([stack_outputs(*map(weights.affine, ("query", "key", "value")))])
-        self.qk_norm = self._norm_for_each_head(weights) if config.qk_norm else None
+        ops, ranks, self.config = self.ops, mesh.tensor, config
+        self.qk_norm, self.whole_norms = None, []
+        if config.qk_norm_across_heads:
+            # Each rank norms every head, and keeps its own.
+            self.whole_norms = [_norm(weights, {f"{it}_norm": ranks.size}) for it in _NORMED]
+        elif config.qk_norm:
+            self.qk_norm = self._norm_for_each_head(weights)
+        if sinks := weights.get("sinks"):
+            self.minus_sinks = ops.vector(sinks.in_float32(torch.neg))
+        if config.alibi_slopes:
+            own = [config.alibi_slopes[head] for head in ranks.share(config.num_heads)]
+            self.slopes = torch.tensor(own, dtype=torch.float32, device=ops.device)
+        self.gate = weights.matrix("gate") if config.output_gate else None
         self.output = weights.matrix("output")
+        self.output_norm = weights.norm("output_norm") if config.attention_output_norm else None
 
     def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        ops = self.ops
+        ops, config = self.ops, self.config
         qkv = ops.linear(x, self.qkv)
         if self.qk_norm:
             ops.norm_heads(qkv, self.qk_norm)
-        return sum_over(
-            ops, self.mesh.tensor, ops.linear(self.attend(qkv, step, cache), self.output)
-        )
+        if self.whole_norms:
+            qkv = self._norm_across_heads(qkv)
+        if strength := config.query_scale_strength:
+            period, offset = config.query_scale_period, config.query_scale_offset
+            gains = ops.position_gains(step.positions, strength, period, offset)
+            ops.gate(qkv[:, : self.spec.num_heads * config.head_size], gains, Activation.NONE)
+        attended = self.attend(qkv, step, cache)
+        if self.gate:
+            ops.gate(attended, ops.linear(x, self.gate), Activation.SIGMOID)
+        y = sum_over(ops, self.mesh.tensor, ops.linear(attended, self.output))
+        return ops.norm(y, self.output_norm) if self.output_norm else y
 
     def _norm_for_each_head(self, weights: Weights) -> Norm:
-        query, key = weights.norm("query_norm"), weights.norm("key_norm")
-        norms = [query] * self.spec.num_heads + [key] * self.spec.num_groups
-        biases = [norm.bias for norm in norms if norm.bias is not None]
-        weight = torch.stack([norm.weight for norm in norms])
-        return replace(query, weight=weight, bias=torch.stack(biases) if biases else None)
+        heads, groups, size = self.spec.num_heads, self.spec.num_groups, self.config.head_size
+        if self.config.qk_norm_weightless:
+            ones = torch.ones(heads + groups, size, dtype=torch.float32, device=self.ops.device)
+            return Norm(ones, None, weights.config.norm_epsilon, centered=False)
+        norm = _norm(weights, {"query_norm": heads, "key_norm": groups})
+        bias = None if norm.bias is None else norm.bias.view(-1, size)
+        return replace(norm, weight=norm.weight.view(-1, size), bias=bias)
+
+    def _norm_across_heads(self, qkv: Tensor) -> Tensor:
+        """Ranks that share a key repeat each key equally often, which changes no mean."""
+        ops, ranks, start, parts = self.ops, self.mesh.tensor, 0, []
+        for norm in self.whole_norms:
+            size = len(norm.weight) // ranks.size
+            whole = ops.join(qkv[:, start : (start := start + size)])
+            if ranks.size > 1:
+                whole = ops.exchange(partial(ranks.join_columns, total=len(norm.weight)), whole)
+            parts.append(ops.norm(whole, norm)[:, ranks.index * size :][:, :size])
+        return ops.join(*parts, qkv[:, start:])
+
+
+def usual_alibi_slopes(num_heads: int) -> tuple[float, ...]:
+    """The paper's. Heads past a power of two take every other slope of the next power."""
+    power = 1 << (num_heads.bit_length() - 1)
+    exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * power, 2)][:num_heads]
+    return tuple(2 ** (-4 * exponent / power) for exponent in exponents)
+
+
+def _norm(weights: Weights, counts: Mapping[str, int]) -> Norm:
+    """Several norms' weights end to end, each repeated."""
+    parts = [weights.affine(name) for name, count in counts.items() for _ in range(count)]
+    weight, bias, _ = stack_outputs(*parts)
+    ops, config = weights.ops, weights.config
+    scales, shifts = ops.vector(weight), ops.vector(bias) if bias else None
+    return Norm(scales, shifts, config.norm_epsilon, config.layer_norm)
 
 
 def _check_rotary(rotary: Rotary, head_size: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megarun.model.config import ModelConfig
@@ -39,12 +40,19 @@ class ExpertsConfig(FeedForwardConfig):
     choice_bias: bool = False  # changes which experts are chosen, but not their weights
     shared_size: int = 0  # of an MLP that every token passes through
     shared_gate: bool = False  # scale that MLP by a learned sigmoid
+    latent_size: int = 0  # the routed experts work on a projection of this width
+    weighs_inputs: bool = False  # expert(weight * x), in place of weight * expert(x)
     # What the save gives as a dense MLP's size. It plays no part, but batch records hash it.
     dense_size: int = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive(self, "num_experts", "size")
-        require_positive(self, "shared_size", or_zero=True)
+        require_positive(self, "shared_size", "latent_size", or_zero=True)
+        require(
+            self.routing.top_k == 1 or not self.weighs_inputs,
+            "routing weights can apply to the input only where a token has one expert",
+        )
         _check_routing(self.routing, self.num_experts)
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:
@@ -54,12 +62,17 @@ class ExpertsConfig(FeedForwardConfig):
         )
         if self.choice_bias:
             yield Weight("router.choice_bias", (count,))
-        one = list(self.mlp_weights(model, self.size, "within_expert"))
+        width = self.latent_size or model.hidden_size
+        if self.latent_size:
+            yield Weight("latent_in.weight", (width, model.hidden_size), is_quantized=True)
+            yield Weight("latent_out.weight", (model.hidden_size, width), is_quantized=True)
+        one = list(self.mlp_weights(width, self.size, "within_expert"))
         for index in range(count):
             for weight in within(f"experts.{index}", one):
                 yield weight._replace(expert=(index, count), use=self.routing.top_k / count)
         if self.shared_size:
-            yield from within("shared", self.mlp_weights(model, self.shared_size, "experts"))
+            shared = self.mlp_weights(model.hidden_size, self.shared_size, "experts")
+            yield from within("shared", shared)
             if self.shared_gate:
                 yield Weight("shared_gate.weight", (1, model.hidden_size))
 
@@ -99,6 +112,9 @@ class MixtureOfExperts:
         self.own = mesh.own_experts(config.num_experts)
         self.experts = Mlps(config, [weights / f"experts.{index}" for index in self.own])
         self.shared = Mlps(config, [weights / "shared"]) if config.shared_size else None
+        self.weighs_inputs = config.weighs_inputs
+        self.latent_in = weights.matrix("latent_in") if config.latent_size else None
+        self.latent_out = weights.matrix("latent_out") if config.latent_size else None
         self.shared_gate = None
         if config.shared_gate:
             self.shared_gate = weights.matrix("shared_gate", Epilogue(Activation.SIGMOID))
@@ -106,8 +122,17 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops = self.ops
         chosen, weights = ops.route(ops.linear(x, self.router), self.choice_bias, self.routing)
+        if step.routes is not None:
+            step.routes.append(chosen)
         tokens, bounds, rows = ops.sort_by_expert(chosen, self.own)
-        y = ops.combine(self.experts(ops.take_rows(x, tokens), bounds), rows, weights)
+        inputs = ops.linear(x, self.latent_in) if self.latent_in else x
+        if self.weighs_inputs:
+            inputs = ops.join(inputs)
+            ops.gate(inputs, weights, Activation.NONE)
+            weights = torch.ones_like(weights)  # a constant, which a recording may keep
+        y = ops.combine(self.experts(ops.take_rows(inputs, tokens), bounds), rows, weights)
+        if self.latent_out:
+            y = ops.linear(y, self.latent_out)
         if self.shared:
             ops.add(
                 y, self.shared(x), ops.linear(x, self.shared_gate) if self.shared_gate else None

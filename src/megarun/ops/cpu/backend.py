@@ -85,6 +85,7 @@ class CpuOps(CpuProducts):
         cache: LayerCache,
         paging: Paging,
         spec: AttentionSpec,
+        slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         num_tokens, heads = qkv.shape[0], spec.num_heads
         self._run(

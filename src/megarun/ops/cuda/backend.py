@@ -45,6 +45,7 @@ class CudaOps(CudaProducts, CudaChoosing):
         cache: LayerCache,
         paging: Paging,
         spec: AttentionSpec,
+        slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (num_tokens, row_size), heads = qkv.shape, spec.num_heads
         sizes = row_size, heads, spec.num_groups, spec.key_size, spec.value_size

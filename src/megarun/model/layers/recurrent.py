@@ -1,0 +1,214 @@
+"""Mamba-2 and the gated delta net: a short convolution, then a matrix of state for each head.
+
+Both are written as attention is. Mamba's C, B, x, z and dt are query, key, value, gate and step.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarun.model.config import ModelConfig
+from megarun.model.sublayer import (
+    BY_INPUTS,
+    BY_OUTPUTS,
+    Step,
+    SublayerConfig,
+    Weight,
+    linear_weights,
+    norm_weights,
+    prefixed,
+    require,
+    require_positive,
+    sum_over,
+)
+from megarun.model.weights import Weights, stack_outputs
+from megarun.ops.types import (
+    STATE_PANEL,
+    Activation,
+    Epilogue,
+    Norm,
+    Runs,
+    Scan,
+    StateSpec,
+    StepCache,
+)
+from megarun.parallel.layout import Layout
+from megarun.parallel.mesh import Mesh
+
+CONVOLVED = ("query", "key", "value")
+_UNIT_LENGTH_EPSILON = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentConfig(SublayerConfig):
+    slot = "recurrent"
+
+    num_heads: int  # of values
+    num_groups: int  # query and key heads
+    key_size: int
+    value_size: int
+    conv_width: int = 4
+    conv_bias: bool = False
+    projection_bias: bool = False
+    min_step: float = 0.0  # after the softplus
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_heads", "num_groups", "key_size", "value_size")
+        require(self.conv_width > 1, f"the convolution's width is {self.conv_width}")
+        require(
+            self.num_heads % self.num_groups == 0,
+            f"{self.num_heads} recurrent heads do not divide into {self.num_groups} groups",
+        )
+
+    def projections(self) -> dict[str, int]:
+        """How many rows each has."""
+        keys, values = self.num_groups * self.key_size, self.num_heads * self.value_size
+        return {"query": keys, "key": keys, "value": values, "step": self.num_heads, "gate": values}
+
+    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+        rows, has_bias = self.projections(), self.projection_bias
+        for name, count in rows.items():
+            shape = count, model.hidden_size
+            yield from linear_weights(name, shape, BY_OUTPUTS, is_quantized=True, has_bias=has_bias)
+        for name in CONVOLVED:
+            yield from linear_weights(
+                f"conv_{name}",
+                (rows[name], self.conv_width),
+                BY_OUTPUTS,
+                is_quantized=False,
+                has_bias=self.conv_bias,
+            )
+        yield Weight("decay_log", (self.num_heads,), BY_OUTPUTS)
+        yield Weight("step_bias", (self.num_heads,), BY_OUTPUTS)
+        yield from self.own_weights(model)
+        shape = model.hidden_size, rows["value"]
+        yield from linear_weights("output", shape, BY_INPUTS, is_quantized=True, has_bias=has_bias)
+
+    def own_weights(self, model: ModelConfig) -> Iterator[Weight]:
+        return norm_weights(model, "output_norm", self.value_size)
+
+    def cache(self, tp: int = 1) -> StateSpec:
+        channels = sum(self.projections()[name] for name in CONVOLVED) // tp
+        num_panels = -(-self.value_size // STATE_PANEL)
+        state_shape = self.num_heads // tp, num_panels, self.key_size, STATE_PANEL
+        return StateSpec((self.conv_width - 1, channels), state_shape)
+
+    def working_floats(self, model: ModelConfig) -> int:
+        return 2 * sum(self.projections().values())
+
+    def obstacle(self, axis: str, layout: Layout) -> str | None:
+        if axis == "tp" and self.num_groups % layout.tp:
+            return f"it does not divide the {self.num_groups} groups of the recurrent layers"
+        if axis == "cp" and layout.cp > 1:
+            return "a recurrent layer's state cannot be split by position"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaConfig(RecurrentConfig):
+    norm_epsilon: float = 1e-5  # of the RMS norm over each group's gated outputs
+
+    def own_weights(self, model: ModelConfig) -> Iterator[Weight]:
+        yield Weight("skip", (self.num_heads,), BY_OUTPUTS)
+        yield Weight("output_norm.weight", (self.num_heads * self.value_size,), BY_OUTPUTS)
+
+    def describe(self, model: ModelConfig) -> dict[str, Any]:
+        return prefixed("mamba", vars(self))
+
+    def build(self, weights: Weights, mesh: Mesh) -> "Mamba":
+        return Mamba(self, weights, mesh)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig(RecurrentConfig):
+    def projections(self) -> dict[str, int]:
+        return super().projections() | {"rate": self.num_heads}
+
+    def describe(self, model: ModelConfig) -> dict[str, Any]:
+        return prefixed("delta", vars(self))
+
+    def build(self, weights: Weights, mesh: Mesh) -> "DeltaNet":
+        return DeltaNet(self, weights, mesh)
+
+
+class Recurrent:
+    """Everything between the two products is in fp32."""
+
+    def __init__(self, config: RecurrentConfig, weights: Weights, mesh: Mesh) -> None:
+        self.ops, self.ranks = ops, ranks = weights.ops, mesh.tensor
+        self.num_heads = config.num_heads // ranks.size
+        self.num_groups = config.num_groups // ranks.size
+        self.columns, start = {}, 0
+        for name, count in config.projections().items():
+            self.columns[name] = slice(start, start := start + count // ranks.size)
+        projections = stack_outputs(*map(weights.affine, self.columns))
+        self.projections = weights.pack([projections], Epilogue(in_float32=True))
+        taps, bias, _ = stack_outputs(*(weights.affine(f"conv_{name}") for name in CONVOLVED))
+        self.taps = ops.vector(taps.transposed())
+        self.conv_bias = ops.vector(bias) if bias else None
+        decay_log, step_bias, skip = map(weights.get, ("decay_log", "step_bias", "skip"))
+        assert decay_log and step_bias
+        self.scan = Scan(
+            self.num_groups,
+            config.value_size,
+            config.min_step,
+            ops.vector(decay_log),
+            ops.vector(step_bias),
+            ops.vector(skip) if skip else None,
+        )
+        self.output = weights.matrix("output")
+
+    def _convolve(self, x: Tensor, cache: StepCache) -> tuple[Tensor, dict[str, Tensor]]:
+        assert isinstance(cache.places, Runs)
+        projected = self.ops.linear(x, self.projections)
+        qkv = self.ops.convolve(
+            projected, self.taps, self.conv_bias, cache.blocks.keys, cache.places
+        )
+        return qkv, {name: projected[:, columns] for name, columns in self.columns.items()}
+
+    def _scan(self, qkv: Tensor, parts: dict[str, Tensor], cache: StepCache) -> Tensor:
+        assert isinstance(cache.places, Runs)
+        return self.ops.scan(
+            qkv, parts["step"], parts.get("rate"), self.scan, cache.blocks.values, cache.places
+        )
+
+    def _project(self, y: Tensor) -> Tensor:
+        return sum_over(self.ops, self.ranks, self.ops.linear(self.ops.rounded(y), self.output))
+
+
+class Mamba(Recurrent):
+    def __init__(self, config: MambaConfig, weights: Weights, mesh: Mesh) -> None:
+        super().__init__(config, weights, mesh)
+        scales = self.ops.vector(weights.affine("output_norm").weight).view(self.num_groups, -1)
+        self.output_norm = Norm(scales, None, config.norm_epsilon, centered=False)
+
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+        assert cache
+        qkv, parts = self._convolve(x, cache)
+        y = self._scan(qkv, parts, cache)
+        self.ops.gate(y, parts["gate"], Activation.SILU)
+        self.ops.norm_heads(y, self.output_norm)
+        return self._project(y)
+
+
+class DeltaNet(Recurrent):
+    def __init__(self, config: DeltaNetConfig, weights: Weights, mesh: Mesh) -> None:
+        super().__init__(config, weights, mesh)
+        # An RMS norm that leaves keys with length 1, and queries with attention's usual scale.
+        size = config.key_size
+        scales = torch.tensor([1 / size, size**-0.5], device=self.ops.device)
+        scales = scales.repeat_interleave(self.num_groups * size).view(-1, size)
+        self.qk_norm = Norm(scales, None, _UNIT_LENGTH_EPSILON / size, centered=False)
+        self.output_norm = weights.norm("output_norm")
+
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+        assert cache
+        qkv, parts = self._convolve(x, cache)
+        self.ops.norm_heads(qkv, self.qk_norm)
+        y = self._scan(qkv, parts, cache)
+        self.ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
+        self.ops.gate(y, parts["gate"], Activation.SILU)
+        return self._project(y)
