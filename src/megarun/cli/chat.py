@@ -35,9 +35,11 @@ def chat(
 
     if options.n > 1:
         raise OptionError("a conversation goes on from one answer; for --n, use generate --chat")
+    flags.note_unpicked_adapters(options)
     with flags.load(model) as llm:
         template_of(llm.tokenizer)
-        session = _Session(llm, options, system, as_json or options.asks_for_logprobs)
+        as_json = as_json or options.asks_for_logprobs or options.expert_routes
+        session = _Session(llm, options, system, as_json)
         for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else _piped_lines()):
             if line.strip() in ("/exit", "/quit"):
                 return
@@ -83,13 +85,13 @@ class _Session:
         """A task for as many of the last turns as leave room for an answer, and those turns."""
         from megarun.text.chat import render_chat
 
-        llm, options = self._llm, self._options
+        llm, options, encode = self._llm, self._options, self._llm.tokenizer.encode
         usual_room = max(options.min_tokens, min(DEFAULT_MAX_TOKENS, llm.max_length // 4))
         longest = llm.max_length - (options.max_tokens or usual_room) - bool(options.add_bos)
         while True:
-            token_ids = llm.tokenizer.encode(render_chat(llm.tokenizer, self._opening + turns))
-            if len(token_ids) <= longest or len(turns) == 1:
-                return llm.frontend.generate(token_ids, options), turns
+            messages = self._opening + turns
+            if len(turns) == 1 or len(encode(render_chat(llm.tokenizer, messages))) <= longest:
+                return llm.frontend.chat(messages, options), turns
             turns = turns[2:]
 
     def _stream(self, task: "Generation") -> tuple[str, int]:

@@ -8,13 +8,17 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
 import megarun
+from megarun.cli.terminal import note, read_text
 from megarun.errors import OptionError
 from megarun.options import Options
 from megarun.settings import Settings
@@ -27,6 +31,11 @@ if TYPE_CHECKING:
 Model = Annotated[
     str, typer.Argument(help="A checkpoint's path, or a Hugging Face hub id.", show_default=False)
 ]
+
+
+_ADAPTER_FIELDS = ("adapters", "adapter")  # a setting and an option, which share one flag
+_TEXT_OR_FILE = ("json_schema", "grammar")
+_LIKE_A_PATH = re.compile(r"[\w~./-]*(/[\w.-]*|\.\w+)")
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,12 @@ class ModelFlags:
         """For `megarun.load`."""
         return vars(self.checkpoint) | self.settings.changed()
 
+    def note_unpicked_adapters(self, options: Options) -> None:
+        """For a command in which nothing but a flag can pick one."""
+        if self.settings.adapters and options.adapter is None:
+            name = next(iter(self.settings.adapters))
+            note(f"No adapter is picked, so the base model answers. Add --adapter {name}.")
+
     def load(self, model: str) -> "LLM":
         return megarun.load(model, **self.keywords)
 
@@ -70,7 +85,8 @@ def _flag(name: str, kind: Any, panel: str, description: str, *spellings: str) -
 
 
 def _field_flags(owner: type[CheckedFields], panel: str) -> list[inspect.Parameter]:
-    return [_field_flag(field, panel) for field in owner.__dataclass_fields__.values()]
+    fields = owner.__dataclass_fields__.values()
+    return [_field_flag(field, panel) for field in fields if field.name not in _ADAPTER_FIELDS]
 
 
 def _field_flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
@@ -82,9 +98,20 @@ def _field_flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
         kind, description = list[str], f"{description} As ID=VALUE; may be repeated."
     elif kind is bool and field.default is not False:
         spelling += f"/--no-{spelling[2:]}"
+    elif field.name in _TEXT_OR_FILE:
+        description += " Its text, or a file."
     elif field.default:
         description += f" Default: {field.default}."
     return _flag(field.name, kind | None, panel, description, spelling)
+
+
+def text_or_file(flag: str, value: str) -> str:
+    # Unlike Path's, this test does not raise on a text that is too long to be a name.
+    if os.path.exists(path := os.path.expanduser(value)):  # noqa: PTH110, PTH111
+        return read_text(path)
+    if _LIKE_A_PATH.fullmatch(value):
+        raise OptionError(f"{flag} takes text or a file, and there is no file {value}")
+    return value
 
 
 def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
@@ -114,11 +141,36 @@ def _to_checkpoint_flags(values: dict[str, Any]) -> CheckpointFlags:
 
 
 def _to_model_flags(values: dict[str, Any]) -> ModelFlags:
-    settings = Settings(**{name: values[name] for name in Settings.__dataclass_fields__})
-    return ModelFlags(_to_checkpoint_flags(values), settings)
+    given = {name: values[name] for name in Settings.__dataclass_fields__}
+    given["adapters"] = _defined_adapters(values["adapters"] or [])
+    return ModelFlags(_to_checkpoint_flags(values), Settings(**given))
+
+
+def _defined_adapters(words: list[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for name, _, path in (word.partition("=") for word in words if "=" in word):
+        if not (name and path) or paths.setdefault(name, path) != path:
+            raise OptionError(f"--adapter {name}={path} needs a path, and a name of its own")
+    return {name: str(Path(path).expanduser()) for name, path in paths.items()}
+
+
+def _picked_adapter(words: list[str]) -> str | None:
+    defined = _defined_adapters(words)
+    picked = list(dict.fromkeys(word for word in words if "=" not in word))
+    if unknown := [name for name in picked if name not in defined]:
+        raise OptionError(
+            f"no adapter is named {unknown[0]!r}; load one with --adapter NAME=PATH, and pick it "
+            "with --adapter NAME"
+        )
+    if len(picked) > 1:
+        raise OptionError(f"--adapter picks one adapter, not {' and '.join(picked)}")
+    return picked[0] if picked else None
 
 
 def _to_options(values: dict[str, Any]) -> Options:
+    for name in _TEXT_OR_FILE:
+        if values[name] is not None:
+            values[name] = text_or_file("--" + name.replace("_", "-"), values[name])
     return Options(**values | {"logit_bias": parse_pairs("--logit-bias", values["logit_bias"])})
 
 
@@ -137,9 +189,18 @@ _CHECKPOINT_FLAGS = [
     ),
     _flag("revision", str | None, "Model", "A branch, tag or commit on the hub."),
 ]
+_ADAPTER_FLAG = _flag(
+    "adapters",
+    list[str] | None,
+    "Model",
+    "NAME=PATH loads a LoRA adapter, and NAME alone answers with it. May be repeated.",
+    "--adapter",
+    "--adapters",
+)
+_MODEL_FLAGS = [*_CHECKPOINT_FLAGS, _ADAPTER_FLAG, *_field_flags(Settings, "Engine")]
 _GROUPS: dict[Any, tuple[list[inspect.Parameter], Callable[[dict[str, Any]], Any]]] = {
     CheckpointFlags: (_CHECKPOINT_FLAGS, _to_checkpoint_flags),
-    ModelFlags: (_CHECKPOINT_FLAGS + _field_flags(Settings, "Engine"), _to_model_flags),
+    ModelFlags: (_MODEL_FLAGS, _to_model_flags),
     Options: (_field_flags(Options, "Decoding"), _to_options),
 }
 
@@ -155,8 +216,14 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
+        adapter = _picked_adapter(values.get("adapters") or [])
         for name, (flags, convert) in groups.items():
             values[name] = convert({flag.name: values.pop(flag.name) for flag in flags})
+        if adapter:
+            takers = [name for name in groups if isinstance(values[name], Options)]
+            if not takers:
+                raise OptionError(f"{command.__name__} takes --adapter only as NAME=PATH")
+            values |= {name: values[name].replace(adapter=adapter) for name in takers}
         command(**values)
 
     own = [parameter for parameter in parameters if parameter.name not in groups]

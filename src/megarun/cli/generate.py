@@ -43,6 +43,7 @@ def generate(
     if chat and as_ids:
         raise OptionError("--ids does not work with --chat or --system, which take text")
     texts = [read_text("-") if text == "-" else text for text in prompts or ["-"]]
+    flags.note_unpicked_adapters(options)
     with flags.load(model) as llm:
 
         def make_task(text: str) -> "Generation":
@@ -53,7 +54,7 @@ def generate(
 
         tasks = for_each_prompt(make_task, texts)
         start = time.perf_counter()
-        if as_json or options.asks_for_logprobs:
+        if as_json or options.asks_for_logprobs or options.expert_routes:
             for index, result in enumerate(_finished(llm, tasks)):
                 write_json({"index": index, "prompt": texts[index]} | result.to_json())
         elif len(tasks) == options.n == 1:

@@ -16,7 +16,8 @@ from megarun.results import Score
 from megarun.text.detokenizer import token_texts
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
-_LIKE_A_FILE_NAME = re.compile(r"\S*\w\.[A-Za-z]{1,5}")
+_LIKE_A_FILE_NAME = re.compile(r"\S*\w\.[A-Za-z]{1,5}|[\w~.-]*(/[\w.*-]+)+/?")
+_LIKE_A_FOLDER_NAME = re.compile(r"\w/|/\w|[_-]\d+$")
 _MAX_COLOURED_TOKENS = 4096
 # The least probability of each band, its name, and its style.
 _BANDS = [
@@ -130,8 +131,21 @@ def _read_argument(text: str) -> _Source:
     if text == "-":
         return _Source(read_text(text))
     # Unlike Path's, these tests do not raise on a text that is too long to be a name.
-    if os.path.exists(text) and not os.path.isdir(text):  # noqa: PTH110, PTH112
+    exists, is_folder = os.path.exists, os.path.isdir
+    if exists(text) and not is_folder(text):
         return _Source(read_text(text), text)
+    as_text = "To score the name itself, give it on stdin"
+    if exists(f"{text}.idx") and exists(f"{text}.bin"):
+        raise PromptError(
+            f"{text} is the prefix of Megatron's tokenised data; for its loss, run: "
+            f"megarun eval MODEL --data {text}. {as_text}"
+        )
+    # A bare word such as "data" is text, whatever folders happen to be here.
+    if is_folder(text) and _LIKE_A_FOLDER_NAME.search(text):
+        raise PromptError(
+            f"{text} is a folder. score takes one model, then texts or files; to compare a run's "
+            f"saves, use megarun eval. {as_text}"
+        )
     if _LIKE_A_FILE_NAME.fullmatch(text):
         note(f"There is no file {text}, so the name itself is scored.")
     return _Source(text)

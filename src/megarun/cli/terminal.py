@@ -5,10 +5,12 @@ import json
 import logging
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TextIO
 
 from megarun.errors import PromptError
+from megarun.jobs.batch.file_kinds import HEAD_BYTES, describe_binary
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,7 +21,11 @@ def read_text(path: str) -> str:
     if path == "-" and sys.stdin.isatty():
         note("Type the text, then Enter and Ctrl-D.")
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            head = file.read(HEAD_BYTES)
+            if kind := describe_binary(name, head):
+                raise PromptError(kind)
+            data = head + file.read()
     except OSError as error:
         raise PromptError(f"cannot read {name}: {error.strerror}") from error
     return decode_text(data, name)
