@@ -52,10 +52,16 @@ def _flatten(saved: SavedSettings) -> SavedSettings:
     layers = list(saved.layers)
     position = next(index for index, layer in enumerate(layers) if layer.source == source)
     layers.insert(position, SettingsSource(source, nested))
-    # Only so that a name in it that nothing reads is reported. No top-level lookup matches these.
+    report_unread_names(saved, source, name, nested)
+    return SavedSettings(layers)
+
+
+def report_unread_names(
+    saved: SavedSettings, source: str, name: str, nested: dict[str, Any]
+) -> None:
+    """No lookup matches these names, so each counts as unknown."""
     names = {f"{name}.{key}": value for key, value in nested.items() if key not in _NESTED_NAMES}
     saved.layers = [*saved.layers, SettingsSource(source, names, writers=("huggingface",))]
-    return SavedSettings(layers)
 
 
 def read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) -> Rope:

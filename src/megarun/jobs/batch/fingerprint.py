@@ -27,7 +27,7 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
     defaults = checkpoint.default_options
     return {
         **({"sampling defaults": _digest(defaults)} if defaults else {}),
-        "settings": _digest(_settings(checkpoint.config)),
+        "settings": _digest(_settings(dataclasses.replace(checkpoint.config, predictors=()))),
         "weights": _digest_weights(checkpoint.weights),
         "tokenizer": _digest(_describe(checkpoint.tokenizer)),
     }
