@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 import megarun
-from megarun.jobs.batch.output import to_line
+from megarun.jobs.batch.lines import to_line
 from megarun.jobs.batch.rows import Row
 from megarun.util.progress import progress_bar
 from support.batches import numbered_prompts, read_jsonl, run_batch, write_jsonl

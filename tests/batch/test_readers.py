@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import re
@@ -8,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarun import MegarunError
+from megarun.jobs.batch import readers
 from megarun.jobs.batch.readers import read_rows
 
 ROWS = [{"id": "1", "prompt": "Café, then; tea"}, {"id": "2", "prompt": ' say "hi"\nnow'}]
 CLEAN = {
     "in.jsonl": ("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS), ROWS),
+    "in.json": (json.dumps(ROWS, indent=1) + "\n", ROWS),
+    "one-line.json": (json.dumps(ROWS) + "\n", ROWS),
     "in.csv": ('id,prompt\n1,"Café, then; tea"\n2," say ""hi""\nnow"\n', ROWS),
     "in.txt": ("Café, a\u2028b\n two \n", [{"prompt": "Café, a\u2028b"}, {"prompt": " two "}]),
 }
@@ -39,7 +43,22 @@ def read(tmp_path):
 @pytest.mark.parametrize("way", WAYS_OF_SAVING)
 def test_the_way_of_saving_changes_nothing(read, name, way):
     text, expected = CLEAN[name]
-    assert read(name, WAYS_OF_SAVING[way](text)) == [(0, expected[0], None), (1, expected[1], None)]
+    saved, rows = WAYS_OF_SAVING[way](text), [(0, expected[0], None), (1, expected[1], None)]
+    assert read(name, saved) == rows
+    assert read(f"{name}.gz", gzip.compress(saved.encode())) == rows
+
+
+def test_an_array_reads_the_same_wherever_a_chunk_ends(read, monkeypatch):
+    items = [{"a": [1.5e-7, -12345, True, None, "\\ ] é🌤"], "b": {}}, "text", 123456789, {"a": 1}]
+    expected = [items[0], {"prompt": "text"}, {"line": "123456789"}, items[3]]
+    for size in range(1, 80):
+        monkeypatch.setattr(readers, "_CHUNK_CHARACTERS", size)
+        assert [row.fields for row in read("in.json", json.dumps(items))] == expected
+
+
+def test_a_list_above_json_lines_is_one_bad_row(read):
+    bad, good = read("in.jsonl", '[1, 2]\n{"prompt": "a"}\n')
+    assert ("one JSON object" in bad.problem, good.fields) == (True, {"prompt": "a"})
 
 
 @pytest.mark.parametrize(
@@ -113,7 +132,14 @@ def test_a_fault_spoils_its_own_row_only(read, name, middle, cause):
         ("in.csv", "id,prompt,id\n1,a,2\n", "two columns named 'id'"),
         ("in.csv", "Prompt,PROMPT\na,b\n", "could each be 'prompt'"),
         ("in.csv", 'prompt\n\na\n"b\nc\n', "line 4"),
-        ("in.json", '[\n{"prompt": "a"}\n]\n', "one object a line"),
+        ("in.json", '{\n"prompt": "a"\n}\n', "one JSON object"),
+        ("in.json", '[{"prompt": "a"}, {"prompt": "b', "item 1 of the array"),
+        ("in.json", '[{"prompt": "a"} {"prompt": "b"}]', "a comma"),
+        ("in.json", '[{"prompt": "a"}] [1]', "after the end"),
+        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "not a whole gzip"),
+        ("in.parquet", b"PAR1\x15\x04", "not a whole Parquet"),
+        ("in.xlsx", b"PK\3\4\0", "save the sheet as CSV"),
+        ("in.bin", b"\7\0\1\0", "megarun eval"),
         ("in.txt", '{"prompt": "a"}\n', "--format"),
     ],
 )

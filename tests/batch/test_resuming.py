@@ -5,6 +5,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import megarun
@@ -115,8 +116,91 @@ def test_paths_line_ends_and_batch_size_may_change(job, tmp_path):
 
 
 def test_another_input_is_refused(job):
-    write_jsonl(job.source, [*numbered_prompts(4), {"id": 4, "prompt": "other"}])
+    write_jsonl(job.source, [{"id": 0, "prompt": "other"}, *numbered_prompts(5)[1:]])
+    job.assert_refused("another input: its line with index 0")
+    write_jsonl(
+        job.source, [{"prompt": row["id"], "id": row["prompt"]} for row in numbered_prompts(5)]
+    )
     job.assert_refused("another input")
+    write_jsonl(
+        job.source, [{"id": row["id"], "text": row["prompt"]} for row in numbered_prompts(5)]
+    )
+    job.assert_refused("another input")
+    write_jsonl(job.source, numbered_prompts(1))
+    job.assert_refused("line 2 answers none of the input's 1 rows")
+
+
+def test_rows_may_be_added_and_bad_ones_put_right(job, tmp_path):
+    rows = numbered_prompts(7)
+    write_jsonl(job.source, [*rows[:3], {"id": 3, "prompt": 7}, rows[4]])
+    assert job.resume().status == 1
+    write_jsonl(job.source, rows)
+    run = job.resume()
+    assert (run.status, "7 rows, 4 of them from an earlier run" in run.stderr) == (0, True)
+    run_batch(job.source, tmp_path / "whole.jsonl", *FLAGS)
+    assert job.output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+    assert job.record.read_bytes() == (tmp_path / "whole.jsonl.resume.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "num_kept"),
+    [
+        (lambda lines: [lines[0], b"\0" * 9 + lines[1][9:], *lines[2:]], 4),
+        (lambda lines: [lines[0][:9] + b"\0" * 99 + lines[2][9:], lines[3], b"\0" * 9], 1),
+        (lambda lines: [lines[0][:-9] + b"\n", b"\n", lines[1]], 1),
+        (lambda lines: lines[1::2], 2),
+        (lambda lines: lines[::-1], 5),
+    ],
+)
+def test_only_damaged_or_missing_lines_are_answered_again(job, change, num_kept):
+    job.output.write_bytes(b"".join(change(job.whole.splitlines(keepends=True))))
+    job.output.chmod(0o600)
+    assert f"{num_kept} of them from an earlier run" in job.resume().stderr
+    assert (job.output.read_bytes(), job.output.stat().st_mode & 0o777) == (job.whole, 0o600)
+
+
+def test_a_kill_while_lines_are_put_right_loses_none(job, monkeypatch):
+    job.output.write_bytes(b"\0\n" + b"".join(job.whole.splitlines(keepends=True)[2:]))
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "finish", lambda _: sys.exit(137))
+        assert job.resume().status == 137
+    assert "5 of them from an earlier run" in job.resume().stderr
+    assert job.output.read_bytes() == job.whole
+
+
+@pytest.mark.parametrize("names_the_save", [True, False])
+def test_a_job_goes_on_with_the_save_that_began_it(job, tmp_path, names_the_save):
+    run_folder = shutil.copytree(LLAMA3.folder, tmp_path / "elsewhere") / LLAMA3.path.name
+    other = next(LLAMA2.path.glob("iter_*"))
+    shutil.copytree(other, run_folder / "iter_0000099")
+    (run_folder / "latest_checkpointed_iteration.txt").write_text("99")
+    record = json.loads(job.record.read_text()) | {"version": 1}
+    for key in ("settings",) if names_the_save else ("settings", "save"):
+        del record[key]
+    job.record.write_text(json.dumps(record))
+    run = job.resume(model=run_folder)
+    assert (run.status, job.output.read_bytes()) == (0, job.whole)
+    assert "Going on with iter_0000010" in run.stderr
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_an_output_that_is_lost_in_mid_run_is_an_error(job, monkeypatch, change):
+    append = Output.append
+
+    def append_and_lose(output, line):
+        append(output, line)
+        if line.position == 4:
+            change(job.output)
+
+    monkeypatch.setattr(Output, "append", append_and_lose)
+    run = job.resume()
+    assert (run.status, "was deleted, moved or changed" in run.stderr) == (2, True)
+
+
+def test_what_changes_no_answer_may_change(job):
+    run = job.resume("--speculate=off", "--priority=3", "--cache-salt=a", "--no-prefix-cache")
+    assert (run.status, "Warning" in run.stderr) == (0, False)
+    assert job.output.read_bytes() == job.whole
 
 
 @pytest.mark.parametrize(
@@ -126,6 +210,9 @@ def test_another_input_is_refused(job):
         ("--temperature=0.5", "temperature was unset and is now 0.5"),
         ("--max-length=32", "max_length"),
         ("--details", "details"),
+        ("--quantize=int8", 'other settings: quantize was unset and is now "int8"'),
+        ("--cache-dtype=float16", "other settings: cache_dtype"),
+        ("--arithmetic=bfloat16", "other settings: arithmetic"),
         ("--set=rotary_base=1000", "another model, with other settings"),
     ],
 )
@@ -148,7 +235,7 @@ def test_another_precision_gets_a_warning(job):
     [
         (lambda text: text[:40], "damaged"),
         (lambda text: "[]", "not a resume record"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "has version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "has version 3"),
         (lambda text: text.replace('"seed"', '"sown"'), "no seed"),
     ],
 )
@@ -165,10 +252,9 @@ def test_a_file_without_a_record_is_left_alone(job):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda lines: lines[1:], "line 1 does not answer row 0"),
-        (lambda lines: [lines[0], b"\0" * 9 + lines[1][9:]], "line 2"),
-        (lambda lines: [lines[0].replace(b"baker", b"maker")], "line 1"),
-        (lambda lines: lines + lines, "line 6"),
+        (lambda lines: [lines[0].replace(b"baker", b"maker")], "index 0 does not answer"),
+        (lambda lines: lines + lines, "line 6 repeats row 0"),
+        (lambda lines: [b"My notes\n"], "something other than rows"),
     ],
 )
 def test_an_edited_output_is_refused(job, change, cause):
@@ -217,3 +303,30 @@ def test_an_output_of_record_version_1_still_resumes(tmp_path):
     rows = read_jsonl(output)
     assert rows[3:] == read_jsonl(folder / "whole.jsonl")[3:]
     assert rows[5]["token_ids"] == LLAMA3.expected["greedy"][0].tolist()[:6]
+
+
+def test_version_1_goes_on_as_it_began(tmp_path):
+    """It wrote JSON Lines under any name, and took an Alpaca row's `input` alone."""
+    rows = [{"instruction": "Count", "input": "The baker"}] * 2
+    source, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.parquet"
+    run_batch(source, tmp_path / "whole", *FLAGS, "--field=input")
+    output.write_bytes((tmp_path / "whole").read_bytes()[:-9])
+    record = json.loads((tmp_path / "whole.resume.json").read_text()) | {"version": 1}
+    del record["options"]["prompt_field"], record["settings"]
+    (tmp_path / "out.parquet.resume.json").write_text(json.dumps(record))
+    assert "'instruction' is copied but not used" in run_batch(source, output, *FLAGS).stderr
+    assert output.read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+def test_an_output_of_record_version_2_still_resumes(tmp_path):
+    """Never rewrite these files. Row 1's line is damaged, and row 4's is cut short."""
+    folder = shutil.copytree(STORED / "version-2", tmp_path / "job")
+    kept = (folder / "out.parquet.jsonl").read_bytes().splitlines()
+    flags = ["--max-tokens=6", "--ignore-eos", "--temperature=0", "--details"]
+    run = run_batch(folder / "in.json", folder / "out.parquet", *flags)
+    assert (run.status, "5 rows, 3 of them from an earlier run" in run.stderr) == (0, True)
+    rows = pq.read_table(folder / "out.parquet").to_pylist()
+    for index in (0, 2, 3):
+        assert rows[index]["text"] == json.loads(kept[index])["text"]
+    for index in (1, 4):
+        assert rows[index]["token_ids"] == LLAMA3.expected["greedy"][0].tolist()[:6]

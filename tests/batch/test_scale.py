@@ -32,10 +32,19 @@ def test_an_endless_input_is_read_a_little_ahead_and_leaves_nothing_behind():
     assert next(positions) < 256 + 512 + 200
 
 
+@pytest.mark.parametrize("row", [{"prompt": [1] * 100}, {"prompt": "a", "image": "b" * 400}])
+def test_the_rows_in_flight_are_bounded_by_their_size(row, monkeypatch):
+    monkeypatch.setattr(answers, "_TOKENS_AHEAD", 1000)
+    positions = itertools.count()
+    job = BatchSpec(options=megarun.Options(max_tokens=1, seed=1))
+    with megarun.load(LLAMA3.path) as llm:
+        next(LocalAnswerer(llm, Settings()).answer(job, (Row(i, row) for i in positions)))
+    assert next(positions) <= 10
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     """Most rows are bad, which is quick, and is the case in which the engine holds nothing back."""
-    monkeypatch.setattr(answers, "_MAX_WAITING_ROWS", 100)
     append, growth = Output.append, {}
 
     def measured(output, line):
@@ -50,7 +59,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         source, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / str(num_rows)
         gc.collect()
         before = sys.getallocatedblocks()
-        assert run_batch(source, output, "--max-tokens=1").status == (num_rows > 1)
+        assert run_batch(source, output, "--max-tokens=1", "--max-batch-size=8").status == (
+            num_rows > 1
+        )
         assert count_lines(output) == num_rows
     assert growth[4000] - growth[1000] < 1000
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.flags import Model, ModelFlags, text_or_file, with_shared_flags
 from megarun.cli.terminal import note
+from megarun.jobs.batch.containers import container_of, lines_path
 from megarun.jobs.batch.readers import Format
+from megarun.jobs.batch.record import Record, ResumeError
 from megarun.jobs.batch.source import Source
 from megarun.jobs.batch.spec import BatchSpec, TaskName
 from megarun.options import Options
@@ -25,10 +27,16 @@ def batch(
     context: typer.Context,
     model: Model,
     input_file: Annotated[
-        Path, typer.Argument(metavar="IN", help="JSON Lines, CSV, or one prompt a line.")
+        Path,
+        typer.Argument(
+            metavar="IN", help="JSON Lines, a JSON array, CSV or one prompt a line; .gz or Parquet."
+        ),
     ],
     output_file: Annotated[
-        Path, typer.Argument(metavar="OUT", help="JSON Lines. If it is unfinished, it is resumed.")
+        Path,
+        typer.Argument(
+            metavar="OUT", help="JSON Lines, .gz or .parquet. It is resumed if need be."
+        ),
     ],
     *,
     task: Annotated[TaskName, typer.Option(help="What to do with each prompt.")] = "generate",
@@ -39,6 +47,21 @@ def batch(
         str | None,
         typer.Option(help="The prompt's field. Default: prompt, query, input, text or messages."),
     ] = None,
+    template: Annotated[
+        str | None,
+        typer.Option(
+            "--template",
+            "--prompt-template",
+            help="Makes a prompt of fields, as in 'Translate {text} to {language}'. Or its file.",
+        ),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask through the chat template.")] = False,
+    system: Annotated[
+        str | None, typer.Option(help="A system message for rows that have none. Implies --chat.")
+    ] = None,
+    reasoning: Annotated[
+        bool, typer.Option("--reasoning", help="Write a chat's reasoning and content apart too.")
+    ] = False,
     options_field: Annotated[
         str, typer.Option(help="The field of a row's own options; '' if there is none.")
     ] = "options",
@@ -66,23 +89,36 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Run it again to resume. Exits 1 if a row failed."""
     from megarun.jobs.batch.cluster import check_cluster, on_cluster
+    from megarun.jobs.batch.first_save import first_save
     from megarun.jobs.batch.run import run_batch
 
+    output = output_file.expanduser()
+    record = None if overwrite else _record_beside(output)
+    # Version 1 wrote JSON Lines under any name, and knew no data set's shape.
+    is_version_1 = record is not None and record.version == 1 and _has_rows(output)
+    container = None if is_version_1 else container_of(output)
     job = BatchSpec(
         task=task,
         options=options,
         prompt_field=field,
+        template=None if template is None else text_or_file("--template", template),
+        chat=chat or system is not None,
+        system=system,
+        reasoning=reasoning,
         options_field=options_field,
         context_field=context_field,
         marker=marker,
         reward_tokens=tuple(reward_tokens or ()),
         details=details,
         max_length=flags.settings.max_length,
+        knows_data_sets=not is_version_1,
     )
     if ray is not None:
         check_cluster(ray, flags.settings)
     start = time.perf_counter()
     source = Source(input_file.expanduser(), file_format, job)
+    if record and _has_rows(lines_path(output, container)) and not flags.checkpoint.revision:
+        model = first_save(model, record, flags.checkpoint.open)
     if ray is None:
         answerer = _load_here(model, flags)
     else:
@@ -91,9 +127,21 @@ def batch(
         answerer = on_cluster(
             ray, model, vars(flags.checkpoint), flags.settings, num_replicas, source.num_rows
         )
-    tally = run_batch(job, source, output_file.expanduser(), answerer, overwrite=overwrite)
+    tally = run_batch(job, source, output, answerer, overwrite=overwrite, container=container)
     _summarize(tally, output_file, time.perf_counter() - start)
     raise typer.Exit(1 if tally.num_errors else 0)
+
+
+def _record_beside(output: Path) -> Record | None:
+    """One that cannot be read is reported later, if it matters."""
+    try:
+        return Record.read(output) if output.name else None
+    except ResumeError:
+        return None
+
+
+def _has_rows(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Answers rows with a model that this process has loaded."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -13,17 +12,26 @@ from megarun.errors import MegarunError, PromptError
 from megarun.frontend.requests import Frontend
 from megarun.frontend.tasks import Task
 from megarun.jobs.batch.fingerprint import fingerprint
-from megarun.jobs.batch.output import Line, to_line
-from megarun.jobs.batch.rows import Fields, Row
-from megarun.jobs.batch.spec import BatchSpec, Question, is_conversation
+from megarun.jobs.batch.lines import Line, to_line, to_reply_line
+from megarun.jobs.batch.openai_rows import start_request
+from megarun.jobs.batch.rows import Fields, Row, size_of
+from megarun.jobs.batch.shapes import is_conversation
+from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.llm import LLM
+from megarun.protocols.limits import count_sequences
 from megarun.results import Result, Score
 from megarun.settings import Settings
-from megarun.text.chat import render_chat
+from megarun.text.chat import render_chat, template_of
 from megarun.text.tokenizer import MissingTokenizer
 
-# Bad rows wait in memory for the good rows before them. Past this many, we let those finish.
-_MAX_WAITING_ROWS = 16384
+# What is read ahead, for each replica: enough batches that one long answer does not leave the
+# engine idle behind it, unless their prompts and other fields come to this many tokens.
+_BATCHES_AHEAD = 8
+_TOKENS_AHEAD = 1 << 22
+_CHARACTERS_PER_TOKEN = 4
+
+_ANSWER_SETTINGS = ("quantize", "cache_dtype", "arithmetic")
+_PARTS = ("content", "reasoning", "tool_calls")
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Origin:
     model: dict[str, str]
     runtime: dict[str, Any]  # what can change an answer's last bits, and so a sample
     save: dict[str, str]  # its version and path
+    settings: dict[str, Any]  # those that change answers outright
 
 
 class Answerer(Protocol):
@@ -43,6 +52,13 @@ class Answerer(Protocol):
 
     def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         """One line for each row, in order. Only a bounded number of rows are read ahead."""
+
+
+class _Started(NamedTuple):
+    tasks: Sequence[Task[Any]]  # none for a bad row
+    line: Callable[[], Line]  # once they are done
+    num_sequences: int
+    num_tokens: int
 
 
 class LocalAnswerer:
@@ -58,62 +74,93 @@ class LocalAnswerer:
             "device": "cuda" if on_gpu else "cpu",
             "dtype": saved_dtype if settings.dtype == "auto" else settings.dtype,
             **{name: getattr(settings, name) for name in ("fp8", "tp", "pp", "ep", "cp")},
+            **({} if settings.kernels == "auto" else {"kernels": settings.kernels}),
             "context": self._llm.max_length,
             "megarun": __version__,
         }
         save = {"version": checkpoint.version, "path": str(checkpoint.path)}
-        return Origin(fingerprint(checkpoint), runtime, save)
+        changed = {k: v for k, v in settings.changed().items() if k in _ANSWER_SETTINGS}
+        changed |= {"adapters": settings.adapters} if settings.adapters else {}
+        return Origin(fingerprint(checkpoint), runtime, save, changed)
 
     def check(self, job: BatchSpec) -> None:
+        if job.chat or job.system is not None:
+            template_of(self._llm.tokenizer)
         _make_task(self._llm.frontend, job, Question([0], job.options))
 
     def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
-        remaining = iter(rows)
-        waiting = deque[Row | Line]()  # a row that is running, or the line of one that is bad
-        while True:
-            with closing(self._llm.driver.run(self._tasks(job, remaining, waiting))) as finished:
-                for task in finished:
-                    while isinstance(row := waiting.popleft(), Line):
-                        yield row
-                    yield to_line(row, self._answer(job, task))
-            # Tasks stop short of the last row only just after a bad one.
-            if not waiting:
-                return
-            yield from (line for line in waiting if isinstance(line, Line))
-            waiting.clear()
-
-    def _tasks(
-        self, job: BatchSpec, rows: Iterator[Row], waiting: deque[Row | Line]
-    ) -> Iterator[Task[Any]]:
-        for row in rows:
-            try:
-                task = _make_task(self._llm.frontend, job, job.question(row))
-            except MegarunError as error:
-                waiting.append(to_line(row, {"error": str(error)}))
-                if len(waiting) > _MAX_WAITING_ROWS:
-                    return
-            else:
-                waiting.append(row)
-                yield task
-
-    def _answer(self, job: BatchSpec, task: Task[Any]) -> Fields:
+        driver, limits = self._llm.driver, self._llm.frontend.limits
+        spare_sequences = _BATCHES_AHEAD * limits.max_batch_size * limits.num_replicas
+        spare_tokens = _TOKENS_AHEAD * limits.num_replicas
+        remaining, window = iter(rows), deque[_Started]()
         try:
-            result = task.result()
+            while True:
+                while spare_sequences > 0 and spare_tokens > 0 and (row := next(remaining, None)):
+                    window.append(started := self._start(job, row))
+                    spare_sequences -= started.num_sequences
+                    spare_tokens -= started.num_tokens
+                    for task in started.tasks:
+                        driver.submit(task)
+                if not window:
+                    return
+                while not all(task.is_done for task in window[0].tasks):
+                    driver.step()
+                oldest = window.popleft()
+                spare_sequences += oldest.num_sequences
+                spare_tokens += oldest.num_tokens
+                yield oldest.line()
+        finally:
+            driver.cancel(task for started in window for task in started.tasks)
+
+    def _start(self, job: BatchSpec, row: Row) -> _Started:
+        write = to_reply_line if job.is_request(row) else to_line
+        num_tokens = size_of(row) // _CHARACTERS_PER_TOKEN
+        try:
+            tasks, answer = self._tasks(job, row)
         except MegarunError as error:
-            return {"error": str(error)}
-        if isinstance(result, Result):
-            has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
-            return _generated(result, details=job.details or not has_text)
-        return result.to_json() if isinstance(result, Score) else {"rewards": result}
+            failed = write(row, {"error": str(error)})
+            return _Started((), lambda: failed, 1, num_tokens)
+
+        def line() -> Line:
+            try:
+                return write(row, answer())
+            except MegarunError as error:
+                return write(row, {"error": str(error)})
+
+        requests = [task.request for task in tasks]
+        num_tokens += sum(len(request.prompt) for request in requests)
+        return _Started(tasks, line, sum(map(count_sequences, requests)), num_tokens)
+
+    def _tasks(self, job: BatchSpec, row: Row) -> tuple[Sequence[Task[Any]], Callable[[], Fields]]:
+        """And what makes the answer of them."""
+        if job.is_request(row):
+            reply = start_request(self._llm, row.fields, job.request_options(row))
+            return reply.tasks, reply.whole
+        question = job.question(row, self._llm.tokenizer.chat_template is not None)
+        task = _make_task(self._llm.frontend, job, question)
+        return [task], lambda: self._answer(job, question, task.result())
+
+    def _answer(self, job: BatchSpec, question: Question, result: Any) -> Fields:
+        if not isinstance(result, Result):
+            return result.to_json() if isinstance(result, Score) else {"rewards": result}
+        has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
+        is_split = job.reasoning or (bool(question.tools) and job.knows_data_sets)
+        return _generated(result, job.details or not has_text, is_split)
 
 
 def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[Any]:
-    prompt, options, context, tools = question
+    prompt, options, context, tools, tool_choice = question
     if prompt == "" and not options.add_bos:
         raise PromptError("the prompt is empty; give some text, or set add_bos")
     if is_conversation(prompt):
         if job.task == "generate":
-            return frontend.chat(prompt, options, tools=tools)
+            return frontend.chat(
+                prompt,
+                options,
+                tools=tools,
+                tool_choice=tool_choice,
+                split_reasoning=job.reasoning,
+            )
         prompt = frontend.tokenizer.encode(
             render_chat(frontend.tokenizer, prompt, tools=tools, add_generation_prompt=False)
         )
@@ -127,11 +174,17 @@ def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[A
             return frontend.step_rewards(prompt, job.marker, job.reward_tokens, options.add_bos)
 
 
-def _generated(result: Result, details: bool) -> Fields:
+def _generated(result: Result, details: bool, is_split: bool) -> Fields:
     """The text alone, unless the options ask for more."""
     choice = result.choices[0]
-    is_plain = len(result.choices) == 1 and choice.logprobs is None and not result.prompt_score
-    if is_plain and not details:
-        return {"text": result.text}
-    # The record names the save, once. A row is the same whichever copy of a model made it.
-    return replace(result, version=None).to_json()
+    extras = choice.logprobs, choice.expert_routes, result.prompt_score
+    if details or len(result.choices) > 1 or any(extra is not None for extra in extras):
+        # The record names the save, once. A row is the same whichever copy of a model made it.
+        fields = replace(result, version=None).to_json()
+    else:
+        fields = {"text": result.text}
+    if not is_split:
+        return {name: value for name, value in fields.items() if name not in _PARTS}
+    # Every row has all three, so that a reader need not test for them.
+    parts = choice.content, choice.reasoning, [vars(call) for call in choice.tool_calls]
+    return fields | dict(zip(_PARTS, parts, strict=True))

@@ -82,6 +82,10 @@ def on_cluster(
             max_task_retries=-1,
         )
         settings = settings.replace(dp=1, device="cuda" if "num_gpus" in needs else "cpu")
+        adapters = {name: _absolute(path) for name, path in (settings.adapters or {}).items()}
+        settings = settings.replace(adapters=adapters)
+        if settings.speculate not in ("auto", "off", "ngram", "mtp"):
+            settings = settings.replace(speculate=_absolute(settings.speculate))
         keywords = {name: _absolute(value) for name, value in keywords.items()}
         replicas = [actor.remote(_absolute(model), keywords, settings) for _ in range(count)]
         share = math.ceil(num_rows / (count * CHUNKS_AT_ONCE))

@@ -1,59 +1,24 @@
-"""The output file, which alone says which rows are done."""
+"""The file of lines, which alone says which rows are done."""
 
 import fcntl
-import json
+import logging
 import os
-import re
-from collections.abc import Iterator
+import shutil
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import BinaryIO, Self
 
-from megarun.errors import MegarunError
-from megarun.jobs.batch.record import ResumeError, writing
-from megarun.jobs.batch.rows import Fields, Row
+from megarun.errors import MegarunError, summarize
+from megarun.jobs.batch.lines import Line, answers_row, error_of, parse_line
+from megarun.jobs.batch.lines import to_line as to_line
+from megarun.jobs.batch.record import ResumeError, replacing, writing
+from megarun.jobs.batch.rows import Row
 
-# Whatever the task, these names in the output are never the input's.
-_RESERVED = frozenset({"index", "text", "error"})
-# JSON allows these bare, but they end a line for some readers, act on terminals, or have no UTF-8.
-_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_encode = json.JSONEncoder(ensure_ascii=False).encode
+logger = logging.getLogger(__name__)
 
-
-class Line(NamedTuple):
-    data: bytes  # with its newline
-    error: str | None
-
-
-def to_line(row: Row, answer: Fields) -> Line:
-    """The row's own fields, its index, and then the answer or `error`."""
-    own = {_kept_name(name, row.fields, answer): value for name, value in row.fields.items()}
-    text = _encode({**own, "index": row.position, **answer})
-    text = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-    return Line(f"{text}\n".encode(), answer.get("error"))
-
-
-def from_line(row: Row, data: bytes) -> Line | None:
-    """None unless `data` is a line that answers `row`."""
-    try:
-        fields: Any = json.loads(data)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(fields, dict):
-        return None
-    # Compared as text, since NaN does not equal itself.
-    expected = [*row.fields.values(), row.position]
-    if _encode(list(fields.values())[: len(expected)]) != _encode(expected):
-        return None
-    return Line(data, fields.get("error"))
-
-
-def _kept_name(name: str, fields: Fields, answer: Fields) -> str:
-    if name not in _RESERVED and name not in answer:
-        return name
-    while name in fields:
-        name = f"input_{name}"
-    return name
+_MISSING = -1
 
 
 @dataclass
@@ -63,15 +28,19 @@ class Tally:
     num_errors: int = 0
     first_error: tuple[int, str] | None = None  # a row's index, and its message
 
-    def add(self, line: Line) -> None:
-        if line.error is not None:
-            self.num_errors += 1
-            self.first_error = self.first_error or (self.num_rows, line.error)
+    def add(self, position: int, error: str | None) -> None:
         self.num_rows += 1
+        if error is not None:
+            self.num_errors += 1
+            self.first_error = min(self.first_error or (position, error), (position, error))
 
 
 class Output:
-    """Locked while open. Nothing in it changes before `start`."""
+    """Locked while open. Nothing in it changes before `start`.
+
+    A row that is answered again is appended like any other, so that a kill does not lose it.
+    `finish` then puts it in its place.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,49 +48,138 @@ class Output:
         self.is_new = not path.exists()
         if not (self.is_new or path.is_file()):
             raise MegarunError(f"{path} is a folder, pipe or device; the output must be a file")
-        self._kept_bytes = 0
-        self._has_started = False
+        self._offsets = array("q")  # where each kept row's line starts
+        self._size = 0  # of the whole lines
+        self._last_position = -1
+        self._is_ordered = True
+        self._has_started = self._has_spoilt_lines = False
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise MegarunError(f"another run is writing {path}") from None
-        except OSError:
-            pass  # cluster file systems are often mounted without locks
+            self._file = self._locked(path)
 
     @property
     def is_empty(self) -> bool:
         return os.fstat(self._file.fileno()).st_size == 0
 
-    def keep_finished(self, rows: Iterator[Row]) -> None:
-        """Takes from `rows` those that have a whole line. A kill can cut only the last short."""
-        self._file.seek(0)
-        for number, data in enumerate(self._file, 1):
-            if not data.endswith(b"\n"):
-                break
-            row = next(rows, None)
-            line = None if row is None else from_line(row, data)
-            if line is None:
-                raise ResumeError(self.path, f"its line {number} does not answer row {number - 1}")
-            self.tally.add(line)
-            self._kept_bytes += len(data)
+    def keep_finished(self, rows: Iterable[Row], num_rows: int) -> None:
+        """Keeps each whole line that answers its row. Only an answer to another row is refused."""
+        if damaged := self._find_lines(num_rows):
+            self._has_spoilt_lines = True
+            logger.warning("Dropping damaged lines of %s: %s.", self.path, summarize(damaged))
+        for row, offset in zip(rows, self._offsets, strict=False):
+            if offset == _MISSING:
+                continue
+            fields = parse_line(self._line_at(offset)) or {}
+            if answers_row(fields, row):
+                self.tally.add(row.position, error_of(fields))
+            elif error_of(fields) is not None:  # the row has been put right since
+                self._offsets[row.position], self._has_spoilt_lines = _MISSING, True
+            else:
+                raise ResumeError(
+                    self.path,
+                    f"it was made from another input: its line with index {row.position} does not "
+                    "answer that row. Restore the row, or delete the line to answer it again",
+                )
         self.tally.num_kept = self.tally.num_rows
+
+    def unanswered(self, rows: Iterable[Row]) -> Iterator[Row]:
+        kept = self._offsets
+        return (row for row in rows if row.position >= len(kept) or kept[row.position] == _MISSING)
 
     def start(self) -> None:
         """Drops all but the lines that were kept."""
         self._has_started = True
-        if os.fstat(self._file.fileno()).st_size != self._kept_bytes:
-            self._file.truncate(self._kept_bytes)
+        if self._has_spoilt_lines:
+            self._rewrite()
+        elif os.fstat(self._file.fileno()).st_size != self._size:
+            self._file.truncate(self._size)
             os.fsync(self._file.fileno())
 
     def append(self, line: Line) -> None:
+        self._check_in_place()
         with writing(self.path):
             self._file.write(line.data)
             self._file.flush()
-        self.tally.add(line)
+        self._note_line(line.position, line.data)
+        self.tally.add(line.position, line.error)
+
+    def finish(self) -> None:
+        self._check_in_place()
+        if not self._is_ordered:
+            self._find_lines(self.tally.num_rows)
+            self._rewrite()
+
+    def _locked(self, path: Path) -> BinaryIO:
+        file = path.open("a+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise MegarunError(f"another run is writing {self.path}") from None
+        except OSError:
+            pass  # cluster file systems are often mounted without locks
+        return file
+
+    def _note_line(self, position: int, data: bytes) -> None:
+        self._is_ordered &= position > self._last_position
+        self._last_position = position
+        self._size += len(data)
+
+    def _find_lines(self, num_rows: int) -> list[int]:
+        """Returns the numbers of the damaged ones. A kill can cut only the last short."""
+        self._offsets, self._size, damaged, has_text = array("q"), 0, [], False
+        self._file.seek(0)
+        for number, data in enumerate(self._file, 1):
+            if not data.endswith(b"\n"):
+                break
+            if (fields := parse_line(data)) is None:
+                damaged.append(number)
+                has_text |= b"\0" not in data and data.lstrip()[:1] not in b"{"
+                self._size += len(data)
+                continue
+            position = self._position_of(fields.get("index"), number, num_rows)
+            self._offsets[position] = self._size
+            self._note_line(position, data)
+        if has_text and not self._offsets:
+            raise ResumeError(self.path, "it holds something other than rows")
+        return damaged
+
+    def _position_of(self, index: object, number: int, num_rows: int) -> int:
+        if type(index) is not int or not 0 <= index < num_rows:
+            cause = f"its line {number} answers none of the input's {num_rows} rows"
+            raise ResumeError(self.path, f"it was made from another input: {cause}")
+        self._offsets.extend([_MISSING] * (index + 1 - len(self._offsets)))
+        if self._offsets[index] != _MISSING:
+            raise ResumeError(self.path, f"its line {number} repeats row {index}. Delete that line")
+        return index
+
+    def _line_at(self, offset: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.readline()
+
+    def _rewrite(self) -> None:
+        """With the kept lines alone, in order."""
+        self._size, self._last_position, self._is_ordered = 0, -1, True
+        with replacing(self.path.resolve()) as draft:
+            for position, offset in enumerate(self._offsets):
+                if offset != _MISSING:
+                    draft.write(data := self._line_at(offset))
+                    self._note_line(position, data)
+            shutil.copymode(self.path, draft.name)
+        self._file.close()
+        self._file = self._locked(self.path)
+
+    def _check_in_place(self) -> None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            status = None
+        own = os.fstat(self._file.fileno())
+        if not (status and os.path.samestat(status, own) and own.st_size == self._size):
+            raise MegarunError(
+                f"{self.path} was deleted, moved or changed while it was being written; run the "
+                "command again to answer the rows that it lacks"
+            )
 
     def __enter__(self) -> Self:
         return self

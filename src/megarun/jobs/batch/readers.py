@@ -1,19 +1,27 @@
-"""Reads JSON Lines, CSV and plain lines as rows, one at a time."""
+"""Reads JSON Lines, a JSON array, CSV, Parquet and plain lines as rows, one at a time."""
 
 import csv
+import gzip
+import json
 import re
+import zlib
 from collections.abc import Generator, Iterator, Sequence
-from itertools import chain, zip_longest
+from importlib.util import find_spec
+from itertools import chain, count, zip_longest
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from megarun.errors import MegarunError, PromptError
+from megarun.errors import MegarunError, OptionError, PromptError
+from megarun.jobs.batch.file_kinds import GZIP, HEAD_BYTES, PARQUET, describe_binary
 from megarun.jobs.batch.rows import PROMPT_FIELDS, Fields, Row, find_field, parse_json, repeated
 
-Format = Literal["jsonl", "csv", "lines"]
+Format = Literal["jsonl", "csv", "lines", "parquet"]
 # A row's fields, and its problem.
 _Parsed = tuple[Fields, str | None]
 
+_CHUNK_CHARACTERS = 1 << 16
+_ARRAY_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
+_FILLED = re.compile(r"\S")
 _SEPARATORS = ",;\t|"
 # Above a header: a row of empty cells, or Excel's note of the separator.
 _FILLER = re.compile(rf"(sep=)?[{_SEPARATORS}\s]*")
@@ -32,38 +40,82 @@ def read_rows(
     try:
         if path.exists() and not path.is_file():
             raise MegarunError(f"{path} is a folder or a pipe; the input must be a file")
-        # A stray byte is escaped rather than raised, so that it spoils its own row only.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            first = next(_filled_lines(file), None)
-            if first is None:
-                return
-            if "\0" in first:
-                raise MegarunError(f"{path} is UTF-16, or not text; save it as UTF-8 text")
-            file.seek(0)
-            parsed: Iterator[_Parsed]
-            match file_format or _format_of(path, first):
-                case "csv":
-                    parsed = _table_rows(file, prompt_fields)
-                case "jsonl":
-                    if first.strip() in ("[", "{", "[{"):
-                        raise MegarunError(f"{path} is one JSON document; put one object a line")
-                    parsed = map(_json_row, _filled_lines(file))
-                case "lines":
-                    parsed = (_text_row({"prompt": line}) for line in _filled_lines(file))
-            for position, (fields, problem) in enumerate(parsed):
-                yield Row(position, fields, problem)
+        parsed: Iterator[_Parsed]
+        if file_format == "parquet" or is_parquet(path):
+            require_pyarrow()
+            from megarun.jobs.batch.parquet import read_parquet
+
+            parsed = ((fields, None) for fields in read_parquet(path))
+        else:
+            parsed = _text_rows(path, file_format, prompt_fields)
+        for position, (fields, problem) in enumerate(parsed):
+            yield Row(position, fields, problem)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise MegarunError(f"{path} is not a whole gzip file: {error}") from error
     except OSError as error:
-        raise MegarunError(f"cannot read {path}: {error.strerror}") from error
+        kind = describe_binary(f"{path}.bin", b"")  # a data prefix names no file
+        raise MegarunError(kind or f"cannot read {path}: {error.strerror}") from error
 
 
-def _format_of(path: Path, first_line: str) -> Format:
-    suffix = path.suffix.lower()
+def is_parquet(path: Path) -> bool:
+    return _head(path).startswith(PARQUET)
+
+
+def require_pyarrow() -> None:
+    if not find_spec("pyarrow"):
+        raise OptionError("Parquet needs pyarrow; add it with: pip install 'megarun[parquet]'")
+
+
+def _head(path: Path, opener: Any = open) -> bytes:
+    with opener(path, "rb") as file:
+        return bytes(file.read(HEAD_BYTES))
+
+
+def _text_rows(
+    path: Path, file_format: Format | None, prompt_fields: Sequence[str]
+) -> Iterator[_Parsed]:
+    opener: Any = gzip.open if _head(path).startswith(GZIP) else open
+    head = _head(path, opener)
+    if opener is not open and head.startswith((GZIP, PARQUET)):
+        raise MegarunError(f"{path} holds a file that is itself packed; unpack it first")
+    if kind := describe_binary(str(path), head):
+        raise MegarunError(kind)
+    # A stray byte is escaped rather than raised, so that it spoils its own row only.
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        while (chunk := file.read(_CHUNK_CHARACTERS)).isspace():
+            pass
+        start = (chunk + file.read(_CHUNK_CHARACTERS)).lstrip()
+        first, _, rest = start.partition("\n")
+        if "\0" in first:
+            raise MegarunError(f"{path} is UTF-16, or not text; save it as UTF-8 text")
+        file.seek(0)
+        match file_format or _format_of(path, start, file):
+            case _ if not start:
+                return
+            case "csv":
+                yield from _table_rows(file, prompt_fields)
+            case "lines":
+                yield from (_text_row({"prompt": line}) for line in _filled_lines(file))
+            # A whole list with more below it is a bad row of JSON Lines.
+            case _ if first.startswith("[") and not (rest.strip() and _is_json(first)):
+                yield from _array_rows(file)
+            case _ if first.strip() == "{":
+                raise MegarunError(f"{path} is one JSON object; give an array, or one a line")
+            case _:
+                yield from map(_json_row, _filled_lines(file))
+
+
+def _format_of(path: Path, start: str, file: TextIO) -> Format:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".jsonl", ".ndjson", ".json"):
         return "jsonl"
     if suffix in (".csv", ".tsv"):
         return "csv"
-    if _json_row(first_line)[1]:
-        return "lines"
+    if not _ARRAY_OF_OBJECTS.match(start):
+        first_line = next(_filled_lines(file), "")
+        file.seek(0)
+        if _json_row(first_line)[1]:
+            return "lines"
     if suffix == ".txt":
         raise MegarunError(f"{path} starts with a JSON object; pass --format jsonl or lines")
     return "jsonl"
@@ -90,6 +142,81 @@ def _json_row(line: str) -> _Parsed:
     if isinstance(value, dict):
         return value, None
     return _text_row({"line": line}, 'a row must be one JSON object, such as {"prompt": "Hello"}')
+
+
+def _is_json(text: str) -> bool:
+    try:
+        parse_json(text)
+    except PromptError:
+        return False
+    return True
+
+
+def _array_rows(file: TextIO) -> Iterator[_Parsed]:
+    """An item is an object, or the text of a prompt."""
+    array = _JsonText(file)
+    array.take("[")
+    for position in count():
+        if array.take("]"):
+            break
+        try:
+            item = array.take_value()
+            if not (array.take(",") or array.peek() == "]"):
+                raise ValueError("a comma or ] must follow it")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise MegarunError(f"{file.name}, item {position} of the array: {cause}") from None
+        yield _json_row(f'{{"prompt": {item}}}' if item.startswith('"') else item)
+    if array.peek():
+        raise MegarunError(f"{file.name} goes on after the end of its array")
+
+
+class _JsonText:
+    """Holds little more of a file than the value that is being read."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at = file, "", 0
+        self._decoder = json.JSONDecoder(parse_int=str)  # it only finds where a value ends
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while True:
+            if found := _FILLED.search(self._text, self._at):
+                self._at = found.start()
+                return found[0]
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+
+    def take(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self._at += is_next
+        return is_next
+
+    def take_value(self) -> str:
+        self.peek()
+        while True:
+            try:
+                _, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_be_cut = "Unterminated" in error.msg or self._is_near_end(error.pos)
+                if may_be_cut and self._read_more():
+                    continue
+                raise
+            if not (self._is_near_end(end) and self._read_more()):
+                start, self._at = self._at, end
+                return self._text[start:end]
+
+    def _is_near_end(self, offset: int) -> bool:
+        """Within the longest word or escape that the end of a chunk could have cut."""
+        return len(self._text) - offset < 16
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the work on a long value linear.
+        more = self._file.read(max(_CHUNK_CHARACTERS, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
 
 def _table_rows(file: TextIO, prompt_fields: Sequence[str]) -> Iterator[_Parsed]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from megarun.errors import MegarunError
 
 _FORMAT = "megarun-batch"
-_VERSION = 1
+_VERSION = 2
 
 
 class ResumeError(MegarunError):
@@ -37,6 +37,21 @@ def writing(path: Path) -> Iterator[None]:
         raise MegarunError(f"cannot write {path}: {error.strerror}") from error
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A kill leaves the old file or the new one, never a part."""
+    draft = path.with_name(f"{path.name}.tmp")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 @dataclass(frozen=True)
 class Record:
     seed: int
@@ -44,7 +59,9 @@ class Record:
     options: dict[str, Any]
     model: dict[str, Any]
     runtime: dict[str, Any]
-    save: dict[str, Any] = field(default_factory=dict)  # for people; the first records lack it
+    save: dict[str, Any] = field(default_factory=dict)  # version 1 may lack it
+    settings: dict[str, Any] = field(default_factory=dict)  # version 1 had none of them
+    version: int = _VERSION
 
     @classmethod
     def read(cls, output: Path) -> Self:
@@ -57,27 +74,21 @@ class Record:
             raise ResumeError(output, f"{path.name} is damaged ({error})") from error
         if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
             raise ResumeError(output, f"{path.name} is not a resume record")
-        if (version := saved.get("version")) != _VERSION:
-            raise ResumeError(
-                output, f"{path.name} has version {version}, and this megarun reads {_VERSION}"
-            )
-        saved.setdefault("save", {})
+        if (version := saved.get("version")) not in range(1, _VERSION + 1):
+            cause = f"{path.name} has version {version}, and this megarun reads up to {_VERSION}"
+            raise ResumeError(output, cause)
+        if version == 1:
+            saved = {"save": {}, "settings": {}} | saved
         values: dict[str, Any] = {each.name: saved.get(each.name) for each in fields(cls)}
         for name, value in values.items():
-            if type(value) is not (int if name == "seed" else dict):
+            if type(value) is not (int if name in ("seed", "version") else dict):
                 raise ResumeError(output, f"{path.name} is damaged (it has no {name})")
         return cls(**values)
 
     def write(self, output: Path) -> None:
-        """A kill leaves the old record or the new one, never a part."""
-        path = record_path(output)
-        draft = path.with_name(f"{path.name}.tmp")
-        with writing(path), draft.open("w", encoding="utf-8") as file:
-            json.dump({"format": _FORMAT, "version": _VERSION} | asdict(self), file, indent=2)
-            file.write("\n")
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(path)
+        saved = {"format": _FORMAT, "version": self.version} | asdict(self)
+        with replacing(record_path(output)) as file:
+            file.write(f"{json.dumps(saved, indent=2)}\n".encode())
 
 
 def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +100,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """`a was 1 and is now 2, b was ...`, or nothing."""
 
     def show(value: Any) -> str:
-        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+        text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= 200 else f"{text[:200]}..."
 
     return ", ".join(
         f"{name} was {show(before.get(name))} and is now {show(now.get(name))}"

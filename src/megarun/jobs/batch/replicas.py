@@ -2,9 +2,8 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import ray
@@ -12,8 +11,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from megarun.errors import EngineError, MegarunError
 from megarun.jobs.batch.answers import LocalAnswerer, Origin
-from megarun.jobs.batch.output import Line
-from megarun.jobs.batch.rows import Row
+from megarun.jobs.batch.lines import Line
+from megarun.jobs.batch.rows import Row, size_of
 from megarun.jobs.batch.spec import BatchSpec
 from megarun.launch.cluster.environment import STANDALONE
 from megarun.loading import load
@@ -22,6 +21,7 @@ from megarun.settings import Settings
 # A replica works on two chunks at once, so that the end of one overlaps the start of the next.
 CHUNKS_AT_ONCE = 2
 _CHUNKS_AHEAD = 8  # for each replica, beyond the oldest chunk that is not written
+_CHUNK_CHARACTERS = 1 << 23
 
 
 class Replica:
@@ -45,7 +45,7 @@ class Replica:
         self._loaded().check(job)
 
     def answer(self, job: BatchSpec, rows: list[Row], origin: Origin) -> list[Line]:
-        if self.origin().model != origin.model:
+        if (self.origin().model, self.origin().settings) != (origin.model, origin.settings):
             raise MegarunError("the model's path leads to different models on different nodes")
         return list(self._loaded().answer(job, rows))
 
@@ -83,7 +83,7 @@ class ClusterAnswerer:
         running: dict[Any, tuple[Any, _Chunk]] = {}
         while True:
             while len(window) < _CHUNKS_AHEAD * len(self._replicas):
-                if not (taken := list(islice(remaining, self._chunk_size))):
+                if not (taken := _take_chunk(remaining, self._chunk_size)):
                     break
                 window.append(_Chunk(taken))
             if not window:
@@ -103,6 +103,14 @@ class ClusterAnswerer:
             while window and (lines := window[0].lines):
                 window.popleft()
                 yield from lines
+
+
+def _take_chunk(rows: Iterator[Row], num_rows: int) -> list[Row]:
+    taken, size = list[Row](), 0
+    while len(taken) < num_rows and size < _CHUNK_CHARACTERS and (row := next(rows, None)):
+        taken.append(row)
+        size += size_of(row)
+    return taken
 
 
 def _next_chunk(

@@ -5,11 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from megarun.errors import PromptError
+from megarun.errors import PromptError, summarize
 
 Fields = dict[str, Any]
 
 PROMPT_FIELDS = ("prompt", "query", "input", "text", "messages")
+# ShareGPT's and Alpaca's.
+DATA_SET_FIELDS = ("conversations", "instruction")
+# Whatever the task, these names in the output are never the input's.
+_RESERVED = frozenset({"index", "text", "error"})
 
 _MAX_DEPTH = 100  # well short of where writing a row back would overflow the stack
 
@@ -31,6 +35,40 @@ def find_field(names: Collection[str], wanted: Sequence[str]) -> str | None:
         if alike:
             return alike[0]
     return None
+
+
+def required_field(fields: Fields, wanted: Sequence[str]) -> str:
+    name = find_field(fields, wanted)
+    if name is None:
+        raise PromptError(
+            f"the row has no field {' or '.join(wanted)}; it has {summarize(fields) or 'none'}"
+        )
+    return name
+
+
+def structured(fields: Fields, name: str) -> Any:
+    """A table's cell holds an object or a list as JSON text."""
+    value = fields[name]
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except PromptError as error:
+        raise PromptError(f"in the field {name!r}: {error}") from None
+
+
+def kept_name(name: str, own: Collection[str], answered: Collection[str]) -> str:
+    """What the output calls a field of the input."""
+    if name not in _RESERVED and name not in answered:
+        return name
+    while name in own:
+        name = f"input_{name}"
+    return name
+
+
+def size_of(row: Row) -> int:
+    """Roughly, in characters."""
+    return len(repr(row.fields))
 
 
 def repeated(names: Sequence[str]) -> list[str]:

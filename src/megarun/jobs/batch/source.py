@@ -2,14 +2,19 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
 from megarun.errors import MegarunError, PromptError
-from megarun.jobs.batch.readers import Format, read_rows
+from megarun.jobs.batch.readers import Format, is_parquet, read_rows
 from megarun.jobs.batch.rows import Row
 from megarun.jobs.batch.spec import BatchSpec
+
+logger = logging.getLogger(__name__)
+
+_MAX_LAYOUTS = 4096  # sets of field names that are looked at for a misplaced option
 
 
 class Source:
@@ -20,17 +25,23 @@ class Source:
         path: Path,
         file_format: Format | None,
         job: BatchSpec,
-        advice: str = "see --field and --format",
+        advice: str = "see --field, --template and --format",
     ) -> None:
         self.path, self._format, self._job = path, file_format, job
         self._check_has_prompts(advice)
         self._stamp = _stamp(path)
+        self.is_parquet = is_parquet(path)
         self.num_rows = 0
-        digest = hashlib.sha256()
+        digest, layouts, unused = hashlib.sha256(), set(), {}
         for row in self.rows():
             self.num_rows += 1
             digest.update(f"{json.dumps(row.fields)}\n".encode())
+            if (layout := hash(tuple(row.fields))) not in layouts and len(layouts) < _MAX_LAYOUTS:
+                layouts.add(layout)
+                unused |= dict(job.unused_fields(row))
         self.digest = digest.hexdigest()
+        for name, advice in unused.items():
+            logger.warning("Warning: the field %r is copied but not used; %s.", name, advice)
 
     def rows(self) -> Generator[Row]:
         self._check_unchanged()
@@ -46,7 +57,8 @@ class Source:
         with closing(self._read()) as rows:
             for row in rows:
                 try:
-                    self._job.prompt_of(row)
+                    if not self._job.is_request(row):
+                        self._job.prompt_of(row)
                     return
                 except PromptError as error:
                     first_error = first_error or error
@@ -57,7 +69,7 @@ class Source:
 
     def _check_unchanged(self) -> None:
         if _stamp(self.path) != self._stamp:
-            raise MegarunError(f"{self.path} changed while it was being read")
+            raise MegarunError(f"{self.path} changed while it was being read; run again to resume")
 
 
 def _stamp(path: Path) -> tuple[int, int]:
