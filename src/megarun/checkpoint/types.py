@@ -22,6 +22,7 @@ class Overrides:
     tokenizer: str | None = None
     settings: Sequence[SettingsSource] = ()  # the first wins
     base: str | None = None  # the model under a LoRA adapter
+    loaded_base: Path | None = None  # `base`, should the save prove to be an adapter
     beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 
 
@@ -31,9 +32,12 @@ class Checkpoint:
     version: str = ""  # names the save among those of its run
     format: str
     config: ModelConfig
-    weights: Mapping[str, LazyTensor]  # exactly those of `megarun.model.schema`
+    weights: Mapping[str, LazyTensor]  # exactly those of `config.weights()`
+    predictor_weights: Mapping[str, LazyTensor] = field(default_factory=dict)
     tokenizer: Tokenizer
     settings: SavedSettings  # remembers where each setting that was read came from
+    overrides: Overrides = Overrides()  # that it was opened with
+    base: Path | None = None  # the model that it was merged with, if it is an adapter
     saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference
     skipped: Sequence[str] = ()  # newer iterations that were passed over, each with the reason

@@ -1,6 +1,6 @@
 """Reading canonical weights into the form that the operations take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Weights:
     advance: Advance = ignore_progress  # told how many matrix elements were read
     prefix: str = ""
     fp8: Quantization | None = None
+    packer: "Callable[[Packing], Matrices] | None" = None  # is asked instead of `Packing.read`
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -60,15 +61,8 @@ class Weights:
         return Affine(self.tensors[weight_name], self.get(f"{name}.bias"), weight_name)
 
     def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> Matrices:
-        weights = [group.weight for group in groups]
-        biases = [group.bias for group in groups if group.bias]
-        if self.fp8 and groups[0].name in self.fp8.names:
-            how = self.fp8.of([group.name for group in groups])
-            matrices = self.ops.pack_fp8(weights, biases, epilogue, how)
-        else:
-            matrices = self.ops.pack(weights, biases, epilogue, self.dtype)
-        self.advance(sum(weight.numel for weight in weights))
-        return matrices
+        packing = Packing(self, groups, epilogue)
+        return self.packer(packing) if self.packer else packing.read()
 
     def matrix(self, name: str, epilogue: Epilogue = _PLAIN) -> Matrices:
         return self.pack([self.affine(name)], epilogue)
@@ -81,3 +75,23 @@ class Weights:
             self.config.norm_epsilon if epsilon is None else epsilon,
             centered=self.config.layer_norm,
         )
+
+
+class Packing(NamedTuple):
+    """One product's matrices, not yet read."""
+
+    weights: Weights
+    groups: Sequence[Affine]
+    epilogue: Epilogue
+
+    def read(self) -> Matrices:
+        ops, fp8 = self.weights.ops, self.weights.fp8
+        weights = [group.weight for group in self.groups]
+        biases = [group.bias for group in self.groups if group.bias]
+        if fp8 and self.groups[0].name in fp8.names:
+            how = fp8.of([group.name for group in self.groups])
+            matrices = ops.pack_fp8(weights, biases, self.epilogue, how)
+        else:
+            matrices = ops.pack(weights, biases, self.epilogue, self.weights.dtype)
+        self.weights.advance(sum(weight.numel for weight in weights))
+        return matrices

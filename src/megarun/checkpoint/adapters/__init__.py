@@ -1,0 +1,1 @@
+"""LoRA adapters, as each trainer saves them."""

@@ -1,0 +1,79 @@
+"""Adapters on Megatron's modules, as Megatron-Bridge and NeMo 2 save them."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from megarun.checkpoint.adapters.saved import SavedAdapter, Unfused, read_pair
+from megarun.checkpoint.canonical import check_shape
+from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG
+from megarun.checkpoint.megatron.tensors.distributed import from_sharded
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.storage.distributed import read_distributed
+from megarun.checkpoint.storage.files import Blob, DiskFolder
+from megarun.errors import CheckpointError, summarize
+from megarun.model.low_rank import LowRank
+from megarun.tensors import LazyTensor
+
+Changes = dict[str, LowRank | Unfused]
+
+_DOWN = re.compile(r"(.*)\.adapter\.(?:adapter_(q|k|v|gate|up)\.)?linear_in\.weight")
+_KINDS = re.compile(
+    r"(nemo\.collections\.llm|megatron\.bridge)\.peft\.(lora\.LoRA|canonical_lora\.CanonicalLoRA)"
+)
+
+
+def take_changes(tensors: dict[str, LazyTensor], settings: SavedSettings, section: str) -> Changes:
+    """Removes them from `tensors`. `section` of the settings describes them."""
+    if not (kind := _KINDS.fullmatch(settings.require(str, f"{section}._target_"))):
+        raise settings.unsupported(f"{section}._target_")
+    rank = settings.get(int, f"{section}.dim", default=32)
+    alpha = settings.get(float, f"{section}.alpha", default=32.0)
+    if rank < 1:
+        raise settings.unsupported(f"{section}.dim")
+    is_normalized = settings.get(bool, f"{section}.normalize_moe_lora")
+
+    changes: Changes = {}
+    parts: dict[str, dict[str, LowRank]] = {}
+    for match in [*filter(None, map(_DOWN.fullmatch, tensors))]:
+        down, up = tensors.pop(match[0]), tensors.pop(match[0].replace("_in.", "_out."), None)
+        if not (is_normalized and ".experts." in match[0]):
+            check_shape(match[0], down, rank, *down.shape[-1:])
+        change, name = read_pair(match[0], down, up, alpha), f"{match[1]}.weight"
+        if match[2]:
+            parts.setdefault(name, {})[match[2]] = change
+            changes[name] = Unfused(parts[name], is_grouped=kind[1] == "megatron.bridge")
+        else:
+            changes[name] = change
+    return changes
+
+
+def read_bridge(path: Path) -> SavedAdapter | None:
+    """None if it is anything else."""
+    file = path / RUN_CONFIG
+    # Parsing it is slow, and the reader of whole models will do that again.
+    if not file.is_file() or not re.search(rb"(?m)^peft:\s*\n\s", file.read_bytes()):
+        return None
+    values = Blob.of_file(file).read_written_settings()
+    sections = {key: values.get(key) for key in ("peft", "checkpoint")}
+    settings = SavedSettings([SettingsSource(RUN_CONFIG, flattened(sections))])
+    left = dict(from_sharded(read_distributed(DiskFolder(path))).tensors)
+    changes = take_changes(left, settings, "peft")
+    base = settings.get(str, "checkpoint.pretrained_checkpoint")
+    return whole_adapter(SavedAdapter(path, "Megatron-Bridge LoRA", changes, left, base))
+
+
+def whole_adapter(adapter: SavedAdapter) -> SavedAdapter:
+    if stray := [name for name in adapter.replaced if "adapter" in name]:
+        raise CheckpointError(f"{adapter.path} has tensors that are not LoRA's: {summarize(stray)}")
+    if not adapter.changes:
+        raise CheckpointError(f"{adapter.path} holds no LoRA matrices")
+    return adapter
+
+
+def flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat

@@ -1,0 +1,80 @@
+"""Tensors that come alone, with no settings of their own, as parts of a model that is loaded."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from megarun.checkpoint.canonical import check_shape
+from megarun.checkpoint.huggingface import names as huggingface
+from megarun.checkpoint.huggingface.config import find_family
+from megarun.checkpoint.huggingface.family import FamilySettings
+from megarun.checkpoint.huggingface.twin import find_twin
+from megarun.checkpoint.megatron import to_checkpoint as megatron
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.types import Checkpoint
+from megarun.errors import CheckpointError
+from megarun.tensors import LazyTensor
+
+EMBEDDING, OUTPUT = "embedding.weight", "output.weight"
+_WRAPPERS = re.compile(r"((module|_orig_mod)\.)*")
+_MEGATRON = re.compile(
+    r"((model|module)\.)*(language_model\.)?(decoder|encoder|embedding|output_layer)\..*"
+    r"|(module\.)*mtp\.layers\.\d+\.(enorm|hnorm|eh_proj|\w+_layer|final_layernorm)\..*"
+)
+Reader = Callable[[str, LazyTensor], dict[str, LazyTensor]]
+
+
+def is_megatrons(name: str) -> bool:
+    return bool(_MEGATRON.fullmatch(name))
+
+
+class Naming:
+    """Knows Hugging Face's names and Megatron's, whichever the model was saved under."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._config = config = replace(checkpoint.config, tied_output=False)
+        self._shapes = {w.name: w.shape for w in (*config.weights(), *config.predictor_weights())}
+        self._was_huggingface = "Hugging Face" in checkpoint.format
+
+    def canonical(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        """Empty if it plays no part. A tied model's output is given as if it were not tied."""
+        if is_megatrons(name):
+            parts = self._read_megatron(name, tensor)
+        else:
+            parts = self._read_huggingface(_WRAPPERS.sub("", name, count=1), tensor)
+        for canonical, part in parts.items():
+            if (shape := self._shapes.get(canonical)) is None:
+                raise CheckpointError(f"{name} is not one of this model's tensors")
+            if canonical in (EMBEDDING, OUTPUT) and part.shape[:1] > shape[:1]:
+                parts[canonical] = part = part.narrow(0, 0, shape[0])
+            check_shape(name, part, *shape)
+            if not part.dtype.is_floating_point or part.dtype.itemsize < 2:
+                raise CheckpointError(f"{name} is {part.dtype}; give it in 16 or 32 bits")
+        return parts
+
+    def usual_name(self, canonical: str, like: str) -> str:
+        """In the same convention as `like`."""
+        if is_megatrons(like):
+            return megatron.usual_saved_name(canonical, self._config)
+        return huggingface.saved_name_of(canonical, self.family)
+
+    @cached_property
+    def family(self) -> FamilySettings:
+        saved = self._checkpoint.settings
+        if self._was_huggingface:
+            return FamilySettings(find_family(saved), saved)
+        return find_twin(self._checkpoint.config)
+
+    @cached_property
+    def _read_huggingface(self) -> Reader:
+        return huggingface.canonical_reader(self._config, self.family)
+
+    @cached_property
+    def _read_megatron(self) -> Reader:
+        settings = self._checkpoint.settings
+        if self._was_huggingface:
+            values = {"layernorm_zero_centered_gamma": self.family.is_on("zero_centered_norms")}
+            settings = SavedSettings([SettingsSource("config.json", values)])
+        return megatron.canonical_reader(self._config, settings)
