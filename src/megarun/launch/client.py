@@ -1,68 +1,31 @@
 """The `Engine` in front of ranks that run in other processes."""
 
-import threading
+import os
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from queue import Empty
-from typing import Any, NamedTuple
+from typing import Any
 
-from megarun.launch.messages import Cancel, Controlled, Ended, Mirrored, Progress, Ready, Stepped
+from megarun.errors import EngineError
+from megarun.launch.messages import (
+    Cancel,
+    Controlled,
+    Ended,
+    Mirrored,
+    Pause,
+    Progress,
+    Ready,
+    Stepped,
+)
+from megarun.launch.routing import Pending
 from megarun.launch.supervisor import Supervisor
 from megarun.parallel.layout import Layout
 from megarun.scheduling.messages import Command, Limits, Request, Stats, Update, raise_first_error
+from megarun.settings import Settings
 from megarun.util.progress import Advance
-
-
-class _Entry(NamedTuple):
-    replica: int
-    num_tokens: int
-    open_choices: set[int]
-
-
-class Pending:
-    """Also chooses each request's replica. Any thread may call it."""
-
-    def __init__(self, num_replicas: int) -> None:
-        self._entries: dict[int, _Entry] = {}
-        self._loads = [0] * num_replicas  # in tokens
-        self._lock = threading.RLock()
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
-    def ids(self) -> list[int]:
-        return list(self._entries)
-
-    def add(self, request: Request) -> int:
-        """The replica with the least to do. Ties go to the first, where a chat finds its cache."""
-        options = request.options
-        num_tokens = len(request.prompt) + request.max_tokens * max(options.n, options.num_beams)
-        with self._lock:
-            replica = self._loads.index(min(self._loads))
-            self._loads[replica] += num_tokens
-            self._entries[request.id] = _Entry(replica, num_tokens, set(range(options.n)))
-        return replica
-
-    def end(self, request_id: int, choice: int | None = None) -> int | None:
-        """The request's replica, unless it had already ended."""
-        with self._lock:
-            if (entry := self._entries.get(request_id)) is None:
-                return None
-            if choice is not None:
-                entry.open_choices.discard(choice)
-            if choice is None or not entry.open_choices:
-                del self._entries[request_id]
-                self._loads[entry.replica] -= entry.num_tokens
-        return entry.replica
-
-    def settle(self, updates: Iterable[Update]) -> None:
-        for update in updates:
-            if update.error or update.finish_reason:
-                self.end(update.request_id, None if update.error else update.choice)
-
 
 # Callers submit between steps, so a step must not keep them for long.
 WAIT_SECONDS = 0.02
@@ -73,18 +36,37 @@ def fingerprint(request: Request) -> int:
     return zlib.crc32(repr(replace(request, seed=0)).encode())
 
 
+class Owner:
+    """The process that loaded a model. Its forks lack the threads that reach the ranks."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError(
+                f"the model's ranks belong to process {self._pid}, and a forked process cannot "
+                "use them; load the model after the fork, or share it between threads"
+            )
+
+    def run_unless_forked(self, action: Callable[..., None], *arguments: object) -> None:
+        if os.getpid() == self._pid:
+            action(*arguments)
+
+
 class RemoteEngine:
     """Each replica steps by itself. Any thread may call any member but `step` and `control`."""
 
-    def __init__(self, supervisor: Supervisor, layout: Layout, advance: Advance) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, advance: Advance) -> None:
         """Waits until every rank has loaded its share."""
         self._supervisor = supervisor
-        self._layout = layout
-        self._pending = Pending(layout.dp)
+        self._owner = Owner()
+        self._layout = Layout.of(settings)
+        self._pending = Pending(settings.dp, settings.prefix_cache)
         self._fingerprints: list[int] = []
         self.limits = self._wait_until_ready(advance)
         supervisor.mirror(Ready(self.limits))
-        self._close = weakref.finalize(self, supervisor.close)
+        self._close = weakref.finalize(self, self._owner.run_unless_forked, supervisor.close)
 
     @property
     def failure(self) -> Exception | None:
@@ -108,6 +90,7 @@ class RemoteEngine:
         return not self._pending
 
     def submit(self, request: Request) -> None:
+        self._owner.check()
         if self._supervisor.has_mirrors:
             self._fingerprints.append(fingerprint(request))
         self._send(self._pending.add(request), request)
@@ -116,8 +99,13 @@ class RemoteEngine:
         if (replica := self._pending.end(request_id, choice)) is not None:
             self._send(replica, Cancel(request_id, choice))
 
+    def pause(self, request_id: int, is_paused: bool = True) -> None:
+        if (replica := self._pending.replica_of(request_id)) is not None:
+            self._send(replica, Pause(request_id, is_paused))
+
     def step(self) -> list[Update]:
         """Every update that has arrived, after a short wait if any is expected."""
+        self._owner.check()
         try:
             updates = self._take_updates()
             if self._fingerprints or (updates and self._supervisor.has_mirrors):
@@ -131,6 +119,7 @@ class RemoteEngine:
         return updates
 
     def control(self, command: Command) -> list[Any]:
+        self._owner.check()
         for replica in range(self._layout.dp):
             self._send(replica, command)
         by_replica: dict[int, list[Any]] = {}

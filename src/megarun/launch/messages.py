@@ -44,6 +44,12 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Pause:
+    request_id: int
+    is_paused: bool
+
+
+@dataclass(frozen=True)
 class Progress:
     num_weights: int
 

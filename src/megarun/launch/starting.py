@@ -1,5 +1,6 @@
 """Starts a model's ranks, here or across a job."""
 
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,6 @@ from megarun.launch.cluster.spmd import MirrorEngine
 from megarun.launch.messages import Assignment, Opener
 from megarun.launch.placement import filling, local_devices, placed_in
 from megarun.launch.supervisor import Supervisor, loopback_variables
-from megarun.parallel.layout import Layout
 from megarun.scheduling.messages import Engine
 from megarun.settings import Settings
 from megarun.util.progress import Advance, ignore_progress
@@ -41,7 +41,7 @@ def start_ranks(
             _start_in_job(supervisor, open_checkpoint, settings, job)
         else:
             _start_here(supervisor, open_checkpoint, settings)
-        return RemoteEngine(supervisor, Layout.of(settings), advance)
+        return RemoteEngine(supervisor, settings, advance)
     except BaseException:
         supervisor.close()
         raise
@@ -49,8 +49,9 @@ def start_ranks(
 
 def _start_here(supervisor: Supervisor, open_checkpoint: Opener, settings: Settings) -> None:
     devices = local_devices(settings)
-    folder = tempfile.TemporaryDirectory(prefix="megarun-", ignore_cleanup_errors=True)
-    meeting = Path(supervisor.on_close.enter_context(folder))
+    # A TemporaryDirectory would also be removed when a fork of this process exits.
+    meeting = Path(tempfile.mkdtemp(prefix="megarun-"))
+    supervisor.on_close.callback(shutil.rmtree, meeting, ignore_errors=True)
     num_threads = str(max(1, torch.get_num_threads() // len(devices)))
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), num_threads)
     for rank, device in enumerate(devices):

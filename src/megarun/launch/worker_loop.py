@@ -12,7 +12,16 @@ from megarun.execution.build import build_loop, build_runner
 from megarun.execution.devices import choose_ops
 from megarun.execution.leader import follow
 from megarun.execution.runner import Runner
-from megarun.launch.messages import Cancel, Controlled, JobStore, Logged, Progress, Ready, Stepped
+from megarun.launch.messages import (
+    Cancel,
+    Controlled,
+    JobStore,
+    Logged,
+    Pause,
+    Progress,
+    Ready,
+    Stepped,
+)
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import connect
 from megarun.scheduling.loop import StepLoop
@@ -71,6 +80,8 @@ def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
             message = parent.inbox.get()
             if isinstance(message, Cancel):
                 loop.cancel(message.request_id, message.choice)
+            elif isinstance(message, Pause):
+                loop.pause(message.request_id, message.is_paused)
             elif isinstance(message, Command):
                 parent.send(Controlled(replica, _control(loop, message)))
             else:

@@ -52,7 +52,8 @@ def current_job(variables: Mapping[str, str] = os.environ) -> Job | None:
         # A batch script is one process, however many tasks it has asked for.
         is_script = variables.get("ENVIRONMENT") == "BATCH"
         size = integer("SLURM_STEP_NUM_TASKS", 1 if is_script else integer("SLURM_NTASKS", 1))
-        if size == 1:
+        # Under `srun --pty` only one task has the shell in which this was typed.
+        if size == 1 or "SLURM_PTY_PORT" in variables:
             return None
         rank, local_rank = integer("SLURM_PROCID"), integer("SLURM_LOCALID", 0)
         local_size = integer("SLURM_STEP_TASKS_PER_NODE", 1)

@@ -2,22 +2,27 @@
 
 import functools
 import itertools
+import logging
 import os
 import secrets
 import socket
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from torch import distributed
 from torch.distributed import PrefixStore, TCPStore, rendezvous  # type: ignore[attr-defined]
 
-from megarun.errors import EngineError
-from megarun.launch.cluster.environment import Job
+from megarun.errors import EngineError, summarize
+from megarun.launch.cluster.environment import STANDALONE, Job
 from megarun.launch.messages import JobStore
 from megarun.launch.supervisor import loopback_variables
 
+logger = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 15
 _ARRIVAL_SECONDS = 1800  # A process may have a model to download first.
 _ANSWER_SECONDS = 10
 _POLL_SECONDS = 0.1
@@ -38,7 +43,11 @@ class Meeting:
         )
         if job.is_on_one_machine:
             os.environ.update(loopback_variables() | os.environ)
-        with _explained("could not join the job"):
+        awaited = (
+            f"the rest of the job's {job.size} processes to meet at {job.host}:{job.port}. "
+            f"To run alone instead, set {STANDALONE}=1"
+        )
+        with _explained("could not join the job"), _reported_wait(job, lambda: awaited):
             if job.rank == 0 and job.meets_on_loopback:
                 with suppress(OSError):  # torchrun or the user's program already has a store there
                     self._server = serve_store_on(job.host, job.port)
@@ -53,7 +62,16 @@ class Meeting:
         """On rank 0: where the ranks are to meet, and a connection from each other process."""
         key, token = next(self._keys), secrets.token_bytes(_TOKEN_BYTES)
         connections: dict[int, socket.socket] = {}
-        with _explained("not every rank loaded the model"), self._listen() as listener:
+
+        def awaited() -> str:
+            missing = sorted({*range(1, self.job.size)} - {*connections})
+            return f"rank {summarize(missing)} to load the model"
+
+        with (
+            _explained("not every rank loaded the model"),
+            _reported_wait(self.job, awaited),
+            self._listen() as listener,
+        ):
             listener.settimeout(_ARRIVAL_SECONDS)
             self._store.set(key, f"{listener.getsockname()[1]} {token.hex()}")
             while len(connections) < self.job.size - 1:
@@ -122,6 +140,20 @@ def _identify(connection: socket.socket, token: bytes) -> int | None:
 def _without_delay(connection: socket.socket) -> socket.socket:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
+
+
+@contextmanager
+def _reported_wait(job: Job, awaited: Callable[[], str]) -> Iterator[None]:
+    def report() -> None:
+        logger.warning("Rank %d is waiting for %s.", job.rank, awaited())
+
+    timer = threading.Timer(_SILENT_SECONDS, report)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager
