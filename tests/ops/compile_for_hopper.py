@@ -29,7 +29,9 @@ from megarun.ops.types import (
     Penalties,
     Recipe,
     Routing,
+    Runs,
     Scaling,
+    Scan,
 )
 
 SHARED_MEMORY_BYTES = 227 * 1024
@@ -111,11 +113,11 @@ def multiply(ops, rows, width, recipe=None, groups=1):
     ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices, bounds)
 
 
-def attend(ops, spec):
-    stores = [empty(4, *shape, dtype=ops.dtype) for shape in ops.cache_shapes(spec)]
+def attend(ops, spec, cache_dtype=None, slopes=None):
+    stores = [empty(4, *shape, dtype=cache_dtype or ops.dtype) for shape in ops.cache_shapes(spec)]
     qkv = empty(1, (spec.num_heads + 2 * spec.num_groups) * spec.key_size, dtype=ops.dtype)
     paging = Paging(*[empty(4, 4, dtype=torch.int32)] * 4)
-    ops.attend(qkv, empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec)
+    ops.attend(qkv, empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec, slopes)
 
 
 def launch_what_varies_with_the_type(ops):
@@ -129,6 +131,19 @@ def launch_what_varies_with_the_type(ops):
     ops.norm(empty(4, 5120), Norm(empty(5120), empty(5120), 1e-5, True), x)
     ops.norm_heads(x, Norm(empty(36, 128), None, 1e-6, False))
     ops.combine(x, empty(4, 8, dtype=torch.int32), empty(4, 8))
+
+
+def launch_newer_layers(ops):
+    attend(ops, replace(LLAMA, window=8192, chunked=True), slopes=empty(32))
+    attend(ops, LLAMA, E4M3)
+    attend(ops, LLAMA, torch.float16)
+    x, runs = empty(4, 8192), Runs(empty(4, 4, dtype=torch.int32))
+    ops.gate(empty(4, 4096, dtype=ops.dtype), x[:, :32], Activation.SIGMOID, empty(32))
+    ops.glu(x, Activation.QUICK_GELU, 7.0, 1.0)
+    ops.convolve(x, empty(4, 6144), empty(6144), empty(2, 3, 6144), runs)
+    for rates, skip in (None, empty(32)), (x[:, 32:64], None):
+        scan = Scan(16, 128, 0.0, empty(32), empty(32), skip)
+        ops.scan(x, x[:, :32], rates, scan, empty(2, 32, 4, 128, 32), runs)
 
 
 def launch_wide_heads(ops):
@@ -170,4 +185,5 @@ if __name__ == "__main__":
         if dtype != "float16":  # which takes the same tiles as bfloat16
             launch_wide_heads(ops)
         if dtype == "bfloat16":
+            launch_newer_layers(ops)
             launch_the_rest(ops)

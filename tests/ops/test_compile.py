@@ -15,6 +15,6 @@ def test_every_kernel_compiles_for_hopper():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    backend = Path(cuda.__file__).with_name("backend.py").read_text()
+    backend = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
     compiled = {line.split()[0] for line in run.stdout.splitlines()}
     assert compiled == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))

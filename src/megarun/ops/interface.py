@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megarun.ops.types import (
+    Activation,
     AttentionSpec,
     Epilogue,
     Filters,
@@ -18,6 +19,8 @@ from megarun.ops.types import (
     Paging,
     Penalties,
     Routing,
+    Runs,
+    Scan,
 )
 from megarun.tensors import LazyTensor, Shape
 
@@ -130,6 +133,60 @@ class Ops(ABC):
     @abstractmethod
     def norm_heads(self, x: Tensor, norm: Norm) -> None:
         """Normalise, in place, the heads at the start of each row, each with its own weight."""
+
+    # Gates
+
+    @abstractmethod
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> None:
+        """In place, multiply each head of `x` by `activation(gates + bias)`, [rows, heads].
+
+        Both may be views of some columns.
+        """
+
+    @abstractmethod
+    def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
+        """`activation(gate) * (up + offset)`, of fp32 columns that alternate gate and up.
+
+        Unless `limit` is 0, the gate is first kept below it, and the up within it either way.
+        """
+
+    @abstractmethod
+    def position_gains(
+        self, positions: Tensor, strength: float, period: int, offset: int
+    ) -> Tensor:
+        """fp32 [tokens, 1]: `1 + strength * log(1 + (position + offset) // period)`."""
+
+    # Recurrent layers, in fp32. The result for a token outside the runs is undefined.
+
+    @abstractmethod
+    def convolve(
+        self,
+        x: Tensor,  # [tokens, at least channels]
+        taps: Tensor,  # [width, channels], the oldest token's first
+        bias: Tensor | None,
+        recent: Tensor,  # [blocks, width - 1, channels]
+        runs: Runs,
+    ) -> Tensor:
+        """The SiLU of each channel's causal convolution, [tokens, channels]."""
+
+    @abstractmethod
+    def scan(
+        self,
+        qkv: Tensor,  # a query for each group, a key for each, then a value for each head
+        steps: Tensor,  # [tokens, heads], perhaps a view of some columns
+        rates: Tensor | None,  # likewise, of the same tensor
+        scan: Scan,
+        states: Tensor,  # [blocks, heads, panels, key size, STATE_PANEL]
+        runs: Runs,
+    ) -> Tensor:
+        """Each token's `query @ state + skip * value`, [tokens, heads * value_size].
+
+        With `step = softplus(steps + step_bias)`, a state first decays by `exp(-exp(decay_log) *
+        step)`. It then gains `outer(key, new)`, where `new` is `step * value`, or with `rates`,
+        `sigmoid(rates) * (value - key @ state)`.
+        """
 
     # Attention
 

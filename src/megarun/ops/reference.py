@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch. These define what the tuned kernels must compute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -22,6 +22,8 @@ from megarun.ops.types import (
     Paging,
     Penalties,
     Routing,
+    Runs,
+    Scan,
 )
 from megarun.tensors import LazyTensor, Shape, common_dtype
 
@@ -92,6 +94,11 @@ class TorchOps(Ops):
         angles = positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
+    def position_gains(
+        self, positions: Tensor, strength: float, period: int, offset: int
+    ) -> Tensor:
+        return 1 + strength * ((positions[:, None] + offset) // period).float().log1p()
+
     def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
         ordered, order = chosen.flatten().sort(stable=True)
         edges = torch.arange(own.start, own.stop + 1, dtype=torch.int32, device=self.device)
@@ -146,6 +153,57 @@ class ReferenceOps(TorchOps):
         heads = x[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)  # type: ignore[no-untyped-call]
         heads.copy_(_normalize(heads, norm))
 
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> None:
+        factors = _ACTIVATIONS[activation](gates.float() + (0 if bias is None else bias))
+        x.copy_(x * factors.repeat_interleave(x.shape[1] // gates.shape[1], dim=1))
+
+    def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
+        top = limit or torch.inf
+        gates, ups = x[:, 0::2].clamp(max=top), x[:, 1::2].clamp(-top, top)
+        return (_ACTIVATIONS[activation](gates) * (ups + offset)).to(self.dtype)
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
+    ) -> Tensor:
+        width, channels = taps.shape
+        sums = x.new_zeros(len(x), channels)
+        for rows, before, leave in _walk(runs, recent):
+            inputs = torch.cat([before, x[rows, :channels]])
+            sums[rows] = (inputs.unfold(0, width, 1) * taps.T).sum(dim=-1)
+            leave.copy_(inputs[1 - width :])
+        return functional.silu(sums if bias is None else sums + bias)
+
+    def scan(
+        self,
+        qkv: Tensor,
+        steps: Tensor,
+        rates: Tensor | None,
+        scan: Scan,
+        states: Tensor,
+        runs: Runs,
+    ) -> Tensor:
+        (num_tokens, heads), size, key_size = steps.shape, scan.value_size, states.shape[3]
+        pairs = qkv[:, : -heads * size].reshape(num_tokens, 2, scan.num_groups, key_size, 1)
+        queries, keys = pairs.repeat_interleave(heads // scan.num_groups, dim=2).unbind(1)
+        values = qkv[:, -heads * size :].reshape(num_tokens, heads, 1, size)
+        steps = functional.softplus(steps + scan.step_bias).clamp(min=scan.min_step)
+        decays, out = (-scan.decay_log.exp() * steps).exp(), torch.zeros_like(values)
+        for rows, before, leave in _walk(runs, states):
+            padded = before.transpose(1, 2).flatten(2).clone()
+            state = padded[..., :size]
+            for at in range(rows.start, rows.stop):
+                state *= decays[at, :, None, None]
+                new = steps[at, :, None, None] * values[at]
+                if rates is not None:
+                    known = (keys[at] * state).sum(dim=1, keepdim=True)
+                    new = rates[at, :, None, None].sigmoid() * (values[at] - known)
+                state += keys[at] * new
+                out[at] = (queries[at] * state).sum(dim=1, keepdim=True)
+            leave.copy_(padded.view(heads, key_size, states.shape[2], -1).transpose(1, 2))
+        return (out if scan.skip is None else out + scan.skip[:, None, None] * values).flatten(1)
+
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return 16
 
@@ -169,10 +227,12 @@ class ReferenceOps(TorchOps):
 
         stored = paging.slots >= 0
         block, offset = paging.slots // self.block_size, paging.slots % self.block_size
-        cache.keys[block[stored], :, offset[stored]] = rotated[stored, heads:]
+        cache.keys[block[stored], :, offset[stored]] = _as_cached(
+            rotated[stored, heads:], cache.keys
+        )
         if not spec.latent:
             values = qkv[:, rotating_size:].view(num_tokens, groups, spec.value_size)
-            cache.values[block[stored], :, offset[stored]] = values[stored]
+            cache.values[block[stored], :, offset[stored]] = _as_cached(values[stored], cache.keys)
 
         output = qkv.new_zeros(num_tokens, heads, spec.value_size)
         log_sum_exp = qkv.new_zeros(num_tokens, heads, dtype=torch.float32)
@@ -184,11 +244,18 @@ class ReferenceOps(TorchOps):
                 cache,
                 paging.blocks.flatten()[table:],
                 spec,
+                slopes,
             )
         return output.flatten(1), log_sum_exp
 
     def _attend_tile(
-        self, queries: Tensor, position: int, cache: LayerCache, blocks: Tensor, spec: AttentionSpec
+        self,
+        queries: Tensor,
+        position: int,
+        cache: LayerCache,
+        blocks: Tensor,
+        spec: AttentionSpec,
+        slopes: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         key_at = torch.arange(position + len(queries), device=self.device)
         key_at = key_at[blocks[key_at // self.block_size] >= 0]
@@ -201,7 +268,11 @@ class ReferenceOps(TorchOps):
         values = values[..., -spec.value_size :]
         distance = position + torch.arange(len(queries), device=self.device)[:, None] - key_at
         hidden = (distance < 0) | (distance >= (spec.window or torch.inf))
+        if spec.chunked:
+            hidden |= key_at // spec.window != (key_at + distance) // spec.window
         scores = _softcap(torch.einsum("qhd,khd->qhk", queries, keys) * spec.scale, spec.softcap)
+        if slopes is not None:
+            scores -= slopes[:, None] * distance[:, None]
         scores.masked_fill_(hidden[:, None], -torch.inf)
         weights = scores.softmax(dim=-1).nan_to_num()
         return torch.einsum("qhk,khd->qhd", weights, values), scores.logsumexp(dim=-1)
@@ -268,6 +339,19 @@ class ReferenceOps(TorchOps):
         uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
         noise = -(-(-uniform).log1p()).log()
         logits += noise.where((low | high) != 0, 0)
+
+
+def _walk(runs: Runs, blocks: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each run's tokens, the block that it starts from, and the one that it leaves."""
+    for first, count, *ends in runs.table.tolist():
+        if count:
+            source, target = (blocks[at] if at >= 0 else torch.zeros_like(blocks[0]) for at in ends)
+            yield slice(first, first + count), source, target
+
+
+def _as_cached(values: Tensor, cache: Tensor) -> Tensor:
+    largest = torch.finfo(cache.dtype).max
+    return values.float().clamp(-largest, largest).to(cache.dtype)
 
 
 def _softcap(x: Tensor, cap: float) -> Tensor:

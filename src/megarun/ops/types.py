@@ -140,7 +140,8 @@ class Runs(NamedTuple):
     """Which states a step's tokens start from and leave."""
 
     # int32 [runs, 4], each consecutive tokens of another sequence: first token, token count (0 is
-    # padding), the block to start from (-1 is zeros), and the block to leave, perhaps the same.
+    # padding), the block to start from (-1 is zeros), and the block to leave: perhaps the same,
+    # or -1 for none. No run starts from a block that another leaves.
     table: Tensor
 
 

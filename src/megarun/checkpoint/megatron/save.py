@@ -21,6 +21,7 @@ from megarun.checkpoint.storage.distributed import MANIFEST, read_common_state, 
 from megarun.checkpoint.storage.files import Blob, DiskFolder, IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError
+from megarun.text.generation_config import as_token_ids
 
 _OWN_FILES = (MANIFEST, ".metadata", "common.pt", RUN_CONFIG, TRACKER)
 _HOW_TO_DESCRIBE = "Say which model it is with --config FILE, or --set KEY=VALUE for each setting"
@@ -79,6 +80,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     tokenizer = read_tokenizer(settings, folder.path, overrides.tokenizer)
     config = None
     if is_huggingface:
+        tokenizer.end_ids |= as_token_ids(settings.get(object, "eos_token_id"))
         config = read_huggingface_config(settings, len(saved.tensors), tokenizer)
     else:
         apply_conventions(settings, saved)

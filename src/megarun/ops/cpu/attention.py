@@ -6,8 +6,12 @@ and a key that a query cannot see adds an exact zero, so tiling does not change 
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
 from numpy import float32 as f32
 
 from megarun.ops.cpu.functions import exp, log, soft_cap
@@ -19,12 +23,51 @@ from megarun.ops.cpu.jit import (
     advance,
     helper,
     kernel,
+    scalar,
     share_of,
 )
-from megarun.ops.cpu.simd import max_of, multiply_tile, sum_of
-from megarun.ops.cpu.target import BLOCK_SIZE, PANEL, TILE_ROWS
+from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of
+from megarun.ops.cpu.target import BLOCK_SIZE, E4M3_SHRINKAGE, PANEL, TILE_ROWS
+from megarun.ops.fp8 import LARGEST as E4M3_LARGEST
 
-Scoring = tuple[float, float, int]  # an AttentionSpec's scale, softcap and window
+Scoring = tuple[float, float, int, bool]  # an AttentionSpec's scale, softcap, window and chunked
+
+
+@scalar
+def _narrowed(stored: Array, value: Float) -> Float:
+    """`value` in the type of `stored`, to the nearest."""
+    if stored.itemsize == 1:
+        value = min(max(value, f32(-E4M3_LARGEST)), f32(E4M3_LARGEST))
+        # In a sum with this, the last bit of an fp32 is worth the last bit of the code.
+        rounder = float_of(max(bits_of(value) & 0x7F800000, (127 - 6) << 23)) * f32(1.5 * 2**20)
+        value = (value + rounder - rounder) / f32(E4M3_SHRINKAGE)
+    return _narrow(address(stored), value)
+
+
+@intrinsic
+def _narrow(typing_context: Any, like: Any, value: Any) -> Any:
+    """The integer types stand for narrow floats, as in `jit.py`. E4M3 is a float16's top bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, word, short = args[1], ir.IntType(32), ir.IntType(16)
+        if like.dtype == types.float32:
+            return value
+        if like.dtype == types.uint16:
+            bits = builder.bitcast(value, word)
+            tie = builder.and_(builder.lshr(bits, word(16)), word(1))
+            bits = builder.add(bits, builder.add(tie, word(0x7FFF)))
+            return builder.trunc(builder.lshr(bits, word(16)), short)
+        for order, edge in (">", value.type(65504.0)), ("<", value.type(-65504.0)):
+            value = builder.select(builder.fcmp_ordered(order, value, edge), edge, value)
+        bits = builder.bitcast(builder.fptrunc(value, ir.HalfType()), short)
+        if like.dtype == types.int16:
+            return bits
+        sign = builder.and_(builder.lshr(bits, short(8)), short(0x80))
+        return builder.trunc(
+            builder.or_(sign, builder.lshr(builder.shl(bits, short(2)), short(9))), ir.IntType(8)
+        )
+
+    return like.dtype(like, types.float32), generate
 
 
 @kernel
@@ -70,28 +113,41 @@ def rotate_and_store(
         for group in range(groups):
             key = advance(row, (heads + group) * key_size)
             for i in range(key_size):
-                keys[block, group, i, offset] = key[i]
+                keys[block, group, i, offset] = _narrowed(keys, key[i])
             value = advance(key, key_size - value_size)
             if has_values:
                 value = advance(row, (heads + groups) * key_size + group * value_size)
             for i in range(value_size):
-                values[block, group, offset, i] = value[i]
+                values[block, group, offset, i] = _narrowed(values, value[i])
             for i in range(value_size, values.shape[3]):
                 values[block, group, offset, i] = 0
 
 
 @helper
-def _to_weights(scores: Pointer, count: int, scale: Float, softcap: Float) -> tuple[Float, Float]:
+def _to_weights(
+    scores: Pointer, count: int, scale: Float, softcap: Float, slope: Float
+) -> tuple[Float, Float]:
     """Turn scores into unnormalised softmax weights. Returns the top score and their sum."""
     if softcap:
         for i in range(count):
             capped = soft_cap(scores[i] * scale, softcap)
             scores[i] = scores[i] if scores[i] == f32(-np.inf) else capped
         scale = f32(1)
+    if slope:
+        for i in range(count):
+            scores[i] = scores[i] * scale - slope * f32(count - 1 - i)
+        scale = f32(1)
     top = max(max_of(scores, count) * scale, f32(-1e30))
     for i in range(count):
         scores[i] = exp(scores[i] * scale - top)
     return top, sum_of(scores, count)
+
+
+@scalar
+def _first_visible(position: int, window: int, chunked: bool) -> int:
+    if not window:
+        return 0
+    return position // window * window if chunked else max(position + 1 - window, 0)
 
 
 @helper
@@ -105,14 +161,15 @@ def _attend_rows(
     values: Array,
     blocks: Pointer,
     group: int,
+    slopes: Array,
     scoring: Scoring,
 ) -> None:
-    scale, softcap, window = scoring
+    scale, softcap, window, chunked = scoring
     _, groups, key_size, _ = keys.shape
     first_row, num_rows, per_token = rows
     value_width = values.shape[3]
     result_stride, end = value_width + 2, (first_row + num_rows - 1) // per_token + 1
-    first_block = max(first_row // per_token + 1 - window, 0) // BLOCK_SIZE if window else 0
+    first_block = _first_visible(first_row // per_token, window, chunked) // BLOCK_SIZE
     last_block = (end - 1) // BLOCK_SIZE
     origin = advance(scores, -first_block * BLOCK_SIZE)  # indexed by position
 
@@ -130,14 +187,16 @@ def _attend_rows(
             target, source = advance(out, at), advance(panel, at)
             multiply_tile(
                 target, stride, queries, key_size, source, BLOCK_SIZE,
-                num_rows, key_size, False, advance(ahead, at), 4 * BLOCK_SIZE,
+                num_rows, key_size, False, advance(ahead, at), keys.itemsize * BLOCK_SIZE,
             )  # fmt: skip
 
     for row in range(num_rows):
         weights = advance(origin, row * stride)
         stop = (first_row + row) // per_token + 1
-        start = max(stop - window, 0) if window else 0
-        top, total = _to_weights(advance(weights, start), stop - start, f32(scale), f32(softcap))
+        start = _first_visible(stop - 1, window, chunked)
+        slope = slopes[group * per_token + (first_row + row) % per_token] if slopes.size else f32(0)
+        seen = advance(weights, start)
+        top, total = _to_weights(seen, stop - start, f32(scale), f32(softcap), slope)
         for i in range(first_block * BLOCK_SIZE, start):
             weights[i] = 0
         for i in range(stop, end):
@@ -162,7 +221,7 @@ def _attend_rows(
             target, source = advance(results, at), advance(panel, at)
             multiply_tile(
                 target, result_stride, weights, stride, source, value_width,
-                num_rows, depth, True, advance(ahead, at), 4 * value_width,
+                num_rows, depth, True, advance(ahead, at), values.itemsize * value_width,
             )  # fmt: skip
 
 
@@ -176,14 +235,17 @@ def attend(
     tiles: Array,
     blocks: Array,
     scratch: Array,  # [parts, TILE_ROWS * (the longest context + key_size + value_width + 128)]
+    slopes: Array,  # [heads], or empty
     scale: float,
     softcap: float,
     window: int,
+    chunked: bool,
     part: int,
     num_parts: int,
 ) -> None:
     """A part is every `num_parts`-th run of query rows, where a row is one head of one token."""
-    scoring = scale, softcap, window
+    growth = f32(E4M3_SHRINKAGE if keys.itemsize == 1 else 1)
+    scoring = scale * growth, softcap, window, chunked
     _, groups, key_size, _ = keys.shape
     heads, value_width = log_sum_exp.shape[1], values.shape[3]
     per_group, value_size = heads // groups, out.shape[1] // heads
@@ -224,6 +286,7 @@ def attend(
                     values,
                     table,
                     group,
+                    slopes,
                     scoring,
                 )
                 for row in range(num_rows):
@@ -234,4 +297,4 @@ def attend(
                     address(log_sum_exp)[at] = top + log(total) if total else -np.inf
                     target = advance(address(out), at * value_size)
                     for i in range(value_size):
-                        target[i] = result[i] / (total if total else f32(1))
+                        target[i] = result[i] / (total / growth if total else f32(1))

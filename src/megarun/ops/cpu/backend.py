@@ -9,6 +9,7 @@ from megarun.ops.cpu.launcher import NO_MATRIX, NO_VECTOR, or_absent
 from megarun.ops.cpu.products import CpuProducts
 from megarun.ops.cpu.target import BLOCK_SIZE, PANEL, TILE_ROWS
 from megarun.ops.types import (
+    Activation,
     AttentionSpec,
     Filters,
     History,
@@ -17,8 +18,12 @@ from megarun.ops.types import (
     Paging,
     Penalties,
     Routing,
+    Runs,
+    Scan,
 )
 from megarun.tensors import Shape
+
+_MIN_CHANNELS_A_PART = 256
 
 
 class CpuOps(CpuProducts):
@@ -30,7 +35,7 @@ class CpuOps(CpuProducts):
         as_3d = (None,) * (3 - out.ndim)
         for index, part in enumerate(each[as_3d] for each in parts):
             assert part.stride(2) == 1 or widths[index] == 1
-            source = part.as_strided((1,), (1,)), widths[index], part.stride(0), part.stride(1)
+            source = _first(part), widths[index], part.stride(0), part.stride(1)
             self._run("moving.copy", self._parts(part), out[as_3d], sum(widths[:index]), *source)
         return out
 
@@ -57,6 +62,65 @@ class CpuOps(CpuProducts):
         weights = spec.weight.flatten(), or_absent(spec.bias, NO_VECTOR).flatten()
         how = float(spec.epsilon), spec.centered
         self._run("norm.norm", scratch.shape[0], out, x, add, *weights, scratch, *how)
+
+    # Gates
+
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> None:
+        room = self._empty(self._parts(x), gates.shape[1])
+        self._run(
+            "gates.gate",
+            room.shape[0],
+            *(_first(x), x.stride(0), _first(gates), gates.stride(0), or_absent(bias, NO_VECTOR)),
+            *(room, x.shape[0], x.shape[1] // gates.shape[1], int(activation)),
+        )
+
+    def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
+        out = self._empty(x.shape[0], x.shape[1] // 2)
+        self._run("gates.glu", self._parts(x), out, x, int(activation), float(limit), float(offset))
+        return out
+
+    def position_gains(
+        self, positions: Tensor, strength: float, period: int, offset: int
+    ) -> Tensor:
+        out = self._empty(positions.shape[0], 1)
+        self._run("gates.position_gains", 1, out, positions, float(strength), period, offset)
+        return out
+
+    # Recurrent layers
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
+    ) -> Tensor:
+        out = self._empty(x.shape[0], taps.shape[1])
+        # Cut by channels, which a step of one token has as many of as a prompt.
+        num_parts = max(1, min(self.num_threads, taps.shape[1] // _MIN_CHANNELS_A_PART))
+        arrays = out, x, taps, or_absent(bias, NO_VECTOR), recent, runs.table
+        self._run("recurrent.convolve", num_parts, *arrays)
+        return out
+
+    def scan(
+        self,
+        qkv: Tensor,
+        steps: Tensor,
+        rates: Tensor | None,
+        scan: Scan,
+        states: Tensor,
+        runs: Runs,
+    ) -> Tensor:
+        _, heads, panels, key_size, width = states.shape
+        out = self._empty(qkv.shape[0], heads * scan.value_size)
+        num_parts = min(self.num_threads, heads * panels)
+        self._run(
+            "recurrent.scan",
+            num_parts,
+            *(out, qkv, _first(steps), NO_VECTOR if rates is None else _first(rates)),
+            *(steps.stride(0), scan.decay_log, scan.step_bias, or_absent(scan.skip, NO_VECTOR)),
+            *(states, runs.table, self._empty(num_parts, key_size * width)),
+            *(scan.num_groups, float(scan.min_step)),
+        )
+        return out
 
     # Attention
 
@@ -105,7 +169,8 @@ class CpuOps(CpuProducts):
             num_parts,
             *(out, log_sum_exp, qkv, *cache, paging.tiles, paging.blocks.flatten()),
             self._empty(num_parts, TILE_ROWS * row_size),
-            *(float(spec.scale), float(spec.softcap), spec.window),
+            or_absent(slopes, NO_VECTOR),
+            *(float(spec.scale), float(spec.softcap), spec.window, spec.chunked),
         )
         return out, log_sum_exp
 
@@ -162,3 +227,8 @@ class CpuOps(CpuProducts):
 
     def _row_scratch(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
         return self._empty(self._parts(logits), logits.shape[1], dtype=dtype)
+
+
+def _first(view: Tensor) -> Tensor:
+    """For a kernel that is told the strides."""
+    return view.as_strided((1,), (1,))

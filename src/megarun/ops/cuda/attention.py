@@ -9,11 +9,23 @@ import triton
 import triton.language as tl
 
 from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap, take_turn
+from megarun.ops.cuda.quantize import _encode, decode
 
 BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens
 HEADS_AT_ONCE = tl.constexpr(8)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
+
+
+@triton.jit
+def _store_narrowed(at: Block, values: Block, mask: Block) -> None:
+    """A cache of int8 holds E4M3 codes."""
+    if at.dtype.element_ty == tl.int8:
+        values = _encode(values.to(tl.float32))
+    elif at.dtype.element_ty == tl.float16:
+        values = values.to(tl.float32)
+        values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
+    tl.store(at, values, mask)
 
 
 @triton.jit
@@ -51,12 +63,12 @@ def rotate_and_store(
     slot, groups = tl.load(slots + token + 0 * heads).to(tl.int64), heads - num_heads
     is_cached = exists & (groups >= 0) & (slot >= 0)
     places = (slot // BLOCK_SIZE * num_groups + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
-    tl.store(keys + places * key_size + dims, vectors, mask=is_cached & (dims < key_size))
+    _store_narrowed(keys + places * key_size + dims, vectors, is_cached & (dims < key_size))
     if values is not None:
         lanes = tl.arange(0, triton.next_power_of_2(value_size))[None, :]
         source = row + (num_heads + num_groups) * key_size + groups * value_size
         mask = is_cached & (lanes < value_size)
-        tl.store(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
+        _store_narrowed(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
 
 
 @triton.jit
@@ -116,7 +128,10 @@ def _load_dims(
     at: Block, live: Block, start: tl.constexpr, width: tl.constexpr, size: tl.constexpr
 ) -> Block:
     dims = start + tl.arange(0, width)[None, :]
-    return tl.load(at[:, None] + dims, mask=live[:, None] & (dims < size), other=0.0)
+    values = tl.load(at[:, None] + dims, mask=live[:, None] & (dims < size), other=0)
+    if values.dtype == tl.int8:
+        values = decode(values)
+    return values
 
 
 @triton.jit
@@ -129,6 +144,7 @@ def attend(
     values: Pointer,  # each is the last `value_size` of `value_stride`
     tiles: Pointer,
     blocks: Pointer,
+    slopes: Pointer,  # [heads], or None
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
     num_groups: tl.constexpr,
@@ -138,6 +154,7 @@ def attend(
     scale: tl.constexpr,
     softcap: tl.constexpr,
     window: tl.constexpr,
+    chunked: tl.constexpr,
     key_width: tl.constexpr,  # a key is read as two powers of two: this, then `rest_width`
     rest_width: tl.constexpr,
     value_width: tl.constexpr,
@@ -165,6 +182,8 @@ def attend(
         query_rests = _load_dims(query_at, live, key_width, rest_width, key_size)
     table = blocks + tl.load(tile + 3)
     oldest = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys if window else 0
+    if chunked:
+        oldest = first_position // window * window // tile_keys * tile_keys
 
     at = tokens * num_heads + heads  # 32 bits spare registers, and only small steps are split
     all_top, all_total, all_mixed = _nothing(tile_rows, value_width)
@@ -180,23 +199,27 @@ def attend(
             base = (block.to(tl.int64) * num_groups + group) * BLOCK_SIZE
             offsets = key_positions % BLOCK_SIZE
             key_at = keys + base * key_size + offsets * key_size
-            key = _load_dims(key_at, written, 0, key_width, key_size)
+            key = _load_dims(key_at, written, 0, key_width, key_size).to(queries.dtype)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
             if rest_width:
-                rest = _load_dims(key_at, written, key_width, rest_width, key_size)
+                rest = _load_dims(key_at, written, key_width, rest_width, key_size).to(key.dtype)
                 scores = tl.dot(query_rests, tl.trans(rest), scores, input_precision="ieee")
             scores *= scale
             if softcap > 0:
                 scores = soft_cap(scores, softcap)
             distance = positions[:, None] - key_positions[None, :]
             visible = written[None, :] & (distance >= 0)
-            if window:
+            if chunked:
+                visible &= distance <= (positions % window)[:, None]
+            elif window:
                 visible &= distance < window
+            if slopes is not None:
+                scores -= tl.load(slopes + heads)[:, None] * distance.to(tl.float32)
             scores = tl.where(visible, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
             value_at = values + base * value_stride + ((offsets + 1) * value_stride - value_size)
-            value = _load_dims(value_at, written, 0, value_width, value_size)
+            value = _load_dims(value_at, written, 0, value_width, value_size).to(key.dtype)
             top, total = new_top, tl.fma(total, fade, tl.sum(weights, 1))
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")

@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from megarun.ops.cuda import attention, norm, tiles
+from megarun.ops.cuda import attention, norm, recurrent, tiles
+from megarun.ops.cuda import gates as gating
 from megarun.ops.cuda.choosing import CudaChoosing
 from megarun.ops.cuda.products import CudaProducts
 from megarun.ops.types import (
+    Activation,
     AttentionSpec,
     LayerCache,
     Norm,
     Paging,
+    Runs,
+    Scan,
 )
 
 
@@ -33,6 +37,55 @@ class CudaOps(CudaProducts, CudaChoosing):
             num_warps=tiles.warps_for_row(size),
         )
 
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> None:
+        heads = gates.shape[1]
+        self.launch(
+            gating.gate,
+            (len(x), cdiv(x.shape[1], gating.WIDTH.value)),
+            *(x, gates, bias, x.stride(0), gates.stride(0)),
+            *(heads, x.shape[1] // heads, int(activation)),
+        )
+
+    def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
+        out = x.new_empty(len(x), size := x.shape[1] // 2, dtype=self.dtype)
+        grid = len(x), cdiv(size, gating.WIDTH.value)
+        self.launch(gating.glu, grid, out, x, size, int(activation), float(limit), float(offset))
+        return out
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
+    ) -> Tensor:
+        width, channels = taps.shape
+        out = x.new_empty(len(x), channels)
+        self.launch(
+            recurrent.convolve,
+            (len(runs.table), cdiv(channels, recurrent.CHANNELS_AT_ONCE.value)),
+            *(out, x, taps, bias, recent, runs.table, x.shape[1], channels, width),
+        )
+        return out
+
+    def scan(
+        self,
+        qkv: Tensor,
+        steps: Tensor,
+        rates: Tensor | None,
+        scan: Scan,
+        states: Tensor,
+        runs: Runs,
+    ) -> Tensor:
+        _, heads, panels, key_size, _ = states.shape
+        out = qkv.new_empty(len(qkv), heads * scan.value_size)
+        self.launch(
+            recurrent.scan,
+            (len(runs.table), heads, panels),
+            *(out, qkv, steps, rates, scan.decay_log, scan.step_bias, scan.skip),
+            *(states, runs.table, steps.stride(0), heads, scan.num_groups),
+            *(key_size, scan.value_size, float(scan.min_step)),
+        )
+        return out
+
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return max(
             1, tiles.for_attention(spec, self.dtype.itemsize)["tile_rows"] // spec.heads_per_group
@@ -48,6 +101,8 @@ class CudaOps(CudaProducts, CudaChoosing):
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (num_tokens, row_size), heads = qkv.shape, spec.num_heads
+        if cache.keys.itemsize == 1:  # as bytes, which any GPU can hold
+            cache = LayerCache(*(stored.view(torch.int8) for stored in cache))
         sizes = row_size, heads, spec.num_groups, spec.key_size, spec.value_size
         self.launch(
             attention.rotate_and_store,
@@ -69,8 +124,8 @@ class CudaOps(CudaProducts, CudaChoosing):
         self.launch(
             attention.attend,
             (len(paging.tiles), num_programs, num_splits),
-            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks),
-            *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window),
+            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks, slopes),
+            *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window, spec.chunked),
             **tile,
         )
         if num_splits > 1:

@@ -120,7 +120,16 @@ def _over_huggingface(
         return layer._replace(values={name: layer.values[name] for name in names})
 
     below = [layer if describes_huggingface_model(layer) else about_files(layer) for layer in saved]
+    # ms-swift 4 lays these of its arguments over the config of the model that it began with.
+    swift = next((layer.values for layer in saved if layer.values.get("model_dir")), {})
+    if isinstance(swift.get("rope_scaling"), Mapping):
+        below.insert(0, SettingsSource("args", {"rope_scaling": swift["rope_scaling"]}))
     settings = huggingface_settings(overrides, below)
+    if extra := swift.get("megatron_extra_kwargs"):
+        settings.notes.append(
+            f"Ignoring the saved megatron_extra_kwargs={extra!r:.200}. "
+            "If one changes the model's maths, results are wrong."
+        )
     # Converters copy the norms of such a family as they are.
     is_zero_centered = FamilySettings(find_family(settings), settings).is_on("zero_centered_norms")
     family = SettingsSource("the model_type", {"layernorm_zero_centered_gamma": is_zero_centered})

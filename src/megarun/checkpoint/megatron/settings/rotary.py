@@ -1,6 +1,6 @@
 """Megatron Core's rotary settings."""
 
-from megarun.checkpoint.huggingface.rope import read_scaled
+from megarun.checkpoint.huggingface.rope import read_scaled, report_unread_names
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.model.rotary import (
     LinearScaling,
@@ -64,6 +64,7 @@ def _read_huggingface_rope(
     if not scaling or any(map(settings.is_overridden, _OWN_SCALINGS)):
         return None
     length = settings.require(int, "max_position_embeddings", "seq_length")
+    report_unread_names(settings, "args", "rope_scaling", scaling)
     nested = SavedSettings([SettingsSource("rope_scaling in args", scaling), *settings.layers])
     rope = read_scaled(nested, num_dims, base, length)
     assert rope.rotary

@@ -1,0 +1,130 @@
+"""A recurrent sublayer's convolution and scan. Token follows token, so chunks change no bits."""
+
+import triton
+import triton.language as tl
+
+from megarun.ops import types
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, sigmoid, take_turn
+
+CHANNELS_AT_ONCE = tl.constexpr(128)
+_TOKENS_AT_ONCE = tl.constexpr(8)
+_PANEL = tl.constexpr(types.STATE_PANEL)
+
+
+@triton.jit
+def _inputs_at(
+    at: Block,  # counted from the run's first token
+    live: Block,
+    inputs: Pointer,
+    before: Pointer,  # just past the recent inputs
+    source: Scalar,  # their block, or -1
+    stride: tl.constexpr,
+    channels: tl.constexpr,
+) -> Block:
+    own = tl.load(inputs + at.to(tl.int64) * stride, live & (at >= 0), 0.0)
+    is_recent = live & (at < tl.where(source >= 0, 0, -(2**30)))
+    return tl.where(at >= 0, own, tl.load(before + at * channels, is_recent, 0.0))
+
+
+@triton.jit
+def convolve(
+    out: Pointer,  # [tokens, channels]
+    x: Pointer,  # [tokens, stride]
+    taps: Pointer,  # [width, channels]
+    bias: Pointer,  # or None
+    recent: Pointer,  # [blocks, width - 1, channels]
+    runs: Pointer,
+    stride: tl.constexpr,
+    channels: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """Program (run, some channels)."""
+    take_turn()
+    run = runs + 4 * tl.program_id(0)
+    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
+    if count == 0:
+        return
+    source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
+    reach: tl.constexpr = width - 1
+    columns = tl.program_id(1) * CHANNELS_AT_ONCE + tl.arange(0, CHANNELS_AT_ONCE)[None, :]
+    inside, inputs = columns < channels, x + first * stride + columns
+    before = recent + (source + 1) * reach * channels + columns
+    for start in range(0, count, _TOKENS_AT_ONCE):
+        tokens = start + tl.arange(0, _TOKENS_AT_ONCE)[:, None]
+        live = inside & (tokens < count)
+        sums = tl.zeros((_TOKENS_AT_ONCE, CHANNELS_AT_ONCE), tl.float32)
+        if bias is not None:
+            sums += tl.load(bias + columns, inside, 0.0)
+        for tap in tl.static_range(width):
+            at = tokens + (tap - reach)
+            values = _inputs_at(at, live, inputs, before, source, stride, channels)
+            sums += values * tl.load(taps + tap * channels + columns, inside, 0.0)
+        tl.store(out + (first + tokens) * channels + columns, sums * sigmoid(sums), live)
+
+    places = tl.arange(0, triton.next_power_of_2(reach))[:, None]
+    is_kept = inside & (places < tl.where(target >= 0, reach, 0))
+    kept = _inputs_at(count + places - reach, is_kept, inputs, before, source, stride, channels)
+    tl.debug_barrier()  # the block may be the one that was just read
+    tl.store(recent + (target * reach + places) * channels + columns, kept, is_kept)
+
+
+@triton.jit
+def _softplus(x: Scalar) -> Scalar:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would round away most of a small step.
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
+def scan(
+    out: Pointer,  # [tokens, heads * value_size]
+    qkv: Pointer,
+    steps: Pointer,  # [tokens, stride]
+    rates: Pointer,  # likewise, or None
+    decay_log: Pointer,
+    step_bias: Pointer,
+    skip: Pointer,  # or None
+    states: Pointer,  # [blocks, heads, panels, key_size, _PANEL]
+    runs: Pointer,
+    stride: tl.constexpr,
+    heads: tl.constexpr,
+    groups: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    min_step: tl.constexpr,
+) -> None:
+    """Program (run, head, panel) keeps its part of the state in registers."""
+    take_turn()
+    run, head, panel = runs + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
+    if count == 0:
+        return
+    source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
+    panels: tl.constexpr = (value_size + _PANEL - 1) // _PANEL
+    dims, lanes = tl.arange(0, triton.next_power_of_2(key_size))[:, None], tl.arange(0, _PANEL)
+    is_dim, is_lane = dims < key_size, panel * _PANEL + lanes < value_size
+    place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
+    block_size: tl.constexpr = heads * panels * key_size * _PANEL
+    state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
+    speed, bias = tl.exp(tl.load(decay_log + head)), tl.load(step_bias + head)
+    columns = head * value_size + panel * _PANEL + lanes
+    for index in range(count):
+        token = first + index
+        row = qkv + token * (2 * groups * key_size + heads * value_size)
+        query_at = row + head // (heads // groups) * key_size + dims
+        query = tl.load(query_at, is_dim, 0.0)
+        key = tl.load(query_at + groups * key_size, is_dim, 0.0)
+        value = tl.load(row + 2 * groups * key_size + columns, is_lane, 0.0)
+        step = tl.maximum(_softplus(tl.load(steps + token * stride + head) + bias), min_step)
+        state *= tl.exp(-speed * step)
+        if rates is not None:
+            new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
+        else:
+            new = step * value
+        state += key * new[None, :]
+        result = tl.sum(state * query, 0)
+        if skip is not None:
+            result += tl.load(skip + head) * value
+        tl.store(out + token * heads * value_size + columns, result, is_lane)
+    tl.store(place + target * block_size, state, dims < tl.where(target >= 0, key_size, 0))
