@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -113,21 +114,13 @@ class AdaptedOps:
             keys, count = adapter_ids, self._count
             if bounds is not None:
                 tokens = [] if self._row_tokens is None else [self._row_tokens]
-                keys = self._ops.exchange(self._grouped_keys(num_rows), keys, bounds, *tokens)
+                keys = self._ops.exchange(
+                    partial(_grouped_keys, count, num_rows), keys, bounds, *tokens
+                )
                 count *= len(bounds) - 1
             sorted_rows = self._ops.sort_by_expert(keys.view(num_rows, 1), range(1, count + 1))
             self._orders[is_grouped] = _Order(*sorted_rows)
         return self._orders[is_grouped]
-
-    def _grouped_keys(self, num_rows: int) -> Any:
-        def keys(adapter_ids: Tensor, bounds: Tensor, tokens: Tensor | None = None) -> Tensor:
-            rows = torch.arange(num_rows, dtype=torch.int32, device=bounds.device)
-            groups = torch.searchsorted(bounds, rows, right=True, out_int32=True) - 1
-            own = adapter_ids[rows % len(adapter_ids) if tokens is None else tokens]
-            is_used = (own > 0) & (groups >= 0) & (groups < len(bounds) - 1)
-            return (groups * self._count + own) * is_used
-
-        return keys
 
     def _unit_weights(self, num_rows: int) -> Tensor:
         if num_rows > len(self._ones[-1]):
@@ -150,6 +143,21 @@ class AdaptedOps:
         if not self._ops.is_asynchronous and all(g.equal(g.bfloat16().float()) for g in groups):
             dtype = torch.bfloat16  # the same values, in half the time
         return self._ops.pack([in_memory(group) for group in groups], [], epilogue, dtype)
+
+
+def _grouped_keys(
+    num_adapters: int,
+    num_rows: int,
+    adapter_ids: Tensor,
+    bounds: Tensor,
+    tokens: Tensor | None = None,  # each row's; if absent, every group has every token
+) -> Tensor:
+    """Each row's group of `_Factors`, from 1; 0 if it has none."""
+    rows = torch.arange(num_rows, dtype=torch.int32, device=bounds.device)
+    groups = torch.searchsorted(bounds, rows, right=True, out_int32=True) - 1
+    own = adapter_ids[rows % len(adapter_ids) if tokens is None else tokens]
+    is_used = (own > 0) & (groups >= 0) & (groups < len(bounds) - 1)
+    return (groups * num_adapters + own) * is_used
 
 
 def _changes(

@@ -41,6 +41,8 @@ class LoadedModel:
         self.decoder = main.built
         self.parts: list[Refillable[Any]] = [main]
         self.refills: list[Refill] = []  # of the update that is under way
+        self.prepared: Callable[[], None] | None = None  # reads a save that has been checked
+        self.is_asleep = False
         self.offloaded: Callable[[], None] | None = None  # brings the weights back
 
     def build_predictors(self, weights: Weights, build: Callable[[Weights], Built]) -> Built:

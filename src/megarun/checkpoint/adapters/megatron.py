@@ -43,6 +43,8 @@ def take_changes(tensors: dict[str, LazyTensor], settings: SavedSettings, sectio
         if match[2]:
             parts.setdefault(name, {})[match[2]] = change
             changes[name] = Unfused(parts[name], is_grouped=kind[1] == "megatron.bridge")
+        elif "Canonical" in kind[2] and name.endswith(".linear_qkv.weight"):
+            raise settings.unsupported(f"{section}._target_", f"does not fit {match[0]}")
         else:
             changes[name] = change
     return changes

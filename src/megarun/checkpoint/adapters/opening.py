@@ -1,23 +1,20 @@
 """Finds out which trainer saved an adapter, and fits it to its base model."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint import runs
 from megarun.checkpoint.adapters import megatron, nemo1, peft
-from megarun.checkpoint.adapters.saved import SavedAdapter
+from megarun.checkpoint.adapters.saved import SavedAdapter, warn_of_other_base
 from megarun.checkpoint.naming import Naming
-from megarun.checkpoint.nemo import locating, lora
+from megarun.checkpoint.nemo import locating, nemo2
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, summarize
 from megarun.hub import is_hub_id
 from megarun.model.low_rank import Adapter
 from megarun.text.files import holds_tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 def read_merged(
@@ -34,7 +31,7 @@ def read_merged(
     tokenizer = overrides.tokenizer or (str(path) if holds_tokenizer(path) else None)
     base = open_base(name, replace(overrides, base=None, loaded_base=None, tokenizer=tokenizer))
     if given:
-        lora.warn_of_other_base(adapter.path, adapter.base, base.path)
+        warn_of_other_base(adapter.path, adapter.base, base.path)
     return adapter.merged_into(base)
 
 
@@ -66,7 +63,7 @@ def _read_unmerged(path: Path, base: Checkpoint, naming: Naming) -> Adapter:
             f"it changes more than the layers' matrices ({summarize(others)}), so it cannot share "
             "a model; load it alone, with this model as its base"
         )
-    lora.warn_of_other_base(adapter.path, adapter.base, base.path)
+    warn_of_other_base(adapter.path, adapter.base, base.path)
     return changes
 
 
@@ -76,19 +73,13 @@ def _read(path: Path, nemo1_too: bool = False, nemo2_too: bool = False) -> Saved
         path = path.parent
     if peft.recognizes(path):
         return peft.read(path)
-    if locating.is_marked_unfinished(path) if path.name else False:
+    if (nemo1_too or nemo2_too) and path.name and locating.is_marked_unfinished(path):
         raise IncompleteError(f"NeMo marked {path} as unfinished")
     if nemo1_too and locating.is_packed(path):
         return nemo1.read(path)
     if nemo2_too and locating.is_nemo2(path):
-        return _read_nemo2(path)
+        return nemo2.read_adapter(path)
     return megatron.read_bridge(path)
-
-
-def _read_nemo2(path: Path) -> SavedAdapter | None:
-    from megarun.checkpoint.nemo import nemo2
-
-    return nemo2.read_adapter(path)
 
 
 def _find_base(adapter: SavedAdapter) -> str:

@@ -1,5 +1,7 @@
 """An adapter under its trainer's names, and what it does to a given model."""
 
+import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +16,10 @@ from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.low_rank import LowRank, Rearrangement, filled, join_rows, numbered
 from megarun.tensors import LazyTensor
+
+logger = logging.getLogger(__name__)
+
+_UNTELLING = re.compile(r"/|\.\.|checkpoints?|weights|context|model|iter_\d+|release")
 
 
 class Unfused(NamedTuple):
@@ -61,6 +67,13 @@ class SavedAdapter:
         return replace(
             base, path=self.path, base=base.path, format=format, config=config, weights=weights
         )
+
+
+def warn_of_other_base(adapter: Path, named: str | None, used: Path) -> None:
+    """Any model of the same shape would merge. A base that has moved keeps its name."""
+    parts = [part for part in Path(named or "").parts if not _UNTELLING.fullmatch(part)]
+    if parts and parts[-1].removesuffix(".nemo").lower() not in f"{used} {used.resolve()}".lower():
+        logger.warning("%s was trained on %s, but its base here is %s.", adapter, named, used)
 
 
 def read_pair(name: str, down: LazyTensor, up: LazyTensor | None, alpha: float) -> LowRank:
