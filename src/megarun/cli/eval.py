@@ -1,0 +1,188 @@
+"""`megarun eval`."""
+
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from megarun.cli.flags import ModelFlags, with_shared_flags
+from megarun.cli.terminal import inert, note, write
+from megarun.errors import OptionError
+from megarun.options import Options
+
+if TYPE_CHECKING:
+    from megarun.jobs.eval.job import EvalSpec
+    from megarun.jobs.eval.results import Row
+
+
+def _loss(description: str, **limits: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel="Loss", show_default=False, **limits)
+
+
+def _task(description: str, **limits: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel="Tasks", show_default=False, **limits)
+
+
+@with_shared_flags
+def evaluate(
+    runs: Annotated[
+        list[str], typer.Argument(help="Training runs, or single saves.", show_default=False)
+    ],
+    *,
+    data: Annotated[
+        list[str] | None,
+        _loss("A prefix of .bin and .idx files, or a .jsonl or .txt file. May be repeated."),
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Prompts to sample from, as `batch` reads them.")
+    ] = None,
+    tasks: Annotated[list[str] | None, _task("lm-eval's tasks, with commas between.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("megarun-eval"),
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Stay, and measure each new save once it is whole.")
+    ] = False,
+    poll_seconds: Annotated[
+        float, typer.Option(min=0.01, help="How often --watch looks for saves.")
+    ] = 2.0,
+    iterations: Annotated[
+        str, typer.Option(help="FIRST:LAST:STRIDE, as in 1000::500. Default: all.")
+    ] = "",
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write TensorBoard events too.")
+    ] = False,
+    max_tokens_per_set: Annotated[int | None, _loss("Stop after this many tokens.", min=1)] = None,
+    seq_length: Annotated[
+        int | None, _loss("Tokens in a sample. Default: as saved.", min=1)
+    ] = None,
+    reset_position_ids: Annotated[bool | None, _loss("Megatron's flag. Default: as saved.")] = None,
+    reset_attention_mask: Annotated[bool | None, _loss("The same.")] = None,
+    eod_mask_loss: Annotated[bool | None, _loss("The same.")] = None,
+    inter_document_masking: Annotated[bool | None, _loss("The same.")] = None,
+    include_path: Annotated[Path | None, _task("A folder with tasks of your own.")] = None,
+    limit: Annotated[int | None, _task("Most examples of each task.", min=1)] = None,
+    num_fewshot: Annotated[int | None, _task("Examples in each prompt.", min=0)] = None,
+    apply_chat_template: Annotated[bool | None, _task("Put prompts to the model as chats.")] = None,
+    flags: ModelFlags,
+    options: Options,
+) -> None:
+    """Measure each save of a run: loss, samples and benchmarks. Exits 1 if a save failed."""
+    from megarun.jobs.eval.benchmarks import Benchmarks
+    from megarun.jobs.eval.data import is_data, open_sets
+    from megarun.jobs.eval.events import require_writer
+    from megarun.jobs.eval.finding import Selection
+    from megarun.jobs.eval.job import EvalSpec
+    from megarun.jobs.eval.samples import read_prompts
+
+    sets = [*(data or []), *(word for word in runs[1:] if data and is_data(word))]
+    paths = [Path(word).expanduser().resolve() for word in runs if word not in sets]
+    names = [name.strip() for word in tasks or [] for name in word.split(",") if name.strip()]
+    packing = _given(
+        seq_length=seq_length,
+        reset_position_ids=reset_position_ids,
+        reset_attention_mask=reset_attention_mask,
+        eod_mask_loss=eod_mask_loss,
+        inter_document_masking=inter_document_masking,
+    )
+    choices = _given(limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
+    if not (paths and (sets or prompts or names)):
+        raise OptionError("give a run, and what to measure: --data, --prompts or --tasks")
+    _refuse_unused("--data", sets, packing | _given(max_tokens_per_set=max_tokens_per_set))
+    _refuse_unused("--prompts", prompts, options.changed())
+    _refuse_unused("--tasks", names, choices | _given(include_path=include_path))
+    out = out.expanduser()
+    if inside := next((path for path in paths if out.resolve().is_relative_to(path)), None):
+        raise OptionError(f"--out must lie outside {inside}, since eval never writes into a run")
+    if tensorboard:
+        require_writer()
+    spec = EvalSpec(
+        list(dict.fromkeys(paths)),
+        Selection.parse(iterations),
+        open_sets(sets, max_tokens_per_set),
+        packing,
+        read_prompts(prompts, options) if prompts else [],
+        Benchmarks(names, include_path, **choices) if names else None,
+        vars(flags.checkpoint),
+        flags.settings.changed(),
+    )
+    raise typer.Exit(_run(spec, out, poll_seconds if watch else None, tensorboard))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_unused(flag: str, value: object, dependent: dict[str, Any]) -> None:
+    if dependent and not value:
+        raise OptionError(f"--{next(iter(dependent)).replace('_', '-')} is for {flag}")
+
+
+def _run(spec: "EvalSpec", out: Path, poll_seconds: float | None, tensorboard: bool) -> int:
+    from megarun.jobs.eval.events import write_events
+    from megarun.jobs.eval.job import Evaluation
+    from megarun.jobs.eval.report import write_report
+    from megarun.jobs.eval.results import Results, locked
+
+    inputs = spec.inputs()
+
+    def publish(row: "Row | None") -> list["Row"]:
+        if rows := results.comparable_rows(inputs):
+            write_report(out / "report.html", rows)
+            if tensorboard:
+                write_events(out / "tensorboard", rows)
+        if row:
+            note(_summary(row))
+        return rows
+
+    with locked(out), TemporaryDirectory(prefix="megarun-eval-") as scratch:
+        results = Results(out)
+        with closing(Evaluation(spec, results, Path(scratch), publish)) as evaluation:
+            if poll_seconds is None:
+                evaluation.run()
+            else:
+                publish(None)
+                with suppress(KeyboardInterrupt):
+                    evaluation.watch(poll_seconds)
+        if rows := publish(None):
+            _print_table(rows)
+            note(f"The report is {out / 'report.html'}")
+    return 1 if evaluation.num_failed else 0
+
+
+def _summary(row: "Row") -> str:
+    from megarun.jobs.eval.report import show_number
+    from megarun.jobs.eval.results import metrics_of
+
+    parts = [f"{m.name} {m.field} {show_number(m.of(row))}" for m in metrics_of([row])[:4]]
+    return f"{Path(row['path']).name}: {row.get('error') or ', '.join(parts) or 'sampled'}"
+
+
+def _print_table(rows: list["Row"]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from megarun.jobs.eval.report import show_count, show_number
+    from megarun.jobs.eval.results import by_run, jumps, label_of, metrics_of
+
+    runs, metrics = by_run(rows), metrics_of(rows, ("loss", "perplexity", "bits_per_byte"))
+    table = Table("run", box=box.SIMPLE_HEAD, show_edge=False)
+    for title in ("iteration", "tokens", *(f"{m.name}\n{m.field}" for m in metrics)):
+        table.add_column(Text(inert(title)), justify="right", overflow="fold")
+    table.add_column()
+    for name, own in runs.items():
+        risen = {path for m in metrics if m.field == "loss" for path in jumps(own, m)}
+        for row in own:
+            cells = [name, label_of(row), show_count(row.get("consumed_tokens"))]
+            cells += [show_number(metric.of(row)) for metric in metrics]
+            remark = "failed" if "error" in row else "jump" if row["path"] in risen else ""
+            table.add_row(*(Text(inert(cell)) for cell in cells), Text(remark, "red"))
+    if sys.stdout.isatty():
+        Console().print(table)
+    else:
+        with (console := Console(width=10_000)).capture() as captured:
+            console.print(table)
+        write(captured.get())

@@ -1,0 +1,1 @@
+"""`megarun eval`: measures every save of a run, and reports on them."""

@@ -1,0 +1,171 @@
+"""The sets that loss is measured on: Megatron's own files, text, and conversations."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megarun.errors import MegarunError, OptionError, summarize
+from megarun.jobs.batch.readers import read_rows
+from megarun.jobs.batch.rows import Row, find_field, repeated
+from megarun.jobs.eval.indexed import WINDOW, MappedArray, TokenFile, open_indexed, prefix_of
+from megarun.text.tokenizer import Tokenizer
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TEXT_SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens", "")
+_CHARACTERS_AT_ONCE = 1 << 20
+
+
+class Conversation(NamedTuple):
+    where: str  # for messages
+    messages: Any
+    tools: Any
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str
+    path: Path
+    max_tokens: int | None
+    digest: str = ""  # of what is measured, so that a changed set is measured again
+    indexed: TokenFile | None = None
+    largest_id: int = 0  # of `indexed`
+    has_conversations: bool = False
+
+    def tokens(self, tokenizer: Tokenizer, scratch: Path) -> TokenFile:
+        """Text is tokenised into a file under `scratch`, as Megatron's `--append-eod` would."""
+        if self.indexed:
+            return self.indexed
+        count = 0
+        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+            for token_ids in self._encoded(tokenizer):
+                file.write(np.array(token_ids, "<i4").tobytes())
+                count += len(token_ids)
+                if self.max_tokens is not None and count > self.max_tokens:
+                    count = self.max_tokens + 1
+                    break
+        return TokenFile(MappedArray(Path(file.name), np.dtype("<i4"), count))
+
+    def conversations(self) -> Iterator[Conversation]:
+        for row in read_rows(self.path, "jsonl"):
+            messages = self._field(row, "messages", list)
+            yield Conversation(self._where(row), messages, row.fields.get("tools"))
+
+    def _encoded(self, tokenizer: Tokenizer) -> Iterator[list[int]]:
+        end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        if self.path.suffix.lower() in _JSON_SUFFIXES:
+            for text in filter(None, self._documents()):
+                yield tokenizer.encode(text, add_special_tokens=True) + end
+            return
+        for index, piece in enumerate(self._pieces()):
+            yield tokenizer.encode(piece, add_special_tokens=index == 0)
+        yield end
+
+    def _documents(self) -> Iterator[str]:
+        return (self._field(row, "text", str) for row in read_rows(self.path, "jsonl"))
+
+    def _pieces(self) -> Iterator[str]:
+        """Of a text file, each up to a line's end where one is near."""
+        try:
+            with self.path.open(encoding="utf-8-sig") as file:
+                while piece := file.read(_CHARACTERS_AT_ONCE) + file.readline(_CHARACTERS_AT_ONCE):
+                    if "\0" in piece:
+                        raise UnicodeError
+                    yield piece
+        except UnicodeError:
+            raise MegarunError(f"{self.path} is not UTF-8 text; save it as UTF-8") from None
+
+    def _field(self, row: Row, wanted: str, kind: type) -> Any:
+        if row.problem:
+            raise MegarunError(f"{self._where(row)}: {row.problem}")
+        name = find_field(row.fields, [wanted])
+        if name is None or not isinstance(row.fields[name], kind):
+            raise MegarunError(
+                f"{self._where(row)}: every row needs the string `text`, or every row the list "
+                f"`messages`; this one has {summarize(row.fields) or 'no fields'}"
+            )
+        return row.fields[name]
+
+    def _where(self, row: Row) -> str:
+        return f"{self.path}, row {row.position + 1}"
+
+
+def is_data(word: str) -> bool:
+    """As opposed to a run, so that one `--data` may be followed by several sets."""
+    return _is_path_of_data(_name_and_path(word)[1])
+
+
+def _is_path_of_data(path: Path) -> bool:
+    is_text = path.is_file() and path.suffix.lower() in (*_JSON_SUFFIXES, *_TEXT_SUFFIXES)
+    return not path.is_dir() and (is_text or prefix_of(path) is not None)
+
+
+def open_sets(words: Sequence[str], max_tokens: int | None) -> list[DataSet]:
+    """Each word is a path, or NAME=PATH."""
+    named = dict.fromkeys(map(_name_and_path, words))  # a glob gives both .bin and .idx
+    if twice := repeated([name for name, _ in named]):
+        raise OptionError(f"two data sets are named {twice[0]}; tell them apart with NAME=PATH")
+    try:
+        return [_open(DataSet(name, path, max_tokens)) for name, path in named]
+    except OSError as error:
+        raise MegarunError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _name_and_path(word: str) -> tuple[str, Path]:
+    is_plain = _is_path_of_data(Path(word).expanduser()) or Path(word).exists()
+    match = None if is_plain else re.fullmatch(r"([^=/]+)=(.+)", word)
+    path = Path(match[2] if match else word).expanduser()
+    path = prefix_of(path) or path
+    return match[1] if match else path.name, path
+
+
+def _open(data: DataSet) -> DataSet:
+    path, suffix = data.path, data.path.suffix.lower()
+    if prefix_of(path):
+        return _scan_ids(data, open_indexed(path, data.max_tokens))
+    if not path.is_file():
+        raise MegarunError(f"{path} is no file, nor the prefix of a .bin and an .idx file")
+    if suffix in _TEXT_SUFFIXES:
+        return _scan_texts(data, data._pieces())
+    if suffix not in _JSON_SUFFIXES:
+        raise MegarunError(f"{path} is of no known kind; give .bin and .idx, .jsonl or .txt files")
+    first = next(read_rows(path, "jsonl"), None)
+    if first and first.fields.get(find_field(first.fields, ["messages"]) or ""):
+        texts = (json.dumps(each[1:], sort_keys=True) for each in data.conversations())
+        return _scan_texts(replace(data, has_conversations=True), texts)
+    return _scan_texts(data, data._documents())
+
+
+def _scan_ids(data: DataSet, file: TokenFile) -> DataSet:
+    ids, digest, largest = file.ids, hashlib.sha256(), 0
+    if data.max_tokens is not None:
+        ids = replace(ids, size=min(ids.size, data.max_tokens + 1))
+    for start in range(0, ids.size, WINDOW):
+        part = ids.read(start, start + WINDOW)
+        if (faulty := ~((part >= 0) & (part == part // 1))).any():
+            at = int(faulty.argmax())
+            raise MegarunError(f"{ids.path} has {part[at]} at token {start + at:,}, which is no id")
+        largest = max(largest, int(part.max()))
+        digest.update(part.astype("<i8").tobytes())
+    indexed = replace(file, ids=ids)
+    return replace(data, digest=digest.hexdigest(), indexed=indexed, largest_id=largest)
+
+
+def _scan_texts(data: DataSet, texts: Iterator[str]) -> DataSet:
+    """Reading them also finds faults, before any model loads."""
+    digest, count = hashlib.sha256(), 0
+    for text in texts:
+        digest.update(text.encode(errors="surrogatepass") + b"\0")
+        count += len(text)
+        # No tokenizer averages so many characters a token, so the rest is never measured.
+        if data.max_tokens is not None and count > 1000 * data.max_tokens:
+            break
+    if not count:
+        raise MegarunError(f"{data.path} has no text")
+    return replace(data, digest=digest.hexdigest())

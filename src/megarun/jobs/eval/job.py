@@ -1,0 +1,263 @@
+"""Measures each save once, on one engine whose weights are swapped."""
+
+import hashlib
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megarun.checkpoint import runs
+from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.saved_settings import SettingsSource
+from megarun.checkpoint.storage.files import IncompleteError
+from megarun.checkpoint.types import Checkpoint
+from megarun.errors import CheckpointError, EngineError, MegarunError
+from megarun.jobs.batch.spec import Question
+from megarun.jobs.eval import loss
+from megarun.jobs.eval.data import DataSet
+from megarun.jobs.eval.finding import Selection, stamp_of, steps_of
+from megarun.jobs.eval.indexed import TokenFile
+from megarun.jobs.eval.results import Results, Row, new_row
+from megarun.jobs.eval.samples import draw_samples
+from megarun.jobs.eval.training import Packing, consumed_tokens, packing_of
+from megarun.llm import LLM
+from megarun.loading import load
+from megarun.text.tokenizer import MissingTokenizer
+from megarun.util.progress import progress_bar
+
+if TYPE_CHECKING:
+    from megarun.jobs.eval.benchmarks import Benchmarks
+
+logger = logging.getLogger(__name__)
+
+# These change a result's last bits at most, so a job may resume with others.
+_HOW_IT_RUNS = (
+    "device tp pp ep cp dp rank_timeout max_batch_size max_step_tokens cache_tokens "
+    "memory_fraction prefix_cache speculate kernels"
+).split()
+_WITH_PADDING = SettingsSource("eval", {"keep_padding_rows": True}, is_override=True)
+
+
+@dataclass(frozen=True)
+class EvalSpec:
+    runs: Sequence[Path]
+    selection: Selection = field(default_factory=Selection)
+    sets: Sequence[DataSet] = ()
+    packing: Mapping[str, Any] = field(default_factory=dict)  # overrules what was saved
+    questions: list[Question] = field(default_factory=list)
+    benchmarks: "Benchmarks | None" = None
+    opening: Mapping[str, Any] = field(default_factory=dict)  # for `open_checkpoint`
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def inputs(self) -> dict[str, str]:
+        """For each column of the results, a digest of all that decides it besides the save."""
+        columns: dict[str, Any] = {
+            f"data/{data.name}": (data.digest, data.max_tokens, self.packing) for data in self.sets
+        }
+        if self.questions:
+            columns["samples"] = [(q.prompt, q.tools, q.options.changed()) for q in self.questions]
+        if self.benchmarks:
+            columns |= {f"tasks/{name}": self.benchmarks.choices for name in self.benchmarks.names}
+        given = {**self.opening, **self.settings}
+        model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
+        texts = {
+            key: json.dumps([model, v], sort_keys=True, default=str) for key, v in columns.items()
+        }
+        return {key: hashlib.sha256(text.encode()).hexdigest()[:16] for key, text in texts.items()}
+
+
+class _Pending(NamedTuple):
+    run: Path
+    step: runs.RunStep
+    stamp: str
+    is_newest: bool
+
+
+class Evaluation:
+    """`on_row` hears of each save that has been measured, or has failed."""
+
+    def __init__(
+        self, spec: EvalSpec, results: Results, scratch: Path, on_row: Callable[[Row], None]
+    ) -> None:
+        self._spec, self._results, self._scratch, self._on_row = spec, results, scratch, on_row
+        self._inputs = spec.inputs()
+        self._tried: dict[Path, str] = {}  # the stamp that each save then had
+        self._token_files: dict[tuple[Any, ...], TokenFile] = {}
+        self._llm: LLM | None = None
+        self._loaded_run: Path | None = None
+        self.num_failed = 0
+
+    def run(self) -> None:
+        steps = [step for run in self._spec.runs for step in self._steps(run, may_wait=False)]
+        for step in steps:
+            if step.problem:
+                logger.warning("Skipped %s: %s.", step.path.name, step.problem)
+        if all(step.problem for step in steps):
+            raise MegarunError("there is no whole save to measure among the chosen iterations")
+        self._measure_pending(may_wait=False)
+
+    def watch(self, poll_seconds: float) -> None:
+        """Until the last chosen iteration of every run is done, if there is a last."""
+        last, is_waiting = self._spec.selection.last, False
+        while True:
+            has_ended = last is not None and all(_has_reached(run, last) for run in self._spec.runs)
+            if self._measure_pending(may_wait=True):
+                is_waiting = False
+            elif has_ended and self._has_rows_up_to_date():
+                return
+            else:
+                if not is_waiting:
+                    logger.info("Waiting for new saves. Ctrl-C ends it.")
+                is_waiting = True
+                time.sleep(poll_seconds)
+
+    def close(self) -> None:
+        llm, self._llm = self._llm, None
+        if llm:
+            llm.close()
+
+    def _has_rows_up_to_date(self) -> bool:
+        steps = [step for run in self._spec.runs for step in self._steps(run, may_wait=True)]
+        return all(self._results.get(step.path) for step in steps if not step.problem)
+
+    def _steps(self, run: Path, may_wait: bool) -> list[runs.RunStep]:
+        steps = steps_of(run)
+        if not steps and not (may_wait and _could_become_a_run(run)):
+            if not run.exists():
+                raise CheckpointError(f"{str(run)!r} does not exist")
+            steps = [runs.step_of(run)._replace(path=run)]
+        return [step for step in steps if step.iteration in self._spec.selection]
+
+    def _pending(self, run: Path, may_wait: bool) -> Iterator[_Pending]:
+        steps = self._steps(run, may_wait)
+        owner = run.parent if runs.is_step(run) else run
+        for step in (step for step in steps if not step.problem):
+            stamp, row = stamp_of(step.path), self._results.get(step.path)
+            is_current = bool(row and (row.get("stamp") == stamp or not step.path.exists()))
+            is_done = row and is_current and not self._missing(row) and "error" not in row
+            if not is_done and self._tried.get(step.path) != stamp:
+                yield _Pending(owner, step, stamp, step == steps[-1])
+
+    def _missing(self, row: Row) -> list[str]:
+        return [key for key, digest in self._inputs.items() if row["inputs"].get(key) != digest]
+
+    def _measure_pending(self, may_wait: bool) -> bool:
+        """Whether there was any."""
+        of_each_run = [list(self._pending(run, may_wait)) for run in self._spec.runs]
+        for pending in of_each_run:
+            self._check_early(pending)
+        everything = [each for pending in of_each_run for each in pending]
+        for number, each in enumerate(everything, 1):
+            self._tried[each.step.path] = each.stamp
+            self._measure(each, f"{number}/{len(everything)} {each.step.path.name}", may_wait)
+        return bool(everything)
+
+    def _check_early(self, pending: list[_Pending]) -> None:
+        """Data that does not suit a run ends the job before any model has loaded."""
+        for each in pending if self._llm is None else ():
+            with suppress(CheckpointError):
+                self._prepare(each.run, open_checkpoint(each.step.path, **self._spec.opening))
+                return
+
+    def _measure(self, pending: _Pending, title: str, may_wait: bool) -> None:
+        run, (path, iteration, _), stamp, is_newest = pending
+        row = self._results.get(path)
+        if row is None or (row.get("stamp") != stamp and path.exists()):
+            row = new_row(run, path, iteration, stamp)
+        row = {name: value for name, value in row.items() if name != "error"}
+        try:
+            checkpoint = open_checkpoint(path, **self._spec.opening)
+            row["consumed_tokens"] = consumed_tokens(checkpoint)
+            packing, files = self._prepare(run, checkpoint)
+            llm = self._model_of(run, path)
+            padding_ids = range(checkpoint.config.vocab_size, llm.vocab_size)
+            for key in self._missing(row):
+                bar = partial(progress_bar, f"{title}: {key}".replace("[", "\\["))
+                self._fill(row, key, llm, padding_ids, packing, files, bar)
+                row["inputs"][key] = self._inputs[key]
+                self._results.put(row)
+        except (CheckpointError, EngineError, OSError) as error:
+            if not isinstance(error, IncompleteError):
+                self.close()
+            if may_wait and is_newest and isinstance(error, IncompleteError):
+                return  # it is tried again when its files change
+            row["error"] = str(error) if path.exists() else f"{path} is missing, or was deleted"
+            self.num_failed += 1
+        self._results.put(row)
+        self._on_row(row)
+
+    def _fill(
+        self,
+        row: Row,
+        key: str,
+        llm: LLM,
+        padding_ids: range,
+        packing: Packing,
+        files: Mapping[str, TokenFile],
+        bar: Callable[..., Any],
+    ) -> None:
+        spec, (section, _, name) = self._spec, key.partition("/")
+        if section == "samples":
+            with bar(len(spec.questions)) as advance:
+                row["samples"] = draw_samples(llm, spec.questions, padding_ids, advance)
+        elif section == "tasks":
+            assert spec.benchmarks
+            with bar(None):
+                scores = spec.benchmarks.run(llm, name, padding_ids)
+            row["tasks"] |= {task: _finite(values) for task, values in scores.items()}
+            row.setdefault("members", {})[key] = list(scores)
+        elif name in files:
+            with bar(loss.count_samples(files[name], packing) * packing.seq_length) as advance:
+                row["data"][name] = loss.packed_loss(llm, name, files[name], packing, advance)
+        else:
+            (data,) = (data for data in spec.sets if data.name == name)
+            with bar(data.max_tokens) as advance:
+                row["data"][name] = loss.conversation_loss(llm, data, advance)
+
+    def _prepare(self, run: Path, checkpoint: Checkpoint) -> tuple[Packing, dict[str, TokenFile]]:
+        spec, tokenizer = self._spec, checkpoint.tokenizer
+        needs_text = spec.benchmarks or any(data.indexed is None for data in spec.sets)
+        needs_text = needs_text or any(isinstance(q.prompt, str) for q in spec.questions)
+        if needs_text and isinstance(tokenizer, MissingTokenizer):
+            raise MegarunError(f"{checkpoint.path} has {tokenizer.problem}")
+        packing, files = packing_of(checkpoint, spec.packing), {}
+        for data in (data for data in spec.sets if not data.has_conversations):
+            key = data.name, run, tokenizer.kind, tokenizer.vocab_size, tokenizer.eos_id
+            if key not in self._token_files:
+                self._token_files[key] = data.tokens(tokenizer, self._scratch)
+            files[data.name] = self._token_files[key]
+            loss.check_packing(data, files[data.name], packing, checkpoint)
+        return packing, files
+
+    def _model_of(self, run: Path, path: Path) -> LLM:
+        """Another run may have another tokenizer, so it is loaded afresh."""
+        if self._llm and run == self._loaded_run:
+            with suppress(MegarunError):  # the model differs, or loading will name the fault
+                self._llm.update(path)
+                return self._llm
+        self.close()
+        keywords = {**self._spec.opening, **self._spec.settings}
+        if self._spec.sets:
+            keywords["config"] = [*keywords.get("config", ()), _WITH_PADDING]
+        self._llm, self._loaded_run = load(path, **keywords), run
+        return self._llm
+
+
+def _could_become_a_run(path: Path) -> bool:
+    is_model = runs.is_step(path) or runs.find_parts(path) or (path / "config.json").is_file()
+    return not (path.is_file() or is_model)
+
+
+def _has_reached(run: Path, iteration: int) -> bool:
+    return any((s.iteration or 0) >= iteration and not s.problem for s in steps_of(run))
+
+
+def _finite(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}

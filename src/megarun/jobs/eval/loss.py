@@ -1,0 +1,215 @@
+"""Loss on packed documents as Megatron computes it, and on the assistant's turns of chats."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megarun.checkpoint.types import Checkpoint
+from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
+from megarun.execution.runner import Runner
+from megarun.frontend.tasks import ReadingTask, Task
+from megarun.jobs.eval.data import DataSet
+from megarun.jobs.eval.indexed import TokenFile
+from megarun.jobs.eval.training import Packing
+from megarun.llm import LLM
+from megarun.ops.types import Matrices, StateSpec
+from megarun.options import Options
+from megarun.results import Score
+from megarun.scheduling.messages import Command, Reading, ReadingSpec
+from megarun.tensors import in_memory
+from megarun.text.null import NullTokenizer
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.util.progress import Advance
+
+_TOKENS_IN_HAND = 1 << 20
+Ids = NDArray[np.int64]
+
+
+class _Span(NamedTuple):
+    """Inputs that attend to one another, and one more token as the last one's target."""
+
+    ids: Ids
+    is_counted: NDArray[np.bool_]  # for each input
+    positions: Ids | None  # into the table of learned positions, unless they run from 0
+
+
+class _Totals:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._target_counts = np.zeros(vocab_size, np.int64)
+        self._nats, self.num_tokens = 0.0, 0
+
+    def add(self, targets: Any, logprobs: Any) -> None:
+        self._nats -= float(np.sum(logprobs))
+        self.num_tokens += len(targets)
+        np.add.at(self._target_counts, np.asarray(targets, np.int64), 1)
+        if not math.isfinite(self._nats):
+            raise DivergedError("the model has diverged: its loss is not a finite number")
+
+    def result(self, name: str) -> dict[str, Any]:
+        if not self.num_tokens:
+            raise MegarunError(f"no token of {name} counts towards the loss")
+        loss, num_bytes = self._nats / self.num_tokens, self._num_bytes()
+        return {
+            "loss": loss,
+            "tokens": self.num_tokens,
+            "perplexity": math.exp(loss) if loss < 700 else None,
+            "bits_per_byte": self._nats / math.log(2) / num_bytes if num_bytes else None,
+        }
+
+    def _num_bytes(self) -> int:
+        tokenizer, counts = self._tokenizer, self._target_counts
+        if isinstance(tokenizer, MissingTokenizer | NullTokenizer):
+            return 0
+        used = set(np.flatnonzero(counts).tolist()) - tokenizer.special_ids
+        return sum(int(counts[i]) * len(tokenizer.token_bytes(i)) for i in used)
+
+
+def count_samples(file: TokenFile, packing: Packing) -> int:
+    return max(0, file.ids.size - 1) // packing.seq_length
+
+
+def check_packing(data: DataSet, file: TokenFile, packing: Packing, checkpoint: Checkpoint) -> None:
+    """All that can be known before the model loads."""
+    config, length = checkpoint.config, packing.seq_length
+    if data.largest_id >= config.vocab_size:
+        raise PromptError(
+            f"{data.path} has token id {data.largest_id}, but the vocabulary of {checkpoint.path} "
+            f"runs from 0 to {config.vocab_size - 1}; was it made with another tokenizer?"
+        )
+    if data.max_tokens is not None and data.max_tokens < length:
+        raise OptionError(f"--max-tokens-per-set is less than one sample, which is {length} tokens")
+    if not count_samples(file, packing):
+        raise PromptError(
+            f"{data.path} is too short: it has {file.ids.size} tokens, and one sample takes "
+            f"{length + 1}; give more data, or a smaller --seq-length"
+        )
+    at_eod = packing.reset_position_ids or packing.reset_attention_mask or packing.eod_mask_loss
+    if at_eod and checkpoint.tokenizer.eos_id is None:
+        raise OptionError("the loss depends on which token ends a document; name a --tokenizer")
+    is_recurrent = any(isinstance(spec, StateSpec) for spec in config.caches())
+    if is_recurrent and packing.reset_attention_mask and not packing.inter_document_masking:
+        raise OptionError(
+            "reset_attention_mask is not supported with recurrent layers, whose state it does not "
+            "reset; --no-reset-attention-mask measures without it"
+        )
+
+
+def packed_loss(
+    llm: LLM, name: str, file: TokenFile, packing: Packing, advance: Advance
+) -> dict[str, Any]:
+    """`llm` should have kept its padding rows. `advance` is told of tokens."""
+    totals, length = _Totals(llm.tokenizer, llm.vocab_size), packing.seq_length
+    if length > llm.max_length:
+        raise OptionError(f"seq_length is {length}, but the context holds {llm.max_length} tokens")
+    starts = iter(range(0, count_samples(file, packing) * length, length))
+    while batch := list(islice(starts, max(1, _TOKENS_IN_HAND // length))):
+        spans = [span for start in batch for span in _spans(llm, file, start, packing)]
+        for span, logprobs in _score(llm, spans):
+            totals.add(span.ids[1:][span.is_counted], np.array(logprobs)[span.is_counted])
+            advance(len(logprobs))
+    return totals.result(name) | {key: value for key, value in asdict(packing).items() if value}
+
+
+def _spans(llm: LLM, file: TokenFile, start: int, packing: Packing) -> Iterator[_Span]:
+    """Attention that stops at a document's end is the same as scoring the documents apart."""
+    length = packing.seq_length
+    ids = file.ids.read(start, start + length + 1).astype(np.int64)
+    is_end = ids[:-1] == llm.tokenizer.eos_id
+    after_ends = (np.flatnonzero(is_end[:-1]) + 1).tolist()
+    cuts = after_ends if packing.reset_attention_mask else []
+    restarts = after_ends if packing.reset_position_ids else []
+    if packing.inter_document_masking:
+        cuts = file.document_starts(start, start + length) if file.byte_offsets else after_ends
+        restarts = cuts
+    is_counted = ~is_end if packing.eod_mask_loss else np.ones(length, bool)
+    # Megatron's rotary positions pay no heed to position ids.
+    positions = None
+    if llm.checkpoint.config.learned_positions:
+        positions = np.concatenate([np.arange(b - a) for a, b in pairwise([0, *restarts, length])])
+    for a, b in pairwise([0, *cuts, length]):
+        is_usual = positions is None or (positions[a:b] == np.arange(b - a)).all()
+        own = None if positions is None or is_usual else positions[a:b]
+        yield _Span(ids[a : b + 1], is_counted[a:b], own)
+
+
+def _score(llm: LLM, spans: Sequence[_Span]) -> Iterator[tuple[_Span, list[float]]]:
+    usual = [span for span in spans if span.positions is None]
+    with closing(llm.driver.run(_to_task(llm, span) for span in usual)) as finished:
+        yield from ((span, task.result()) for span, task in zip(usual, finished, strict=True))
+    # The engine counts positions from 0, so each of the others runs alone, on a rearranged table.
+    moved = [span for span in spans if span.positions is not None]
+    try:
+        for span in moved:
+            llm.driver.control(Command(partial(_rearrange_positions, span.positions)))
+            (task,) = llm.driver.run([_to_task(llm, span)])
+            yield span, task.result()
+    finally:
+        if moved:
+            llm.driver.control(Command(partial(_rearrange_positions, None)))
+
+
+def _to_task(llm: LLM, span: _Span) -> Task[list[float]]:
+    """The last target is read from the last row, so it needs no place in the context."""
+    *inputs, last_target = span.ids.tolist()
+    report = ReadingSpec(token_ids=(last_target,))
+    request = llm.frontend.reading(inputs, range(len(inputs)), report)
+    if span.positions is not None:
+        request = replace(request, salt=span.positions.tobytes())
+    return ReadingTask(request, _target_logprobs)
+
+
+def _target_logprobs(readings: list[Reading]) -> list[float]:
+    return [*(reading.logprob for reading in readings[:-1]), readings[-1].picked[0]]
+
+
+_original_tables: WeakKeyDictionary[Runner, Matrices] = WeakKeyDictionary()
+
+
+def _rearrange_positions(positions: Ids | None, runner: Runner) -> None:
+    """Row i of the table becomes row `positions[i]`; None puts it back. Runs on every rank."""
+    table, ops = runner.decoder.positions, runner.decoder.ops
+    if table is None:
+        return
+    if runner not in _original_tables:
+        _original_tables[runner] = replace(table, weight=table.weight.clone())
+    if positions is None:
+        table.weight.copy_(_original_tables.pop(runner).weight)
+        return
+    order = torch.arange(table.num_rows, dtype=torch.int32)
+    order[: len(positions)] = torch.from_numpy(positions)
+    rows = ops.embed(order.to(ops.device), _original_tables[runner]).to("cpu", table.weight.dtype)
+    table.weight.copy_(ops.pack([in_memory(rows)], [], table.epilogue, None).weight)
+
+
+def conversation_loss(llm: LLM, data: DataSet, advance: Advance) -> dict[str, Any]:
+    """Whole conversations, until the data's `max_tokens` have gone through the model."""
+
+    def tasks() -> Iterator[Task[Score]]:
+        count, options = 0, Options(prompt_logprobs=0)
+        for where, messages, tools in data.conversations():
+            try:
+                task = llm.frontend.score_chat(messages, options, tools=tools)
+            except PromptError as error:
+                raise PromptError(f"{where}: {error}") from error
+            count += len(task.request.prompt)
+            if data.max_tokens is not None and count > data.max_tokens:
+                return
+            yield task
+
+    totals = _Totals(llm.tokenizer, llm.vocab_size)
+    with closing(llm.driver.run(tasks())) as finished:
+        for score in (task.result() for task in finished):
+            rows = [i for i, logprob in enumerate(score.logprobs) if logprob is not None]
+            totals.add([score.token_ids[i] for i in rows], [score.logprobs[i] for i in rows])
+            advance(len(score.token_ids))
+    return totals.result(data.name)

@@ -1,0 +1,150 @@
+"""report.html: one file with no script, whose charts are drawn here as SVG."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from megarun.jobs.eval.results import (
+    JUMP,
+    Metric,
+    Row,
+    by_run,
+    jumps,
+    label_of,
+    metrics_of,
+    replace_file,
+)
+
+_AXES = {"iteration": "iteration", "consumed_tokens": "consumed tokens"}
+_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 404, 20, 204  # of the plot, in the SVG's own units
+_FIELD_NAMES = {"bits_per_byte": "bits a byte"}
+
+
+class _Point(NamedTuple):
+    x: float
+    y: float
+    tip: str
+    jump: float | None
+
+
+class _Chart(NamedTuple):
+    axis: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[list[_Point]]  # one for each run
+    failures: list[tuple[float, str]]
+
+
+def write_report(path: Path, rows: list[Row]) -> None:
+    runs, metrics = by_run(rows), metrics_of(rows, ("loss", "bits_per_byte"))
+    axes = {a: name for a, name in _AXES.items() if a == "iteration" or any(r.get(a) for r in rows)}
+    risen = {m: {path for own in runs.values() for path in jumps(own, m)} for m in metrics}
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"number": show_number, "count": show_count, "label": label_of}
+    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    text = environment.from_string(template).render(
+        runs=runs,
+        axes=axes,
+        metrics=metrics,
+        num_saves=len(rows),
+        field_names=_FIELD_NAMES,
+        charts={metric: [_chart(runs, metric, axis) for axis in axes] for metric in metrics},
+        jumps=risen,
+        jumped=set().union(*risen.values()),
+        jump=JUMP,
+        prompts=_prompts(runs),
+        box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
+    )
+    replace_file(path, text)
+
+
+def show_number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3e}"
+
+
+def show_count(value: float | None) -> str:
+    if value is None:
+        return ""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
+def _chart(runs: dict[str, list[Row]], metric: Metric, axis: str) -> _Chart:
+    def place(row: Row) -> float | None:
+        return row.get(axis) or (0 if axis == "iteration" else None)
+
+    placed = {
+        name: [(x, metric.of(row), row) for row in rows if (x := place(row)) is not None]
+        for name, rows in runs.items()
+    }
+    everything = [each for own in placed.values() for each in own]
+    to_x, x_ticks = _scale([x for x, _, _ in everything], _LEFT, _RIGHT, least_step=1)
+    to_y, y_ticks = _scale([y for _, y, _ in everything if y is not None], _BOTTOM, _TOP)
+    lines = []
+    for name, own in placed.items():
+        risen = jumps(runs[name], metric)
+        lines.append(
+            [
+                _Point(
+                    to_x(x),
+                    to_y(y),
+                    f"{name}, {label_of(row)}: {show_number(y)}",
+                    risen.get(row["path"]),
+                )
+                for x, y, row in own
+                if y is not None
+            ]
+        )
+    failures = [(to_x(x), row["error"]) for x, _, row in everything if "error" in row]
+    return _Chart(axis, x_ticks, y_ticks, lines, failures)
+
+
+def _scale(
+    values: list[float], start: float, end: float, least_step: float = 1e-9
+) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+    """From a value to its place between `start` and `end`, and ticks at round values."""
+    low, high = min(values, default=0), max(values, default=1)
+    rough = max((high - low) / 5 or abs(high) / 10 or 1, least_step, abs(high) * 1e-3)
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    first = math.floor(low / step)
+    last = max(math.ceil(high / step), first + 1)
+
+    def to_place(value: float) -> float:
+        return round(start + (end - start) * (value / step - first) / (last - first), 1)
+
+    return to_place, [(to_place(i * step), show_count(i * step)) for i in range(first, last + 1)]
+
+
+def _prompts(runs: dict[str, list[Row]]) -> list[tuple[str, dict[str, list[tuple[Row, str]]]]]:
+    """Each prompt, with every run's answers to it."""
+    fullest = max((row["samples"] for rows in runs.values() for row in rows), key=len, default=[])
+    return [
+        (
+            _as_text(sample["prompt"]),
+            {
+                name: [(row, _answer(row["samples"][index])) for row in rows if row["samples"]]
+                for name, rows in runs.items()
+            },
+        )
+        for index, sample in enumerate(fullest)
+    ]
+
+
+def _as_text(prompt: Any) -> str:
+    if isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt):
+        return "\n".join(f"{each.get('role')}: {_as_text(each.get('content'))}" for each in prompt)
+    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+
+
+def _answer(sample: dict[str, Any]) -> str:
+    is_of_ids = not sample["text"] and not isinstance(sample["prompt"], str)
+    return json.dumps(sample["token_ids"]) if is_of_ids else str(sample["text"])

@@ -1,0 +1,176 @@
+"""results.jsonl: one object for each save, rewritten whole so that a kill never tears it."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megarun.errors import MegarunError
+
+FORMAT_VERSION = 1
+JUMP = 0.02  # a rise of the loss by this share, from one save to the next
+
+Row = dict[str, Any]
+_KINDS = {"run": str, "path": str, "data": dict, "samples": list, "tasks": dict, "inputs": dict}
+
+
+class Metric(NamedTuple):
+    """One number that saves may have: a set's loss, say."""
+
+    section: str  # "data" or "tasks"
+    name: str
+    field: str
+
+    def of(self, row: Row) -> float | None:
+        value = row[self.section].get(self.name, {}).get(self.field)
+        return value if isinstance(value, int | float) else None
+
+
+def new_row(run: Path, path: Path, iteration: int | None, stamp: str) -> Row:
+    return {
+        "format_version": FORMAT_VERSION,
+        "run": str(run),
+        "iteration": iteration,
+        "path": str(path),
+        "consumed_tokens": None,
+        "data": {},
+        "samples": [],
+        "tasks": {},
+        "stamp": stamp,
+        "inputs": {},
+    }
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "results.jsonl"
+        self._rows = {row["path"]: row for row in self._read()} if self.path.exists() else {}
+
+    def get(self, path: Path) -> Row | None:
+        return self._rows.get(str(path))
+
+    def put(self, row: Row) -> None:
+        self._rows[row["path"]] = row
+        lines = (json.dumps(each, allow_nan=False) + "\n" for each in self.rows())
+        replace_file(self.path, "".join(lines))
+
+    def rows(self) -> list[Row]:
+        return sorted(self._rows.values(), key=lambda row: (row["run"], row["iteration"] or 0))
+
+    def comparable_rows(self, inputs: Mapping[str, str]) -> list[Row]:
+        """Without what was measured on other data or settings, as a deleted save's may be."""
+        rows = self.rows()
+        wanted = {key: digest for row in rows for key, digest in row["inputs"].items()} | {**inputs}
+
+        def comparable(row: Row) -> Row:
+            kept = {key for key, digest in row["inputs"].items() if wanted[key] == digest}
+            origins = {name: key for key in kept for name in row.get("members", {}).get(key, ())}
+            return row | {
+                "data": {k: v for k, v in row["data"].items() if f"data/{k}" in kept},
+                "tasks": {k: v for k, v in row["tasks"].items() if k in origins},
+                "samples": row["samples"] if "samples" in kept else [],
+            }
+
+        return list(map(comparable, rows))
+
+    def _read(self) -> Iterator[Row]:
+        try:
+            lines = self.path.read_bytes().splitlines()
+        except OSError as error:
+            raise MegarunError(f"cannot read {self.path}: {error.strerror}") from error
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield self._parse(line, f"{self.path}, line {number}")
+
+    def _parse(self, line: bytes, where: str) -> Row:
+        try:
+            row = json.loads(line)
+            version = row["format_version"]
+            is_whole = "iteration" in row and all(type(row.get(k)) is v for k, v in _KINDS.items())
+        except (ValueError, KeyError, TypeError):
+            row, version, is_whole = {}, FORMAT_VERSION, False
+        if version != FORMAT_VERSION:
+            raise MegarunError(
+                f"{where} has format version {version}, and this megarun reads {FORMAT_VERSION}"
+            )
+        if not is_whole:
+            raise MegarunError(f"{where} is not a result of eval; delete it, or use another --out")
+        return dict(row)
+
+
+def by_run(rows: list[Row]) -> dict[str, list[Row]]:
+    """Under the shortest ends of their paths that tell the runs apart and say something."""
+    parts = {row["run"]: Path(row["run"]).parts for row in rows}
+    for run, names in parts.items():
+        is_generic = names[-1] in ("checkpoint", "checkpoints", "ckpt") and len(names) > 2
+        parts[run] = names[:-1] if is_generic else names
+    if len(set(parts.values())) < len(parts):
+        parts = {run: Path(run).parts for run in parts}
+    count = 1
+    while len({names[-count:] for names in parts.values()}) < len(parts):
+        count += 1
+    return {
+        str(Path(*names[-count:])): [row for row in rows if row["run"] == run]
+        for run, names in parts.items()
+    }
+
+
+def metrics_of(rows: list[Row], data_fields: tuple[str, ...] = ("loss",)) -> list[Metric]:
+    losses = [Metric("data", name, f) for row in rows for name in row["data"] for f in data_fields]
+    scores = [
+        Metric("tasks", name, field)
+        for row in rows
+        for name, values in row["tasks"].items()
+        for field in values
+        if "_stderr" not in field
+    ]
+    return [m for m in dict.fromkeys(losses + scores) if any(m.of(r) is not None for r in rows)]
+
+
+def jumps(rows: list[Row], metric: Metric) -> dict[str, float]:
+    """Of one run's saves, by path: the share by which the loss rose, where that is a jump."""
+    found, before = {}, None
+    for row in rows if metric.section == "data" else ():
+        if (value := metric.of(row)) is not None:
+            if before and value > before * (1 + JUMP):
+                found[row["path"]] = value / before - 1
+            before = value
+    return found
+
+
+def label_of(row: Row) -> str:
+    return Path(row["path"]).name if row["iteration"] is None else f"{row['iteration']:,}"
+
+
+def replace_file(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise MegarunError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise MegarunError(f"cannot write into {folder}: {error.strerror}") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MegarunError(f"another eval is writing {folder}") from None
+        except OSError:
+            pass  # cluster file systems are often mounted without locks
+        yield
+    finally:
+        os.close(descriptor)
