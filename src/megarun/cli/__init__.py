@@ -6,8 +6,10 @@ from itertools import pairwise
 import typer
 
 from megarun import __version__
-from megarun.cli import batch, bench, chat, export, generate, inspect, score, serve, verify
+from megarun.cli import audit, batch, bench, chat, export, generate, inspect, score, serve, verify
+from megarun.cli.eval import evaluate
 from megarun.cli.running import run_program
+from megarun.cli.vllm_flags import TakesVllmFlags
 from megarun.settings import FP8_RECIPES
 
 app = typer.Typer(
@@ -22,13 +24,19 @@ for command in (
     chat.chat,
     score.score,
     batch.batch,
+    evaluate,
+    audit.audit,
     serve.serve,
     inspect.inspect,
     export.export,
     verify.verify,
     bench.bench,
 ):
-    app.command(no_args_is_help=True)(command)
+    app.command(
+        "eval" if command is evaluate else None,
+        cls=TakesVllmFlags if command is serve.serve else None,
+        no_args_is_help=True,
+    )(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -222,7 +222,7 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
         if adapter:
             takers = [name for name in groups if isinstance(values[name], Options)]
             if not takers:
-                raise OptionError(f"{command.__name__} takes --adapter only as NAME=PATH")
+                raise OptionError("this command takes --adapter only as NAME=PATH")
             values |= {name: values[name].replace(adapter=adapter) for name in takers}
         command(**values)
 

@@ -1,13 +1,15 @@
 """Answers rows with a model that this process has loaded."""
 
+import hashlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from megarun import __version__
+from megarun.checkpoint.adapters.opening import read_adapters
 from megarun.errors import MegarunError, PromptError
 from megarun.frontend.requests import Frontend
 from megarun.frontend.tasks import Task
@@ -80,7 +82,9 @@ class LocalAnswerer:
         }
         save = {"version": checkpoint.version, "path": str(checkpoint.path)}
         changed = {k: v for k, v in settings.changed().items() if k in _ANSWER_SETTINGS}
-        changed |= {"adapters": settings.adapters} if settings.adapters else {}
+        if paths := settings.adapters:
+            digests = map(_digest_adapter, read_adapters(paths, checkpoint))
+            changed["adapters"] = dict(zip(paths, digests, strict=True))
         return Origin(fingerprint(checkpoint), runtime, save, changed)
 
     def check(self, job: BatchSpec) -> None:
@@ -146,6 +150,15 @@ class LocalAnswerer:
         has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
         is_split = job.reasoning or (bool(question.tools) and job.knows_data_sets)
         return _generated(result, job.details or not has_text, is_split)
+
+
+def _digest_adapter(adapter: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for name, low_rank in sorted(adapter.items()):
+        digest.update(f"{name} {low_rank.scale:.10g}".encode())
+        for factor in (low_rank.up, low_rank.down):
+            digest.update(factor.float().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[Any]:
