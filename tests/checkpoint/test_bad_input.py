@@ -161,10 +161,10 @@ def test_settings_that_contradict_the_tensors(fixture, changes, named):
 
 
 SWITCHES = """add_output_layer_bias add_rmsnorm_offset attention_output_gate enable_mhc_connections
-    geglu gelu_tanh input_embeds_norm moe_apply_probs_on_input moe_shortcut_connection
+    geglu gelu_tanh input_embeds_norm is_hybrid_model moe_shortcut_connection
     norm_topk_prob post_norm qk_l2_norm use_alibi_mask use_glm_rope use_mup use_normhead"""
-NUMBERS = """activation_func_clamp_value activation_func_tanh_clamp_scale attn_logit_softcapping
-    embedding_multiplier_scale final_logit_softcapping glu_linear_offset moe_latent_size
+NUMBERS = """activation_func_tanh_clamp_scale attn_logit_softcapping
+    embedding_multiplier_scale final_logit_softcapping glu_linear_offset
     moe_mlp_glu_interleave_size moe_num_hash_layers output_logit_softcapping output_multiplier_scale
     qk_nope_head_dim scale_depth scale_emb shared_moe_ffn_hidden_size sliding_window"""
 REFUSED = {
@@ -172,8 +172,8 @@ REFUSED = {
     **dict.fromkeys(NUMBERS.split(), 4),
     "experimental_attention_variant": "dsa",
     "heterogeneous_layers_config_path": "blocks.json",
-    "hybrid_layer_pattern": "M*",
-    "hybrid_override_pattern": "M*",
+    "hybrid_layer_pattern": "M*D",
+    "hybrid_override_pattern": "M*+",
     "moe_router_score_function": "sqrtsoftplus",
     "position_embedding_type": "mrope",
     "rope_scaling_type": "longrope",

@@ -49,4 +49,5 @@ DEEPSEEK = Fixture("megatron-deepseek-dist-pp2ep2")
 BRIDGE = Fixture("bridge-llama32-tp2pp2")
 ALL_FIXTURES = [Fixture(path.parent.name) for path in sorted(ROOT.glob("*/about.json"))]
 MIXES = [Fixture(f"mixes/{path.name}") for path in sorted((ROOT / "mixes").iterdir())]
+MODERN = [Fixture(f"modern/{path.name}") for path in sorted((ROOT / "modern").iterdir())]
 MEGATRON_FIXTURES = [fixture for fixture in ALL_FIXTURES if not fixture.name.startswith("nemo")]

@@ -1,12 +1,13 @@
 """Brings tensors into the canonical form, and checks them against what a config calls for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 import torch
 
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
+from megarun.model.sublayer import Weight
 from megarun.tensors import LazyTensor, concat
 
 _VOCABULARY_TABLES = ("embedding.weight", "output.weight")
@@ -20,8 +21,14 @@ def match_schema(
     `found` has canonical names, except for tensors that no name table knew. `as_saved` turns a
     canonical name into the format's own, for messages.
     """
+    return match_weights(config.weights(), found, as_saved)
+
+
+def match_weights(
+    wanted: Iterable[Weight], found: Mapping[str, LazyTensor], as_saved: Callable[[str], str] = str
+) -> dict[str, LazyTensor]:
     # Settings can claim any number of experts, so only a plausible number of names is listed.
-    expected = {each.name: each.shape for each in islice(config.weights(), 10 * len(found) + 1000)}
+    expected = {each.name: each.shape for each in islice(wanted, 10 * len(found) + 1000)}
     missing = [name for name in expected if name not in found]
     unused = [name for name in found if name not in expected]
     if missing or unused:

@@ -1,7 +1,7 @@
 """Makes a `Checkpoint` of a `SavedModel` and its settings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,20 @@ from megarun.checkpoint.canonical import (
     check_shape,
     count_rows,
     match_schema,
+    match_weights,
     unpair_rotary_rows,
 )
-from megarun.checkpoint.megatron.settings.config import read_config
-from megarun.checkpoint.megatron.tensors.canonical_names import to_canonical, usual_saved_name
+from megarun.checkpoint.megatron.settings.config import count_layers, read_config
+from megarun.checkpoint.megatron.settings.recurrent import (
+    PATTERNS,
+    read_patterns,
+    sublayers_per_layer,
+)
+from megarun.checkpoint.megatron.tensors.canonical_names import (
+    canonical_names,
+    to_canonical,
+    usual_saved_name,
+)
 from megarun.checkpoint.megatron.tensors.fp8_scales import read_fp8_scales
 from megarun.checkpoint.megatron.tensors.saved_model import (
     EMBEDDING,
@@ -25,6 +35,9 @@ from megarun.checkpoint.megatron.tensors.saved_model import (
     OUTPUT,
     POSITIONS,
     SavedModel,
+    is_training_only,
+    to_core_name,
+    unwrapped,
 )
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.types import Checkpoint
@@ -32,10 +45,20 @@ from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.recurrent import MambaConfig
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)")
+_PREDICTOR = re.compile(r"mtp\.layers\.(\d{1,3})\.(.*)")
+_PREDICTOR_MODULES = {
+    "enorm": "embedding_norm",
+    "hnorm": "hidden_norm",
+    "eh_proj": "join",
+    "final_layernorm": "final_norm",
+}
+# How the names in a hybrid's layer start, the more particular first.
+_KINDS = {"mixer.": "M", "self_attention.A_log": "G", "self_attention.": "*", "mlp.router.": "E"}
 _BERT = re.compile(r"(lm_head\.dense|pooler|binary_head)\..*")
 # A tensor's presence switches its setting on, since forks add these under flags of their own.
 _SWITCHES = {
@@ -71,34 +94,96 @@ def assemble(
         raise CheckpointError(f"{path} is a BERT model (it has {bert}), which cannot generate text")
     vocab_size = _count_tokens(saved, settings, tokenizer)
     layers = _names_by_layer(saved)
+    ahead = {name: tensor for name, tensor in saved.tensors.items() if name.startswith("mtp.")}
+    depths = {found[1] for found in map(_PREDICTOR.fullmatch, ahead) if found}
     if config is None:
         settings.overrule_saved(SettingsSource("the tensors", _observe(saved, layers)))
-        _check_depth(settings.require(int, "num_layers", "encoder_num_layers"), layers)
-        config = read_config(settings, vocab_size)
+        _observe_pattern(settings, layers)
+        _check_depth(count_layers(settings), layers)
+        config = read_config(settings, vocab_size, len(depths))
     else:
         _check_depth(config.num_layers, layers)
         config = replace(config, vocab_size=vocab_size)
 
-    tensors, ignored = dict(saved.tensors), list(saved.ignored)
+    tensors = {name: tensor for name, tensor in saved.tensors.items() if name not in ahead}
+    ignored = list(saved.ignored)
     if frequencies := tensors.pop(FREQUENCIES, None):
         config = _with_frequencies(config, frequencies)
     if config.tied_output and OUTPUT in tensors:
         _check_copy(tensors[EMBEDDING], tensors.pop(OUTPUT), vocab_size)
         ignored.append(OUTPUT)
-    found, saved_names = to_canonical(tensors, config)
+    found, saved_names = to_canonical(tensors, config, _per_layer(settings))
     guess_name = partial(usual_saved_name, config=config)
     weights = match_schema(config, found, lambda name: saved_names.get(name) or guess_name(name))
+    try:
+        predictor_weights = _read_predictors(ahead, config, settings)
+    except CheckpointError as error:  # the model runs without them
+        if ahead:
+            settings.notes.append(f"Ignoring the multi-token prediction layers: {error}.")
+        config, predictor_weights = replace(config, predictors=()), {}
+        ignored += ahead
     return Checkpoint(
         path=path,
         format=format,
         config=config,
         weights=_rearrange(weights, config, settings),
+        predictor_weights=predictor_weights,
         tokenizer=tokenizer,
         settings=settings,
         saved_layout={**_stated_layout(settings), **saved.layout},
         ignored=ignored,
         fp8_scales=partial(read_fp8_scales, saved.extra_states, weights),
     )
+
+
+def canonical_reader(
+    config: ModelConfig, settings: SavedSettings
+) -> Callable[[str, LazyTensor], dict[str, LazyTensor]]:
+    """Gives the canonical parts of one whole tensor, and none for one that plays no part."""
+    per_layer = _per_layer(settings)
+
+    def read(saved_name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        name = to_core_name(unwrapped(saved_name))
+        is_ahead = name.startswith("mtp.")
+        if is_training_only(name) or name == FREQUENCIES or (is_ahead and not config.predictors):
+            return {}
+        if is_ahead:
+            return _predictor_parts(name, tensor, config, settings)
+        if not canonical_names(name):
+            raise CheckpointError(f"{saved_name} is not one of this model's tensors")
+        return _rearrange(to_canonical({name: tensor}, config, per_layer)[0], config, settings)
+
+    return read
+
+
+def _per_layer(settings: SavedSettings) -> int:
+    return sublayers_per_layer(next(iter(read_patterns(settings)), ""))
+
+
+def _read_predictors(
+    saved: Mapping[str, LazyTensor], config: ModelConfig, settings: SavedSettings
+) -> dict[str, LazyTensor]:
+    found: dict[str, LazyTensor] = {}
+    for name, tensor in saved.items():
+        found |= _predictor_parts(name, tensor, config, settings)
+    return match_weights(config.predictor_weights(), found)
+
+
+def _predictor_parts(
+    name: str, tensor: LazyTensor, config: ModelConfig, settings: SavedSettings
+) -> dict[str, LazyTensor]:
+    """Its layers are read as those of a model of their own."""
+    match = _PREDICTOR.fullmatch(name)
+    if not match or not (layers := (config.predictors[int(match[1]) :] or [()])[0]):
+        raise CheckpointError(f"{name} is unused")
+    alone, (module, _, rest) = replace(config, layers=layers), match[2].partition(".")
+    parts = {f"{_PREDICTOR_MODULES.get(module, module)}.{rest}": tensor}
+    if module == "mtp_model_layer" and rest.startswith("layers."):
+        parts, _ = to_canonical({f"decoder.{rest}": tensor}, alone, len(layers[0]))
+    elif module == "mtp_model_layer":
+        parts, _ = to_canonical({f"decoder.layers.0.{rest}": tensor}, alone)
+    parts = _rearrange(parts, alone, settings)
+    return {f"predictors.{int(match[1])}.{each}": part for each, part in parts.items()}
 
 
 def _stated_layout(settings: SavedSettings) -> dict[str, int]:
@@ -156,6 +241,18 @@ def _observe(saved: SavedModel, layers: Mapping[int, list[str]]) -> dict[str, An
     return facts
 
 
+def _observe_pattern(settings: SavedSettings, layers: Mapping[int, list[str]]) -> None:
+    """Early Mamba saves have only the ratios from which their pattern was made."""
+    pattern = "".join(
+        next(
+            (kind for start, kind in _KINDS.items() if any(n.startswith(start) for n in names)), "-"
+        )
+        for names in layers.values()
+    )
+    if "M" in pattern and not any(map(settings.peek, PATTERNS)):
+        settings.overrule_saved(SettingsSource("the tensors", {PATTERNS[0]: pattern}))
+
+
 def _with_frequencies(config: ModelConfig, saved: LazyTensor) -> ModelConfig:
     rotary = next((each.rotary for each in config.every(HeadsConfig)), None)
     if not rotary:
@@ -186,16 +283,22 @@ def _rearrange(
         paired = next((each for each in config.every(AttentionConfig) if each.rotary), None)
 
     def rearrange(name: str, weight: LazyTensor) -> LazyTensor:
-        if is_zero_centered and name.endswith("norm.weight"):
+        if is_zero_centered and name.endswith("norm.weight") and not _is_mambas_own(name, config):
             weight = add_one(weight)
         if paired and paired.rotary and re.search(r"\.attention\.(query|key)", name):
             weight = unpair_rotary_rows(weight, paired.head_size, paired.rotary.num_dims)
-        if latent and name.endswith((".query.weight", ".latent_down.weight")):
+        if latent and name.endswith((".attention.query.weight", ".latent_down.weight")):
             head_size = latent.head_size if ".query." in name else weight.shape[0]
             weight = _rotating_rows_first(weight, head_size, latent.rotary_size)
         return weight
 
     return {name: rearrange(name, weight) for name, weight in weights.items()}
+
+
+def _is_mambas_own(name: str, config: ModelConfig) -> bool:
+    match = re.fullmatch(r"layers\.(\d+)\.recurrent\.output_norm\.weight", name)
+    layers = config.layers[int(match[1]) :][:1] if match else ()
+    return any(isinstance(layer[0], MambaConfig) for layer in layers)
 
 
 def _rotating_rows_first(weight: LazyTensor, head_size: int, num_dims: int) -> LazyTensor:

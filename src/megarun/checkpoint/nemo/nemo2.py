@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from megarun.checkpoint.adapters.megatron import take_changes, whole_adapter
+from megarun.checkpoint.adapters.saved import SavedAdapter, warn_of_other_base
 from megarun.checkpoint.megatron.tensors.saved_model import EMBEDDING, SavedModel
 from megarun.checkpoint.megatron.to_checkpoint import assemble
 from megarun.checkpoint.nemo.gemma import with_global_rotary
@@ -28,7 +30,7 @@ _FIRST_PROJECTION = "decoder.layers.0.self_attention.linear_proj.weight"
 
 def refuse_base(path: Path, overrides: Overrides) -> None:
     if overrides.base:
-        raise OptionError(f"base is for NeMo 2 LoRA adapters, and {path} is not one")
+        raise OptionError(f"base is for LoRA adapters, and {path} is not one")
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint:
@@ -36,8 +38,10 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     settings = read_settings(_read_context(folder / "context"), overrides.settings)
     model, backend = read_sharded(folder / "weights")
     format = f"NeMo 2 {backend}"
-    if _names_a_base(path) or (has_adapters(model.tensors) and EMBEDDING not in model.tensors):
+    base_path = None
+    if _is_adapter(path, model):
         base_path = _find_base(path, overrides.base)
+        warn_of_other_base(path, _named_base(path) if overrides.base else None, base_path)
         base, _ = read_sharded(DiskFolder(base_path / "weights"))
         ignored = [*base.ignored, *model.ignored]
         model = replace(base, tensors={**base.tensors, **model.tensors}, ignored=ignored)
@@ -49,9 +53,32 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
 
     tokenizer = nemo2_tokenizer(settings, path / "context", overrides.tokenizer)
     checkpoint = assemble(model, settings, tokenizer, path=path, format=format)
+    checkpoint = replace(checkpoint, base=base_path)
     if has_gemma3_layers(settings):
         return replace(checkpoint, config=with_global_rotary(checkpoint.config, settings))
     return checkpoint
+
+
+def read_adapter(path: Path) -> SavedAdapter | None:
+    """None if it is a whole model."""
+    folder = DiskFolder(path)
+    model, _ = read_sharded(folder / "weights")
+    if not _is_adapter(path, model):
+        return None
+    settings, left = read_settings(_read_context(folder / "context"), ()), dict(model.tensors)
+    changes = take_changes(left, settings, "model_transform")
+    return whole_adapter(SavedAdapter(path, "NeMo 2 LoRA", changes, left, _named_base(path)))
+
+
+def _is_adapter(path: Path, model: SavedModel) -> bool:
+    return _names_a_base(path) or (has_adapters(model.tensors) and EMBEDDING not in model.tensors)
+
+
+def _named_base(path: Path) -> str | None:
+    if not _names_a_base(path):
+        return None
+    saved = (DiskFolder(path) / "weights").blob(_ADAPTER_METADATA).read_settings()
+    return str(saved.get("model_ckpt_path"))
 
 
 def _read_context(context: Folder) -> SettingsSource:

@@ -53,8 +53,8 @@ def state_dicts(file: dict[str, Any]) -> list[object]:
 def refuse_nemo1_adapter(names: Iterable[object]) -> None:
     if any("adapter_layer" in str(name) for name in names):
         raise CheckpointError(
-            "NeMo 1 peft adapters (adapter_layer tensors) are not supported; "
-            "merge this one into its base with NeMo first"
+            "this is a NeMo 1 peft adapter (it has adapter_layer tensors); "
+            "give its .nemo file, and name the base model with --base"
         )
 
 

@@ -1,14 +1,23 @@
 """From Megatron Core's settings to a `ModelConfig`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from megarun.checkpoint.megatron.settings.recurrent import (
+    read_delta_net,
+    read_mamba,
+    read_patterns,
+    sublayers_per_layer,
+)
 from megarun.checkpoint.megatron.settings.rotary import read_latent_rotary, read_rotary
 from megarun.checkpoint.megatron.settings.spellings import ACTIVATION_FLAGS
 from megarun.checkpoint.saved_settings import SavedSettings
-from megarun.model.config import ModelConfig
+from megarun.errors import CheckpointError
+from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
@@ -18,20 +27,12 @@ from megarun.ops.types import Activation, Routing
 
 _MAX_LAYERS = 10_000
 _UNSUPPORTED = (
-    "activation_func_clamp_value",
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
-    "attention_output_gate",
     "enable_mhc_connections",
-    "experimental_attention_variant",
-    "glu_linear_offset",
     "heterogeneous_block_specs",
     "heterogeneous_layers_config_encoded_json",
     "heterogeneous_layers_config_path",
-    "hybrid_layer_pattern",
-    "hybrid_override_pattern",
-    "is_hybrid_model",
-    "qk_l2_norm",
     "use_mup",
     "wide_residual",
     "wide_residual_num_streams",
@@ -50,15 +51,16 @@ _ACTIVATIONS = {
 }
 
 
-def read_config(settings: SavedSettings, vocab_size: int) -> ModelConfig:
+def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 0) -> ModelConfig:
     settings.refuse(*_UNSUPPORTED)
-    settings.refuse("softmax_type", harmless=["vanilla"])
+    settings.refuse("softmax_type", harmless=["vanilla", "learnable"])
+    settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net"])
     settings.refuse("normalization", harmless=["LayerNorm", "RMSNorm"])
     settings.refuse(
         "position_embedding_type", harmless=["learned_absolute", "rope", "yarn", "none"]
     )
 
-    num_layers = settings.require(int, "num_layers", "encoder_num_layers")
+    num_layers = count_layers(settings)
     if num_layers > _MAX_LAYERS:
         raise settings.unsupported("num_layers", f"is more than {_MAX_LAYERS}")
     hidden_size = settings.require(int, "hidden_size")
@@ -68,9 +70,17 @@ def read_config(settings: SavedSettings, vocab_size: int) -> ModelConfig:
     has_qkv_bias = settings.get(bool, "add_qkv_bias") or has_bias
     has_qk_norm = settings.get(bool, "qk_layernorm", default=False)
     positions = settings.get(str, "position_embedding_type", default="learned_absolute")
+    activation = _read_activation(settings)
+    # Megatron's fused kernels for the other activations leave these out.
+    if activation != Activation.QUICK_GELU:
+        settings.refuse("glu_linear_offset")
+    if activation not in (Activation.QUICK_GELU, Activation.SILU):
+        settings.refuse("activation_func_clamp_value")
     mlp = MlpConfig(
         mlp_size=mlp_size,
-        activation=_read_activation(settings),
+        activation=activation,
+        glu_limit=settings.get(float, "activation_func_clamp_value"),
+        glu_offset=settings.get(float, "glu_linear_offset") or 0.0,
         gated=settings.get(bool, "gated_linear_unit", default=False),
         mlp_bias=has_bias,
     )
@@ -89,18 +99,41 @@ def read_config(settings: SavedSettings, vocab_size: int) -> ModelConfig:
         is_grouped = settings.get(bool, "group_query_attention") is not False
         head_size = settings.get(int, "kv_channels", default=hidden_size // max(1, num_heads))
         rotates = positions in ("rope", "yarn")
+        is_weightless = bool(settings.get(bool, "qk_l2_norm"))
         attention = AttentionConfig(
             **heads,
             num_groups=(is_grouped and settings.get(int, "num_query_groups")) or num_heads,
             head_size=head_size,
             rotary=read_rotary(settings, head_size, positions == "yarn") if rotates else None,
             attention_scale=_read_softmax_scale(settings),
-            qk_norm=has_qk_norm,
+            qk_norm=has_qk_norm or is_weightless,
+            qk_norm_weightless=is_weightless,
+            qk_norm_across_heads=has_qk_norm and bool(settings.get(bool, "qk_norm_across_heads")),
+            output_gate=bool(settings.get(bool, "attention_output_gate")),
+            sinks=settings.get(str, "softmax_type") == "learnable",
             qkv_bias=has_qkv_bias,
         )
 
+    attentions = _vary_attention(settings, num_layers, attention)
+    patterns = read_patterns(settings)
+    read_hybrid = partial(_read_hybrid_layers, settings, hidden_size, mlp, experts)
+    if patterns:
+        if settings.source_of("rope_scaling") == "args":  # which a hybrid's code never reads
+            settings.refuse("rope_scaling")
+        layers = read_hybrid(patterns[0], attentions)
+    else:
+        layers = _read_gpt_layers(settings, attentions, mlp, experts)
+    predictors: list[tuple[Layer, ...]] = [layers[-1:]] * num_predictors
+    if patterns:
+        usual = [str(settings.peek("mtp_hybrid_override_pattern") or "")] * num_predictors
+        own = [*filter(None, patterns[1:]), *usual][:num_predictors]
+        predictors = []
+        with suppress(CheckpointError):  # the model runs without them
+            predictors = [read_hybrid(pattern, [attention] * len(pattern)) for pattern in own]
+
     return ModelConfig(
-        layers=_read_layers(settings, num_layers, attention, mlp, experts),
+        layers=layers,
+        predictors=tuple(predictors),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         context_length=settings.require(int, "max_position_embeddings", "seq_length"),
@@ -117,38 +150,83 @@ def read_config(settings: SavedSettings, vocab_size: int) -> ModelConfig:
     )
 
 
+def count_layers(settings: SavedSettings) -> int:
+    """As Megatron does: in a hybrid, each sublayer."""
+    patterns = read_patterns(settings)
+    return (
+        len(patterns[0]) if patterns else settings.require(int, "num_layers", "encoder_num_layers")
+    )
+
+
 def last_name(target: object) -> str:
     """`silu`, from that, `torch.nn.functional.silu` or `{_target_: ...}`. It is only a label."""
     name = target.get("_target_") if isinstance(target, dict) else target
     return str(name).rpartition(".")[2]
 
 
-def _read_layers(
-    settings: SavedSettings,
-    count: int,
-    attention: HeadsConfig,
-    mlp: MlpConfig,
-    experts: ExpertsConfig | None,
-) -> tuple[tuple[SublayerConfig, ...], ...]:
+def _vary_attention(
+    settings: SavedSettings, count: int, attention: HeadsConfig
+) -> list[HeadsConfig]:
+    """What it would be in each layer."""
     window = _read_window(settings)
     windowed = read_layer_pattern(
         settings, "window_attn_skip_freq", count, lambda i, n: (i + 1) % n
     )
     unrotated = read_layer_pattern(settings, "no_rope_freq", count, lambda i, n: (i + 1) % n == 0)
+    local = replace(attention, window=window)
+    if (base := settings.get(float, "windowed_rotary_base")) and attention.rotary:
+        local = replace(local, rotary=replace(attention.rotary, base=base, scaling=None))
+    layers = [local if not windowed or windowed[index] else attention for index in range(count)]
+    return [
+        replace(each, rotary=None) if unrotated and unrotated[index] else each
+        for index, each in enumerate(layers)
+    ]
+
+
+def _read_gpt_layers(
+    settings: SavedSettings,
+    attentions: Sequence[HeadsConfig],
+    mlp: MlpConfig,
+    experts: ExpertsConfig | None,
+) -> tuple[Layer, ...]:
+    count, mixers = len(attentions), list[SublayerConfig](attentions)
+    if settings.get(str, "experimental_attention_variant"):
+        settings.require(object, name := "linear_attention_freq")
+        is_linear = read_layer_pattern(settings, name, count, lambda i, n: (i + 1) % n) or []
+        delta_net = read_delta_net(settings, mlp.activation)
+        mixers = [delta_net if is_linear[index] else each for index, each in enumerate(mixers)]
     sparse = experts and read_layer_pattern(
         settings, "moe_layer_freq", count, lambda i, n: i % n == 0
     )
     return tuple(
-        (
-            replace(
-                attention,
-                rotary=None if unrotated and unrotated[index] else attention.rotary,
-                window=None if windowed and not windowed[index] else window,
-            ),
-            experts if experts and (not sparse or sparse[index]) else mlp,
-        )
-        for index in range(count)
+        (mixer, experts if experts and (not sparse or sparse[index]) else mlp)
+        for index, mixer in enumerate(mixers)
     )
+
+
+def _read_hybrid_layers(
+    settings: SavedSettings,
+    hidden_size: int,
+    mlp: MlpConfig,
+    experts: ExpertsConfig | None,
+    pattern: str,
+    attentions: Sequence[HeadsConfig],
+) -> tuple[Layer, ...]:
+    kinds: dict[str, SublayerConfig | None] = {
+        "M": read_mamba(settings, hidden_size) if "M" in pattern else None,
+        "G": read_delta_net(settings, mlp.activation) if "G" in pattern else None,
+        "-": mlp,
+        "E": experts,
+    }
+    sublayers: list[SublayerConfig] = []
+    for kind, attention in zip(pattern, attentions, strict=True):
+        if not (sublayer := attention if kind == "*" else kinds.get(kind)):
+            raise CheckpointError(
+                f"the settings do not describe the hybrid's layers of kind {kind}"
+            )
+        sublayers.append(sublayer)
+    size = sublayers_per_layer(pattern)
+    return tuple(tuple(sublayers[at : at + size]) for at in range(0, len(sublayers), size))
 
 
 def _read_window(settings: SavedSettings) -> int | None:
@@ -165,7 +243,8 @@ def _read_window(settings: SavedSettings) -> int | None:
 
 
 def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool) -> LatentConfig:
-    settings.refuse("rotary_interleaved", "no_rope_freq")
+    settings.refuse("rotary_interleaved", "no_rope_freq", "qk_l2_norm", "attention_output_gate")
+    settings.refuse("softmax_type", harmless=["vanilla"])
     # Megatron saves this one, but its latent attention takes the model's epsilon.
     epsilon = "attention_latent_norm_epsilon"
     rotary_size = settings.get(int, "qk_pos_emb_head_dim", default=64)
@@ -206,8 +285,6 @@ def _read_activation(settings: SavedSettings) -> Activation:
 
 
 _UNSUPPORTED_FOR_EXPERTS = (
-    "moe_apply_probs_on_input",
-    "moe_latent_size",
     "moe_mlp_glu_interleave_size",
     "moe_num_hash_layers",
     "moe_router_force_biased",
@@ -240,6 +317,10 @@ def read_experts(settings: SavedSettings, mlp: MlpConfig) -> ExpertsConfig | Non
         activation=mlp.activation,
         gated=mlp.gated,
         mlp_bias=mlp.mlp_bias,
+        glu_limit=mlp.glu_limit,
+        glu_offset=mlp.glu_offset,
+        latent_size=settings.get(int, "moe_latent_size") or 0,
+        weighs_inputs=bool(settings.get(bool, "moe_apply_probs_on_input")),
         routing=_read_routing(settings),
         router_bias=bool(settings.get(bool, "moe_router_bias")),
         choice_bias=bool(settings.get(bool, "moe_router_enable_expert_bias")),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megarun.checkpoint.megatron.settings.recurrent import read_patterns
 from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG, check_classes
 from megarun.checkpoint.megatron.tensors.saved_model import SavedModel
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
@@ -71,7 +72,10 @@ def expect_settings(settings: SavedSettings) -> None:
     """An older writer's save rightly lacks newer fields, whose defaults are what it did."""
     saved = {layer.source: layer.values for layer in settings.layers if not layer.is_override}
     if RUN_CONFIG in saved:
-        settings.expect([*_ALWAYS_SAVED, *_SAVED_SINCE_011, *_IN_RUN_CONFIGS])
+        names = [*_ALWAYS_SAVED, *_SAVED_SINCE_011, *_IN_RUN_CONFIGS]
+        if read_patterns(settings):  # a hybrid has no such field
+            names.remove("rope_scaling")
+        settings.expect([name for name in names if f"yarn_{name}" not in saved[RUN_CONFIG]])
     elif "args" in saved:
         is_recent = any(name in saved["args"] for name in _SIGNS_OF_011)
         settings.expect([*_ALWAYS_SAVED, *(_SAVED_SINCE_011 if is_recent else ())])

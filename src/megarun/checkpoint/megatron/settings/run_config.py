@@ -15,15 +15,19 @@ RUN_CONFIG = "run_config.yaml"
 # Classes whose maths is all in their fields. Any other may add to it in code.
 _PLAIN_MODELS = re.compile(
     r"(Bridge)?GPT(MLA)?ModelConfig|GPTModelProvider|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
+    r"|(Bridge|Qwen35)?HybridModelConfig|(Hybrid|Mamba|OlMoE)ModelProvider|MambaModelConfig"
     r"|((Code)?Llama(2|3|31|32)?|Qwen(2|25|3|3MoE)|Mistral(Small3)?|Nemotron[34]?"
     r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"
 )
-_GEMMA = re.compile(r"(?:Code)?Gemma(2?)ModelProvider(\d\w*)?")
+_GEMMA = re.compile(r"(?:Code)?Gemma([23]?)ModelProvider(\d\w*)?")
 PLAIN_LAYER_SPECS = re.compile(
     r"(default|local|transformer_engine(_full)?|modelopt_transformer|gemma2)_layer_spec"
     r"|get_gpt_(decoder_block_spec|layer_local_spec|layer_with_transformer_engine_spec)"
     r"|get_deepseek_decoder_block_spec"
+    r"|((get_default|transformer_engine|modelopt|qwen35)_)?(hybrid|mamba)_stack_spec"
 )
+_SPECS = ("transformer_layer_spec", "spec", "hybrid_stack_spec", "mamba_stack_spec")
+_NORMING_ACROSS_HEADS = ("olmoe_layer_spec", "minimax_m2_layer_spec")
 
 
 def read_run_config(path: Path) -> SettingsSource:
@@ -51,11 +55,22 @@ def flatten_run_config(layer: SettingsSource) -> SettingsSource:
 def check_classes(settings: SavedSettings) -> None:
     """Code may change the maths in ways that no field shows, unless the user vouches for it."""
     target = settings.get(str, "model._target_", "_target_")
-    specs = {name: settings.get(object, name) for name in ("transformer_layer_spec", "spec")}
+    specs = {name: settings.get(object, name) for name in _SPECS}
+    if settings.source_of("spec") == "args":
+        del specs["hybrid_stack_spec"]  # the same, as a whole tree of classes
+    layer_spec = last_name(specs["transformer_layer_spec"])
     if gemma := _GEMMA.fullmatch(last_name(target)):
-        settings.overrule_saved(
-            SettingsSource(gemma[0], _implied_by_gemma(settings, bool(gemma[1])))
+        implied = (
+            _implied_by_gemma3(settings)
+            if gemma[1] == "3"
+            else _implied_by_gemma(settings, bool(gemma[1]))
         )
+        settings.overrule_saved(SettingsSource(gemma[0], implied))
+        if gemma[1] == "3" and layer_spec == "gemma3_layer_spec":
+            del specs["transformer_layer_spec"]
+    elif layer_spec in _NORMING_ACROSS_HEADS:
+        settings.overrule_saved(SettingsSource(layer_spec, {"qk_norm_across_heads": True}))
+        del specs["transformer_layer_spec"]
     if any(layer.is_override and describes_megatron_model(layer) for layer in settings.layers):
         return
     if target and not is_known_class(last_name(target)):
@@ -93,6 +108,35 @@ def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any
         "apply_embedding_scaling": True,
         "window_attn_skip_freq": [int(index % 2 == first_windowed) for index in range(count)],
         "post_norm_epsilon": 1e-5,  # the norm's own default, not the model's
+    }
+
+
+def _implied_by_gemma3(settings: SavedSettings) -> dict[str, Any]:
+    """It gives three of Megatron's names other meanings."""
+    settings.refuse("rope_scaling", "seq_len_interpolation_factor")
+    saved = SavedSettings([layer for layer in settings.layers if not layer.is_override])
+    bases, count = (
+        saved.require(list, "rotary_base"),
+        min(settings.require(int, "num_layers"), 1000),
+    )
+    if len(bases) != 2:
+        raise saved.unsupported("rotary_base", "is not a pair")
+    match settings.require(list, "interleaved_attn_pattern"):
+        case [int(local), int(full)] if local + full > 0:
+            windowed = [int(index % (local + full) < local) for index in range(count)]
+        case [str(), *_] as kinds:
+            windowed = [int(kind == "sliding_attention") for kind in kinds]
+        case _:
+            raise settings.unsupported("interleaved_attn_pattern")
+    return {
+        "apply_embedding_scaling": True,
+        "window_size": [saved.require(int, "window_size") - 1, 0],
+        "window_attn_skip_freq": windowed,
+        "windowed_rotary_base": bases[0],
+        "rotary_base": bases[1],
+        "rotary_percent": 1.0,
+        "seq_len_interpolation_factor": settings.get(float, "rope_scaling_factor"),
+        "post_norm_epsilon": 1e-5,  # as in Gemma 2
     }
 
 

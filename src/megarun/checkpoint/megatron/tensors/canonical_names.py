@@ -10,7 +10,8 @@ from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
-from megarun.tensors import LazyTensor, concat
+from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
+from megarun.tensors import Derived, LazyTensor, concat
 
 # A layer, an expert or the shared one, a module, and what of it.
 _NAME = re.compile(
@@ -24,7 +25,7 @@ _MODULES = {
     "output_layer": "output",
     "input_layernorm": "attention_norm",
     "self_attention.linear_qkv.layer_norm": "attention_norm",
-    "self_attention.linear_qkv": "attention.query+key+value",
+    "self_attention.linear_qkv": "attention.query+gate+key+value",
     "self_attention.q_layernorm": "attention.query_norm",
     "self_attention.k_layernorm": "attention.key_norm",
     "self_attention.linear_proj": "attention.output",
@@ -44,11 +45,30 @@ _MODULES = {
     "mlp.linear_fc2": "mlp.down",
     "mlp.linear_fc2.post_layernorm": "mlp_post_norm",
     "mlp.router": "mlp.router",
+    "mlp.fc1_latent_proj": "mlp.latent_in",
+    "mlp.fc2_latent_proj": "mlp.latent_out",
+    "mixer.in_proj.layer_norm": "recurrent_norm",
+    "mixer.in_proj": "recurrent.gate+value+key+query+step",
+    "mixer.conv1d": "recurrent.conv_value+conv_key+conv_query",
+    "mixer.norm": "recurrent.output_norm",
+    "mixer.out_proj": "recurrent.output",
+    "self_attention.in_proj.layer_norm": "recurrent_norm",
+    "self_attention.in_proj": "recurrent.query+key+value+gate+rate+step",
+    "self_attention.conv1d": "recurrent.conv_query+conv_key+conv_value",
+    "self_attention.out_norm": "recurrent.output_norm",
+    "self_attention.out_proj": "recurrent.output",
 }
 _WHOLE_NAMES = {
     "mlp.router.expert_bias": "mlp.router.choice_bias",
     "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
+    "self_attention.core_attention.softmax_offset": "attention.sinks",
+    "mixer.A_log": "recurrent.decay_log",
+    "mixer.dt_bias": "recurrent.step_bias",
+    "mixer.D": "recurrent.skip",
+    "self_attention.A_log": "recurrent.decay_log",
+    "self_attention.dt_bias": "recurrent.step_bias",
 }
+_LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
 _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
 
 
@@ -67,13 +87,17 @@ def canonical_names(name: str) -> list[str]:
 
 
 def to_canonical(
-    tensors: Mapping[str, LazyTensor], config: ModelConfig
+    tensors: Mapping[str, LazyTensor], config: ModelConfig, per_layer: int = 1
 ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """The weights, and the saved name of each. A tensor that is not recognised keeps its name."""
+    """The weights, and the saved name of each. A tensor that is not recognised keeps its name.
+
+    `per_layer` of the save's layers make one of the config's.
+    """
     weights: dict[str, LazyTensor] = {}
     saved_names: dict[str, str] = {}
     for name, tensor in tensors.items():
         for canonical, part in _cut(name, tensor, config):
+            canonical = _LAYER_NUMBER.sub(lambda it: str(int(it[0]) // per_layer), canonical)
             if canonical in weights:
                 raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
             weights[canonical], saved_names[canonical] = part, name
@@ -90,9 +114,11 @@ def usual_saved_name(canonical: str, config: ModelConfig) -> str:
     if config.first(LatentConfig):
         modules = [module for module in reversed(modules) if "linear_qkv" not in module]
     kind = canonical.rpartition(".")[2]
+    wrong = "mixer." if config.first(DeltaNetConfig) else "self_attention."
     endings = [f"{m}{'_' if m.endswith('layer_norm') else '.'}{kind}" for m in modules]
     names = [prefix + ending for ending in (*_WHOLE_NAMES, *endings)]
     found = [name for name in names if canonical in canonical_names(name)]
+    found = [name for name in found if "recurrent" not in canonical or wrong not in name]
     return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
 
 
@@ -107,7 +133,17 @@ def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[s
     # The rows come in groups, each with a run for every part.
     if ".linear_qkv." in name and (attention := config.first(AttentionConfig)):
         size, num_groups = attention.head_size, attention.num_groups
-        lengths = [attention.num_heads // num_groups * size, size, size]
+        lengths = [attention.num_heads // num_groups * size] * 2 + [size] * 2
+        if not attention.output_gate:
+            del names[1], lengths[1]
+    elif ".recurrent." in names[0]:
+        recurrent = config.first(MambaConfig) if ".mixer." in name else config.first(DeltaNetConfig)
+        if not recurrent:
+            raise CheckpointError(f"{name} is unused: the settings have no layer of its kind")
+        rows, num_groups = recurrent.projections(), 1
+        lengths = [rows[each.split(".")[-2].removeprefix("conv_")] for each in names]
+        if len(tensor.shape) == 3 and tensor.shape[1] == 1:
+            tensor = _without_middle_dim(tensor)
     elif ".linear_kv_up_proj." in name and (latent := config.first(LatentConfig)):
         num_groups = latent.num_heads
         lengths = [latent.head_size - latent.rotary_size, latent.value_size]
@@ -122,6 +158,13 @@ def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[s
     for index, canonical in enumerate(names):
         start = sum(lengths[:index])
         yield canonical, concat([group.narrow(0, start, lengths[index]) for group in groups])
+
+
+def _without_middle_dim(tensor: LazyTensor) -> LazyTensor:
+    shape = tensor.shape[::2]
+    return Derived(
+        shape, tensor.dtype, lambda box: tensor.read_box((box[0], range(1), box[1]))[:, 0]
+    )
 
 
 def _mlp_size(name: str, config: ModelConfig) -> int:

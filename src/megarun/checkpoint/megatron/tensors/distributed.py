@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from megarun.checkpoint.canonical import join_gated
+from megarun.checkpoint.megatron.tensors.recurrent_parts import join_named_parts
 from megarun.checkpoint.megatron.tensors.saved_model import (
     EXTRA_STATE,
     SavedModel,
@@ -43,7 +44,8 @@ def from_sharded(contents: Contents) -> SavedModel:
             if part_name in tensors:
                 raise CheckpointError(f"{part_name} is saved twice")
             tensors[part_name] = join_gated(part.chunks(num_ranks)) if num_ranks > 1 else part
-    return SavedModel(join_glu_halves(tensors), ignored, extra_states=_extra_states(contents))
+    tensors = join_named_parts(join_glu_halves(tensors))
+    return SavedModel(tensors, ignored, extra_states=_extra_states(contents))
 
 
 def _unstack(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:

@@ -10,6 +10,7 @@ import torch
 
 from megarun.checkpoint.canonical import join_gated
 from megarun.checkpoint.megatron.tensors.rank_state import read_rank_state, ungroup_experts
+from megarun.checkpoint.megatron.tensors.recurrent_parts import FUSED, join_ranks
 from megarun.checkpoint.megatron.tensors.saved_model import (
     EMBEDDING,
     FINAL_NORM,
@@ -25,9 +26,9 @@ Shards = Mapping[str, Sequence[LazyTensor]]  # each tensor's parts, in the order
 
 _SPLIT_BY_ROWS = re.compile(
     r"(embedding\.word_embeddings|output_layer|.*\.linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj))"
-    r"\.(weight|bias)"
+    r"\.(weight|bias)|.*\.(A_log|dt_bias|mixer\.D|mixer\.norm\.weight|softmax_offset|eh_proj\.weight)"
 )
-_SPLIT_BY_COLUMNS = re.compile(r".*\.linear_(proj|fc2)\.weight")
+_SPLIT_BY_COLUMNS = re.compile(r".*\.(linear_proj|linear_fc2|out_proj)\.weight")
 _FIRST_LAYER = re.compile(r"(.*\.linear_fc)1\.(weight|bias)")
 _LATENT_DOWN = re.compile(r"(.*\.linear_(q|kv))_down_proj\.weight")
 _QKV = (".linear_qkv.weight", ".linear_qkv.bias")
@@ -47,6 +48,8 @@ def _join(name: str, shards: Shards) -> LazyTensor:
         return parts[0]
     if (first := _FIRST_LAYER.fullmatch(name)) and shape[0] == 2 * _inputs(shards, f"{first[1]}2"):
         return join_gated(parts)
+    if FUSED.fullmatch(name):
+        return join_ranks(name, shards)
     if down := _LATENT_DOWN.fullmatch(name):
         # Transformer Engine repeats these on every rank, and Megatron's own layers split them.
         rank = _inputs(shards, f"{down[1]}_up_proj")

@@ -15,7 +15,7 @@ EXTRA_STATE = "._extra_state"
 
 _WRAPPERS = re.compile(r"((model|module)\.)*")
 _TRAINING_ONLY = re.compile(
-    r"(optimizer|opt_param_scheduler|mtp|mtp_layers)\..*|(chained_|rng_state|rerun_state).*"
+    r"(optimizer|opt_param_scheduler|mtp_layers)\..*|(chained_|rng_state|rerun_state).*"
     r"|(.*\.)?_extra_state|.*\.router\.local_tokens_per_expert"
     r"|.*attention\.rotary_emb\.inv_freq"  # Pai-Megatron-Patch's copies of what the settings give
 )
@@ -54,6 +54,8 @@ _RENAMES = [
         (r"^language_model\.(?!decoder\.)", ""),
         (r"^word_embeddings(_for_head)?\.", "output_layer."),
         (r"^(decoder\.)?final_(layer)?norm\.", "decoder.final_layernorm."),
+        (r"\.conv1d_(weight|bias)", r".conv1d.\1"),
+        (r"^(mtp\.layers\.\d+)\.transformer_layer\.", r"\1.mtp_model_layer."),
         (r"\.input_norm\.", ".input_layernorm."),
         (r"\.post_attention_(layer)?norm\.", ".pre_mlp_layernorm."),
         (r"\.attention\.", ".self_attention."),
