@@ -64,6 +64,22 @@ class LazyTensor(ABC):
             lambda box: self.read_box((range(index, index + 1), *box))[0],
         )
 
+    def squeeze(self, dim: int) -> "LazyTensor":
+        shape = (*self.shape[:dim], *self.shape[dim + 1 :])
+        return Derived(
+            shape,
+            self.dtype,
+            lambda box: self.read_box((*box[:dim], range(1), *box[dim:])).squeeze(dim),
+        )
+
+    def unsqueeze(self, dim: int) -> "LazyTensor":
+        shape = (*self.shape[:dim], 1, *self.shape[dim:])
+        return Derived(
+            shape,
+            self.dtype,
+            lambda box: self.read_box((*box[:dim], *box[dim + 1 :])).unsqueeze(dim),
+        )
+
     def unbind(self) -> list["LazyTensor"]:
         return [self.select(index) for index in range(self.shape[0])]
 

@@ -36,6 +36,28 @@ _DEEPSEEK = {
     "rms_norm_eps": 1e-3,
 }
 _GROUPS = {"n_group": 4, "topk_group": 2}
+_SIGMOID = {"num_experts_per_tok": 3, "moe_intermediate_size": 16, **_GROUPS}
+_THIRD_IS_FULL = {"sliding_window": 9, "sliding_window_pattern": 3}
+_DELTA_NET = {
+    "head_dim": 16,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_conv_kernel_dim": 3,
+}
+_SHARED = {**_EXPERTS, "shared_expert_intermediate_size": 24}
+_MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 12, "n_groups": 2}
+_LLAMA4 = {
+    "head_dim": 8,
+    "intermediate_size_mlp": 40,
+    "num_local_experts": 4,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": 20,
+    "floor_scale": 16,
+    "attn_scale": 0.5,
+}
 
 # Each name starts with its model_type.
 CASES = {
@@ -97,6 +119,57 @@ CASES = {
         "rope_interleave": False,
         "norm_topk_prob": False,
     },
+    "bloom": {"hidden_size": 48, "num_attention_heads": 6},
+    "bloom-residual": {"apply_residual_connection_post_layernorm": True},
+    "falcon": {},
+    "falcon-two-norms": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon-alibi": {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
+    "gemma3_text": {
+        **_THIRD_IS_FULL,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 7,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "ministral3": {
+        "head_dim": 8,
+        "rope_theta": 1e4,
+        "rope_scaling": {**_YARN, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.5},
+    },
+    "exaone4": _THIRD_IS_FULL,
+    "ernie4_5": {"head_dim": 16, "use_bias": True},
+    "glm4_moe": {**_SIGMOID, "n_routed_experts": 12, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _DEEPSEEK,
+    "sarvam_moe": {**_SIGMOID, "head_dim": 16, "num_experts": 12, "partial_rotary_factor": 0.5},
+    "sarvam_mla": {**_DEEPSEEK, "q_lora_rank": None},
+    "hy_v3": {**_EXPERTS, "head_dim": 16},
+    "exaone_moe": {**_SIGMOID, **_THIRD_IS_FULL, "num_experts": 12},
+    "ernie4_5_moe": {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 16},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2},
+    "minimax_m2": {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 10},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 6, "sliding_window": 9, "swiglu_limit": 1.0},
+    "llama4_text": {**_LLAMA4, "interleave_moe_layer_step": 2},
+    "qwen3_next": {**_DELTA_NET, **_SHARED, "mlp_only_layers": [1]},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_SHARED},
+    "nemotron_h": {
+        **_MAMBA,
+        **_SIGMOID,
+        "head_dim": 16,
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*-M",
+        "n_routed_experts": 12,
+        "moe_latent_size": 20,
+        "moe_shared_expert_intermediate_size": 24,
+        "layer_norm_epsilon": 1e-3,
+    },
+    "nemotron_h-biases": {
+        **_MAMBA,
+        "hybrid_override_pattern": "M*M",
+        "use_bias": True,
+        "use_conv_bias": False,
+        "time_step_limit": [0.5, float("inf")],
+    },
 }
 
 
@@ -113,7 +186,7 @@ def build(case, **changes):
     for name, tensor in model.state_dict().items():
         spread = 0.3 if tensor.ndim == 1 else 0.2
         is_norm = tensor.ndim == 1 and name.endswith("weight")
-        tensor.normal_(float(is_norm), spread, generator=generator)
+        tensor.normal_(float(tensor.mean()) if is_norm else 0.0, spread, generator=generator)
     return model.eval()
 
 

@@ -45,6 +45,7 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
 
     memory = summary["memory"]
     layout = [f"{axis} {size}" for axis, size in summary["saved_layout"].items()]
+    state, depth = memory["state_bytes_per_sequence"], summary["prediction_depth"]
     yield from _table(
         {
             "Path": summary["path"],
@@ -56,6 +57,8 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
             "Memory": f"{decimal(memory['weights_bytes'])} of weights; for each cached token, "
             f"{decimal(memory['cpu_cache_bytes_per_token'])} on a CPU or "
             f"{decimal(memory['gpu_cache_bytes_per_token'])} on a GPU in 16 bits",
+            **({"Recurrent state": f"{decimal(state)} for each sequence"} if state else {}),
+            **({"Multi-token prediction": f"to depth {depth}"} if depth else {}),
             "Exports as": summary["exports_as"] or "nothing: it has no Hugging Face twin",
         }
     )

@@ -1,15 +1,16 @@
 """What a checkpoint is, from its metadata alone."""
 
 import json
+import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
+from megarun.checkpoint.huggingface.twin import NoTwinError, twin_of
 from megarun.checkpoint.opening import Save
 from megarun.checkpoint.types import Checkpoint
-from megarun.model.config import ModelConfig
 from megarun.model.description import describe
+from megarun.ops.types import AttentionSpec, StateSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _CACHE_ITEM_BYTES = {"cpu": 4, "gpu": 2}
@@ -30,7 +31,8 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
         "parameters": checkpoint.num_parameters,
         "memory": _describe_memory(checkpoint),
         "tokenizer": _describe_tokenizer(checkpoint.tokenizer),
-        "exports_as": _name_twin(config),
+        "exports_as": _name_twin(checkpoint),
+        "prediction_depth": len(config.predictors),
         "architecture": describe(config),
         "settings": {
             name: {"value": _plain(value), "source": source}
@@ -44,11 +46,15 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
 
 
 def _describe_memory(checkpoint: Checkpoint) -> dict[str, int]:
-    cached = sum(spec.values_per_token for spec in checkpoint.config.caches())
+    caches = checkpoint.config.caches()
+    cached = sum(spec.values_per_token for spec in caches if isinstance(spec, AttentionSpec))
+    states = [spec for spec in caches if isinstance(spec, StateSpec)]
+    shapes = [shape for spec in states for shape in (spec.recent_shape, spec.state_shape)]
     return {
         "weights_bytes": sum(
             weight.numel * weight.dtype.itemsize for weight in checkpoint.weights.values()
         ),
+        "state_bytes_per_sequence": 4 * sum(map(math.prod, shapes)),
         **{
             f"{device}_cache_bytes_per_token": cached * item_bytes
             for device, item_bytes in _CACHE_ITEM_BYTES.items()
@@ -69,9 +75,9 @@ def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _name_twin(config: ModelConfig) -> str | None:
+def _name_twin(checkpoint: Checkpoint) -> str | None:
     try:
-        return find_twin(config).family.architecture
+        return twin_of(checkpoint).family.architecture
     except NoTwinError:
         return None
 

@@ -2,147 +2,247 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from megarun.checkpoint.canonical import add_one, check_shape
 from megarun.checkpoint.huggingface.family import FamilySettings
+from megarun.checkpoint.huggingface.stacks import stack_experts, unstack_experts
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
-from megarun.tensors import LazyTensor, Shape, concat
+from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
+from megarun.model.sublayer import SublayerConfig
+from megarun.tensors import Box, Derived, LazyTensor, Shape, concat
+
+_Tensors = Mapping[str, LazyTensor]
+_Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
 
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_PREDICTOR = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_KINDS = {"choice_bias": "e_score_correction_bias"}
+_SUBLAYER = re.compile(r"(?:predictors\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
+_TABLES = ("embedding.weight", "output.weight")
+# Of the parts of a fused tensor.
+_ORDER = ("query", "key", "value", "gate", "rate", "step")
+_MAMBA_ORDER = ("gate", "value", "key", "query", "step")
 
 
-def is_irrelevant(name: str, tensor: LazyTensor, settings: FamilySettings) -> bool:
-    """Masks and frequencies, absent shared experts, and layers that predict later tokens."""
+def is_irrelevant(name: str, tensor: LazyTensor) -> bool:
+    """Masks and frequencies, and absent shared experts."""
+    return bool(_BUFFERS.fullmatch(name)) or (".shared_" in name and not tensor.numel)
+
+
+def predicts_ahead(name: str, settings: FamilySettings) -> bool:
     first = settings.require(int, "num_hidden_layers")
     num_extra = settings.get(int, "num_nextn_predict_layers") or 0
     layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
-    is_extra = bool(layer and first <= int(layer[1]) < first + num_extra)
-    return is_extra or bool(_BUFFERS.fullmatch(name)) or (".shared_" in name and not tensor.numel)
+    return bool(_PREDICTOR.match(name) or (layer and first <= int(layer[1]) < first + num_extra))
+
+
+def count_predictors(tensors: _Tensors, settings: FamilySettings) -> int:
+    """By the tensors, since fine-tuning often drops them and leaves the setting."""
+    template = settings.family.modules.get("predictors.#.join")
+    joins = re.compile(re.escape(f"{template}.weight").replace(r"\#", r"\d+"))
+    return sum(bool(joins.fullmatch(name)) for name in tensors)
 
 
 def to_canonical(
-    tensors: Mapping[str, LazyTensor], config: ModelConfig, settings: FamilySettings
+    tensors: _Tensors, config: ModelConfig, settings: FamilySettings, has_prefix: bool = False
 ) -> dict[str, LazyTensor]:
-    """A tensor that is not recognised keeps its name."""
-    left = dict(_in_usual_form(tensors, settings))
+    """A tensor that is not recognised keeps its name, in quotes."""
+    body = settings.family.modules["embedding"].partition(".")[0] + "."
+    if not (has_prefix or any(_renamed(name, settings).startswith(body) for name in tensors)):
+        tensors = {n if n.startswith("lm_head.") else body + n: t for n, t in tensors.items()}
+    left = dict(chain(*(_in_usual_form(*each, config, settings) for each in tensors.items())))
     if (experts := config.first(ExpertsConfig)) and experts.num_experts > len(left):
         raise CheckpointError(f"{experts.num_experts} experts cannot be in {len(left)} tensors")
     weights: dict[str, LazyTensor] = {}
     for saved_name, parts in _group_by_saved_name(config, settings).items():
-        if (tensor := left.pop(saved_name, None)) is None:
-            continue
-        first, (_, *columns) = next(iter(parts.items()))
-        shape = (sum(shape[0] for shape in parts.values()), *columns)
-        if first in ("embedding.weight", "output.weight"):
-            shape = (settings.require(int, "vocab_size"), *columns)
-        is_transposed = _is_transposed(first, settings)
-        check_shape(saved_name, tensor, *(shape[::-1] if is_transposed else shape))
-        if is_transposed:
-            tensor = tensor.transposed()
-        if _is_zero_centered(first, settings):
-            tensor = add_one(tensor)
-        rows = _saved_rows(parts, config, settings)
-        weights |= {name: tensor.take_rows(rows[name]) if rows else tensor for name in parts}
+        if (tensor := left.pop(saved_name, None)) is not None:
+            num_rows = settings.require(int, "vocab_size")
+            weights |= _split(saved_name, tensor, parts, config, settings, num_rows)
     # A leftover must not pass for the canonical tensor of the same name.
     return weights | {f"'{name}'": tensor for name, tensor in left.items()}
 
 
+def canonical_reader(
+    config: ModelConfig, settings: FamilySettings
+) -> Callable[[str, LazyTensor], dict[str, LazyTensor]]:
+    """For one saved tensor at a time. The vocabulary's tables may have any number of rows."""
+    groups = _group_by_saved_name(config, settings)
+
+    def read(name: str, whole: LazyTensor) -> dict[str, LazyTensor]:
+        weights: dict[str, LazyTensor] = {}
+        for saved_name, tensor in _in_usual_form(name, whole, config, settings):
+            if parts := groups.get(saved_name):
+                num_rows = tensor.shape[0] if tensor.shape else 0
+                weights |= _split(saved_name, tensor, parts, config, settings, num_rows)
+            elif not (is_irrelevant(name, tensor) or predicts_ahead(name, settings)):
+                raise CheckpointError(f"the model has no tensor named {name}")
+        return weights
+
+    return read
+
+
 def from_canonical(
-    weights: Mapping[str, LazyTensor], config: ModelConfig, settings: FamilySettings
+    weights: _Tensors, config: ModelConfig, settings: FamilySettings
 ) -> dict[str, LazyTensor]:
     tensors = {}
     for saved_name, parts in _group_by_saved_name(config, settings).items():
         first = next(iter(parts))
         tensor = concat([weights[name] for name in parts])
         if rows := _saved_rows(parts, config, settings):
-            tensor = tensor.take_rows(torch.cat(list(rows.values())).argsort())
+            order = torch.cat([rows[name] for name in parts]).argsort()
+            tensor = tensor.take_rows(order)
         if _is_zero_centered(first, settings):
             tensor = tensor.in_float32(lambda scale: scale - 1)
+        if (dim := _spare_dim(first, settings)) is not None:
+            tensor = tensor.unsqueeze(dim)
         tensors[saved_name] = tensor.transposed() if _is_transposed(first, settings) else tensor
-    return tensors
+    return stack_experts(tensors, settings) if settings.is_on("stacked_experts") else tensors
 
 
-def saved_name_of(name: str, settings: FamilySettings) -> str:
-    module, _, kind = name.rpartition(".")
+def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> str:
+    if name.startswith("predictors."):
+        return _predictor_name(name, config, settings)
+    modules, pattern = settings.family.modules, _NUMBER.sub("#", name)
+    module, _, kind = pattern.rpartition(".")
     if module.endswith(".query") and settings.get(int, "q_lora_rank") is not None:
         module += "_up"
-    template = settings.family.modules[_NUMBER.sub("#", module)]
-    return (
-        f"{template.replace('#', '{}').format(*_NUMBER.findall(module))}.{_KINDS.get(kind, kind)}"
-    )
+    template = modules.get(pattern) or f"{modules[module]}.{kind}"
+    return template.replace("#", "{}").format(*_NUMBER.findall(name))
 
 
-def _group_by_saved_name(
-    config: ModelConfig, settings: FamilySettings
-) -> dict[str, dict[str, Shape]]:
+def _predictor_name(name: str, config: ModelConfig, settings: FamilySettings) -> str:
+    """The layers of all depths are numbered in one run, which may go on from the model's own."""
+    _, depth, rest = name.split(".", 2)
+    modules, length = settings.family.modules, len(config.predictors[0])
+    prefix = modules["predictors.#.layers"]
+    first = int(depth) * length + (config.num_layers if prefix == "model.layers.#" else 0)
+    if rest.startswith("layers."):
+        *_, index, inner = _saved_name_of(rest, config, settings).split(".", 3)
+        return f"{prefix.replace('#', str(first + int(index)))}.{inner}"
+    module, kind = rest.split(".")
+    number = first + length - 1 if module == "final_norm" else first
+    return f"{modules[f'predictors.#.{module}'].replace('#', str(number))}.{kind}"
+
+
+def _group_by_saved_name(config: ModelConfig, settings: FamilySettings) -> dict[str, _Parts]:
     groups: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for name, shape, *_ in config.weights():
-        groups[saved_name_of(name, settings)][name] = shape
-    return groups
+    for name, shape, *_ in chain(config.weights(), config.predictor_weights()):
+        groups[_saved_name_of(name, config, settings)][name] = shape
+    return dict(groups)
+
+
+def _renamed(name: str, settings: FamilySettings) -> str:
+    for other, usual in settings.family.other_names.items():
+        name = name.replace(other, usual)
+    return name
 
 
 def _in_usual_form(
-    tensors: Mapping[str, LazyTensor], settings: FamilySettings
+    name: str, tensor: LazyTensor, config: ModelConfig, settings: FamilySettings
 ) -> Iterator[tuple[str, LazyTensor]]:
-    """Undoes two variations: names without the body's prefix, and experts saved as stacks."""
-    body = settings.family.modules["embedding"].partition(".")[0] + "."
-    has_prefix = any(name.startswith(body) for name in tensors)
-    for name, tensor in tensors.items():
-        if not has_prefix and not name.startswith("lm_head."):
-            name = body + name
-        layer = ".".join(_NUMBER.findall(name))
-        stack = _STACKED_EXPERTS.fullmatch(name)
-        if not (layer.isdigit() and "num_experts" in settings.family.settings):
-            yield name, tensor
-        elif name.endswith(".mlp.gate.weight"):
-            yield saved_name_of(f"layers.{layer}.mlp.router.weight", settings), tensor
-        elif stack and tensor.numel and len(tensor.shape) == 3:
-            parts = stack[2].split("_")
-            size = tensor.shape[1] // len(parts)
-            check_shape(name, tensor, tensor.shape[0], size * len(parts), tensor.shape[2])
-            for index in range(tensor.shape[0]):
-                for part, rows in zip(parts, tensor.select(index).chunks(len(parts)), strict=True):
-                    canonical = f"layers.{layer}.mlp.experts.{index}.{part}.weight"
-                    yield saved_name_of(canonical, settings), rows
-        else:
-            yield name, tensor
+    """As the family's releases have it, but with each expert by itself."""
+    for own, part in unstack_experts(name, tensor, config, settings):
+        yield _renamed(own, settings), part
 
 
-def _saved_rows(
-    parts: Mapping[str, Shape], config: ModelConfig, settings: FamilySettings
-) -> dict[str, Tensor]:
+def _split(
+    saved_name: str,
+    tensor: LazyTensor,
+    parts: _Parts,
+    config: ModelConfig,
+    settings: FamilySettings,
+    vocab_rows: int,
+) -> dict[str, LazyTensor]:
+    first, (_, *columns) = next(iter(parts.items()))
+    shape = [vocab_rows if first in _TABLES else sum(it[0] for it in parts.values()), *columns]
+    if (dim := _spare_dim(first, settings)) is not None:
+        shape.insert(dim, 1)
+    is_transposed = _is_transposed(first, settings)
+    check_shape(saved_name, tensor, *(shape[::-1] if is_transposed else shape))
+    if is_transposed:
+        tensor = tensor.transposed()
+    if dim is not None:
+        tensor = tensor.squeeze(dim)
+    if _is_zero_centered(first, settings):
+        tensor = add_one(tensor)
+    if first == "output.weight" and settings.is_on("norm_head"):
+        tensor = _with_unit_rows(tensor)
+    if first.endswith(".join.weight") and settings.is_on("joins_hidden_first"):
+        tensor = concat(tensor.chunks(2, dim=1)[::-1], dim=1)
+    rows = _saved_rows(parts, config, settings)
+    return {name: tensor.take_rows(rows[name]) if rows else tensor for name in parts}
+
+
+def _saved_rows(parts: _Parts, config: ModelConfig, settings: FamilySettings) -> dict[str, Tensor]:
     """Which rows of one saved tensor make each of its canonical `parts`; empty if it is as is."""
-    first, latent = next(iter(parts)), config.first(LatentConfig)
-    sizes = [shape[0] for shape in parts.values()]
-    if latent and first.endswith((".query.weight", ".latent_down.weight")):
-        size = latent.head_size if first.endswith(".query.weight") else sizes[0]
-        heads = torch.arange(sizes[0]).view(-1, size)
-        plain, rotating = heads.split_with_sizes(
-            [size - latent.rotary_size, latent.rotary_size], dim=1
-        )
-        if settings.is_on("rope_interleave"):
-            rotating = torch.cat([rotating[:, 0::2], rotating[:, 1::2]], dim=1)
-        return {first: torch.cat([rotating, plain], dim=1).flatten()}
+    first = next(iter(parts))
+    sublayer, role = _locate(first, config)
     if len(parts) == 1:
-        return {}
-    # Latent keys and values alternate by head. GPT-2's queries, keys and values lie end to end.
-    num_runs = latent.num_heads if latent else 1
-    runs = (
-        torch.arange(sum(sizes))
-        .view(num_runs, -1)
-        .split_with_sizes([s // num_runs for s in sizes], dim=1)
-    )
-    return {name: rows.flatten() for name, rows in zip(parts, runs, strict=True)}
+        rows = torch.arange(parts[first][0]) if role in ("query", "key", "latent_down") else None
+        if rows is None or not isinstance(sublayer, HeadsConfig):
+            return {}
+        rotated = _rotating_first(rows, sublayer, role, settings)
+        return {} if rotated is rows else {first: rotated}
+
+    order = _MAMBA_ORDER if isinstance(sublayer, MambaConfig) else _ORDER
+    names = sorted(parts, key=lambda name: order.index(_locate(name, config)[1]))
+    num_runs = 1  # in each of which every part has its share of the rows
+    if isinstance(sublayer, HeadsConfig) and len(parts) == 2:
+        num_runs = sublayer.num_heads
+    elif isinstance(sublayer, AttentionConfig | RecurrentConfig) and ".conv_" not in first:
+        num_runs = sublayer.num_groups if settings.is_on("fused_by_group") else 1
+    sizes = [parts[name][0] // num_runs for name in names]
+    runs = torch.arange(sum(sizes) * num_runs).view(num_runs, -1).split_with_sizes(sizes, dim=1)
+    return {name: rows.flatten() for name, rows in zip(names, runs, strict=True)}
+
+
+def _rotating_first(
+    rows: Tensor, heads: HeadsConfig, role: str, settings: FamilySettings
+) -> Tensor:
+    """Each head's rotating dims come first, with a pair's two half of them apart."""
+    is_interleaved = settings.is_on("rope_interleave")
+    by_head = rows.view(-1, len(rows) if role == "latent_down" else heads.head_size)
+    if isinstance(heads, LatentConfig):
+        plain, rotating = by_head.tensor_split([-heads.rotary_size], dim=1)
+    elif is_interleaved and heads.rotary:
+        rotating, plain = by_head.tensor_split([heads.rotary.num_dims], dim=1)
+    else:
+        return rows
+    halves = [rotating[:, 0::2], rotating[:, 1::2]] if is_interleaved else [rotating]
+    return torch.cat([*halves, plain], dim=1).flatten()
+
+
+def _locate(name: str, config: ModelConfig) -> tuple[SublayerConfig | None, str]:
+    """The sublayer that has a canonical weight, and the weight's role in it."""
+    if not (found := _SUBLAYER.match(name)):
+        return None, ""
+    depth, index, slot, role = found.groups()
+    layer = (config.predictors[int(depth)] if depth else config.layers)[int(index)]
+    return next((sublayer for sublayer in layer if sublayer.slot == slot), None), role
+
+
+def _with_unit_rows(table: LazyTensor) -> LazyTensor:
+    def read_box(box: Box) -> Tensor:
+        rows = table.read_box((box[0], range(table.shape[1]))).float()
+        return torch.nn.functional.normalize(rows)[:, box[1].start : box[1].stop].to(table.dtype)
+
+    return Derived(table.shape, table.dtype, read_box)
+
+
+def _spare_dim(name: str, settings: FamilySettings) -> int | None:
+    """Where the saved tensor has one more dim, of size 1."""
+    if ".conv_" in name and name.endswith(".weight"):
+        return 1
+    return 0 if name.endswith(".choice_bias") and settings.is_on("choice_bias_as_row") else None
 
 
 def _is_transposed(name: str, settings: FamilySettings) -> bool:
@@ -151,4 +251,5 @@ def _is_transposed(name: str, settings: FamilySettings) -> bool:
 
 
 def _is_zero_centered(name: str, settings: FamilySettings) -> bool:
-    return name.endswith("_norm.weight") and settings.is_on("zero_centered_norms")
+    is_norm = name.endswith("_norm.weight") and ".recurrent." not in name
+    return is_norm and settings.is_on("zero_centered_norms")

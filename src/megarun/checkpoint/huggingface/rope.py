@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from megarun.checkpoint.huggingface.family import FamilySettings
+from megarun.checkpoint.huggingface.family import Family, FamilySettings
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
-from megarun.model.layers.attention import HeadsConfig
+from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.latent import LatentConfig
 from megarun.model.rotary import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
 
@@ -15,44 +15,75 @@ _NESTED_NAMES = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH),
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
     *("mscale", "mscale_all_dim", "attention_factor"),
+    *("mrope_section", "mrope_interleaved"),  # for images: text has one position
 }
+_QUERY_SCALE = "llama_4_scaling_beta"
+_OTHER_SPELLINGS = {"mrope": "default", "deepseek_yarn": "yarn"}
 
 
 class Rope(NamedTuple):
     rotary: Rotary | None
     context_length: int
     latent_score_gain: float = 1.0  # DeepSeek's scalings also sharpen the softmax
+    query_scale: tuple[float, int] = (0.0, 0)  # Ministral 3's strength and period
 
 
 def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     length = settings.require(int, "max_position_embeddings")
-    if settings.is_on("learned_positions"):
+    if "rope_theta" not in settings.family.settings or settings.is_on("alibi"):
         return Rope(None, length)
-    rope = _flatten(settings.saved)
+    rope = _flatten(settings)
     with_rope = FamilySettings(settings.family, rope)
     if "partial_rotary_factor" not in settings.family.settings:
         rope.refuse("partial_rotary_factor", harmless=[1])
     num_dims = int(head_size * (with_rope.get(float, "partial_rotary_factor") or 1))
     result = read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
+    if strength := with_rope.get(float, _QUERY_SCALE):
+        result = result._replace(query_scale=(strength, rope.require(int, _ORIGINAL_LENGTH)))
+    if "rope_local_base_freq" in settings.family.settings:  # its length is the stretched one
+        result = result._replace(context_length=length)
     for name, origin in rope.origins.items():
         settings.saved.get(object, name)  # so that it can be given with --set
         settings.saved.origins[name] = origin
     return result
 
 
-def _flatten(saved: SavedSettings) -> SavedSettings:
+def read_local_rotary(settings: FamilySettings, head_size: int) -> Rotary | None:
+    """Of the windowed layers, where they have one of their own."""
+    if "rope_local_base_freq" not in settings.family.settings:
+        return None
+    saved = settings.saved
+    nested = (saved.get(dict, "rope_parameters") or {}).get("sliding_attention") or {}
+    if not isinstance(nested, dict):
+        raise saved.unsupported("rope_parameters")
+    own = SavedSettings([SettingsSource("rope_parameters", nested)])
+    own.refuse("partial_rotary_factor", harmless=[1])
+    base = None if saved.is_overridden("rope_local_base_freq") else own.get(float, "rope_theta")
+    usual = settings.require(float, "rope_local_base_freq")
+    length = settings.require(int, "max_position_embeddings")
+    return read_scaled(own, head_size, usual if base is None else base, length).rotary
+
+
+def _flatten(settings: FamilySettings) -> SavedSettings:
     """The nested settings beat the top-level ones of their own file, but not the user's."""
+    saved, own = settings.saved, settings.family.settings
     nested = saved.get(dict, "rope_scaling", "rope_parameters")
     if nested is None:
-        return SavedSettings(saved.layers)
+        return SavedSettings(
+            [*saved.layers, SettingsSource("default", own.get("default_rope", {}))]
+        )
     name = "rope_scaling" if "rope_scaling" in saved.origins else "rope_parameters"
-    if any(isinstance(value, dict) for value in nested.values()):
+    if "rope_local_base_freq" in own and name == "rope_parameters":
+        nested = nested.get("full_attention") or {}
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise saved.unsupported(name)
     source = saved.origins.pop(name).source
     layers = list(saved.layers)
     position = next(index for index, layer in enumerate(layers) if layer.source == source)
     layers.insert(position, SettingsSource(source, nested))
-    report_unread_names(saved, source, name, nested)
+    read_here = (_QUERY_SCALE, "max_position_embeddings") if _QUERY_SCALE in own else ()
+    others = {key: value for key, value in nested.items() if key not in read_here}
+    report_unread_names(saved, source, name, others)
     return SavedSettings(layers)
 
 
@@ -66,6 +97,7 @@ def report_unread_names(
 
 def read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) -> Rope:
     kind = rope.get(str, "rope_type", "type", default="default")
+    kind = _OTHER_SPELLINGS.get(kind, kind)
     if kind == "default":
         return Rope(Rotary(num_dims, base), length)
     if kind == "linear":
@@ -106,7 +138,17 @@ def _read_yarn(rope: SavedSettings, num_dims: int, base: float, length: int, ori
     return Rope(rotary, max(length, int(original * factor)), all_dims**2)
 
 
-def write_rope_scaling(rotary: Rotary, heads: HeadsConfig) -> dict[str, Any] | None:
+def write_rope_scaling(rotary: Rotary, heads: HeadsConfig, family: Family) -> dict[str, Any] | None:
+    values = _write_scaling(rotary, heads)
+    if "default_rope" in family.settings:
+        values = values or {"rope_type": "default"}
+    if values and _QUERY_SCALE in family.settings and isinstance(heads, AttentionConfig):
+        values[_QUERY_SCALE] = heads.query_scale_strength
+        values.setdefault(_ORIGINAL_LENGTH, heads.query_scale_period or 1)
+    return values
+
+
+def _write_scaling(rotary: Rotary, heads: HeadsConfig) -> dict[str, Any] | None:
     match rotary.scaling:
         case None:
             return None

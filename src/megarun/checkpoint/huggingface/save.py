@@ -1,6 +1,7 @@
 """A folder with a config.json, and weights in one file or several."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,12 @@ from megarun.checkpoint.huggingface.multimodal import (
     language_name,
     language_settings,
 )
-from megarun.checkpoint.huggingface.names import is_irrelevant, to_canonical
+from megarun.checkpoint.huggingface.names import (
+    count_predictors,
+    is_irrelevant,
+    predicts_ahead,
+    to_canonical,
+)
 from megarun.checkpoint.huggingface.quantized import dequantize, is_activation_scale
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
@@ -21,6 +27,7 @@ from megarun.checkpoint.storage.safetensors import read_safetensors
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError, summarize
+from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
 from megarun.text.files import holds_tokenizer, load_tokenizer
 from megarun.text.generation_config import as_token_ids
@@ -28,6 +35,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _Tensors = dict[str, LazyTensor]
 _OUTPUT = "lm_head.weight"
+_COPIED_TABLES = (".embed_tokens.weight", ".shared_head.head.weight")  # in each predictor
 
 
 def _read_pickled(blob: Blob) -> _Tensors:
@@ -59,21 +67,45 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     saved, formats = dequantize(saved, saved_settings)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
     tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
-    config = read_config(saved_settings, len(saved), tokenizer)
-    ignored += [name for name, tensor in saved.items() if is_irrelevant(name, tensor, settings)]
+    config = read_config(saved_settings, len(saved), tokenizer, count_predictors(saved, settings))
+    ignored += [name for name, tensor in saved.items() if is_irrelevant(name, tensor)]
     if config.tied_output and _OUTPUT in saved:
         ignored += _drop_tied_output(saved, settings)
     for name in ignored:
         saved.pop(name, None)
+    ahead = {name: saved.pop(name) for name in list(saved) if predicts_ahead(name, settings)}
+    predictor_weights, unused = _read_predictors(ahead, config, settings)
+    config = config if predictor_weights else replace(config, predictors=())
     return Checkpoint(
         path=folder.path,
         format=" in ".join([f"Hugging Face {storage}", *formats[:1]]),
         config=config,
         weights=match_schema(config, to_canonical(saved, config, settings)),
+        predictor_weights=predictor_weights,
         tokenizer=tokenizer,
         settings=saved_settings,
-        ignored=ignored,
+        ignored=ignored + unused,
     )
+
+
+def _read_predictors(
+    tensors: _Tensors, config: ModelConfig, settings: FamilySettings
+) -> tuple[_Tensors, list[str]]:
+    """With the names that it did not use. The model runs without them, so a misfit is no error."""
+    if not config.predictors:
+        return {}, list(tensors)
+    own = {name: tensor for name, tensor in tensors.items() if not name.endswith(_COPIED_TABLES)}
+    try:
+        found = to_canonical(own, config, settings, has_prefix=True)
+        expected = [weight.name for weight in config.predictor_weights()]
+        if misfits := sorted(found.keys() ^ expected):
+            raise CheckpointError(f"missing or unused: {summarize(misfits, 2)}")
+        if any(tensor.dtype.itemsize < 2 for tensor in found.values()):
+            raise CheckpointError("they are quantised in an unknown way")
+    except CheckpointError as error:
+        settings.saved.notes.append(f"Ignoring the multi-token prediction layers: {error}.")
+        return {}, list(tensors)
+    return found, [name for name in tensors if name not in own]
 
 
 def read_settings(folder: Folder, overrides: Overrides) -> FamilySettings:

@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from megarun.jobs.bench.hardware import Hardware
 from megarun.jobs.bench.workloads import Workload
 from megarun.model.config import ModelConfig
+from megarun.model.layers.recurrent import RecurrentConfig
 from megarun.model.sublayer import Weight
+from megarun.ops.types import AttentionSpec
 
 
 class Costs:
@@ -28,11 +30,14 @@ class Costs:
         self._bytes_by_use = defaultdict[float, float](float)
         for weight in (*blocks, head):
             self._bytes_by_use[weight.use] += math.prod(weight.shape) * weight_itemsize(weight)
-        self._caches, self._cache_itemsize = Counter(config.caches()), cache_itemsize
+        self._caches = Counter(it for it in config.caches() if isinstance(it, AttentionSpec))
+        self._cache_itemsize = cache_itemsize
+        recurrent = config.every(RecurrentConfig)
+        self._state_values = sum(it.num_heads * it.key_size * it.value_size for it in recurrent)
 
     def least_seconds(self, workload: Workload, hardware: Hardware) -> float:
         requests = workload.requests
-        key_flops, key_bytes = self._attention_costs(max(map(sum, requests)))
+        key_flops, key_bytes = self._cache_costs(max(map(sum, requests)))
 
         def step(positions: Sequence[int], num_logits: int, cache_bytes: int) -> float:
             flops = len(positions) * self._token_flops + num_logits * self._head_flops
@@ -47,12 +52,16 @@ class Costs:
             seconds += step(live, len(live), sum(key_bytes[position] for position in live))
         return seconds
 
-    def _attention_costs(self, length: int) -> tuple[list[int], list[int]]:
+    def _cache_costs(self, length: int) -> tuple[list[int], list[int]]:
         """The arithmetic and the bytes of a token at each position, over all layers."""
-        flops, num_bytes = [0] * length, [0] * length
+        # A token adds to each value of a state, then multiplies by it. States move in fp32.
+        flops, num_bytes = [4 * self._state_values] * length, [8 * self._state_values] * length
         for spec, count in self._caches.items():
             for position in range(length):
-                num_keys = count * min(position + 1, spec.window or length)
+                reach = spec.window or length
+                num_keys = count * (
+                    position % reach + 1 if spec.chunked else min(position + 1, reach)
+                )
                 flops[position] += num_keys * 2 * spec.num_heads * (spec.key_size + spec.value_size)
                 num_bytes[position] += num_keys * spec.values_per_token * self._cache_itemsize
         return flops, num_bytes

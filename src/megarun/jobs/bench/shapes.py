@@ -19,6 +19,7 @@ from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.mlp import MlpConfig
+from megarun.model.layers.recurrent import MambaConfig
 from megarun.model.rotary import Rotary
 from megarun.model.sharding import check_layout
 from megarun.ops.types import Activation, Routing
@@ -51,7 +52,27 @@ _LLAMA3_8B = ModelConfig(
     hidden_size=4096,
     context_length=8192,
 )
+_SMALL = ModelConfig(
+    layers=((_attention(12, 4, 64), _mlp(2048)),) * 16,
+    vocab_size=32000,
+    hidden_size=768,
+    context_length=16384,
+)
+# Nemotron-H's proportions: a twelfth is attention, and Mamba-2 and MLPs share the rest.
+_NEMOTRON_H_LAYERS = {
+    "M": MambaConfig(num_heads=24, num_groups=2, key_size=128, value_size=64, conv_bias=True),
+    "*": AttentionConfig(num_heads=12, num_groups=4, head_size=64),
+    "-": MlpConfig(mlp_size=3072, activation=Activation.SQUARED_RELU, gated=False),
+}
+_SMALL_EXPERTS = replace(_QWEN3_LAYER[1], num_experts=32, size=256, routing=Routing(top_k=4))
 SHAPES = {
+    "llama-150m": _SMALL,
+    "hybrid-150m": replace(
+        _SMALL, layers=tuple((_NEMOTRON_H_LAYERS[kind],) for kind in "M-M-M-M*-M-M-M-M*-M-M-M-M")
+    ),
+    "moe-210m": replace(
+        _SMALL, layers=((replace(_attention(12, 4, 64), qk_norm=True), _SMALL_EXPERTS),) * 8
+    ),
     "llama3-1b": replace(
         _LLAMA3_8B,
         layers=((_attention(32, 8, 64), _mlp(8192)),) * 16,

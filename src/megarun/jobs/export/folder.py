@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megarun.checkpoint.huggingface.names import from_canonical
-from megarun.checkpoint.huggingface.twin import find_twin
+from megarun.checkpoint.huggingface.twin import twin_of
 from megarun.checkpoint.storage.safetensors import write_safetensors
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import OptionError, summarize
@@ -27,7 +28,8 @@ from megarun.util.progress import Advance, ignore_progress
 logger = logging.getLogger(__name__)
 
 # Of the ignored tensors: Megatron's, and transformers' layers past the last.
-_PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp(_layers)?\.|model\.layers\.\d+\.eh_proj")
+_PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp[._]|model\.layers\.\d+\.eh_proj")
+_CHOICE_BIASES = ("correction_bias", "expert_bias")  # rounding them changes routes
 
 
 def export_checkpoint(
@@ -39,10 +41,13 @@ def export_checkpoint(
     advance: Advance = ignore_progress,
 ) -> str:
     """Gives the name of the class in transformers. Nothing is rounded unless `dtype` is given."""
-    twin = find_twin(checkpoint.config)
+    twin = twin_of(checkpoint)
+    predictors = checkpoint.config.predictors
+    config = replace(checkpoint.config, predictors=predictors[: twin.num_predictors])
+    weights = {**checkpoint.weights, **checkpoint.predictor_weights}
     tensors = {
         name: _in_type(name, tensor, dtype, checkpoint.dtype)
-        for name, tensor in from_canonical(checkpoint.weights, checkpoint.config, twin).items()
+        for name, tensor in from_canonical(weights, config, twin).items()
     }
     shards = _divide(tensors, max_shard_bytes)
     total_bytes = sum(map(_num_bytes, tensors.values()))
@@ -63,7 +68,11 @@ def export_checkpoint(
     else:
         texts = tokenizer_files(checkpoint.tokenizer, twin.family.model_type) | texts
 
-    if dropped := [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]:
+    dropped = [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]
+    dropped = [f"depth {k + 1}" for k in range(twin.num_predictors, len(predictors))] or (
+        [] if predictors else dropped
+    )
+    if dropped:
         logger.warning(
             "The export lacks the multi-token prediction layers: %s.", summarize(dropped, 2)
         )
@@ -107,7 +116,7 @@ def _appearing_whole(folder: Path, num_bytes: int) -> Iterator[Path]:
 def _in_type(
     name: str, tensor: LazyTensor, chosen: torch.dtype | None, usual: torch.dtype
 ) -> LazyTensor:
-    if chosen is None or name.endswith("correction_bias"):  # rounding that one changes routes
+    if chosen is None or name.endswith(_CHOICE_BIASES):
         # Norms are fp32 here for the sake of `1 + weight`, and mostly fit their saved type again.
         if len(tensor.shape) > 1 or not torch.equal((v := tensor.read()).to(usual).to(v.dtype), v):
             return tensor

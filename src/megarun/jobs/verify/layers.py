@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from megarun.checkpoint.types import Checkpoint
-from megarun.execution.cache import Cache
 from megarun.jobs.verify.weights import coarsest_change
 from megarun.model.decoder import Stack
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.interface import Ops
-from megarun.ops.types import Paging, StepCache
+from megarun.ops.types import CacheSpec, LayerCache, Paging, Runs, StateSpec, StepCache
 from megarun.tensors import LazyTensor
 from megarun.util.progress import Advance, ignore_progress
 
@@ -45,7 +44,7 @@ def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[L
         return
     ops = CpuOps()
     positions = _spread(min(a.config.context_length, b.config.context_length))
-    residual = _embed(a, positions)
+    residual = _embed(a, positions, ops)
     allowed = max(_LEAST_ALLOWANCE, _ROUNDING_GAIN * coarsest_change([(a.dtype, b.dtype)]).eps)
     for index in range(min(a.config.num_layers, b.config.num_layers)):
         first = _run_layer(a, index, residual, positions, ops, advance)
@@ -65,13 +64,15 @@ def _spread(context_length: int) -> Tensor:
     return torch.tensor(sorted({*near, *far}), dtype=torch.int32)
 
 
-def _embed(checkpoint: Checkpoint, positions: Tensor) -> Tensor:
+def _embed(checkpoint: Checkpoint, positions: Tensor, ops: Ops) -> Tensor:
     config, weights = checkpoint.config, checkpoint.weights
     generator = torch.Generator().manual_seed(0)
     token_ids = torch.randint(config.vocab_size, positions.shape, generator=generator)
     rows = _read_rows(weights["embedding.weight"], token_ids) * config.embedding_scale
     if config.learned_positions:
         rows += _read_rows(weights["positions.weight"], positions)
+    if config.embedding_norm:
+        rows = ops.norm(rows, Weights(config, weights, ops, None).norm("embedding_norm"))
     return rows
 
 
@@ -90,13 +91,21 @@ def _run_layer(
     """What the layer adds. Tokens rotate by their `positions`, but are cached as neighbours."""
     config = checkpoint.config
     weights = Weights(config, checkpoint.weights, ops, None, advance)
-    stack, count = Stack(weights, range(index, index + 1)), len(inputs)
-    num_blocks = -(-count // ops.block_size)
-    cache = Cache(ops, stack.caches, num_blocks, 1, count)
-    step = cache.tile_tokens
+    stack, residual = Stack(weights, range(index, index + 1)), inputs.clone()
+    update = stack(residual, positions, [_empty_cache(ops, it, positions) for it in stack.caches])
+    return residual - inputs + (0 if update is None else update)
+
+
+def _empty_cache(ops: Ops, spec: CacheSpec, positions: Tensor) -> StepCache:
+    """For one sequence, all in one step."""
+    count = len(positions)
+    if isinstance(spec, StateSpec):
+        recent, state = torch.zeros(1, *spec.recent_shape), torch.zeros(1, *spec.state_shape)
+        runs = Runs(torch.tensor([[0, count, -1, -1]], dtype=torch.int32))
+        return StepCache(LayerCache(recent, state), runs)
+    num_blocks, step = -(-count // ops.block_size), ops.tile_tokens(spec)
+    stores = [torch.zeros(num_blocks, *shape) for shape in ops.cache_shapes(spec)]
     tiles = [(first, min(step, count - first), first, 0) for first in range(0, count, step)]
     slots = torch.arange(count, dtype=torch.int32)
     paging = Paging(positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks])
-    residual = inputs.clone()
-    update = stack(residual, positions, [StepCache(layer, paging) for layer in cache.layers])
-    return residual - inputs + update
+    return StepCache(LayerCache(stores[0], stores[-1]), paging)

@@ -35,12 +35,16 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
     has_tokenizers = not any(isinstance(side.tokenizer, MissingTokenizer) for side in (a, b))
     # Whether the output is tied is how it is stored. The tables themselves are compared.
     untied = (replace(side.config, tied_output=False) for side in (a, b))
+    notes = compare_conventions(a.tokenizer, b.tokenizer) if has_tokenizers else []
+    first, second = (len(side.config.predictors) for side in (a, b))
+    if first != second:
+        notes.append(f"multi-token prediction has depth {first} in A and {second} in B")
     return Report(
         settings=find_differences(*untied),
         tokenizers=compare_tokenizers(a.tokenizer, b.tokenizer) if has_tokenizers else None,
         tensors=list(compare_weights(a, b, advance)),
         layers=list(compare_layers(a, b, advance)),
-        notes=compare_conventions(a.tokenizer, b.tokenizer) if has_tokenizers else [],
+        notes=notes,
     )
 
 

@@ -24,6 +24,8 @@ def coarsest_change(pairs: Iterable[tuple[torch.dtype, torch.dtype]]) -> torch.f
 
 def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[TensorGap]:
     first, second = a.weights, b.weights
+    if len(a.config.predictors) == len(b.config.predictors):
+        first, second = {**first, **a.predictor_weights}, {**second, **b.predictor_weights}
     if a.config.tied_output != b.config.tied_output:
         first, second = _with_output(first), _with_output(second)
     usual_types = (a.dtype, b.dtype)
