@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megarun.errors import OptionError
 from megarun.util.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
 
 
@@ -100,3 +101,8 @@ class Settings(CheckedFields):
         "Share of the free memory that the cache may use. Default: 0.5 on a CPU, 0.9 on a GPU.",
     )
     prefix_cache: bool = checked(True, flag, "Reuse the cache of prompts that start alike.")
+
+    def __init__(self, /, **settings: Any) -> None:
+        super().__init__(**settings)
+        if self.fp8 and self.quantize:
+            raise OptionError("fp8 and quantize both round the weights; choose one")

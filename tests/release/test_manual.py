@@ -59,6 +59,7 @@ def readers_folder(tmp_path, monkeypatch):
     shutil.copytree(LLAMA3.folder / "tokenizer", "runs/llama/tokenizer")
     Path("runs/llama/tokenizer/chat_template.jinja").write_text("{{ messages[-1].content }}")
     Path("models").mkdir()
+    Path("tests").symlink_to(ROOT / "tests")
     for name, target in {
         "MODEL": "runs/llama",
         "model.nemo": Fixture("nemo1-gpt2b-tp2pp2").path,

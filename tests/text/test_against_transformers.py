@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -176,7 +177,7 @@ def test_tokenizers_1_gives_the_same_ids_and_exports(tmp_path):
         case = write_side_files(folder, *choices, random.Random(seed))
         # The libraries themselves differ here. 1.0 refuses a prefix space with Qwen's pattern,
         # and still adds the first space after a normaliser has stripped some.
-        differs = case.get("add_prefix_space") and "qwen2" in str(case).lower()
+        differs = case.get("add_prefix_space") and re.search("qwen(2|3_5)", str(case).lower())
         if not (differs or (case.get("legacy") is False and "mistral" in str(case))):
             folders.append(str(folder))
 

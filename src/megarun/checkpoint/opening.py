@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint import runs
+from megarun.checkpoint.adapters import opening as adapters
 from megarun.checkpoint.hub_models import download_model, read_on_hub
 from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.megatron import save as megatron
@@ -82,7 +83,8 @@ def open_checkpoint(
         raise CheckpointError(f"cannot read {model}: {error}") from error
     path, found = checkpoint.path, checkpoint.tokenizer
     run = [path.parent] if runs.ITERATION.fullmatch(path.name) else []
-    adopt_generation_config(found, [*run, path / "context/artifacts", path])
+    base_folders = [checkpoint.base] if checkpoint.base else []
+    adopt_generation_config(found, [*base_folders, *run, path / "context/artifacts", path])
     if template is not None:
         use_format(found, ChatFormat(template))
     _compare_with_verls_config(checkpoint)
@@ -90,7 +92,22 @@ def open_checkpoint(
         logger.warning("%s", warning)
     defaults = default_options(found) if flag("model_defaults", model_defaults) else {}
     version = runs.step_of(path).path.name
-    return replace(checkpoint, version=version, stamps=stamps, default_options=defaults)
+    return replace(
+        checkpoint, version=version, stamps=stamps, default_options=defaults, overrides=overrides
+    )
+
+
+@collector_paused()
+def open_local(path: Path, overrides: Overrides) -> Checkpoint:
+    """For its weights alone, and never from the hub."""
+    if not (found := _local_path(path)):
+        raise CheckpointError(f"{os.fspath(path)!r} does not exist")
+    try:
+        with stamping() as stamps:
+            checkpoint = _read_path(found, overrides)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    return replace(checkpoint, version=runs.step_of(checkpoint.path).path.name, stamps=stamps)
 
 
 def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
@@ -175,6 +192,8 @@ def _list_steps(path: Path) -> list[runs.RunStep]:
 
 def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
     """One save; or of a run, the newest that is whole."""
+    if merged := adapters.read_merged(path, overrides, _read_base):
+        return merged
     if locating.find_saves(path):
         return _read_newest(_list_steps(path), nemo.read, overrides)
     if parts := runs.find_parts(path):
@@ -187,6 +206,10 @@ def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
     if steps := runs.list_steps(path):
         return _read_newest(steps, partial(_read_step, is_inner=bool(parts)), overrides)
     return _family_of(path)(path, overrides)
+
+
+def _read_base(model: PathLike, overrides: Overrides) -> Checkpoint:
+    return _read_named(model, None, True, overrides)
 
 
 def _read_step(path: Path, overrides: Overrides, is_inner: bool) -> Checkpoint:

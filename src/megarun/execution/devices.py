@@ -10,23 +10,37 @@ import torch
 from torch import Tensor
 
 from megarun.errors import OptionError
+from megarun.ops.fp8 import E4M3
 from megarun.ops.interface import Ops
 from megarun.settings import Settings
 
 
 def choose_ops(settings: Settings, saved_dtype: torch.dtype) -> Ops:
+    ops = _ops_for_device(settings, saved_dtype)
+    if settings.cache_dtype != "auto":
+        is_fp8 = settings.cache_dtype == "fp8"
+        ops.cache_dtype = E4M3 if is_fp8 else getattr(torch, settings.cache_dtype)
+    return ops
+
+
+def _ops_for_device(settings: Settings, saved_dtype: torch.dtype) -> Ops:
     name = settings.device
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         from megarun.ops.cpu.backend import CpuOps
 
-        return CpuOps()
+        ops = CpuOps()
+        ops.rounds_inputs = settings.arithmetic == "bfloat16"
+        return ops
 
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
         raise OptionError(f"device={name!r}, but PyTorch finds {torch.cuda.device_count()} GPUs")
     from megarun.ops.cuda.backend import CudaOps
 
-    return CudaOps(torch.device("cuda", index), chosen_dtype(settings) or saved_dtype)
+    dtype = chosen_dtype(settings) or saved_dtype
+    if settings.arithmetic == "bfloat16" and dtype != torch.bfloat16:
+        raise OptionError("on a GPU, arithmetic='bfloat16' needs dtype='bfloat16'")
+    return CudaOps(torch.device("cuda", index), dtype)
 
 
 def chosen_dtype(settings: Settings) -> torch.dtype | None:

@@ -143,13 +143,20 @@ def advance(typing_context: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), generate
 
 
-@intrinsic(prefer_literal=True)
-def stack_floats(typing_context: Any, count: Any) -> Any:
-    """Room for a constant number of floats, which lasts until the calling function returns."""
+def _stack_room(element: Any) -> Any:
+    """Room for a constant number of values, which lasts until the calling function returns."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, ir.FloatType(), size=count.literal_value)
-        room.align = 64
-        return room
+    @intrinsic(prefer_literal=True)
+    def room_for(typing_context: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind = context.get_value_type(element)
+            room = cgutils.alloca_once(builder, kind, size=count.literal_value)
+            room.align = 64
+            return room
 
-    return types.CPointer(types.float32)(count), generate
+        return types.CPointer(element)(count), generate
+
+    return room_for
+
+
+stack_floats, stack_words = _stack_room(types.float32), _stack_room(types.int32)

@@ -1,4 +1,7 @@
-"""The matrix product, on weights packed as [groups, panels, inputs, PANEL]."""
+"""The matrix product, for each way that panels of weights are stored."""
+
+from collections.abc import Callable
+from typing import Any
 
 from numpy import float32 as f32
 from numpy import int64 as i64
@@ -12,11 +15,14 @@ from megarun.ops.cpu.jit import (
     advance,
     helper,
     kernel,
+    scalar,
     share_of,
     stack_floats,
+    stack_words,
 )
 from megarun.ops.cpu.simd import copy_lanes, fma, multiply_tile
 from megarun.ops.cpu.target import LANES, PANEL, TILE_ROWS
+from megarun.ops.cpu.unpacking import FEW_ROWS, PACKINGS, few_rows_multiplier, unpacker
 from megarun.ops.fp8 import MX_BLOCK
 
 # A block of input rows stays in the L2 cache while every panel passes over it.
@@ -24,8 +30,12 @@ _BLOCK_FLOATS = 96 * 1024
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 48, 144
 _SUMS_SIZE, _GATES_SIZE = _MAX_BLOCK_ROWS * PANEL, _MAX_BLOCK_ROWS * LANES
 _PREFETCH_BYTES = 4096
+_UNPACKED_WORDS = 5120  # which stay in the first cache
 
 Finish = tuple[int, bool, float]  # an Epilogue's activation, gated and softcap
+Stored = tuple[Array, Array, Array]  # a `Panels`' weight, scales and rare steps
+# Fills `sums` for the panel with that index, and perhaps the next. Returns how many it did.
+Multiplier = Callable[..., int]
 
 
 @helper
@@ -50,17 +60,36 @@ def _multiply_panel(
         multiply_tile(out, PANEL, rows, depth, panel, PANEL, end - first, count, False, ahead, step)
 
 
-@helper
-def _multiply_codes(
+@scalar
+def _multiply_plain(
     sums: Pointer,
     x: Pointer,
-    panel: Pointer,
-    factors: Pointer,  # [blocks, PANEL]
-    num_blocks: int,
     num_rows: int,
     depth: int,
-) -> None:
-    """The same for a panel of FP8 codes, whose factors scale the sums of each block."""
+    stored: Stored,
+    index: int,
+    may_take_two: bool,
+) -> int:
+    weight = stored[0]
+    panel = advance(address(weight), index * depth * PANEL)
+    _multiply_panel(sums, x, panel, num_rows, depth, depth, weight.itemsize)
+    return 1
+
+
+@scalar
+def _multiply_fp8(
+    sums: Pointer,
+    x: Pointer,
+    num_rows: int,
+    depth: int,
+    stored: Stored,
+    index: int,
+    may_take_two: bool,
+) -> int:
+    """The factors, [groups, panels, blocks, PANEL], scale the sums of each block."""
+    num_blocks = stored[1].shape[2]
+    panel = advance(address(stored[0]), index * depth * PANEL)
+    factors = advance(address(stored[1]), index * num_blocks * PANEL)
     block_sums, size = stack_floats(_SUMS_SIZE), depth if num_blocks == 1 else MX_BLOCK
     for i in range(num_rows * PANEL):
         sums[i] = 0
@@ -74,6 +103,54 @@ def _multiply_codes(
             for column in range(PANEL):
                 at = row * PANEL + column
                 sums[at] = fma(block_sums[at], factors[block * PANEL + column], sums[at])
+    return 1
+
+
+def _packed_multiplier(bits: int, as_pairs: bool = False) -> Multiplier:
+    """With `as_pairs`, each of `x` is two bf16s, and every batch takes the bf16 instructions."""
+    packing = PACKINGS[bits]
+    unpack, multiply_few_rows = unpacker(packing, as_pairs), few_rows_multiplier(packing)
+    step_depth = packing.num_inputs // (2 if as_pairs else 1)
+    step_words, most_steps = packing.num_vectors * LANES, _UNPACKED_WORDS // (step_depth * PANEL)
+    unpacked_room = stack_words if as_pairs else stack_floats
+
+    @scalar
+    def multiply(
+        sums: Pointer,
+        x: Pointer,
+        num_rows: int,
+        depth: int,
+        stored: Stored,
+        index: int,
+        may_take_two: bool,
+    ) -> int:
+        num_steps, num_scales = depth // step_depth, stored[1].shape[2] * stored[1].shape[3]
+        panel = advance(address(stored[0]), index * num_steps * step_words)
+        scales, rare = advance(address(stored[1]), index * num_scales), address(stored[2])
+        if not as_pairs and num_rows <= FEW_ROWS:
+            count = 0 if may_take_two and num_rows == 1 else num_rows
+            multiply_few_rows(sums, x, count, depth, panel, scales, num_scales, rare)
+            return 1 if count else 2
+        unpacked = unpacked_room(_UNPACKED_WORDS)
+        num_tiles, num_runs = -(-num_rows // TILE_ROWS), -(-num_steps // most_steps)
+        share_bytes = -(-4 * step_words // (step_depth * num_tiles))
+        for run in range(num_runs):
+            start, end = run * num_steps // num_runs, (run + 1) * num_steps // num_runs
+            unpack(unpacked, panel, scales, rare, start, end)
+            count = (end - start) * step_depth
+            for tile in range(num_tiles):
+                first, last = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+                out = advance(sums, first * PANEL)
+                inputs = advance(x, first * depth + start * step_depth)
+                # The tiles share the fetching of the next run.
+                ahead = advance(panel, end * step_words + tile * share_bytes * count // 4)
+                multiply_tile(
+                    out, PANEL, inputs,
+                    depth, unpacked, PANEL, last - first, count, run > 0, ahead, share_bytes,
+                )  # fmt: skip
+        return 1
+
+    return multiply
 
 
 @helper
@@ -95,61 +172,104 @@ def _finish(sums: Pointer, gates: Pointer, num_rows: int, finish: Finish) -> Poi
     return result
 
 
-@kernel
-def linear(
-    y: Array,  # [tokens, outputs]
-    x: Array,  # [tokens, inputs]
-    weight: Array,
-    factors: Array,  # [groups, panels, blocks, PANEL] if the weights are FP8 codes, else None
-    bias: Array,  # [groups, panels * PANEL], or empty
-    bounds: Array,  # [groups + 1], or empty for one group of all rows
-    addend: Array,  # [tokens, rows], or empty
-    activation: int,
-    gated: bool,
-    softcap: float,
-    part: int,
-    num_parts: int,
-) -> None:
-    """A part is a share of the (row block, panel) pairs of every group."""
-    finish = activation, gated, softcap
-    sums, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
-    num_groups, num_panels, depth, _ = weight.shape
-    num_outputs, width = y.shape[1], LANES if finish[1] else PANEL
-    block_rows = min(max(_BLOCK_FLOATS // depth, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
-    for group in range(num_groups):
-        start, end = (bounds[group], bounds[group + 1]) if len(bounds) else (0, len(x))
-        num_blocks = -(-(end - start) // block_rows)
-        num_pairs = num_blocks * num_panels
-        for pair in share_of(num_pairs, part, num_parts):
-            block, panel = divmod(pair, num_panels)
-            first = start + block * (end - start) // num_blocks
-            num_rows = start + (block + 1) * (end - start) // num_blocks - first
-            panel_start = (group * num_panels + panel) * PANEL
-            inputs = advance(address(x), first * depth)
-            weights = advance(address(weight), panel_start * depth)
-            if factors is None:
-                _multiply_panel(sums, inputs, weights, num_rows, depth, depth, weight.itemsize)
-            else:
-                own = advance(address(factors), panel_start * factors.shape[2])
-                _multiply_codes(sums, inputs, weights, own, factors.shape[2], num_rows, depth)
-            if bias.size:
-                biases = advance(address(bias), panel_start)
+def _product(multiply: Multiplier) -> Any:
+    @kernel
+    def linear(
+        y: Array,  # [tokens, outputs]
+        x: Array,  # [tokens, inputs]
+        weight: Array,
+        scales: Array,
+        rare: Array,
+        bias: Array,  # [groups, panels * PANEL], or empty
+        bounds: Array,  # [groups + 1], or empty for one group of all rows
+        addend: Array,  # [tokens, rows], or empty
+        activation: int,
+        gated: bool,
+        softcap: float,
+        part: int,
+        num_parts: int,
+    ) -> None:
+        """A part is a share of the (row block, panel) pairs of every group."""
+        finish = activation, gated, softcap
+        room, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
+        (num_groups, num_panels, _, _), depth, stored = (
+            weight.shape,
+            x.shape[1],
+            (weight, scales, rare),
+        )
+        num_outputs, width = y.shape[1], LANES if finish[1] else PANEL
+        block_rows = min(max(_BLOCK_FLOATS // depth, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
+        for group in range(num_groups):
+            start, end = (bounds[group], bounds[group + 1]) if len(bounds) else (0, len(x))
+            num_blocks = -(-(end - start) // block_rows)
+            own, num_ready = share_of(num_blocks * num_panels, part, num_parts), 0
+            for pair in own:
+                block, panel = divmod(pair, num_panels)
+                first = start + block * (end - start) // num_blocks
+                num_rows = start + (block + 1) * (end - start) // num_blocks - first
+                index, sums = group * num_panels + panel, advance(room, num_ready * PANEL)
+                if not num_ready:
+                    inputs, has_next = advance(address(x), first * depth), pair + 1 < own.stop
+                    has_next &= panel + 1 < num_panels
+                    num_ready = multiply(sums, inputs, num_rows, depth, stored, index, has_next)
+                num_ready -= 1
+                if bias.size:
+                    biases = advance(address(bias), index * PANEL)
+                    for row in range(num_rows):
+                        for column in range(PANEL):
+                            sums[row * PANEL + column] += biases[column]
+                if addend.size:
+                    for row in range(num_rows):
+                        terms = advance(
+                            address(addend), (first + row) * addend.shape[1] + panel * PANEL
+                        )
+                        for column in range(min(PANEL, addend.shape[1] - panel * PANEL)):
+                            sums[row * PANEL + column] += terms[column]
+                result = _finish(sums, gates, num_rows, finish)
+                target = advance(address(y), first * num_outputs + panel * width)
+                count = min(width, num_outputs - panel * width)
                 for row in range(num_rows):
-                    for column in range(PANEL):
-                        sums[row * PANEL + column] += biases[column]
-            if addend.size:
-                for row in range(num_rows):
-                    terms = advance(
-                        address(addend), (first + row) * addend.shape[1] + panel * PANEL
-                    )
-                    for column in range(min(PANEL, addend.shape[1] - panel * PANEL)):
-                        sums[row * PANEL + column] += terms[column]
-            result = _finish(sums, gates, num_rows, finish)
-            target = advance(address(y), first * num_outputs + panel * width)
-            count = min(width, num_outputs - panel * width)
-            for row in range(num_rows):
-                out, values = advance(target, row * num_outputs), advance(result, row * width)
-                for column in range(0, count - LANES + 1, LANES):
-                    copy_lanes(advance(out, column), advance(values, column))
-                for column in range(count - count % LANES, count):
-                    out[column] = values[column]
+                    out, values = advance(target, row * num_outputs), advance(result, row * width)
+                    for column in range(0, count - LANES + 1, LANES):
+                        copy_lanes(advance(out, column), advance(values, column))
+                    for column in range(count - count % LANES, count):
+                        out[column] = values[column]
+
+    return linear
+
+
+def _lookup(bits: int) -> Any:
+    unpack, step_depth = unpacker(PACKINGS[bits]), PACKINGS[bits].num_inputs
+
+    @kernel
+    def embed(
+        out: Array,
+        ids: Array,
+        weight: Array,
+        scales: Array,
+        rare: Array,
+        first_id: int,
+        num_rows: int,
+        scale: float,
+        part: int,
+        num_parts: int,
+    ) -> None:
+        unpacked = stack_floats(_GATES_SIZE)
+        for token in share_of(len(out), part, num_parts):
+            row = ids[token] - first_id
+            is_own, (panel, lane) = 0 <= row < num_rows, divmod(row, PANEL)
+            words = advance(address(weight), is_own * panel * weight.shape[2] * weight.shape[3])
+            factors = advance(address(scales), is_own * panel * scales.shape[2] * scales.shape[3])
+            for step in range(weight.shape[2]):
+                unpack(unpacked, words, factors, address(rare), step, step + 1)
+                for i in range(step_depth):
+                    value = unpacked[i * PANEL + lane] * f32(scale)
+                    out[token, step * step_depth + i] = value if is_own else 0
+
+    return embed
+
+
+linear_plain, linear_fp8 = _product(_multiply_plain), _product(_multiply_fp8)
+linear_12, linear_8, linear_4 = (_product(_packed_multiplier(bits)) for bits in (12, 8, 4))
+linear_pairs = _product(_packed_multiplier(12, as_pairs=True))
+embed_12, embed_8, embed_4 = map(_lookup, (12, 8, 4))

@@ -4,6 +4,7 @@ Only compiling imports Numba, which takes longer than loading a small model.
 """
 
 import ctypes
+import fcntl
 import hashlib
 import logging
 import marshal
@@ -13,7 +14,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,18 +91,22 @@ def _read_or_compile(kernel: str, kinds: Kinds) -> bytes:
         :24
     ]
     path = cache_folder() / f"{kernel}-{key}"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    _explain_the_wait()
-    from megarun.ops.cpu.jit import compile_kernel
+    with ExitStack() as locked:
+        with suppress(OSError):  # With nowhere to write, each process compiles for itself.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Ranks that start together wait for the first to compile.
+            fcntl.flock(locked.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+        _explain_the_wait()
+        from megarun.ops.cpu.jit import compile_kernel
 
-    code: bytes = compile_kernel(kernel, kinds)
-    with suppress(OSError):  # With nowhere to write, each process compiles for itself.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(code).digest() + code)
-    return code
+        code: bytes = compile_kernel(kernel, kinds)
+        with suppress(OSError):
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+        return code
 
 
 def cache_folder() -> Path:

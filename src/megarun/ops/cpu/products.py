@@ -1,13 +1,14 @@
 """The CPU's matrices: how they are packed, and their products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.ops import fp8
+from megarun.ops import fp8, integers
 from megarun.ops.cpu.launcher import (
     MIN_PRODUCTS_A_PART,
     NO_BOUNDS,
@@ -17,21 +18,27 @@ from megarun.ops.cpu.launcher import (
     or_absent,
 )
 from megarun.ops.cpu.memory import WeightArena
-from megarun.ops.cpu.target import E4M3_SHRINKAGE, PANEL
-from megarun.ops.types import (
-    Epilogue,
-    Fp8,
-    Matrices,
-    Recipe,
-    Scaling,
-)
+from megarun.ops.cpu.target import E4M3_SHRINKAGE, HAS_BFLOAT16, LANES, PANEL, RARE
+from megarun.ops.types import Epilogue, Fp8, Matrices, Recipe, Scaling
 from megarun.tensors import LazyTensor, common_dtype, in_memory
 
 _STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NO_WORDS = torch.empty(0, dtype=torch.int32)
+
+
+@dataclass(frozen=True)
+class Panels(Matrices):
+    """`weight` is [groups, panels, inputs, PANEL], or packed as `unpacking.py` describes."""
+
+    form: str  # "plain", "fp8" or the bits of a packed weight: it names the kernels
+    depth: int
+    scales: Tensor = field(default=_NO_WORDS)
+    rare: Tensor = field(default=_NO_WORDS)
 
 
 class CpuProducts(CpuLauncher):
-    """Matrices are packed as [groups, panels, inputs, PANEL]."""
+    rounds_inputs = False  # to bf16, for every product but those of FP8
+    multiplies_pairs = HAS_BFLOAT16
 
     @cached_property
     def _arena(self) -> WeightArena:
@@ -44,9 +51,18 @@ class CpuProducts(CpuLauncher):
         epilogue: Epilogue,
         dtype: torch.dtype | None,
     ) -> Matrices:
-        dtype = dtype or common_dtype(weights)
-        packed = self._panels(weights, dtype if dtype in _STORED_TYPES else torch.float32)
-        return Matrices(packed, self._padded(biases), weights[0].shape[0], epilogue)
+        dtype, (num_rows, depth) = dtype or common_dtype(weights), weights[0].shape
+        bits = integers.BITS.get(dtype)
+        if bits and depth % 8 == 0:
+            form, (weight, *rest) = str(bits), self._in_integers(weights, bits)
+        elif dtype == torch.bfloat16 and depth % 4 == 0 and not _is_sparse(weights[0]):
+            form, (weight, *rest) = "12", self._in_12_bits(weights)
+        else:
+            if bits:
+                weights = [in_memory(integers.rounded(each.read(), bits)) for each in weights]
+            stored_as = dtype if dtype in _STORED_TYPES else torch.float32
+            form, weight, rest = "plain", self._panels(weights, stored_as), []
+        return Panels(weight, self._padded(biases), num_rows, epilogue, form, depth, *rest)
 
     def pack_fp8(
         self,
@@ -60,30 +76,69 @@ class CpuProducts(CpuLauncher):
             self._panels([*map(in_memory, values)], values.dtype)
             for values in (plain.view(torch.int8), scaling.factors * E4M3_SHRINKAGE)
         )
-        bias, scaling = self._padded(biases), scaling._replace(factors=factors)
-        return Matrices(codes.view(fp8.E4M3), bias, plain.shape[1], epilogue, scaling=scaling)
+        (num_rows, depth), bias = weights[0].shape, self._padded(biases)
+        scaling = scaling._replace(factors=factors)
+        return Panels(codes.view(fp8.E4M3), bias, num_rows, epilogue, "fp8", depth, scaling=scaling)
 
     def _padded(self, biases: Sequence[LazyTensor]) -> Tensor | None:
         bias = self._stack_biases(biases)
         return None if bias is None else functional.pad(bias, (0, -bias.shape[1] % PANEL))
 
+    def _room(
+        self, matrices: Sequence[LazyTensor], *shape: int, dtype: torch.dtype = torch.int32
+    ) -> Tensor:
+        return self._arena.zeros((len(matrices), -(-matrices[0].shape[0] // PANEL), *shape), dtype)
+
     def _panels(self, matrices: Sequence[LazyTensor], dtype: torch.dtype) -> Tensor:
-        num_rows, depth = matrices[0].shape
-        packed = self._arena.zeros((len(matrices), -(-num_rows // PANEL), depth, PANEL), dtype)
-        for panels, matrix in zip(packed, matrices, strict=True):
-            for start, rows in matrix.slabs(PANEL):
-                if len(rows) % PANEL:
-                    rows = functional.pad(rows, (0, 0, 0, -num_rows % PANEL))
-                target = panels[start // PANEL :][: len(rows) // PANEL]
-                target.copy_(rows.reshape(-1, PANEL, depth).transpose(1, 2))
+        packed = self._room(matrices, matrices[0].shape[1], PANEL, dtype=dtype)
+        for at, rows in _whole_panels(matrices):
+            packed[at] = rows.reshape(-1, PANEL, rows.shape[1]).mT
         return packed
+
+    def _in_12_bits(self, matrices: Sequence[LazyTensor]) -> list[Tensor]:
+        num_steps = matrices[0].shape[1] // 4
+        packed, bases = self._room(matrices, num_steps, 3 * LANES), self._room(matrices, 1, 1)
+        rare, num_rare = [], 0
+        for at, rows in _whole_panels(matrices):
+            rows, words = rows.bfloat16().contiguous(), packed[at]
+            parts = min(self._parts(rows), len(words))
+            self._run(
+                "quantize.to_12_bits", parts, words.view(rows.dtype), bases[at].flatten(), rows
+            )
+            panels, steps = (words[..., 0].numpy() == RARE).nonzero()
+            words[panels, steps, 1] = torch.arange(num_rare, num_rare + len(steps)).int()
+            plain = rows.view(-1, 2, LANES, num_steps, 4)[panels, :, :, steps]
+            rare.append(plain.permute(0, 3, 2, 1).flatten())
+            num_rare += len(steps)
+        return [packed, bases, torch.cat([*rare, rows.new_zeros(2)]).view(torch.int32)]
+
+    def _in_integers(self, matrices: Sequence[LazyTensor], bits: int) -> list[Tensor]:
+        depth, per_word = matrices[0].shape[1], 16 // bits
+        packed = self._room(matrices, depth // 8, bits // 2 * LANES)
+        scales = self._room(matrices, -(-depth // integers.BLOCK), LANES)
+        for at, rows in _whole_panels(matrices):
+            codes, factors = integers.round_rows(rows, bits)
+            # To [panel, word of a lane, lane, input of the word, which of the lane's outputs].
+            codes = codes.flatten(1)[:, :depth].reshape(-1, 2, LANES, depth // per_word, per_word)
+            codes = codes.permute(0, 3, 2, 4, 1)
+            if bits == 4:
+                codes = codes[..., 0] & 15 | codes[..., 1] << 4
+            packed[at].view(torch.int8).view(codes.shape).copy_(codes)
+            factors = factors.view(-1, 2, LANES, factors.shape[1]).permute(0, 3, 2, 1)
+            scales[at].view(torch.bfloat16).view(factors.shape).copy_(factors)
+        return [packed, scales]
 
     def embed(
         self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
-        out = self._empty(ids.shape[0], table.weight.shape[2])
+        assert isinstance(table, Panels)
+        out = self._empty(ids.shape[0], table.depth)
         how = first_id or 0, table.num_rows, float(scale)
-        self._run("moving.embed", self._parts(out), out, ids, table.weight, *how)
+        if table.form == "plain":
+            self._run("moving.embed", self._parts(out), out, ids, table.weight, *how)
+        else:
+            stored = table.weight, table.scales, table.rare
+            self._run(f"linear.embed_{table.form}", self._parts(out), out, ids, *stored, *how)
         return out
 
     def linear(
@@ -93,20 +148,29 @@ class CpuProducts(CpuLauncher):
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        scaling, epilogue = matrices.scaling, matrices.epilogue
-        inputs = self._quantize(x, scaling, bounds) if scaling else x
+        assert isinstance(matrices, Panels)
+        form, scales, epilogue, inputs = matrices.form, matrices.scales, matrices.epilogue, x
+        if matrices.scaling:
+            inputs, scales = self._quantize(x, matrices.scaling, bounds), matrices.scaling.factors
+        elif self.rounds_inputs:
+            form = "pairs" if form == "12" and self.multiplies_pairs else form
+            inputs = self._empty(x.shape[0], matrices.depth // (2 if form == "pairs" else 1))
+            self._run("quantize.to_bfloat16", self._parts(x), inputs, x)
         y = self._empty(x.shape[0], matrices.num_outputs)
         # Many rows are cut finer, so that a slow thread holds the others up for less time.
         most_parts = self.num_threads * (1 if x.shape[0] < 64 or self.num_threads == 1 else 4)
         self._run(
-            "linear.linear",
+            f"linear.linear_{form}",
             max(1, min(most_parts, x.numel() * matrices.num_rows // MIN_PRODUCTS_A_PART)),
-            *(y, inputs, matrices.weight, scaling.factors if scaling else None),
             *(
+                y,
+                inputs,
+                matrices.weight,
+                scales,
+                matrices.rare,
                 or_absent(matrices.bias, NO_MATRIX),
-                or_absent(bounds, NO_BOUNDS),
-                or_absent(addend, NO_MATRIX),
             ),
+            *(or_absent(bounds, NO_BOUNDS), or_absent(addend, NO_MATRIX)),
             *(int(epilogue.activation), epilogue.gated, float(epilogue.softcap)),
         )
         return y
@@ -121,3 +185,19 @@ class CpuProducts(CpuLauncher):
         out, size = self._empty(*x.shape), fp8.block_size(scaling.recipe, x.shape[1])
         self._run("quantize.quantize", self._parts(x), out, x, basis, int(scaling.recipe), size)
         return out
+
+
+def _whole_panels(matrices: Sequence[LazyTensor]) -> Iterator[tuple[tuple[int, slice], Tensor]]:
+    """Slabs of rows, each with its group and panels. Copies of the last row fill the last panel."""
+    for group, matrix in enumerate(matrices):
+        for start, rows in matrix.slabs(PANEL):
+            if missing := -len(rows) % PANEL:
+                rows = torch.cat([rows, rows[-1:].expand(missing, -1)])
+            yield (group, slice(start // PANEL, (start + len(rows)) // PANEL)), rows
+
+
+def _is_sparse(matrix: LazyTensor) -> bool:
+    """12 bits cannot hold a zero, so a pruned matrix would grow."""
+    num_rows = matrix.shape[0]
+    sample = matrix.narrow(0, num_rows // 2, min(4, num_rows - num_rows // 2)).read()
+    return bool((sample == 0).float().mean() > 0.01)

@@ -1,10 +1,21 @@
-"""Rounding a product's inputs to FP8. They stay fp32, in which the CPU multiplies."""
+"""Rounding a product's inputs to FP8 or bf16, and its weights' bits into 12."""
 
 import numpy as np
 from numpy import float32 as f32
 
-from megarun.ops.cpu.jit import Array, Float, Int, address, advance, kernel, scalar, share_of
+from megarun.ops.cpu.jit import (
+    Array,
+    Float,
+    Int,
+    address,
+    advance,
+    kernel,
+    scalar,
+    share_of,
+    stack_words,
+)
 from megarun.ops.cpu.simd import bits_of, float_of
+from megarun.ops.cpu.target import LANES, PANEL, RARE
 from megarun.ops.fp8 import LARGEST
 from megarun.ops.types import Recipe
 
@@ -54,3 +65,66 @@ def quantize(
             factor = f32(1) / scale if top < _EXPONENT_BITS else f32(np.nan)
             for i in range(count):
                 rounded[i] = _nearest_code(values[i] * scale) * factor
+
+
+@scalar
+def _nearest_bfloat16(x: Float) -> Int:
+    bits = bits_of(x)
+    return np.int32((bits + 0x7FFF + (bits >> 16 & 1) if x == x else 0x7FC00000) & ~0xFFFF)
+
+
+@kernel
+def to_bfloat16(out: Array, x: Array, part: int, num_parts: int) -> None:
+    """They stay fp32; or, in an `out` half as wide, each two become one word, the first on top."""
+    width = out.shape[1]
+    for row in share_of(len(x), part, num_parts):
+        values, target = advance(address(x), row * x.shape[1]), advance(address(out), row * width)
+        if width == x.shape[1]:
+            for i in range(width):
+                target[i] = float_of(_nearest_bfloat16(values[i]))
+            continue
+        for i in range(width):
+            low = _nearest_bfloat16(values[2 * i + 1]) >> 16 & 0xFFFF
+            target[i] = float_of(_nearest_bfloat16(values[2 * i]) | low)
+
+
+@scalar
+def _best_base(values: Array, panel: int) -> Int:
+    """The least of the 16 exponents that most of a sample of the panel has, in a bf16's place."""
+    counts, first = stack_words(256), advance(address(values), panel * PANEL * values.shape[1])
+    for exponent in range(256):
+        counts[exponent] = 0
+    for i in range(0, PANEL * values.shape[1], 7):
+        counts[first[i] >> 7 & 0xFF] += 1
+    best, most, within = 0, 0, 0
+    for exponent in range(256):
+        within += counts[exponent] - (counts[exponent - 16] if exponent >= 16 else 0)
+        if within > most:
+            best, most = max(exponent - 15, 0), within
+    return best << 7
+
+
+@kernel
+def to_12_bits(
+    halves: Array,  # [panels, steps, 3 * PANEL], as `unpacking.py` describes
+    bases: Array,  # [panels]
+    values: Array,  # bf16 [panels * PANEL, 4 * steps]
+    part: int,
+    num_parts: int,
+) -> None:
+    """A rare step gets only its mark."""
+    for panel in share_of(len(bases), part, num_parts):
+        base = _best_base(values, panel)
+        bases[panel] = base * 0x10001
+        for step in range(halves.shape[1]):
+            out, spill = advance(address(halves), (panel * halves.shape[1] + step) * 3 * PANEL), 0
+            for row in range(PANEL):
+                four = advance(address(values), (panel * PANEL + row) * values.shape[1] + 4 * step)
+                a, b, c, d = four[0] - base, four[1] - base, four[2] - base, four[3] - base
+                spill |= (a | b | c | d) & 0x7800
+                at = row % LANES * 2 + row // LANES
+                out[at] = a | (d & 0xF) << 11
+                out[at + PANEL] = b | (d & 0xF0) << 7
+                out[at + 2 * PANEL] = c | (d & 0x700) << 3 | (d & 0x8000) >> 1
+            if spill or (out[0] & out[1]) == RARE & 0xFFFF:
+                out[0] = out[1] = RARE & 0xFFFF

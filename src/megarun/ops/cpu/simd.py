@@ -9,40 +9,40 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from megarun.ops.cpu.target import LANES, PANEL, TILE_ROWS
+from megarun.ops.cpu.target import HAS_BFLOAT16, LANES, PANEL, TILE_ROWS
 
 FOLD_LANES = 32  # the same on every machine, because it shapes a sum
 _NEAR_BYTES = 512  # how far ahead a panel is brought into the first cache
 
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_BYTES = ir.IntType(8).as_pointer()
-_FLOATS = types.CPointer(types.float32)
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+FLOATS = types.CPointer(types.float32)
 
 
-def _vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
+def vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
     return ir.VectorType(element, lanes)
 
 
-def _call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
+def call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _load(builder: Any, pointer: Any, vector: ir.VectorType) -> Any:
-    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+def load(builder: Any, pointer: Any, kind: ir.VectorType) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
-def _store(builder: Any, value: Any, pointer: Any) -> None:
+def store(builder: Any, value: Any, pointer: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
-    return builder.shuffle_vector(first, second, _vector(_I32, len(picks))(list(picks)))
+    return builder.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
 
 
-def _prefetch(builder: Any, pointer: Any, cache_level: int) -> None:
-    for_reading, locality, of_data = _I32(0), _I32(4 - cache_level), _I32(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
+def prefetch(builder: Any, pointer: Any, cache_level: int) -> None:
+    for_reading, locality, of_data = I32(0), I32(4 - cache_level), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
 
 
 def _opaque(builder: Any, pointer: Any) -> Any:
@@ -51,36 +51,67 @@ def _opaque(builder: Any, pointer: Any) -> Any:
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    single = builder.insert_element(_vector(value.type)(ir.Undefined), value, _I32(0))
+def splat(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(vector(value.type)(ir.Undefined), value, I32(0))
     return _shuffle(builder, single, single, [0] * LANES)
 
 
 # Numba has no narrow floats, so an array's integer type tells what its bits mean.
 _BFLOAT16, _FLOAT16, _E4M3 = types.uint16, types.int16, types.int8
+_PAIRS = types.int32  # two bf16s, of neighbouring inputs; the first is the high half
 
 
 def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
     """PANEL weights, as two fp32 vectors in the order of `_lane_order`."""
     if stored_as == _BFLOAT16:
-        # A bf16 is the top half of an fp32, so one load, a shift and a mask widen them all.
-        pairs = _load(builder, pointer, _vector(_I32))
-        even = builder.shl(pairs, _vector(_I32)([16] * LANES))
-        odd = builder.and_(pairs, _vector(_I32)([-(1 << 16)] * LANES))
-        return [builder.bitcast(half, _vector(_F32)) for half in (even, odd)]
+        return split_halves(builder, load(builder, pointer, vector(I32)))
     if stored_as == _E4M3:
         # Shifted into place, a code is a float16 whose exponent has a bias of 15 instead of 7.
-        shorts = _vector(ir.IntType(16), PANEL)
-        bits = builder.sext(_load(builder, pointer, _vector(ir.IntType(8), PANEL)), shorts)
+        shorts = vector(ir.IntType(16), PANEL)
+        bits = builder.sext(load(builder, pointer, vector(ir.IntType(8), PANEL)), shorts)
         bits = builder.and_(builder.shl(bits, shorts([7] * PANEL)), shorts([~0x4000] * PANEL))
-        narrow = builder.bitcast(bits, _vector(ir.HalfType(), PANEL))
-        wide = builder.fpext(narrow, _vector(_F32, PANEL))
+        narrow = builder.bitcast(bits, vector(ir.HalfType(), PANEL))
+        wide = builder.fpext(narrow, vector(F32, PANEL))
         return [_shuffle(builder, wide, wide, range(at, at + LANES)) for at in (0, LANES)]
-    halves = [builder.gep(pointer, [_I64(start)]) for start in (0, LANES)]
+    halves = [builder.gep(pointer, [I64(start)]) for start in (0, LANES)]
     if stored_as == _FLOAT16:
-        narrow = [_load(builder, half, _vector(ir.HalfType())) for half in halves]
-        return [builder.fpext(half, _vector(_F32)) for half in narrow]
-    return [_load(builder, half, _vector(_F32)) for half in halves]
+        narrow = [load(builder, half, vector(ir.HalfType())) for half in halves]
+        return [builder.fpext(half, vector(F32)) for half in narrow]
+    return [load(builder, half, vector(F32)) for half in halves]
+
+
+def split_halves(builder: Any, pairs: Any) -> list[Any]:
+    """The low bf16s of a vector of words, then the high ones. Each is the top half of an fp32."""
+    low, high = builder.shl(pairs, words(16)), builder.and_(pairs, words(0xFFFF0000))
+    return [builder.bitcast(half, vector(F32)) for half in (low, high)]
+
+
+def words(value: int) -> Any:
+    return vector(I32)([value - (value >> 31 << 32)] * LANES)
+
+
+def multiply_add(builder: Any, factor: Any, weight: Any, total: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", total.type, factor, weight, total)
+
+
+def _multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) -> Any:
+    pairs = [builder.bitcast(each, vector(I32)) for each in (factors, weights)]
+    if HAS_BFLOAT16:
+        narrow = [builder.bitcast(each, vector(_BrainFloat(), PANEL)) for each in pairs]
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *narrow)
+    lows, highs = zip(*(split_halves(builder, each) for each in pairs), strict=True)
+    return multiply_add(builder, *lows, multiply_add(builder, *highs, total))
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BrainFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BrainFloat)
 
 
 def _lane_order(stored_as: Any) -> list[int]:
@@ -111,41 +142,43 @@ def multiply_tile(
     on `num_rows` (1 to TILE_ROWS). Step k also prefetches `ahead_stride * k` bytes past `ahead`.
     """
     stored_as, size = panel.dtype, types.int64
-    strided = (_FLOATS, size, _FLOATS, size, panel, size)
-    signature = types.void(*strided, size, size, types.boolean, panel, size)
+    strided = (FLOATS, size, FLOATS, size, panel, size)
+    signature = types.void(*strided, size, size, types.boolean, ahead, size)
+
+    accumulate_with = _multiply_add_pairs if stored_as == _PAIRS else multiply_add
 
     def generate_rows(builder: Any, args: Any, rows: int) -> None:
         out, out_stride, x, x_stride, panel, panel_stride, _, depth, accumulate, ahead, step = args
         order = _lane_order(stored_as)
-        out_rows = [builder.gep(out, [builder.mul(out_stride, _I64(r))]) for r in range(rows)]
-        x_rows = [builder.gep(x, [builder.mul(x_stride, _I64(r))]) for r in range(rows)]
+        out_rows = [builder.gep(out, [builder.mul(out_stride, I64(r))]) for r in range(rows)]
+        x_rows = [builder.gep(x, [builder.mul(x_stride, I64(r))]) for r in range(rows)]
         x_rows = [_opaque(builder, row) for row in x_rows]
-        zero = _vector(_F32)([0.0] * LANES)
+        zero = vector(F32)([0.0] * LANES)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(rows)]
         with builder.if_then(accumulate):
             for out_row, (first, second) in zip(out_rows, sums, strict=True):
-                so_far = _load(builder, out_row, _vector(_F32, PANEL))
+                so_far = load(builder, out_row, vector(F32, PANEL))
                 builder.store(_shuffle(builder, so_far, so_far, order[:LANES]), first)
                 builder.store(_shuffle(builder, so_far, so_far, order[LANES:]), second)
 
         with cgutils.for_range(builder, depth) as loop:
             k = loop.index
-            soon = builder.gep(builder.bitcast(ahead, _BYTES), [builder.mul(k, step)])
-            _prefetch(builder, soon, cache_level=2)
+            soon = builder.gep(builder.bitcast(ahead, BYTES), [builder.mul(k, step)])
+            prefetch(builder, soon, cache_level=2)
             weights_at = builder.gep(panel, [builder.mul(k, panel_stride)])
-            next_lines = builder.gep(builder.bitcast(weights_at, _BYTES), [_I64(_NEAR_BYTES)])
-            _prefetch(builder, next_lines, cache_level=1)
+            next_lines = builder.gep(builder.bitcast(weights_at, BYTES), [I64(_NEAR_BYTES)])
+            prefetch(builder, next_lines, cache_level=1)
             weights = _load_panel_row(builder, weights_at, stored_as)
             for x_row, row_sums in zip(x_rows, sums, strict=True):
-                factor = _splat(builder, builder.load(builder.gep(x_row, [k])))
+                factor = splat(builder, builder.load(builder.gep(x_row, [k])))
                 for weight, total in zip(weights, row_sums, strict=True):
                     terms = factor, weight, builder.load(total)
-                    builder.store(_call(builder, f"llvm.fma.v{LANES}f32", zero.type, *terms), total)
+                    builder.store(accumulate_with(builder, *terms), total)
 
         natural = [order.index(output) for output in range(PANEL)]
         for out_row, (first, second) in zip(out_rows, sums, strict=True):
             halves = builder.load(first), builder.load(second)
-            _store(builder, _shuffle(builder, *halves, natural), out_row)
+            store(builder, _shuffle(builder, *halves, natural), out_row)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # Registers cannot be indexed, so each row count gets a loop of its own.
@@ -153,7 +186,7 @@ def multiply_tile(
         switch = builder.switch(args[6], done)
         for rows in range(1, TILE_ROWS + 1):
             case = builder.append_basic_block(f"rows{rows}")
-            switch.add_case(_I64(rows), case)
+            switch.add_case(I64(rows), case)
             builder.position_at_end(case)
             generate_rows(builder, args, rows)
             builder.branch(done)
@@ -170,11 +203,11 @@ def _fold(start: float, combine: Any) -> Any:
     def fold(typing_context: Any, values: Any, count: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             values, count = args
-            identity = _vector(_F32, FOLD_LANES)([start] * FOLD_LANES)
+            identity = vector(F32, FOLD_LANES)([start] * FOLD_LANES)
             running = cgutils.alloca_once_value(builder, identity)
-            whole = builder.and_(count, _I64(-FOLD_LANES))
-            with cgutils.for_range_slice(builder, _I64(0), whole, _I64(FOLD_LANES)) as (at, _):
-                chunk = _load(builder, builder.gep(values, [at]), identity.type)
+            whole = builder.and_(count, I64(-FOLD_LANES))
+            with cgutils.for_range_slice(builder, I64(0), whole, I64(FOLD_LANES)) as (at, _):
+                chunk = load(builder, builder.gep(values, [at]), identity.type)
                 builder.store(combine(builder, builder.load(running), chunk), running)
             lanes = builder.load(running)
             while (half := lanes.type.count // 2) > 0:
@@ -182,13 +215,13 @@ def _fold(start: float, combine: Any) -> Any:
                 lanes = combine(
                     builder, low, _shuffle(builder, lanes, lanes, range(half, 2 * half))
                 )
-            total = cgutils.alloca_once_value(builder, builder.extract_element(lanes, _I32(0)))
-            with cgutils.for_range_slice(builder, whole, count, _I64(1)) as (at, _):
+            total = cgutils.alloca_once_value(builder, builder.extract_element(lanes, I32(0)))
+            with cgutils.for_range_slice(builder, whole, count, I64(1)) as (at, _):
                 value = builder.load(builder.gep(values, [at]))
                 builder.store(combine(builder, builder.load(total), value), total)
             return builder.load(total)
 
-        return types.float32(_FLOATS, types.int64), generate
+        return types.float32(FLOATS, types.int64), generate
 
     return fold
 
@@ -204,10 +237,10 @@ def copy_lanes(typing_context: Any, target: Any, source: Any) -> Any:
     """LANES floats. LLVM leaves so short a loop scalar."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _store(builder, _load(builder, args[1], _vector(_F32)), args[0])
+        store(builder, load(builder, args[1], vector(F32)), args[0])
         return context.get_dummy_value()
 
-    return types.void(_FLOATS, _FLOATS), generate
+    return types.void(FLOATS, FLOATS), generate
 
 
 @intrinsic
@@ -215,7 +248,7 @@ def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` in fp32, rounded once."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fma.f32", _F32, *args)
+        return call(builder, "llvm.fma.f32", F32, *args)
 
     return types.float32(types.float32, types.float32, types.float32), generate
 
@@ -226,9 +259,9 @@ def widen(typing_context: Any, weight: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if weight == _BFLOAT16:
-            return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), _F32)
+            return builder.bitcast(builder.shl(builder.zext(args[0], I32), I32(16)), F32)
         if weight == _FLOAT16:
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), _F32)
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), F32)
         return args[0]
 
     return types.float32(weight), generate

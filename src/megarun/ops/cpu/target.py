@@ -11,5 +11,7 @@ FEATURES = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().
 LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * LANES  # the outputs that a tile holds in registers, for each of its rows
 TILE_ROWS = 12 if "+avx512f" in FEATURES else 6
+HAS_BFLOAT16 = "+avx512bf16" in FEATURES
 BLOCK_SIZE = 32  # tokens in a block of the cache
 E4M3_SHRINKAGE = 256  # codes are read as this many times too small
+RARE = -1  # the first word of a step of 12-bit weights that is stored elsewhere

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Pointer, Scalar, activate, soft_cap, take_turn
+from megarun.ops.cuda.functions import Block, Pointer, Scalar, activate, soft_cap, take_turn
 from megarun.ops.cuda.quantize import decode
+from megarun.ops.integers import BLOCK
 
+_BLOCK = tl.constexpr(BLOCK)
 _BAND = tl.constexpr(8)  # tile rows that run together, and so share weights in the L2 cache
 
 
@@ -24,6 +26,25 @@ def _find_rows(
     return tl.sum(tl.where(owns, groups, 0)), first, tl.sum(tl.where(owns, ends, 0))
 
 
+@triton.jit
+def load_rounded(
+    codes: Pointer,
+    scales: Pointer,
+    rows: Block,
+    at: Block,
+    depth: tl.constexpr,
+    has_nibbles: tl.constexpr,
+) -> Block:
+    """What `integers.round_rows` made of the weights of those rows and inputs, in fp32."""
+    num_blocks: tl.constexpr = (depth + _BLOCK - 1) // _BLOCK
+    if has_nibbles:
+        pairs = tl.load(codes + rows * (num_blocks * _BLOCK // 2) + at // 2).to(tl.int32)
+        values = (pairs << (28 - at % 2 * 4)) >> 28
+    else:
+        values = tl.load(codes + rows * (num_blocks * _BLOCK) + at)
+    return values.to(tl.float32) * tl.load(scales + rows * num_blocks + at // _BLOCK).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["num_rows", "num_row_tiles"])
 def linear(
     y: Pointer,  # [rows, outputs]
@@ -31,7 +52,9 @@ def linear(
     weight: Pointer,  # [groups, width, depth]
     x_factors: Pointer,  # [rows, num_blocks] if both hold FP8 codes, else None
     weight_factors: Pointer,  # [groups, width, num_blocks], or None
+    scales: Pointer,  # [groups, width, blocks] if the weights are integers, else None
     bias: Pointer,  # [groups, width], or None
+    addend: Pointer,  # [rows, width], or None
     bounds: Pointer,  # [groups + 1], or None
     num_rows: Scalar,
     num_row_tiles: Scalar,  # with bounds, as many as there could be
@@ -39,6 +62,7 @@ def linear(
     width: tl.constexpr,
     depth: tl.constexpr,
     num_blocks: tl.constexpr,  # 0 without FP8; if above 1, each is `tile_depth` long
+    has_nibbles: tl.constexpr,  # each byte of `weight` is two integers, the first in its low half
     activation: tl.constexpr,
     gated: tl.constexpr,
     softcap: tl.constexpr,
@@ -66,7 +90,13 @@ def linear(
     x_at, weight_at = x + rows * depth + k[None, :], weight + weight_rows * depth + k[:, None]
     sums = tl.zeros((tile_rows, tile_outputs), tl.float32)
     for start in range(0, depth, tile_depth):
-        if depth % tile_depth == 0:
+        if scales is not None:
+            inside = k < depth - start
+            inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
+            at = tl.minimum(start + k, depth - 1)[:, None]
+            weights = load_rounded(weight, scales, weight_rows, at, depth, has_nibbles)
+            weights = weights.to(inputs.dtype)
+        elif depth % tile_depth == 0:
             inputs = tl.load(x_at + start, mask=rows < end, other=0.0)
             weights = tl.load(weight_at + start)
         else:
@@ -76,10 +106,12 @@ def linear(
         if inputs.dtype == tl.int8:
             inputs, weights = decode(inputs), decode(weights)
         if num_blocks > 1:
-            at = start // tile_depth
+            block = start // tile_depth
             block_sums = tl.dot(inputs, weights)
-            block_sums *= tl.load(x_factors + rows * num_blocks + at, mask=rows < end, other=0.0)
-            sums = tl.fma(block_sums, tl.load(weight_factors + weight_rows * num_blocks + at), sums)
+            block_sums *= tl.load(x_factors + rows * num_blocks + block, mask=rows < end, other=0.0)
+            sums = tl.fma(
+                block_sums, tl.load(weight_factors + weight_rows * num_blocks + block), sums
+            )
         else:
             sums = tl.dot(inputs, weights, sums, input_precision="ieee")
 
@@ -90,6 +122,9 @@ def linear(
         # Given a plain addition and a depth that fits one tile, Triton starts the sum from the
         # bias instead, and the bits would then depend on the tile.
         sums = tl.fma(sums, 1.0, tl.load(bias + weight_rows))
+    if addend is not None:
+        terms = tl.load(addend + rows * width + columns % width, mask=rows < end, other=0.0)
+        sums = tl.fma(sums, 1.0, terms)
     if gated:
         gate, up = tl.split(tl.reshape(sums, (tile_rows, tile_outputs // 2, 2)))
         result = activate(gate, activation) * up
@@ -101,3 +136,25 @@ def linear(
     num_outputs: tl.constexpr = width // 2 if gated else width
     outputs = column_tile * count + tl.arange(0, count)[None, :]
     tl.store(y + rows * num_outputs + outputs, result, mask=(rows < end) & (outputs < num_outputs))
+
+
+@triton.jit
+def embed(
+    out: Pointer,
+    ids: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    first_id: tl.constexpr,
+    num_rows: tl.constexpr,
+    scale: tl.constexpr,
+    depth: tl.constexpr,
+    has_nibbles: tl.constexpr,
+) -> None:
+    take_turn()
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(ids + token).to(tl.int64) - first_id
+    nearest = tl.minimum(tl.maximum(row, 0), num_rows - 1)
+    for start in range(0, depth, 1024):
+        at = tl.minimum(start + tl.arange(0, 1024), depth - 1)
+        values = load_rounded(codes, scales, nearest, at, depth, has_nibbles) * scale
+        tl.store(out + token * depth + at, tl.where(row == nearest, values, 0.0))

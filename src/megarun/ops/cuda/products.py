@@ -1,19 +1,70 @@
 """The GPU's matrix products."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from megarun.ops import fp8
+from megarun.ops import fp8, integers
 from megarun.ops.cuda import linear, quantize, tiles
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.types import (
+    Epilogue,
     Matrices,
     Scaling,
 )
+from megarun.tensors import LazyTensor
+
+
+@dataclass(frozen=True)
+class Rounded(Matrices):
+    """`weight` is int8 [groups, rows, bytes]; with 4 bits, a byte's first code is its low half."""
+
+    scales: Tensor  # bf16 [groups, rows, blocks]
+    depth: int
+    bits: int
 
 
 class CudaProducts(CudaLauncher):
+    def pack(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        dtype: torch.dtype | None,
+    ) -> Matrices:
+        if not (bits := dtype and integers.BITS.get(dtype)):
+            return super().pack(weights, biases, epilogue, dtype)
+        num_rows, depth = weights[0].shape
+        shape, num_blocks = (len(weights), num_rows), cdiv(depth, integers.BLOCK)
+        empty = partial(torch.empty, *shape, device=self.device)
+        packed = empty(num_blocks * integers.BLOCK * bits // 8, dtype=torch.int8)
+        scales = empty(num_blocks, dtype=torch.bfloat16)
+        for group, weight in enumerate(weights):
+            for start, rows in weight.slabs():
+                at = group, slice(start, start + len(rows))
+                codes, scales[at] = integers.round_rows(rows.to(self.device), bits)
+                codes = codes if bits == 8 else codes[..., 0::2] & 15 | codes[..., 1::2] << 4
+                packed[at] = codes.flatten(1)
+        return Rounded(packed, self._stack_biases(biases), num_rows, epilogue, scales, depth, bits)
+
+    def embed(
+        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+    ) -> Tensor:
+        if not isinstance(table, Rounded):
+            return super().embed(ids, table, scale, first_id)
+        out = ids.new_empty(len(ids), table.depth, dtype=torch.float32)
+        self.launch(
+            linear.embed,
+            (len(ids),),
+            *(out, ids, table.weight, table.scales, first_id or 0, table.num_rows, scale),
+            *(table.depth, table.bits == 4),
+        )
+        return out
+
     def linear(
         self,
         x: Tensor,
@@ -21,7 +72,8 @@ class CudaProducts(CudaLauncher):
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        num_groups, width, depth = matrices.weight.shape
+        (num_groups, width, _), depth = matrices.weight.shape, x.shape[1]
+        rounded = matrices if isinstance(matrices, Rounded) else None
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
@@ -35,13 +87,17 @@ class CudaProducts(CudaLauncher):
             tile = tiles.for_fp8_product(product, has_blocks=num_blocks > 1)
         else:
             tile = tiles.for_product(product, x.itemsize)
+            if rounded:  # whose weights pass through registers
+                tile = tile._replace(tile_outputs=min(tile.tile_outputs, 64), tile_depth=32)
         # Each group that has rows can leave one tile part empty.
         num_row_tiles = cdiv(num_rows, tile.tile_rows) + product.num_groups - 1
         self.launch(
             linear.linear,
             (num_row_tiles * cdiv(width, tile.tile_outputs),),
-            *(y, x, weight, x_factors, weight_factors, matrices.bias, bounds),
+            *(y, x, weight, x_factors, weight_factors),
+            *(rounded and rounded.scales, matrices.bias, addend, bounds),
             *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
+            bool(rounded and rounded.bits == 4),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
             **tile.within(self.shared_bytes, x.itemsize)._asdict(),
         )
