@@ -33,12 +33,12 @@ class ContextLengthError(PromptError):
         self.prompt_tokens, self.max_length, self.max_tokens = prompt_tokens, max_length, max_tokens
 
 
-class DivergedError(CheckpointError):
-    """The model's logits are not finite. The fault is in the weights, not in the request."""
-
-
 class EngineError(RuntimeError):
     """The engine failed for a reason other than its input."""
+
+
+class DivergedError(CheckpointError, EngineError):
+    """The model's logits are not finite. The fault is in the weights, not in the request."""
 
 
 def summarize(names: Iterable[object], limit: int = 5) -> str:

@@ -1,18 +1,19 @@
 """A loaded model: text in, text out."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from megarun.errors import OptionError, PromptError
 from megarun.frontend.driver import Driver
+from megarun.frontend.generation import Generation
 from megarun.frontend.prompts import Prompt, as_prompts, for_each_prompt
 from megarun.frontend.requests import Frontend
 from megarun.frontend.rewards import Token
-from megarun.frontend.scoring import join_scores
+from megarun.frontend.scoring import Windows, join_scores
 from megarun.frontend.tasks import Task
 from megarun.options import Options
 from megarun.results import Delta, Result, Score
@@ -25,11 +26,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megarun.checkpoint.types import Checkpoint
+    from megarun.frontend.background import Background
+    from megarun.updating import Source, Updater
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
 Conversation = Sequence[Mapping[str, Any]]
+Conversations = Conversation | Sequence[Conversation]
+Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any]
 OptionsForEach = Options | Sequence[Options] | None
+
+_CHAT_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", "continue_final_message")
 
 
 class LLM:
@@ -40,10 +48,8 @@ class LLM:
 
     def __init__(self, checkpoint: "Checkpoint", engine: Engine, progress: bool = False) -> None:
         self.checkpoint = checkpoint
-        self.frontend = Frontend(
-            checkpoint.tokenizer, engine.limits, checkpoint.version, checkpoint.default_options
-        )
-        self.driver = Driver(engine)
+        self.frontend = Frontend(checkpoint.tokenizer, engine.limits, checkpoint.default_options)
+        self.driver = Driver(engine, checkpoint.version)
         self._shows_progress = progress
 
     @property
@@ -53,7 +59,7 @@ class LLM:
     @property
     def version(self) -> str:
         """The save that answers, such as `iter_0000030`."""
-        return self.frontend.version
+        return self.driver.version
 
     @property
     def vocab_size(self) -> int:
@@ -73,66 +79,104 @@ class LLM:
         self, prompts: Prompts, options: OptionsForEach = None, **keywords: Any
     ) -> list[Result]:
         """Continue each prompt. Keywords are `Options`, and overrule those in `options`."""
-        prompts = as_prompts(prompts)
-        each = _options_for_each(len(prompts), options, keywords)
-        return self._run(for_each_prompt(self.frontend.generate, prompts, each))
+        return self._run(self._generations(prompts, options, keywords))
 
     def chat(
         self,
-        conversations: Conversation | Sequence[Conversation],
+        conversations: Conversations,
         options: OptionsForEach = None,
         *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         template_variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         **keywords: Any,
     ) -> list[Result]:
         """The assistant's next turn in each conversation, through the chat template.
 
-        `template_variables` are for the template, such as `tools` or `enable_thinking`. With
+        `tools` are functions in OpenAI's form. `tool_choice` is `auto`, `none`, `required` or a
+        tool's name. `template_variables` are for the template, such as `enable_thinking`. With
         `continue_final_message`, the answer goes on from the end of the last message instead.
         """
-        if not isinstance(conversations, list | tuple):
-            raise PromptError("a conversation is a list of messages, each with a role and content")
-        batch = [conversations] if _is_conversation(conversations) else conversations
-        each = _options_for_each(len(batch), options, keywords)
-        variables = {"continue_final_message": continue_final_message, **(template_variables or {})}
-        make_task = partial(self.frontend.chat, **variables)
-        return self._run(for_each_prompt(make_task, batch, each))
+        keywords |= {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "template_variables": template_variables,
+            "continue_final_message": continue_final_message,
+        }
+        return self._run(self._chats(conversations, options, **keywords))
 
     def stream(
         self, prompt: Prompt | Conversation, options: Options | None = None, **keywords: Any
     ) -> Generator[Delta]:
-        """The answer to a prompt or conversation, as it is made. Leaving it cancels the request."""
-        (chosen,) = _options_for_each(1, options, keywords)
-        make_task: Any = self.frontend.chat if _is_conversation(prompt) else self.frontend.generate
-        return self.driver.stream(make_task(prompt, chosen))
+        """The answer to a prompt or conversation, as it is made. Leaving it cancels the request.
+
+        A conversation takes the keywords of `chat`.
+        """
+        return self.driver.stream(self._one_task(prompt, options, keywords))
+
+    async def agenerate(
+        self, prompts: Prompts, options: OptionsForEach = None, **keywords: Any
+    ) -> list[Result]:
+        """`generate` for an event loop. Cancelling it cancels its requests."""
+        return await self._background.results(
+            partial(self._generations, prompts, options, keywords)
+        )
+
+    async def achat(
+        self, conversations: Conversations, options: OptionsForEach = None, **keywords: Any
+    ) -> list[Result]:
+        """`chat` for an event loop, with the same keywords."""
+        return await self._background.results(
+            partial(self._chats, conversations, options, **keywords)
+        )
+
+    def astream(
+        self, prompt: Prompt | Conversation, options: Options | None = None, **keywords: Any
+    ) -> AsyncGenerator[Delta]:
+        """`stream` for an event loop."""
+        return self._background.deltas(partial(self._one_task, prompt, options, keywords))
 
     def score(
         self,
-        prompts: Prompts,
+        prompts: Prompts | Conversations,
         context: Prompts | None = None,
         top_logprobs: int = 0,
         *,
         stride: int | None = None,
         add_bos: bool | None = None,
         full_logprobs: bool = False,
+        adapter: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> list[Score]:
         """The log-prob of each token of each prompt, after one `context` or one for each.
 
-        A text longer than `max_length` needs a `stride`: how far apart its windows begin.
+        A text longer than `max_length` needs a `stride`: how far apart its windows begin. Of a
+        conversation, only the assistant's turns are scored.
         """
-        prompts = as_prompts(prompts)
+        texts: list[Any] = [prompts] if _is_conversation(prompts) else as_prompts(prompts)
         contexts: Sequence[Prompt | None] = [None] if context is None else as_prompts(context)
         if len(contexts) == 1:
-            contexts = list(contexts) * len(prompts)
-        if len(contexts) != len(prompts):
-            raise PromptError(f"{len(contexts)} contexts were given for {len(prompts)} prompts")
+            contexts = list(contexts) * len(texts)
+        if len(contexts) != len(texts):
+            raise PromptError(f"{len(contexts)} contexts were given for {len(texts)} prompts")
         num_top = integer(0)("top_logprobs", top_logprobs)
-        options = Options(prompt_logprobs=num_top, add_bos=add_bos, full_logprobs=full_logprobs)
-        make_windows = partial(self.frontend.score_windows, options=options, stride=stride)
-        texts = for_each_prompt(make_windows, prompts, contexts)
-        parts = iter(self._run(chain(*texts), sum(map(len, texts))))
-        return [join_scores(list(islice(parts, len(windows)))) for windows in texts]
+        options = Options(
+            prompt_logprobs=num_top, add_bos=add_bos, full_logprobs=full_logprobs, adapter=adapter
+        )
+
+        def make_tasks(prompt: Any, context: Prompt | None) -> Windows | list[Task[Score]]:
+            if not _is_conversation(prompt):
+                return self.frontend.score_windows(prompt, context, options, stride)
+            if context is not None or stride is not None:
+                raise OptionError("context and stride do not work with a conversation")
+            return [self.frontend.score_chat(prompt, options, **template_variables or {})]
+
+        each = for_each_prompt(make_tasks, texts, contexts)
+        parts = iter(self._run(chain(*each), sum(map(len, each))))
+        return [join_scores(list(islice(parts, len(tasks)))) for tasks in each]
 
     def step_rewards(
         self,
@@ -157,6 +201,23 @@ class LLM:
 
         return torch.from_numpy(self._run([self.frontend.logits(token_ids)])[0])
 
+    def update(self, source: "Source", version: str | None = None) -> None:
+        """New weights in place: a path, or a mapping or iterable of (name, tensor). All or none.
+
+        Requests that are running finish first, on the old weights.
+        """
+        with self.driver.exclusive():
+            self._updater.update(source, version)
+
+    def sleep(self, weights: bool = False) -> None:
+        """Give up the cache's memory, and perhaps the weights', until `wake`."""
+        with self.driver.exclusive():
+            self._updater.sleep(weights)
+
+    def wake(self) -> None:
+        with self.driver.exclusive():
+            self._updater.wake()
+
     def close(self) -> None:
         self.driver.close()
 
@@ -165,6 +226,45 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _updater(self) -> "Updater":
+        from megarun.updating import Updater
+
+        return Updater(self.checkpoint, self.driver)
+
+    @cached_property
+    def _background(self) -> "Background":
+        from megarun.frontend.background import Background
+
+        return Background(self.driver)
+
+    def _generations(
+        self, prompts: Any, options: Any, keywords: dict[str, Any]
+    ) -> list[Generation]:
+        prompts = as_prompts(prompts)
+        each = _options_for_each(len(prompts), options, keywords)
+        return for_each_prompt(self.frontend.generate, prompts, each)
+
+    def _chats(self, conversations: Any, options: Any, /, **keywords: Any) -> list[Generation]:
+        if not isinstance(conversations, list | tuple):
+            raise PromptError("a conversation is a list of messages, each with a role and content")
+        batch = [conversations] if _is_conversation(conversations) else conversations
+        own = {name: keywords.pop(name) for name in _CHAT_KEYWORDS if name in keywords}
+        variables = dict(keywords.pop("template_variables", None) or {})
+        if own.get("tools") is not None:
+            if "tools" in variables:
+                raise OptionError("tools is given twice: by itself, and in template_variables")
+            own["tool_choice"] = own.get("tool_choice") or "auto"
+        elif own.get("tool_choice") == "auto":  # tools among the variables are only the template's
+            del own["tool_choice"]
+        each = _options_for_each(len(batch), options, keywords)
+        return for_each_prompt(partial(self.frontend.chat, **own | variables), batch, each)
+
+    def _one_task(self, prompt: Any, options: Any, keywords: dict[str, Any]) -> Generation:
+        if _is_conversation(prompt):
+            return self._chats(prompt, options, **keywords)[0]
+        return self._generations([prompt], options, keywords)[0]
 
     def _run(self, tasks: Iterable[Task[T]], count: int | None = None) -> list[T]:
         """`count` is for tasks that are not in a list."""

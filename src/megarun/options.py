@@ -202,6 +202,11 @@ class Options(CheckedFields):
                 )
 
     @property
+    def constraint_name(self) -> str:
+        """Which of the constraints is set, or nothing."""
+        return next((name for name in CONSTRAINTS if getattr(self, name)), "")
+
+    @property
     def asks_for_logprobs(self) -> bool:
         counts = self.logprobs, self.prompt_logprobs
         return self.full_logprobs or self.sampled_logprobs or counts != (None, None)

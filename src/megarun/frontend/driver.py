@@ -1,16 +1,19 @@
 """Runs tasks on an engine, in the caller's own thread."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
 from megarun.errors import EngineError
 from megarun.frontend.tasks import Task
 from megarun.results import Delta
+from megarun.scheduling.loop import StepLoop
 from megarun.scheduling.messages import Command, Engine
+from megarun.util.interrupts import interrupt_deferred
 
 AnyTask = TypeVar("AnyTask", bound=Task[Any])
 # Gets each of a task's deltas, then None once the task is done or has failed.
@@ -45,8 +48,12 @@ class _FairLock:
 class Driver:
     """Whichever thread is waiting steps the engine, so the tasks of all threads share batches."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, version: str = "") -> None:
         self.engine = engine
+        self.version = version  # of the weights
+        self.refusal: str | None = None  # why no task can be taken now
+        self._process_id = os.getpid()
+        self._paused: set[int] = set()
         self._lock = _FairLock()
         self._pending: dict[int, tuple[Task[Any], Listener]] = {}
         self._abandoned: deque[int] = deque()
@@ -85,15 +92,19 @@ class Driver:
             self.cancel([task])
 
     def submit(self, task: Task[Any], listener: Listener | None = None) -> None:
+        self._refuse_fork()
         with self._lock:
-            if self._is_closed:
-                raise EngineError("the model has been closed")
+            self._refuse_closed()
+            if self.refusal:
+                raise EngineError(self.refusal)
+            task.version = self.version
             self._pending[task.request.id] = task, listener or (lambda _: None)
             self.engine.submit(task.request)
 
     def step(self) -> None:
-        """If this raises, every pending task has failed."""
-        with self._lock:
+        """If this raises anything but a first Ctrl-C, every pending task has failed."""
+        self._refuse_fork()
+        with self._lock, interrupt_deferred():
             if self._is_closed:
                 return
             self._is_stepping = True
@@ -109,29 +120,70 @@ class Driver:
 
     def cancel(self, tasks: Iterable[Task[Any]]) -> None:
         """Their listeners hear no more."""
+        if self._is_forked:
+            return
         with self._lock:
             self._abandoned += [task.request.id for task in tasks if not task.is_done]
             while self._abandoned and not (self._is_stepping or self._is_closed):
                 request_id = self._abandoned.popleft()
                 self._pending.pop(request_id, None)
+                self._paused.discard(request_id)
                 self.engine.cancel(request_id)
+
+    def pause(self, task: Task[Any], is_paused: bool = True) -> None:
+        """Hold a task back while nobody reads its deltas, or let it go on."""
+        with self._lock:
+            if (request_id := task.request.id) in self._pending:
+                (self._paused.add if is_paused else self._paused.discard)(request_id)
+                self.engine.pause(request_id, is_paused)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Finishes every pending task, and admits no other until the end."""
+        self._refuse_fork()
+        with self._lock:
+            self._refuse_closed()
+            while self._paused:
+                self.engine.pause(self._paused.pop(), False)
+            while self._pending:
+                self.step()
+            yield
 
     def control(self, command: Command) -> list[Any]:
         """Its result on each rank."""
+        self._refuse_fork()
         with self._lock:
-            if self._is_closed:
-                raise EngineError("the model has been closed")
+            self._refuse_closed()
             return self.engine.control(command)
 
     def close(self) -> None:
+        if self._is_forked:
+            return
         with self._lock:
             if not self._is_closed:
                 self._is_closed = True
                 self._fail_all(EngineError("the model has been closed"))
                 self.engine.close()
 
+    @property
+    def _is_forked(self) -> bool:
+        """A child has its own copy of a step loop, but ranks stay its parent's."""
+        return os.getpid() != self._process_id and not isinstance(self.engine, StepLoop)
+
+    def _refuse_fork(self) -> None:
+        if self._is_forked:
+            raise EngineError(
+                "this model's ranks belong to the process that loaded it, and a forked child "
+                "cannot use them; load the model in the child, or use threads"
+            )
+
+    def _refuse_closed(self) -> None:
+        if self._is_closed:
+            raise EngineError("the model has been closed")
+
     def _step_until(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
+            self._refuse_fork()
             with self._lock:
                 if not is_ready():  # another thread may have done the work meanwhile
                     self.step()
@@ -147,6 +199,7 @@ class Driver:
                     self.engine.cancel(update.request_id, update.choice)
             if task.is_done:
                 del self._pending[update.request_id]
+                self._paused.discard(update.request_id)
                 listener(None)
 
     def _fail_all(self, error: EngineError) -> None:

@@ -1,22 +1,25 @@
 """The task of continuing a prompt. Streamed and whole answers are made by the same code."""
 
 import math
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING, Any
 
 from megarun.frontend.scoring import to_score
 from megarun.frontend.tasks import Task, stack_rows
-from megarun.results import Choice, Delta, FinishReason, Result, Score
+from megarun.results import Choice, Delta, Result, Score, ToolCall
 from megarun.scheduling.messages import Reading, Request, Update
-from megarun.text.detokenizer import Detokenizer
+from megarun.text.detokenizer import ByteDetokenizer, Detokenizer
 from megarun.text.stops import StopMatcher
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
+if TYPE_CHECKING:
+    from megarun.frontend.replies import Reply
+
 
 class Generation(Task[Result]):
-    def __init__(self, request: Request, tokenizer: Tokenizer, version: str) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
         super().__init__(request)
-        self._version = version
-        self._tokenizer = tokenizer
+        self._tokenizer, self._reply = tokenizer, reply
         self._drafts: dict[int, _Draft] = {}
 
     def prompt_score(self) -> Score | None:
@@ -27,70 +30,110 @@ class Generation(Task[Result]):
 
     def _extend(self, update: Update) -> Delta:
         if update.choice not in self._drafts:
-            self._drafts[update.choice] = _Draft(self.request, self._tokenizer, update.choice)
+            self._drafts[update.choice] = _Draft(self.request, self._tokenizer, self._reply)
         return self._drafts[update.choice].extend(update)
 
     def _result(self) -> Result:
-        choices = [self._drafts[index].to_choice() for index in sorted(self._drafts)]
+        choices = [self._drafts[i].to_choice(i, self._routes(i)) for i in sorted(self._drafts)]
         found = [choice for choice in choices if choice.score != -math.inf]
-        return Result(self.request.prompt, found, self.prompt_score(), self._version)
+        prompt_score = self.prompt_score()
+        return Result(
+            self.request.prompt, found, prompt_score, self.version, self.num_cached_tokens
+        )
+
+    def _routes(self, choice: int) -> list[list[list[int]]] | None:
+        if not self.request.options.expert_routes:
+            return None
+        return [token for rows in self.expert_routes.get(choice, []) for token in rows.tolist()]
 
 
 class _Draft:
     """One choice, while it grows."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, index: int) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
         self._request = request
-        self._index = index
         self._stops = StopMatcher(request.options)
-        self._detokenizer = None
-        if not isinstance(tokenizer, MissingTokenizer):
-            keep_special = request.options.keep_special_tokens
+        keep_special = request.options.keep_special_tokens
+        self._detokenizer: Detokenizer | ByteDetokenizer | None = None
+        if reply and reply.grammar:
+            self._detokenizer = ByteDetokenizer(tokenizer, keep_special)
+        elif not isinstance(tokenizer, MissingTokenizer):
             self._detokenizer = Detokenizer(tokenizer, request.prompt, keep_special)
-        self._texts: list[str] = []
+        self._parser = reply.parser() if reply else None
+        self._markers = reply.markers if reply else {}
+        # Markup that the text leaves out but the parser needs, each with its place in the text.
+        self._unshown: deque[tuple[int, str]] = deque()
+        self._num_decoded = self._num_shown = 0  # characters
         self._token_ids: list[int] = []
         self._readings: list[Reading] = []
-        self._finish_reason: FinishReason | None = None
+        self._texts: dict[str, list[str]] = {"text": [], "content": [], "reasoning": []}
+        self._tool_calls: list[ToolCall] = []
+        self._ending: dict[str, Any] = {}
         self._score: float | None = None
 
     def extend(self, update: Update) -> Delta:
         self._token_ids += update.token_ids
         self._readings += update.readings
-        text = self._new_text(update, self._detokenizer) if self._detokenizer else ""
-        self._texts.append(text)
-        self._finish_reason = "stop" if self._stops.has_stopped else update.finish_reason
+        last_ids = self._token_ids[-1:] if update.finish_reason == "stop" else []
+        stop_id = next((i for i in last_ids if i in self._request.stop_ids), None)
+        text = self._new_text(update, stop_id is not None)
+        finish_reason = "stop" if self._stops.has_stopped else update.finish_reason
+        stop_reason = self._stops.matched or stop_id
+        parts: dict[str, Any] = {"text": text, "content": text, "reasoning": ""}
+        if self._parser:
+            parts |= vars(self._parser.add(self._with_markers(text), bool(finish_reason)))
+            self._tool_calls += parts["tool_calls"]
+        for name, texts in self._texts.items():
+            texts.append(parts[name])
+        self._ending = {"finish_reason": finish_reason, "stop_reason": stop_reason}
         self._score = update.score
         return Delta(
-            self._index,
-            text,
-            update.token_ids,
-            finish_reason=self._finish_reason,
-            content=text,
+            update.choice,
+            token_ids=update.token_ids,
+            **self._ending,
+            **parts,
             **self._reported(update.readings),
         )
 
-    def to_choice(self) -> Choice:
-        assert self._finish_reason
+    def to_choice(self, index: int, expert_routes: list[list[list[int]]] | None) -> Choice:
+        text, content, reasoning = map("".join, self._texts.values())
         return Choice(
-            self._index,
-            "".join(self._texts),
+            index,
+            text,
             self._token_ids,
-            self._finish_reason,
+            content=content,
+            reasoning=reasoning or None,
+            expert_routes=expert_routes,
+            tool_calls=self._tool_calls,
             score=self._score,
-            content="".join(self._texts),
+            **self._ending,
             **self._reported(self._readings),
         )
 
-    def _new_text(self, update: Update, detokenizer: Detokenizer) -> str:
-        options = self._request.options
-        hides_last = update.finish_reason == "stop" and not options.keep_stop
-        text = "".join(map(detokenizer.add, update.token_ids[: -1 if hides_last else None]))
+    def _new_text(self, update: Update, ends_with_stop: bool) -> str:
+        if self._detokenizer is None:
+            return ""
+        options, text = self._request.options, ""
+        for count, token_id in enumerate(update.token_ids, 1):
+            is_hidden = ends_with_stop and count == len(update.token_ids) and not options.keep_stop
+            text += "" if is_hidden else self._detokenizer.add(token_id)
+            if token_id in self._markers and (is_hidden or not options.keep_special_tokens):
+                self._unshown.append((self._num_decoded + len(text), self._markers[token_id]))
         if update.finish_reason:
-            text += detokenizer.finish()
+            text += self._detokenizer.finish()
+        self._num_decoded += len(text)
         # NeMo's end strings, which these stand for, are not held back by a least length.
         may_stop = options.stop_at_token_end or len(self._token_ids) > options.min_tokens
         text = self._stops.add(text, may_stop)
         return text + self._stops.finish() if update.finish_reason else text
+
+    def _with_markers(self, text: str) -> str:
+        start, end = self._num_shown, self._num_shown + len(text)
+        marked, taken, self._num_shown = "", 0, end
+        while self._unshown and self._unshown[0][0] <= end:
+            place, marker = self._unshown.popleft()
+            marked, taken = marked + text[taken : place - start] + marker, place - start
+        return marked + text[taken:]
 
     def _reported(self, readings: list[Reading]) -> dict[str, Any]:
         if (report := self._request.report) is None:

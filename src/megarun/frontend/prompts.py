@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
-from megarun.errors import OptionError, PromptError
+from megarun.errors import ContextLengthError, OptionError, PromptError
 from megarun.scheduling.messages import Limits
-from megarun.text.tokenizer import Tokenizer
+from megarun.text.tokenizer import Tokenizer, check_text
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
+
+# A tokenizer takes hundreds of bytes a character, so a longer text is first counted in parts.
+_PART_LENGTH = 2**15
+_TOKENS_AT_A_CUT = 32  # more than cutting a text in two could add or change
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
@@ -33,7 +37,8 @@ def for_each_prompt(
         except PromptError as error:
             if len(prompts) == 1:
                 raise
-            raise PromptError(f"at index {index} of {len(prompts)} prompts: {error}") from error
+            error.args = (f"at index {index} of {len(prompts)} prompts: {error}",)
+            raise
     return made
 
 
@@ -57,6 +62,42 @@ def to_token_ids(tokenizer: Tokenizer, prompt: Any, add_bos: bool | None) -> lis
     return token_ids if token_ids[:1] == [bos] else [bos, *token_ids]
 
 
+def bounded_token_ids(
+    tokenizer: Tokenizer, prompt: Any, add_bos: bool | None, max_length: int
+) -> list[int]:
+    """A text that is far longer than the context is refused before it is tokenised whole."""
+    refuse_huge_text(tokenizer, prompt, max_length)
+    return to_token_ids(tokenizer, prompt, add_bos)
+
+
+def refuse_huge_text(tokenizer: Tokenizer, text: Any, max_length: int) -> None:
+    if not isinstance(text, str) or len(text) <= _PART_LENGTH:
+        return
+    check_text(text)
+    count = 0
+    for start in range(0, len(text), _PART_LENGTH):
+        count += max(
+            0, len(tokenizer.encode(text[start : start + _PART_LENGTH])) - _TOKENS_AT_A_CUT
+        )
+        if count > max_length:
+            raise ContextLengthError(
+                f"the prompt has {len(text)} characters and at least {count} tokens, but the "
+                f"context holds {max_length} tokens",
+                count,
+                max_length,
+            )
+
+
+def end_of_text(tokenizer: Tokenizer, text: str, num_tokens: int) -> str:
+    """Enough of it that its last `num_tokens` tokens are those of the whole."""
+    check_text(text)
+    start, count = len(text), 0
+    while start > 0 and count < num_tokens + _TOKENS_AT_A_CUT:
+        start, end = max(0, start - _PART_LENGTH), start
+        count += max(0, len(tokenizer.encode(text[start:end])) - _TOKENS_AT_A_CUT)
+    return text[start:]
+
+
 def check_token_ids(what: str, token_ids: Iterable[int], limits: Limits) -> None:
     for token_id in token_ids:
         if not 0 <= token_id < limits.vocab_size:
@@ -70,8 +111,10 @@ def check_prompt(token_ids: list[int], limits: Limits) -> None:
     if not token_ids:
         raise PromptError("the prompt is empty; give some text, or set add_bos")
     if len(token_ids) > limits.max_length:
-        raise PromptError(
-            f"the prompt has {len(token_ids)} tokens, but the context holds {limits.max_length}"
+        raise ContextLengthError(
+            f"the prompt has {len(token_ids)} tokens, but the context holds {limits.max_length}",
+            len(token_ids),
+            limits.max_length,
         )
     check_token_ids("the prompt", token_ids, limits)
 

@@ -62,6 +62,20 @@ def to_score(report: ReadingSpec, token_ids: list[int], readings: Sequence[Readi
     )
 
 
+def to_partial_score(
+    report: ReadingSpec, token_ids: list[int], positions: list[int], readings: Sequence[Reading]
+) -> Score:
+    """The readings are of the tokens at `positions`."""
+    by_position = dict(zip(positions, readings, strict=True))
+    each = list(map(by_position.get, range(len(token_ids))))
+    return Score(
+        token_ids,
+        [reading.logprob if reading else None for reading in each],
+        [reading.top if reading else None for reading in each] if report.num_top else None,
+        stack_rows(readings) if report.vocabulary else None,
+    )
+
+
 def join_scores(parts: Sequence[Score]) -> Score:
     if len(parts) == 1:
         return parts[0]

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megarun.errors import OptionError
+from megarun.errors import DivergedError, OptionError
 from megarun.results import Delta
 from megarun.scheduling.messages import Reading, Request, Update
 
@@ -18,7 +18,11 @@ class Task(ABC, Generic[T]):
     def __init__(self, request: Request) -> None:
         self.request = request
         self.prompt_readings: list[Reading] = []
+        self.expert_routes: dict[int, list[NDArray[np.int32]]] = {}  # by choice
         self.error: BaseException | None = None
+        self.version: str | None = None  # of the weights, from when it is submitted
+        self.num_cached_tokens = 0
+        self.queue_seconds: float | None = None
         self._open_choices = set(range(request.options.n))
 
     @property
@@ -28,11 +32,16 @@ class Task(ABC, Generic[T]):
     def feed(self, update: Update) -> Delta | None:
         """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
         if update.error:
-            self.error = OptionError(update.error)
+            self.error = (DivergedError if update.blames_model else OptionError)(update.error)
+        if update.queue_seconds is not None:
+            self.queue_seconds = update.queue_seconds
+        self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
         # With steps in flight, a choice that a stop string ended can run on for a moment.
         if self.is_done or update.choice not in self._open_choices:
             return None
         self.prompt_readings += update.prompt_readings
+        if update.expert_routes is not None:
+            self.expert_routes.setdefault(update.choice, []).append(update.expert_routes)
         if not update.token_ids and not update.finish_reason:
             return None
         delta = self._extend(update)

@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive."""
 
+import codecs
 from collections.abc import Sequence
 from os.path import commonprefix
 
@@ -53,6 +54,21 @@ class Detokenizer:
             if not self._decode(token_ids[-length:]).startswith(_BROKEN):
                 return token_ids[-length:]
         return token_ids[-1:]
+
+
+class ByteDetokenizer:
+    """Gives exactly the bytes that a grammar matched, which a tokenizer's decoder may tidy."""
+
+    def __init__(self, tokenizer: Tokenizer, keep_special: bool) -> None:
+        self._bytes_of = tokenizer.token_bytes
+        self._hidden = frozenset() if keep_special else tokenizer.special_ids
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+
+    def add(self, token_id: int) -> str:
+        return "" if token_id in self._hidden else self._decode(self._bytes_of(token_id))
+
+    def finish(self) -> str:
+        return self._decode(b"", final=True)
 
 
 def token_texts(

@@ -27,6 +27,7 @@ def read_tokenizer(
         templates = {"default": spec.chat_template} if spec.chat_template else saved.chat_templates
         tokenizer.chat_template = templates.get("default")
         tokenizer.tool_template = templates.get("tool_use")
+        tokenizer.response_template = saved.settings.get("response_template")
         tokenizer.guards_special_tokens = bool(saved.settings.get("sanitize_control_tokens"))
     except MegarunError:
         raise

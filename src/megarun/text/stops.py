@@ -11,14 +11,18 @@ class StopMatcher:
         self._keep_stop = options.keep_stop
         self._at_end_only = options.stop_at_token_end
         self._held = ""
-        self.has_stopped = False
+        self.matched: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.matched is not None
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         """Take one token's text, and return the text that can now be shown."""
         text = self._held + piece
         if may_stop and (matches := self._find_matches(text, len(self._held))):
             end, start = min(matches)
-            self.has_stopped, self._held = True, ""
+            self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
         cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]

@@ -10,6 +10,15 @@ from typing import Any, NoReturn
 from megarun.errors import CheckpointError, PromptError
 
 
+def check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise PromptError(f"expected text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
+
+
 class Tokenizer(ABC):
     kind: str
     source: str  # where it was read from
@@ -21,6 +30,7 @@ class Tokenizer(ABC):
     adds_bos: bool | None = None  # None leaves it to the tokenizer's own rules
     chat_template: str | None = None
     tool_template: str | None = None  # takes its place when there are tools
+    response_template: Any = None  # how its answers are marked up, as its files say
     generation_config: Mapping[str, Any] = {}
     guards_special_tokens: bool = False  # those in a conversation's messages are meant as text
     template_tokens: Mapping[str, str] = {}  # `bos_token` and the like, for the chat template
@@ -30,12 +40,7 @@ class Tokenizer(ABC):
 
         A special token that is written in the text becomes that token either way.
         """
-        if not isinstance(text, str):
-            raise PromptError(f"expected text, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
+        check_text(text)
         if not add_special_tokens or self.adds_bos is None:
             return self._encode(text, add_special_tokens)
         bos = [self.bos_id] if self.adds_bos and self.bos_id is not None else []

@@ -14,7 +14,7 @@ from megarun.compat.megatron.loading import load_model
 from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.frontend.prompts import to_token_ids
 from megarun.jobs.batch.answers import LocalAnswerer
-from megarun.jobs.batch.output import Line, to_line
+from megarun.jobs.batch.lines import Line, to_line
 from megarun.jobs.batch.record import writing
 from megarun.jobs.batch.rows import Fields, Row
 from megarun.jobs.batch.run import run_batch

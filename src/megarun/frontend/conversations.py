@@ -1,0 +1,75 @@
+"""Which tokens of a rendered conversation are the assistant's."""
+
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from megarun.errors import PromptError
+from megarun.text.chat import render_chat
+from megarun.text.special import SpecialTokens
+from megarun.text.tokenizer import Tokenizer
+
+
+def assistant_positions(
+    tokenizer: Tokenizer,
+    conversation: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
+    text: str,
+    token_ids: list[int],
+) -> list[int]:
+    """`text` and `token_ids` are the whole conversation's. A turn runs from the end of the
+    template's prompt for it through whatever closes it."""
+
+    def render(count: int, prompts: bool = False) -> str:
+        given = {**variables, "add_generation_prompt": prompts}
+        return render_chat(tokenizer, conversation[:count], **given) if count else ""
+
+    def tokens_before(offset: int) -> int:
+        return len(commonprefix([tokenizer.encode(text[:offset]), token_ids]))
+
+    positions: list[int] = []
+    end = 0
+    for index, message in enumerate(conversation):
+        if message["role"] != "assistant":
+            continue
+        content = message.get("content")
+        said = content.rpartition("</think>")[2].strip() if isinstance(content, str) else ""
+        before, prompt, through = render(index), render(index, True), render(index + 1)
+        # Some templates rewrite a turn once others follow it, as by dropping its reasoning.
+        if index and text.startswith(before):
+            start = len(commonprefix([prompt, text]))
+        else:
+            header = prompt[len(commonprefix([before, prompt])) :]
+            start = _find(text, header.partition("<think>")[0] if index else said, end, index)
+            start += len(commonprefix([header, text[start : start + len(header)]]))
+        if text.startswith(through):
+            end = len(through)
+        else:
+            end = _end_of_turn(
+                tokenizer, text, _find(text, said, start, index) + len(said), through
+            )
+        positions += range(max(1, tokens_before(start)), tokens_before(end))
+    if not positions:
+        raise PromptError("the conversation has no turn of the assistant's to score")
+    return positions
+
+
+def _find(text: str, part: str, start: int, index: int) -> int:
+    if (found := text.find(part, start)) < 0:
+        raise PromptError(f"the chat template rewrites message {index}, so it cannot be found")
+    return found
+
+
+def _end_of_turn(tokenizer: Tokenizer, text: str, after: int, alone: str) -> int:
+    """Past the token that closes the turn when it is `alone` at the end, or the next special."""
+    pattern = SpecialTokens(tokenizer).pattern
+    closings = pattern.findall(alone)[-1:]
+    matches = list(pattern.finditer(text, after))
+    same = (match for match in matches if match[0] in closings)
+    # A token that ends only the last turn, as gpt-oss has, stands for another before that.
+    closing = next(same, None) if sum(map(text.count, closings)) > 1 else None
+    closing = closing or next(iter(matches), None)
+    if closing is None:
+        raise PromptError("the chat template rewrites earlier turns, and no special token ends one")
+    space = alone[len(alone.rstrip()) :]
+    return closing.end() + len(space) * text.startswith(space, closing.end())

@@ -1,0 +1,1 @@
+"""Splits an assistant's answer into reasoning, content and tool calls, as it arrives."""

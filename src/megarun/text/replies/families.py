@@ -1,0 +1,122 @@
+"""How each family of models marks its reasoning and tool calls. A family is one row.
+
+A row's layouts give both the patterns that parse an answer and the grammar that enforces one.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    open: str
+    close: str
+
+
+@dataclass(frozen=True)
+class Family:
+    signs: tuple[str, ...]  # a chat template that holds all of these is this family's
+    # With `{name}` and `{arguments}`, or a JSON `{object}` that has both, or a `{list}` of those.
+    call: str
+    argument: str | None = None  # with `{key}` and `{value}`; None if the arguments are JSON
+    first: str = ""  # before the first call
+    between: str | None = ""  # None if a turn has one call at most
+    last: str = ""
+    arguments_key: str = "arguments"  # in an `{object}`
+    answer: str = ""  # before an answer that is no call
+    # Patterns, where models write more kinds of markup than the layouts show.
+    call_open: str | None = None
+    ignored: str | None = None
+
+
+THINK = Reasoning("<think>", "</think>")
+CHANNELS = Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+# By what the chat template holds.
+REASONINGS = {
+    "<|channel|>analysis": CHANNELS,
+    "think>": THINK,
+    "[THINK]": Reasoning("[THINK]", "[/THINK]"),
+}
+
+NAME = r"(?P<name>[^\s<>\[\]]{1,200}?)"
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+_DEEPSEEK = {
+    part: f"<{_BAR}tool▁{part.replace(' ', '▁')}{_BAR}>"
+    for part in ("calls begin", "call begin", "sep", "call end", "calls end")
+}
+_RECIPIENT = rf" ?to=functions\.{NAME} ?"
+
+# The first that fits is taken.
+FAMILIES = {
+    "gpt-oss": Family(
+        ("<|channel|>", "<|message|>"),
+        "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}<|call|>",
+        between=None,
+        answer="<|channel|>final<|message|>",
+        call_open=rf"(?:<\|channel\|>\w+{_RECIPIENT}|{_RECIPIENT}<\|channel\|>\w+ ?)"
+        r"(?:<\|constrain\|>)?(?:json|code)?<\|message\|>",
+        ignored=r"<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|> ?\w+)?<\|message\|>"
+        r"|<\|start\|>assistant|<\|end\|>",
+    ),
+    "Kimi": Family(
+        ("<|tool_call_argument_begin|>",),
+        "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}"
+        "<|tool_call_end|>",
+        first="<|tool_calls_section_begin|>",
+        last="<|tool_calls_section_end|>",
+    ),
+    "DeepSeek V3 and R1": Family(
+        (_DEEPSEEK["sep"], "```json"),
+        f"{_DEEPSEEK['call begin']}function{_DEEPSEEK['sep']}{{name}}\n```json\n{{arguments}}\n```"
+        f"{_DEEPSEEK['call end']}",
+        first=_DEEPSEEK["calls begin"],
+        between="\n",
+        last=_DEEPSEEK["calls end"],
+    ),
+    "DeepSeek V3.1": Family(
+        (_DEEPSEEK["sep"],),
+        f"{_DEEPSEEK['call begin']}{{name}}{_DEEPSEEK['sep']}{{arguments}}{_DEEPSEEK['call end']}",
+        first=_DEEPSEEK["calls begin"],
+        last=_DEEPSEEK["calls end"],
+    ),
+    "GLM": Family(
+        ("<tool_call>", "<arg_key>"),
+        "<tool_call>{name}\n{arguments}</tool_call>",
+        argument="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
+        between="\n",
+        call_open=rf"<tool_call>\s{{0,8}}{NAME}(?=[\s<])",
+    ),
+    "Qwen3-Coder and Nemotron 3": Family(
+        ("<tool_call>", "<function=", "<parameter="),
+        "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+        argument="<parameter={key}>\n{value}\n</parameter>\n",
+        between="\n",
+    ),
+    "Hermes and Qwen": Family(
+        ("<tool_call>",), "<tool_call>\n{object}\n</tool_call>", between="\n"
+    ),
+    "Nemotron 2": Family(("<TOOLCALL>",), "<TOOLCALL>{list}</TOOLCALL>"),
+    "Mistral with [ARGS]": Family(
+        ("[TOOL_CALLS]", "[ARGS]"),
+        "[TOOL_CALLS]{name}[ARGS]{arguments}",
+        call_open=rf"\[TOOL_CALLS\] ?{NAME}(?:\[CALL_ID\]\w{{0,64}})?\[ARGS\]",
+    ),
+    "Mistral": Family(("[TOOL_CALLS]",), "[TOOL_CALLS]{list}"),
+    "Llama 3": Family(
+        ("<|start_header_id|>", "parameters"),
+        "{object}",
+        between=None,
+        arguments_key="parameters",
+        call_open=r"<\|python_tag\|>|\A\s*(?=\{)",
+    ),
+}
+# For a call that is required of a model whose own markup is not known.
+PLAIN_JSON = Family((), "{object}", between=None, call_open=r"\A\s*(?=\{)")
+
+
+def family_of(template: str) -> Family | None:
+    fitting = (each for each in FAMILIES.values() if all(sign in template for sign in each.signs))
+    return next(fitting, None)
+
+
+def reasoning_of(template: str) -> Reasoning | None:
+    return next((each for sign, each in REASONINGS.items() if sign in template), None)
