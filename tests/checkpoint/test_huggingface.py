@@ -5,32 +5,21 @@ import json
 import pytest
 import torch
 from hypothesis import given, settings, strategies
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import megarun
 from megarun.checkpoint.opening import open_checkpoint
 from support import twins
+from support.twins import assert_matches, edit_tensors
 
 pytestmark = pytest.mark.slow
-
-
-def assert_matches(folder, model, **options):
-    ids = twins.token_ids()
-    with megarun.load(folder, dtype="float32", **options) as llm:
-        actual = llm.logits(ids)
-    torch.testing.assert_close(actual, twins.logits_in_transformers(model, ids), atol=2e-4, rtol=0)
 
 
 def save(case, folder, **changes):
     model = twins.build(case)
     model.save_pretrained(folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    twins.edit_config(folder, lambda config: config | changes)
     return model
-
-
-def edit_tensors(folder, edit):
-    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("case", twins.CASES)
@@ -45,11 +34,15 @@ def test_family_matches_transformers_with_new_and_old_configs(case, tmp_path, ca
     assert not [message for message in caplog.messages if "does not know" in message]
 
 
-@pytest.mark.parametrize("case", ["mixtral", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "case", ["mixtral", "deepseek_v3", "minimax_m2", "hy_v3", "ernie4_5_moe", "nemotron_h"]
+)
 def test_experts_saved_as_stacks(case, tmp_path):
     model = twins.build(case)
     model.save_pretrained(tmp_path, save_original_format=False)
-    assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert any(
+        name.endswith("experts.down_proj") for name in load_file(tmp_path / "model.safetensors")
+    )
     assert_matches(tmp_path, model)
 
 
@@ -67,7 +60,7 @@ def test_a_tied_table_saved_as_the_output(tmp_path):
     assert_matches(tmp_path, model)
 
 
-def test_layers_that_predict_later_tokens_are_ignored(tmp_path):
+def test_an_incomplete_predictor_is_ignored(tmp_path):
     save("deepseek_v3", tmp_path)
     edit_tensors(tmp_path, lambda t: t | {"model.layers.3.enorm.weight": torch.ones(32)})
     assert open_checkpoint(tmp_path).ignored == ["model.layers.3.enorm.weight"]
@@ -113,6 +106,13 @@ def test_an_absent_window_is_the_default_and_a_null_one_is_none(tmp_path):
         ("mixtral", {"num_local_experts": 10**12}, "experts cannot be in"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("nemotron_h", {"time_step_limit": [0, 0.1]}, "time_step_limit"),
+        ("nemotron_h", {"layers_block_type": ["kda"] * 5}, "layers_block_type"),
+        ("falcon-two-norms", {"parallel_attn": False}, "parallel_attn"),
     ],
 )
 def test_other_maths_is_refused_by_name(case, changes, named, tmp_path):
@@ -131,7 +131,8 @@ def test_a_missing_shard_is_named(tmp_path):
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
-    cases = ("gpt2", "llama-3", "gemma2", "qwen2_moe", "deepseek_v3")
+    cases = ("gpt2", "llama-3", "gemma2", "qwen2_moe", "deepseek_v3", "gemma3_text", "bloom")
+    cases += ("gpt_oss", "llama4_text", "qwen3_next", "nemotron_h", "falcon", "minimax_m2")
     folders = [tmp_path_factory.mktemp(case) for case in cases]
     for case, folder in zip(cases, folders, strict=True):
         save(case, folder)
@@ -145,8 +146,8 @@ def assert_whole_or_refused(folder, **options):
         assert 0 < len(str(error)) < 1000
         return
     assert all(weight.read().shape == weight.shape for weight in checkpoint.weights.values())
-    for layer, _ in checkpoint.config.layers:
-        assert layer.rotary is None or layer.rotary.frequencies().isfinite().all()
+    for sublayer in checkpoint.config.sublayers():
+        assert all(rotary.frequencies().isfinite().all() for rotary in sublayer.rotaries())
 
 
 @settings(max_examples=400)

@@ -13,13 +13,21 @@ from megarun.model.sublayer import SublayerConfig
 from support.models import ARCHITECTURES
 
 # Whatever their value, the maths is the same.
-WITHOUT_EFFECT = {"context_length", "dense_size"}
-IF_ABSENT = {"scaling": [], "saved_frequencies": [], "rotary": [], "window": [7]}
+WITHOUT_EFFECT = {"context_length", "dense_size", "predictors"}
+IF_ABSENT = {
+    "scaling": [],
+    "saved_frequencies": [],
+    "rotary": [],
+    "window": [7],
+    "alibi_slopes": [],
+}
 
 
 def other_values(name, value):
     if value is None:
         return IF_ABSENT.get(name, [3])
+    if isinstance(value, tuple):
+        return [value[::-1]]
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, Enum):

@@ -1,9 +1,13 @@
 """Tiny random models of each Hugging Face family, built and run by transformers."""
 
+import json
 from copy import deepcopy
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+import megarun
 
 NUM_TOKENS = 72  # past every window and original context length below
 _COMMON = {
@@ -181,6 +185,10 @@ def settings_of(case):
 def build(case, **changes):
     config = transformers.AutoConfig.for_model(**deepcopy(settings_of(case) | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return randomized(model)
+
+
+def randomized(model):
     generator = torch.Generator().manual_seed(0)
     # transformers starts biases at 0, norms at 1 and matrices small, which would hide mistakes.
     for name, tensor in model.state_dict().items():
@@ -205,3 +213,19 @@ def load_in_transformers(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def assert_matches(folder, model, **options):
+    ids = token_ids()
+    with megarun.load(folder, dtype="float32", **options) as llm:
+        actual = llm.logits(ids)
+    torch.testing.assert_close(actual, logits_in_transformers(model, ids), atol=2e-4, rtol=0)
+
+
+def edit_config(folder, edit):
+    path = folder / "config.json"
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+def edit_tensors(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")

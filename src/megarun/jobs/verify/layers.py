@@ -92,11 +92,11 @@ def _run_layer(
     config = checkpoint.config
     weights = Weights(config, checkpoint.weights, ops, None, advance)
     stack, residual = Stack(weights, range(index, index + 1)), inputs.clone()
-    update = stack(residual, positions, [_empty_cache(ops, it, positions) for it in stack.caches])
+    update = stack(residual, positions, [empty_cache(ops, it, positions) for it in stack.caches])
     return residual - inputs + (0 if update is None else update)
 
 
-def _empty_cache(ops: Ops, spec: CacheSpec, positions: Tensor) -> StepCache:
+def empty_cache(ops: Ops, spec: CacheSpec, positions: Tensor) -> StepCache:
     """For one sequence, all in one step."""
     count = len(positions)
     if isinstance(spec, StateSpec):
