@@ -143,8 +143,7 @@ class Updater:
         if not given:
             raise CheckpointError("the new weights hold none of the model's tensors")
         if missing := [weight.name for weight in config.weights() if weight.name not in given]:
-            like = next(iter(given.values()))
-            names = dict.fromkeys(self._naming.usual_name(each, like) for each in missing)
+            names = self._naming.usual_names(missing, like=next(iter(given.values())))
             raise CheckpointError(f"the new weights lack {summarize(names)}")
 
     @cached_property

@@ -1,7 +1,7 @@
 """Tensors that come alone, with no settings of their own, as parts of a model that is loaded."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,8 +9,9 @@ from megarun.checkpoint.canonical import check_shape
 from megarun.checkpoint.huggingface import names as huggingface
 from megarun.checkpoint.huggingface.config import find_family
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.huggingface.twin import find_twin
+from megarun.checkpoint.huggingface.twin import twin_of
 from megarun.checkpoint.megatron import to_checkpoint as megatron
+from megarun.checkpoint.megatron.tensors.canonical_names import usual_saved_name
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError
@@ -54,18 +55,20 @@ class Naming:
                 raise CheckpointError(f"{name} is {part.dtype}; give it in 16 or 32 bits")
         return parts
 
-    def usual_name(self, canonical: str, like: str) -> str:
+    def usual_names(self, canonical: Sequence[str], like: str) -> list[str]:
         """In the same convention as `like`."""
+        config, wanted = self._checkpoint.config, set(canonical)
         if is_megatrons(like):
-            return megatron.usual_saved_name(canonical, self._config)
-        return huggingface.saved_name_of(canonical, self.family)
+            return list(dict.fromkeys(usual_saved_name(name, config) for name in canonical))
+        saved = huggingface.from_canonical(self._checkpoint.weights, config, self.family)
+        return [name for name, t in saved.items() if wanted & self.canonical(name, t).keys()]
 
     @cached_property
     def family(self) -> FamilySettings:
         saved = self._checkpoint.settings
         if self._was_huggingface:
             return FamilySettings(find_family(saved), saved)
-        return find_twin(self._checkpoint.config)
+        return twin_of(self._checkpoint)
 
     @cached_property
     def _read_huggingface(self) -> Reader:

@@ -139,10 +139,7 @@ class AdaptedOps:
         )
 
     def _pack_one(self, groups: Sequence[Tensor], epilogue: Epilogue) -> Matrices:
-        dtype = self._ops.dtype
-        if not self._ops.is_asynchronous and all(g.equal(g.bfloat16().float()) for g in groups):
-            dtype = torch.bfloat16  # the same values, in half the time
-        return self._ops.pack([in_memory(group) for group in groups], [], epilogue, dtype)
+        return self._ops.pack([in_memory(group) for group in groups], [], epilogue, self._ops.dtype)
 
 
 def _grouped_keys(

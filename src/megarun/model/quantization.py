@@ -1,9 +1,11 @@
-"""Which of a model's matrices run in FP8, and with which scales."""
+"""Which of a model's matrices run in FP8, with which scales, and which are rounded to integers."""
 
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import torch
 
 from megarun.model.config import ModelConfig
 from megarun.ops.types import Fp8, Recipe
@@ -45,6 +47,15 @@ def choose_quantization(
         logger.warning("fp8='delayed' runs as 'tensorwise', since the checkpoint %s.", problem)
         return Quantization(Recipe.TENSORWISE, frozenset(names))
     return Quantization(recipe, frozenset(names), saved)
+
+
+def integer_types(quantize: str | None, config: ModelConfig) -> dict[str, torch.dtype]:
+    """By the weight's name. The vocabulary's tables lose too much in 4 bits, and routers in 8."""
+    if not quantize:
+        return {}
+    weights = (*config.weights(), *config.predictor_weights())
+    types = {weight.name: getattr(torch, quantize) for weight in weights if weight.is_quantized}
+    return types | dict.fromkeys(("embedding.weight", "output.weight"), torch.int8)
 
 
 def _find_problem(saved: SavedScales, names: Sequence[str]) -> str | None:

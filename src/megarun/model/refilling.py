@@ -6,6 +6,7 @@ how to make any one product anew, and gives the small tensors. So no sublayer kn
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -103,7 +104,7 @@ class Refill:
                 self._users[name].add(index)
 
     def take(self, name: str, tensor: LazyTensor, on_move: Callable[[], None]) -> None:
-        """`on_move` is called if a product has to be given other memory."""
+        """`on_move` is called if part of a product has to be given other memory."""
         if name in self._target.small:
             self._small[name] = tensor
         for index in sorted(self._users[name]):
@@ -119,16 +120,12 @@ class Refill:
         old, sources = self._target.products[index]
         dtype = common_dtype([self._held[n] for n in sources if len(self._held[n].shape) > 1])
         packing = self._packings_of(dtype)[index]
-        if recycle := getattr(packing.weights.ops, "recycle", None):
-            recycle(old)
-        new = packing.read()
-        if _forms(old) == _forms(new):
-            for target, source in zip(tensors_of(old), tensors_of(new), strict=True):
-                if target.data_ptr() != source.data_ptr():
-                    target.copy_(source)
-        else:
-            on_move()
-            vars(old).update(vars(new))
+        with getattr(packing.weights.ops, "packing_briefly", nullcontext)():
+            new = packing.read()
+        for field, value in vars(new).items():
+            if not _overwrite(getattr(old, field), value):
+                on_move()
+                vars(old)[field] = value
         for name in sources:
             self._users[name].remove(index)
             if not self._users[name]:
@@ -159,8 +156,15 @@ def tensors_of(value: object) -> Iterator[Tensor]:
             yield from tensors_of(part)
 
 
-def _forms(matrices: Matrices) -> list[tuple[Shape, torch.dtype]]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors_of(matrices)]
+def _overwrite(old: Any, new: Any) -> bool:
+    """False if it does not fit: a packed form's size can depend on the values."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        if fits := (old.shape, old.dtype) == (new.shape, new.dtype):
+            old.copy_(new)
+        return fits
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return all(map(_overwrite, old, new))
+    return type(old) is type(new) and old == new
 
 
 def _paired_tensors(old: Any, new: Any, seen: set[int]) -> Iterator[tuple[Tensor, Tensor]]:

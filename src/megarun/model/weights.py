@@ -1,7 +1,7 @@
 """Reading canonical weights into the form that the operations take."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -48,6 +48,7 @@ class Weights:
     advance: Advance = ignore_progress  # told how many matrix elements were read
     prefix: str = ""
     fp8: Quantization | None = None
+    rounded: Mapping[str, torch.dtype] = field(default_factory=dict)  # of `integer_types`
     packer: "Callable[[Packing], Matrices] | None" = None  # is asked instead of `Packing.read`
 
     def __truediv__(self, name: str) -> "Weights":
@@ -92,6 +93,7 @@ class Packing(NamedTuple):
             how = fp8.of([group.name for group in self.groups])
             matrices = ops.pack_fp8(weights, biases, self.epilogue, how)
         else:
-            matrices = ops.pack(weights, biases, self.epilogue, self.weights.dtype)
+            dtype = self.weights.rounded.get(self.groups[0].name, self.weights.dtype)
+            matrices = ops.pack(weights, biases, self.epilogue, dtype)
         self.weights.advance(sum(weight.numel for weight in weights))
         return matrices

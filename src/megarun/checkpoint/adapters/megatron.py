@@ -10,7 +10,7 @@ from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG
 from megarun.checkpoint.megatron.tensors.distributed import from_sharded
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.distributed import read_distributed
-from megarun.checkpoint.storage.files import Blob, DiskFolder
+from megarun.checkpoint.storage.files import Blob, DiskFolder, parsing
 from megarun.errors import CheckpointError, summarize
 from megarun.model.low_rank import LowRank
 from megarun.tensors import LazyTensor
@@ -18,6 +18,7 @@ from megarun.tensors import LazyTensor
 Changes = dict[str, LowRank | Unfused]
 
 _DOWN = re.compile(r"(.*)\.adapter\.(?:adapter_(q|k|v|gate|up)\.)?linear_in\.weight")
+_STACKED = re.compile(r"\.mlp\.experts\.linear_fc[12]\.adapter\.")
 _KINDS = re.compile(
     r"(nemo\.collections\.llm|megatron\.bridge)\.peft\.(lora\.LoRA|canonical_lora\.CanonicalLoRA)"
 )
@@ -33,6 +34,10 @@ def take_changes(tensors: dict[str, LazyTensor], settings: SavedSettings, sectio
         raise settings.unsupported(f"{section}.dim")
     is_normalized = settings.get(bool, f"{section}.normalize_moe_lora")
 
+    # Bridge stacks those of grouped experts, even where they all share one.
+    for name in [n for n, t in tensors.items() if _STACKED.search(n) and len(t.shape) == 3]:
+        for index, own in enumerate(tensors.pop(name).unbind()):
+            tensors[name.replace(".experts.", f".experts.{index}.")] = own
     changes: Changes = {}
     parts: dict[str, dict[str, LowRank]] = {}
     for match in [*filter(None, map(_DOWN.fullmatch, tensors))]:
@@ -56,7 +61,10 @@ def read_bridge(path: Path) -> SavedAdapter | None:
     # Parsing it is slow, and the reader of whole models will do that again.
     if not file.is_file() or not re.search(rb"(?m)^peft:\s*\n\s", file.read_bytes()):
         return None
-    values = Blob.of_file(file).read_written_settings()
+    import yaml  # OmegaConf, which reads the others, has no place for this section's sets
+
+    with parsing(file):
+        values = dict(yaml.safe_load(Blob.of_file(file).read()))
     sections = {key: values.get(key) for key in ("peft", "checkpoint")}
     settings = SavedSettings([SettingsSource(RUN_CONFIG, flattened(sections))])
     left = dict(from_sharded(read_distributed(DiskFolder(path))).tensors)

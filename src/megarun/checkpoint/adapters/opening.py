@@ -7,13 +7,14 @@ from pathlib import Path
 from megarun.checkpoint import runs
 from megarun.checkpoint.adapters import megatron, nemo1, peft
 from megarun.checkpoint.adapters.saved import SavedAdapter, warn_of_other_base
-from megarun.checkpoint.naming import Naming
+from megarun.checkpoint.naming import EMBEDDING, Naming
 from megarun.checkpoint.nemo import locating, nemo2
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, summarize
 from megarun.hub import is_hub_id
 from megarun.model.low_rank import Adapter
+from megarun.tensors import LazyTensor
 from megarun.text.files import holds_tokenizer
 
 
@@ -58,13 +59,24 @@ def _read_unmerged(path: Path, base: Checkpoint, naming: Naming) -> Adapter:
     if adapter is None:
         raise CheckpointError(f"{path} is not a LoRA adapter of PEFT, Megatron-Bridge or NeMo")
     changes = adapter.canonical_changes(base, naming)
-    if others := [*adapter.replaced, *(name for name in changes if not name.startswith("layers."))]:
+    others = [name for name in changes if not name.startswith("layers.")]
+    others += [name for name, t in adapter.replaced.items() if _differs(name, t, base, naming)]
+    if others:
         raise CheckpointError(
             f"it changes more than the layers' matrices ({summarize(others)}), so it cannot share "
             "a model; load it alone, with this model as its base"
         )
     warn_of_other_base(adapter.path, adapter.base, base.path)
     return changes
+
+
+def _differs(name: str, tensor: LazyTensor, base: Checkpoint, naming: Naming) -> bool:
+    """Trainers also save some tensors that they may not have changed."""
+    return any(
+        not part.read().float().equal(base.weights.get(own, base.weights[EMBEDDING]).read().float())
+        for own, part in naming.canonical(name, tensor).items()
+        if not own.startswith("predictors.")
+    )
 
 
 def _read(path: Path, nemo1_too: bool = False, nemo2_too: bool = False) -> SavedAdapter | None:

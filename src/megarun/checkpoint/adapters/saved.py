@@ -61,7 +61,7 @@ class SavedAdapter:
                 raise CheckpointError(f"{name} in {self.path} adds tokens to its base model")
         if config.tied_output and {EMBEDDING, OUTPUT} & {*changes, *replaced}:
             config, weights[OUTPUT] = replace(config, tied_output=False), weights[EMBEDDING]
-        weights |= replaced
+        weights |= {name: part for name, part in replaced.items() if name in weights}
         weights |= {name: change.added_to(weights[name]) for name, change in changes.items()}
         format = f"{self.format} on {base.format}"
         return replace(

@@ -1,0 +1,41 @@
+checkpoint:
+  pretrained_checkpoint: /models/bridge-qwen3-v08
+peft:
+  _target_: megatron.bridge.peft.lora.LoRA
+  a2a_experimental: false
+  alpha: 6
+  canonical_mapping: {}
+  dim: 4
+  dropout: 0.0
+  dropout_position: pre
+  exclude_modules: []
+  experts_shared_outer_loras: false
+  lora_A_init_method: xavier
+  lora_B_init_method: zero
+  lora_dtype: null
+  normalize_moe_lora: false
+  params_to_save: !!set
+    decoder.layers.0.mlp.linear_fc1.adapter.linear_in.weight: null
+    decoder.layers.0.mlp.linear_fc1.adapter.linear_out.weight: null
+    decoder.layers.0.mlp.linear_fc2.adapter.linear_in.weight: null
+    decoder.layers.0.mlp.linear_fc2.adapter.linear_out.weight: null
+    decoder.layers.0.self_attention.linear_proj.adapter.linear_in.weight: null
+    decoder.layers.0.self_attention.linear_proj.adapter.linear_out.weight: null
+    decoder.layers.0.self_attention.linear_qkv.adapter.linear_in.weight: null
+    decoder.layers.0.self_attention.linear_qkv.adapter.linear_out.weight: null
+    decoder.layers.1.mlp.linear_fc1.adapter.linear_in.weight: null
+    decoder.layers.1.mlp.linear_fc1.adapter.linear_out.weight: null
+    decoder.layers.1.mlp.linear_fc2.adapter.linear_in.weight: null
+    decoder.layers.1.mlp.linear_fc2.adapter.linear_out.weight: null
+    decoder.layers.1.self_attention.linear_proj.adapter.linear_in.weight: null
+    decoder.layers.1.self_attention.linear_proj.adapter.linear_out.weight: null
+    decoder.layers.1.self_attention.linear_qkv.adapter.linear_in.weight: null
+    decoder.layers.1.self_attention.linear_qkv.adapter.linear_out.weight: null
+  sequence_parallel_input_regather: false
+  share_expert_adapters: true
+  target_modules:
+  - linear_qkv
+  - linear_proj
+  - linear_fc1
+  - linear_fc2
+  use_transformer_engine_op_fuser: false

@@ -1,0 +1,123 @@
+"""Adapters side by side, and updates, on every kind of layer and over several ranks."""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from megarun import Options
+from megarun.execution import build, updates
+from megarun.model.low_rank import LowRank
+from megarun.scheduling.messages import Command
+from megarun.tensors import in_memory
+from support import backends
+from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+
+NAMES = ("wide", "narrow", "sparse")
+ADAPTERS = {"adapters": dict.fromkeys(NAMES, "unread")}
+READ_ADAPTERS = build.read_adapters
+
+
+def random_adapter(config, name):
+    """Of different ranks, and the last on only some of the matrices."""
+    rank = {"wide": 5, "narrow": 1, "sparse": 3}[name]
+    generator = torch.Generator().manual_seed(rank)
+    matrices = [w for w in config.weights() if w.name.startswith("layers.") and len(w.shape) == 2]
+    matrices = [weight for weight in matrices if ".conv_" not in weight.name]
+    return {
+        weight.name: LowRank(
+            torch.randn(weight.shape[0], rank, generator=generator),
+            torch.randn(rank, weight.shape[1], generator=generator),
+            0.02,
+        )
+        for weight in matrices[:: 3 if name == "sparse" else 1]
+    }
+
+
+def read_random_adapters(paths, checkpoint):
+    if "unread" not in (paths or {}).values():
+        return READ_ADAPTERS(paths, checkpoint)
+    return [random_adapter(checkpoint.config, name) for name in paths]
+
+
+def open_with_adapters(name):
+    """Each rank calls this before it builds."""
+    build.read_adapters = read_random_adapters
+    return random_checkpoint(ARCHITECTURES[name])
+
+
+@pytest.fixture(autouse=True)
+def restore_reading():
+    with mock.patch.object(build, "read_adapters", READ_ADAPTERS):
+        yield
+
+
+def merged(checkpoint, name):
+    weights = dict(checkpoint.weights)
+    for key, (up, down, scale) in random_adapter(checkpoint.config, name).items():
+        weights[key] = in_memory(weights[key].read().float() + scale * up @ down)
+    return replace(checkpoint, weights=weights)
+
+
+def answers(llm, prompts, names, **options):
+    options = {"max_tokens": 4, "ignore_eos": True, "logprobs": 0, "seed": 1} | options
+    results = llm.generate(prompts, [Options(adapter=name, **options) for name in names])
+    return [result.logprobs for result in results]
+
+
+def assert_like_merged(llm, checkpoint, names=NAMES, atol=1e-4, length=37, **options):
+    prompts = random_prompts(length) * len(names)
+    for name, given in zip(names, answers(llm, prompts, names, **options), strict=True):
+        with run_on(backends.make_ops("cpu"), merged(checkpoint, name)) as alone:
+            (expected,) = answers(alone, prompts[:1], [None], **options)
+        assert given == pytest.approx(expected, abs=atol)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("backend", backends.BIT_EXACT)
+def test_a_crowd_of_adapters_changes_no_bit(name, backend):
+    checkpoint, names = open_with_adapters(name), [None, *NAMES, *reversed(NAMES), None]
+    # The same prompts, so that one adapter's cache could be mistaken for another's.
+    prompts = random_prompts(40, 3) * 4
+    with run_on(backends.make_ops(backend), checkpoint, **ADAPTERS) as llm:
+        together = answers(llm, prompts, names)
+        assert answers(llm, prompts, names) == together
+        if backend in ("cpu", "cuda-float32"):
+            assert_like_merged(llm, checkpoint)
+    for own in dict.fromkeys(names):
+        settings = {"adapters": {own: "unread"}} if own else {}
+        with run_on(backends.make_ops(backend), checkpoint, **settings) as llm:
+            for prompt, its, expected in zip(prompts, names, together, strict=True):
+                assert its != own or answers(llm, [prompt], [own]) == [expected]
+
+
+@pytest.mark.parametrize("backend", backends.INTERPRETED[:1])
+def test_the_gpus_kernels(backend):
+    checkpoint = open_with_adapters("latent-experts")
+    with run_on(backends.make_ops(backend), checkpoint, **ADAPTERS) as llm:
+        assert_like_merged(llm, checkpoint, NAMES[:2], length=3, max_tokens=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("gpt", {"tp": 2, "cp": 2}),
+        ("latent-experts", {"tp": 2, "pp": 2}),
+        ("latent-experts", {"ep": 3}),
+    ],
+)
+def test_layouts(name, layout, ranks):
+    opener = partial(open_with_adapters, name)
+    with ranks.load(opener, **layout, **ADAPTERS) as llm:
+        checkpoint, prompts = llm.checkpoint, random_prompts(40)
+        expected = answers(llm, prompts, ["wide"])
+        assert_like_merged(llm, checkpoint)
+        for weights in (merged(checkpoint, "narrow").weights, checkpoint.weights):
+            take = partial(updates.take, updates.Batch(weights))
+            for work in (updates.begin, take, updates.finish):
+                llm.driver.control(Command(work, salt=bytes([weights is checkpoint.weights])))
+            is_restored = weights is checkpoint.weights
+            assert (answers(llm, prompts, ["wide"]) == expected) == is_restored
