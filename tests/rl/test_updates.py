@@ -79,19 +79,26 @@ def test_every_kind_of_layer_is_refilled_where_it_lies(name, backend):
     checkpoint = random_checkpoint(ARCHITECTURES[name])
     with run_on(backends.make_ops(backend), checkpoint) as llm:
         runner = llm.driver.engine.executor
-        runner.forget_graphs = lambda: pytest.fail("the recorded steps must stay valid")
-        expected = answer(llm)
+        if backend != "cpu":
+            runner.forget_graphs = lambda: pytest.fail("the graphs must stay valid")
+        products = runner.model.parts[0].products
+        expected, addresses = answer(llm), [each.matrices.weight.data_ptr() for each in products]
         spoil(llm, checkpoint.config)
         assert answer(llm) != expected
         save = updates.OpenedSave(None, checkpoint)
         llm.driver.control(Command(partial(updates.prepare_save, save)))
         llm.driver.control(Command(updates.read_save, salt=b"restored"))
+        assert [each.matrices.weight.data_ptr() for each in products] == addresses
         assert answer(llm) == expected
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"dtype": "float16"}, {"fp8": "rowwise"}, {"fp8": "tensorwise"}, {"fp8": "mxfp8"}],
+    [
+        *({"dtype": dtype} for dtype in ("float16", "bfloat16")),
+        *({"fp8": recipe} for recipe in ("rowwise", "tensorwise", "mxfp8")),
+        *({"quantize": bits} for bits in ("int8", "int4")),
+    ],
     ids=str,
 )
 def test_every_precision(settings, versions):
