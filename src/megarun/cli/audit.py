@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -66,7 +66,7 @@ def audit(
             file.write(json.dumps({"row": scored.rollout.number} | values) + "\n")
 
     with ExitStack() as stack:
-        keywords = {"max_step_tokens": _STEP_TOKENS} | flags.keywords
+        keywords: dict[str, Any] = {"max_step_tokens": _STEP_TOKENS} | flags.keywords
         llm = stack.enter_context(megarun.load(model, **keywords))
         file, version = gaps and stack.enter_context(_create(gaps)), llm.version
         advance = stack.enter_context(progress_bar("Scoring", None, done=0))

@@ -148,7 +148,7 @@ def _run(spec: "EvalSpec", out: Path, poll_seconds: float | None, tensorboard: b
         if rows := publish(None):
             _print_table(rows)
             note(f"The report is {out / 'report.html'}")
-    return 1 if evaluation.num_failed else 0
+    return 1 if evaluation.failed else 0
 
 
 def _summary(row: "Row") -> str:

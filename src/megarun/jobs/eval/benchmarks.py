@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from difflib import get_close_matches
@@ -12,6 +13,8 @@ from typing import Any
 from megarun.errors import EngineError, MegarunError, OptionError
 from megarun.llm import LLM
 
+_SEED, _FEWSHOT_SEED = 0, 1234  # the harness's defaults
+
 
 def require_harness() -> None:
     if not find_spec("lm_eval"):
@@ -19,7 +22,7 @@ def require_harness() -> None:
 
 
 class Benchmarks:
-    """`choices` are keywords of `lm_eval.simple_evaluate`. Each task's data is loaded once."""
+    """`choices` are the harness's limit, num_fewshot and apply_chat_template. Data loads once."""
 
     def __init__(self, names: Sequence[str], include_path: Path | None, **choices: Any) -> None:
         require_harness()
@@ -34,32 +37,39 @@ class Benchmarks:
         )
         # Listing the harness's own thousands of tasks takes seconds.
         is_enough = own and set(names) <= set(own.all_tasks) and not own.all_groups
-        self._manager = own if is_enough else TaskManager(include_path=include_path)
-        for name in (name for name in names if name not in self._manager.all_tasks):
-            close = get_close_matches(name, self._manager.all_tasks, n=1)
+        manager = own if is_enough else TaskManager(include_path=include_path)
+        for name in (name for name in names if name not in manager.all_tasks):
+            close = get_close_matches(name, manager.all_tasks, n=1)
             hint = f"did you mean {close[0]!r}?" if close else "`lm_eval ls tasks` lists them"
             raise OptionError(f"unknown task {name!r}; {hint}")
         self._tasks = {}
         for name in self.names:
             with _blamed_on(name):
-                loaded = self._manager.load([name])
-            groups = loaded["groups"]
-            self._tasks[name] = [groups[name]] if name in groups else [*loaded["tasks"].values()]
+                random.seed(_SEED)  # some tasks shuffle as they load
+                self._tasks[name] = manager.load([name])
 
     def run(self, llm: LLM, name: str, padding_ids: range) -> dict[str, dict[str, float]]:
         """The metrics of the task, or of a group and each of its tasks."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluate
 
         from megarun.jobs.eval.harness import HarnessModel
 
+        # As the harness's command line sets up, but without its seconds spent on git and pip.
+        random.seed(_SEED)
+        for task in self._tasks[name]["tasks"].values():
+            own, wanted = task.get_config("num_fewshot"), self.choices.get("num_fewshot")
+            task.set_config("num_fewshot", own or 0 if wanted is None or own == 0 else wanted)
+            task.set_fewshot_seed(_FEWSHOT_SEED)
+        is_chat = bool(self.choices.get("apply_chat_template"))
         with _blamed_on(name):
-            found = simple_evaluate(
+            found = evaluate(
                 HarnessModel(llm, padding_ids=padding_ids, progress=False),
-                tasks=self._tasks[name],
-                task_manager=self._manager,
+                self._tasks[name],
+                limit=self.choices.get("limit"),
+                apply_chat_template=is_chat,
+                fewshot_as_multiturn=is_chat,
                 log_samples=False,
                 bootstrap_iters=1000,
-                **self.choices,
             )
         return {
             task: {

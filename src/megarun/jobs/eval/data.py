@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import reprlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -71,13 +72,16 @@ class DataSet:
         return (self._field(row, "text", str) for row in read_rows(self.path, "jsonl"))
 
     def _pieces(self) -> Iterator[str]:
-        """Of a text file, each up to a line's end where one is near."""
+        """Of a text file, each up to a line's end where one is near, without the last newlines."""
+        newlines = ""
         try:
             with self.path.open(encoding="utf-8-sig") as file:
                 while piece := file.read(_CHARACTERS_AT_ONCE) + file.readline(_CHARACTERS_AT_ONCE):
                     if "\0" in piece:
                         raise UnicodeError
-                    yield piece
+                    if text := piece.rstrip("\n"):
+                        yield newlines + text
+                    newlines = piece[len(text) :] if text else newlines + piece
         except UnicodeError:
             raise MegarunError(f"{self.path} is not UTF-8 text; save it as UTF-8") from None
 
@@ -85,12 +89,17 @@ class DataSet:
         if row.problem:
             raise MegarunError(f"{self._where(row)}: {row.problem}")
         name = find_field(row.fields, [wanted])
-        if name is None or not isinstance(row.fields[name], kind):
+        if name is None:
             raise MegarunError(
-                f"{self._where(row)}: every row needs the string `text`, or every row the list "
-                f"`messages`; this one has {summarize(row.fields) or 'no fields'}"
+                f"{self._where(row)}: every row needs `text`, or every row `messages`; "
+                f"this one has {summarize(row.fields) or 'no fields'}"
             )
-        return row.fields[name]
+        if not isinstance(value := row.fields[name], kind):
+            expected = "a string" if kind is str else "a list"
+            raise MegarunError(
+                f"{self._where(row)}: {name} is {reprlib.repr(value)}, not {expected}"
+            )
+        return value
 
     def _where(self, row: Row) -> str:
         return f"{self.path}, row {row.position + 1}"

@@ -59,3 +59,10 @@ def stamp_of(save: Path) -> str:
             status = file.stat()
             digest.update(ascii((file.name, status.st_size, int(status.st_mtime))).encode())
     return digest.hexdigest()[:16]
+
+
+def modified_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from megarun.errors import DivergedError, OptionError, PromptError
 from megarun.frontend.tasks import ReadingTask, Task
@@ -49,7 +49,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         enable_thinking: bool | None = None,
         padding_ids: range = range(0),
         progress: bool = True,
-        batch_size: object = None,  # always passed; the engine makes its own batches
+        batch_size: object = None,  # the engine makes its own batches
         **keywords: Any,
     ) -> None:
         super().__init__()
@@ -62,6 +62,20 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self._forces_bos, self._prefix_id = bool(add_bos_token), prefix_token_id
         self._think_end_token, self._shows_progress = think_end_token, progress
         self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        """The harness names cuda:0 unless told otherwise, even where there is no GPU."""
+        given = {k: v for k, v in (additional_config or {}).items() if v not in (None, "cuda:0")}
+        return cls(**given | arg_dict)
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
 
     @property
     def eot_token_id(self) -> int:
@@ -106,7 +120,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return list(super().loglikelihood(requests, disable_tqdm or not self._shows_progress))
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: list[tuple[Any, list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         pairs = [(context, continuation) for _, context, continuation in requests]
         answers = list(self._score(pairs, num_top=1))
@@ -116,8 +130,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for index, answer in zip(unclear, again, strict=True):
             answers[index] = answer
         results = [(total, bool(is_greedy)) for total, is_greedy in answers]
-        for (key, *_), result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial("loglikelihood", key, result)
+        for request, result in zip(requests, results, strict=True):
+            self.cache_hook.add_partial("loglikelihood", request[0], result)
         return results
 
     def loglikelihood_rolling(

@@ -4,12 +4,12 @@ import hashlib
 import json
 import logging
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from time import sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarun.checkpoint import runs
@@ -21,7 +21,7 @@ from megarun.errors import CheckpointError, EngineError, MegarunError
 from megarun.jobs.batch.spec import Question
 from megarun.jobs.eval import loss
 from megarun.jobs.eval.data import DataSet
-from megarun.jobs.eval.finding import Selection, stamp_of, steps_of
+from megarun.jobs.eval.finding import Selection, modified_at, stamp_of, steps_of
 from megarun.jobs.eval.indexed import TokenFile
 from megarun.jobs.eval.results import Results, Row, new_row
 from megarun.jobs.eval.samples import draw_samples
@@ -76,22 +76,23 @@ class _Pending(NamedTuple):
     run: Path
     step: runs.RunStep
     stamp: str
-    is_newest: bool
+    may_be_growing: bool
 
 
 class Evaluation:
     """`on_row` hears of each save that has been measured, or has failed."""
 
     def __init__(
-        self, spec: EvalSpec, results: Results, scratch: Path, on_row: Callable[[Row], None]
+        self, spec: EvalSpec, results: Results, scratch: Path, on_row: Callable[[Row], object]
     ) -> None:
         self._spec, self._results, self._scratch, self._on_row = spec, results, scratch, on_row
         self._inputs = spec.inputs()
-        self._tried: dict[Path, str] = {}  # the stamp that each save then had
+        self._tried: set[_Pending] = set()
+        self._done_at: dict[Path, int | None] = {}
         self._token_files: dict[tuple[Any, ...], TokenFile] = {}
         self._llm: LLM | None = None
         self._loaded_run: Path | None = None
-        self.num_failed = 0
+        self.failed: set[Path] = set()
 
     def run(self) -> None:
         steps = [step for run in self._spec.runs for step in self._steps(run, may_wait=False)]
@@ -115,7 +116,7 @@ class Evaluation:
                 if not is_waiting:
                     logger.info("Waiting for new saves. Ctrl-C ends it.")
                 is_waiting = True
-                time.sleep(poll_seconds)
+                sleep(poll_seconds)
 
     def close(self) -> None:
         llm, self._llm = self._llm, None
@@ -135,14 +136,20 @@ class Evaluation:
         return [step for step in steps if step.iteration in self._spec.selection]
 
     def _pending(self, run: Path, may_wait: bool) -> Iterator[_Pending]:
-        steps = self._steps(run, may_wait)
+        newest = steps_of(run)[-1:]
         owner = run.parent if runs.is_step(run) else run
-        for step in (step for step in steps if not step.problem):
+        for step in (step for step in self._steps(run, may_wait) if not step.problem):
+            # A run has too many files to look at each one at every poll.
+            folder_time = modified_at(step.path)
+            if folder_time and self._done_at.get(step.path) == folder_time:
+                continue
             stamp, row = stamp_of(step.path), self._results.get(step.path)
-            is_current = bool(row and (row.get("stamp") == stamp or not step.path.exists()))
-            is_done = row and is_current and not self._missing(row) and "error" not in row
-            if not is_done and self._tried.get(step.path) != stamp:
-                yield _Pending(owner, step, stamp, step == steps[-1])
+            is_current = bool(row and (row.get("stamp") == stamp or not folder_time))
+            pending = _Pending(owner, step, stamp, may_wait and newest in ([step], []))
+            if row and is_current and not self._missing(row) and "error" not in row:
+                self._done_at[step.path] = folder_time
+            elif pending not in self._tried:
+                yield pending
 
     def _missing(self, row: Row) -> list[str]:
         return [key for key, digest in self._inputs.items() if row["inputs"].get(key) != digest]
@@ -154,8 +161,8 @@ class Evaluation:
             self._check_early(pending)
         everything = [each for pending in of_each_run for each in pending]
         for number, each in enumerate(everything, 1):
-            self._tried[each.step.path] = each.stamp
-            self._measure(each, f"{number}/{len(everything)} {each.step.path.name}", may_wait)
+            self._tried.add(each)
+            self._measure(each, f"{number}/{len(everything)} {each.step.path.name}")
         return bool(everything)
 
     def _check_early(self, pending: list[_Pending]) -> None:
@@ -165,12 +172,13 @@ class Evaluation:
                 self._prepare(each.run, open_checkpoint(each.step.path, **self._spec.opening))
                 return
 
-    def _measure(self, pending: _Pending, title: str, may_wait: bool) -> None:
-        run, (path, iteration, _), stamp, is_newest = pending
+    def _measure(self, pending: _Pending, title: str) -> None:
+        run, (path, iteration, _), stamp, may_be_growing = pending
         row = self._results.get(path)
         if row is None or (row.get("stamp") != stamp and path.exists()):
             row = new_row(run, path, iteration, stamp)
         row = {name: value for name, value in row.items() if name != "error"}
+        self.failed.discard(path)
         try:
             checkpoint = open_checkpoint(path, **self._spec.opening)
             row["consumed_tokens"] = consumed_tokens(checkpoint)
@@ -185,10 +193,11 @@ class Evaluation:
         except (CheckpointError, EngineError, OSError) as error:
             if not isinstance(error, IncompleteError):
                 self.close()
-            if may_wait and is_newest and isinstance(error, IncompleteError):
+            if may_be_growing and isinstance(error, IncompleteError):
+                logger.info("Waiting for %s, since %s.", path.name, error)
                 return  # it is tried again when its files change
             row["error"] = str(error) if path.exists() else f"{path} is missing, or was deleted"
-            self.num_failed += 1
+            self.failed.add(path)
         self._results.put(row)
         self._on_row(row)
 
