@@ -144,6 +144,27 @@ def predict(checkpoint):
     return decoder.logits(hidden, positions)
 
 
+def test_a_hybrids_predictor_has_the_names_that_bridge_gives_it(tmp_path):
+    twins.build("nemotron_h").save_pretrained(tmp_path / "in")
+
+    def with_predictor(tensors):
+        norms = ("0.enorm", "0.hnorm", "1.final_layernorm")
+        more = {f"mtp.layers.{name}.weight": torch.rand(32) for name in norms}
+        more["mtp.layers.0.eh_proj.weight"] = torch.rand(32, 64)
+        for name, tensor in tensors.items():
+            for place, copied in enumerate(("backbone.layers.2.", "backbone.layers.1.")):
+                if name.startswith(copied):
+                    more[name.replace(copied, f"mtp.layers.{place}.")] = tensor.clone()
+        return tensors | more
+
+    twins.edit_tensors(tmp_path / "in", with_predictor)
+    checkpoint = open_checkpoint(tmp_path / "in")
+    assert checkpoint.config.predictors == (checkpoint.config.layers[2:0:-1],)
+    export_checkpoint(checkpoint, tmp_path / "out")
+    saved, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("in", "out"))
+    torch.testing.assert_close(exported, saved, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("case", _PREDICTORS)
 def test_a_predictor_is_read_and_exported(case, tmp_path):
     expected = write_with_predictor(case, tmp_path / "in")

@@ -48,6 +48,16 @@ def test_the_limit_counts_every_product_and_cached_byte():
     assert saved == flops_per_key
 
 
+def test_a_recurrent_layer_moves_its_state_at_any_length():
+    hybrid = SHAPES["hybrid-150m"]
+    mamba = replace(hybrid, layers=hybrid.layers[:1])
+    prompt, short, long = (
+        least_seconds(mamba, Workload([lengths]), ONE_BYTE_A_SECOND)
+        for lengths in (Lengths(5, 1), Lengths(5, 2), Lengths(500, 2))
+    )
+    assert short == long == 2 * prompt + 2 * 4 * 24 * 128 * 64
+
+
 def test_one_token_reads_only_its_own_experts():
     # The model's 3.3 billion active weights include an embedding of 0.3, which is not read.
     num_bytes = least_seconds(SHAPES["qwen3-30b-a3b"], Workload([Lengths(1, 1)]), ONE_BYTE_A_SECOND)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.errors import CheckpointError
 from megarun.jobs.export.folder import export_checkpoint
+from megarun.jobs.verify.report import compare_checkpoints
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture
@@ -42,6 +43,8 @@ WITHOUT_TWIN = {
     "megatron-qwen2moe-torch-grouped": "shared_gate",
     "nemo1-gpt2b-tp2pp2": "gated",
     "nemo2-gemma2-tp2": "post_norm_epsilon",  # NeMo fixes it, and transformers has only one
+    "modern/bridge-gemma3-tp2": "post_norm_epsilon",
+    "modern/megatron-llama4-dist-tp2": "qk_norm",  # Megatron norms the layers without rope too
 }
 
 
@@ -71,6 +74,28 @@ def test_an_export_gives_the_writers_logits_and_ids_and_verifies(name, tmp_path)
 
     run = run_megarun("verify", fixture.path, out, *base)
     assert (run.status, "Notes" in run.stdout) == (0, False), run.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "num_predictors"),
+    [
+        ("bridge-gptoss-ep2", "GptOss", 0),
+        ("bridge-nemotronh-latent-tp2", "NemotronH", 0),
+        ("bridge-qwen35moe-tp2", "Qwen3_5Moe", 0),
+        ("megatron-deepseek-mtp-dist-pp2", "DeepseekV3", 1),
+    ],
+)
+def test_newer_saves_export_with_their_predictors(name, architecture, num_predictors, tmp_path):
+    fixture = Fixture(f"modern/{name}")
+    checkpoint = open_checkpoint(fixture.path)
+    assert export_checkpoint(checkpoint, tmp_path) == f"{architecture}ForCausalLM"
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    actual = twins.logits_in_transformers(model, fixture.expected["input_ids"][0])
+    expected = fixture.expected["logits"][0, :, : actual.shape[1]]
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    exported = open_checkpoint(tmp_path)
+    assert len(exported.config.predictors) == num_predictors
+    assert compare_checkpoints(checkpoint, exported).is_same
 
 
 @pytest.mark.parametrize("name", WITHOUT_TWIN)

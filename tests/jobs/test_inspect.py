@@ -73,6 +73,16 @@ def test_sizes_are_those_of_transformers_and_no_weight_is_read(case, tmp_path):
     assert summary["memory"]["cpu_cache_bytes_per_token"] == cached_bytes
 
 
+@pytest.mark.parametrize("case", ["nemotron_h", "qwen3_next"])
+def test_a_recurrent_state_is_counted_once_a_sequence(case, tmp_path):
+    twins.build(case).save_pretrained(tmp_path)
+    memory = summary_of(tmp_path)["memory"]
+    # Two recurrent layers of 6 heads, whose values are padded to 32, and one of attention.
+    state, recent = (6 * 12 * 32, 3 * 96) if case == "nemotron_h" else (6 * 8 * 32, 2 * 104)
+    assert memory["state_bytes_per_sequence"] == 2 * 4 * (state + recent)
+    assert memory["cpu_cache_bytes_per_token"] == 4 * 2 * 2 * 16
+
+
 def test_each_setting_says_where_it_came_from():
     settings = summary_of(LLAMA3.path, "--set", "rotary_base=123")["settings"]
     assert settings["rotary_base"] == {"value": 123, "source": "--set"}

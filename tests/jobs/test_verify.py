@@ -6,6 +6,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from megarun.checkpoint.opening import open_checkpoint
+from megarun.jobs.verify.report import compare_checkpoints
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA2, LLAMA3, Fixture
@@ -88,6 +90,22 @@ def test_rounding_is_allowed_for_and_no_more(case, dtype, tmp_path):
     assert verify(exact, rounded)["same"]
     edit_tensors(rounded, lambda tensors: tensors[max(tensors)].mul_(1.03))
     assert len(verify(exact, rounded)["tensors"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "changed", "layer"),
+    [
+        ("nemotron_h", "backbone.layers.4.mixer.A_log", 4),
+        ("qwen3_next", "model.layers.1.linear_attn.in_proj_ba.weight", 1),
+        ("bloom", "transformer.h.2.self_attention.dense.weight", 2),
+    ],
+)
+def test_a_fault_shows_in_its_own_layer_of_any_kind(case, changed, layer, tmp_path):
+    for name in "ab":
+        twins.build(case).save_pretrained(tmp_path / name)
+    edit_tensors(tmp_path / "b", lambda tensors: tensors[changed].neg_())
+    report = compare_checkpoints(open_checkpoint(tmp_path / "a"), open_checkpoint(tmp_path / "b"))
+    assert [each.index for each in report.layers if each.differs] == [layer]
 
 
 def test_a_tied_table_equals_two_copies_of_it(tmp_path):

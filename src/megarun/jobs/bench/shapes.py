@@ -106,7 +106,10 @@ def load_shape(name: str, settings: Settings) -> LLM:
 
 def random_checkpoint(shape_name: str) -> Checkpoint:
     refuse_unknown("shape", [shape_name], SHAPES)
-    config = SHAPES[shape_name]
+    return with_random_weights(shape_name, SHAPES[shape_name])
+
+
+def with_random_weights(shape_name: str, config: ModelConfig) -> Checkpoint:
     return Checkpoint(
         path=Path(shape_name),
         format="random",
