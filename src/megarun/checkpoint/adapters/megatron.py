@@ -13,7 +13,7 @@ from megarun.checkpoint.storage.distributed import read_distributed
 from megarun.checkpoint.storage.files import Blob, DiskFolder, parsing
 from megarun.errors import CheckpointError, summarize
 from megarun.model.low_rank import LowRank
-from megarun.tensors import LazyTensor
+from megarun.tensors import LazyTensor, Mosaic, concat
 
 Changes = dict[str, LowRank | Unfused]
 
@@ -44,6 +44,8 @@ def take_changes(tensors: dict[str, LazyTensor], settings: SavedSettings, sectio
         down, up = tensors.pop(match[0]), tensors.pop(match[0].replace("_in.", "_out."), None)
         if not (is_normalized and ".experts." in match[0]):
             check_shape(match[0], down, rank, *down.shape[-1:])
+        if match[2] in ("gate", "up") and up:
+            up = _in_order_of_ranks(up, _count_row_shards(down))
         change, name = read_pair(match[0], down, up, alpha), f"{match[1]}.weight"
         if match[2]:
             parts.setdefault(name, {})[match[2]] = change
@@ -53,6 +55,18 @@ def take_changes(tensors: dict[str, LazyTensor], settings: SavedSettings, sectio
         else:
             changes[name] = change
     return changes
+
+
+def _in_order_of_ranks(up: LazyTensor, num_ranks: int) -> LazyTensor:
+    """A lone gate or up is saved as if it were both: every rank's first half, then the rest."""
+    if _count_row_shards(up) != 2 * num_ranks or up.shape[0] % (2 * num_ranks):
+        return up
+    halves = up.chunks(2 * num_ranks)
+    return concat([half for rank in range(num_ranks) for half in halves[rank::num_ranks]])
+
+
+def _count_row_shards(tensor: LazyTensor) -> int:
+    return len({origin[:1] for origin, _ in tensor.pieces}) if isinstance(tensor, Mosaic) else 1
 
 
 def read_bridge(path: Path) -> SavedAdapter | None:
