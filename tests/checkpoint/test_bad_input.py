@@ -162,7 +162,7 @@ def test_settings_that_contradict_the_tensors(fixture, changes, named):
 
 SWITCHES = """add_output_layer_bias add_rmsnorm_offset attention_output_gate enable_mhc_connections
     geglu gelu_tanh input_embeds_norm is_hybrid_model moe_shortcut_connection
-    norm_topk_prob post_norm qk_l2_norm use_alibi_mask use_glm_rope use_mup use_normhead"""
+    norm_topk_prob post_norm qk_l2_norm use_alibi_mask use_glm_rope use_mup"""
 NUMBERS = """activation_func_tanh_clamp_scale attn_logit_softcapping
     embedding_multiplier_scale final_logit_softcapping glu_linear_offset
     moe_mlp_glu_interleave_size moe_num_hash_layers output_logit_softcapping output_multiplier_scale
@@ -192,7 +192,8 @@ def test_other_maths_is_refused_by_name(name, tmp_path):
 
 def test_a_residual_from_the_norm_only_had_effect_before_the_core():
     config = {"apply_residual_connection_post_layernorm": True}
-    assert_refused(PRECORE.path, "apply_residual_connection_post_layernorm", config=config)
+    with megarun.load(PRECORE.path, config=config) as llm:
+        assert llm.checkpoint.config.residual_from_norm
     saves.assert_gives_logits(QWEN2.path, QWEN2, config=config)
 
 

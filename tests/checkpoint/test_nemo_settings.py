@@ -68,9 +68,8 @@ def test_meaning(fixture, changes, name, expected, tmp_path):
 @pytest.mark.parametrize(
     ("fixture", "name", "value"),
     [
-        *((GPT_2B, "position_embedding_type", kind) for kind in ("alibi", "kerple", "xpos")),
-        (GPT_2B, "transformer_block_type", "post_ln"),
-        (GPT_2B, "transformer_block_type", "normformer"),
+        *((GPT_2B, "position_embedding_type", kind) for kind in ("sandwich", "kerple", "xpos")),
+        (GPT_2B, "transformer_block_type", "gpt_j"),
         (GPT_2B, "headscale", True),
         (GPT_2B, "normalize_attention_scores", False),
         (GPT_2B, "normalization", "scalenorm"),
@@ -79,7 +78,7 @@ def test_meaning(fixture, changes, name, expected, tmp_path):
         (GPT_2B, "hidden_size", "${oc.env:HOME}"),
         (GPT_2B, "hidden_size", "${.hidden_size}"),
         (GZIPPED, "activation", "squared-relu"),  # with the fused kernel, NeMo applied none
-        (CORE_DIST, "name", "megatron_falcon_gpt"),
+        (CORE_DIST, "name", "megatron_griffin"),
         (CORE_DIST, "drop_layers", [1]),
         (CORE_DIST, "window_size", [4, 4]),
         (LLAMA, "_target_", f"{LLM}.baichuan.Baichuan2Model"),

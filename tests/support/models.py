@@ -10,10 +10,11 @@ from megarun.checkpoint.types import Checkpoint
 from megarun.execution.build import build_engine
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
-from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
 from megarun.model.layers.mlp import MlpConfig
+from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.model.rotary import Rotary
 from megarun.ops.types import Activation, Routing
 from megarun.settings import Settings
@@ -46,6 +47,23 @@ _GPT_LAYER = (
     replace(MLP, mlp_bias=True, activation=Activation.GELU, gated=False),
 )
 _CAPPED = replace(ATTENTION, qk_norm=True, attention_softcap=5.0)
+MAMBA = MambaConfig(num_heads=4, num_groups=2, key_size=12, value_size=8, conv_bias=True)
+DELTA_NET = DeltaNetConfig(num_heads=4, num_groups=2, key_size=8, value_size=36, conv_width=3)
+_GATED = replace(ATTENTION, output_gate=True, sinks=True, qk_norm=True, qk_norm_across_heads=True)
+_CHUNKED = replace(
+    ATTENTION,
+    window=24,
+    chunked_window=True,
+    qk_norm=True,
+    qk_norm_weightless=True,
+    query_scale_strength=0.3,
+    query_scale_period=16,
+    query_scale_offset=1,
+    alibi_slopes=usual_alibi_slopes(6),
+)
+_CLAMPED = replace(
+    EXPERTS, glu_limit=0.8, glu_offset=1.0, mlp_bias=True, routing=Routing(1), weighs_inputs=True
+)
 
 LLAMA = ModelConfig(
     layers=((ATTENTION, MLP),) * 2, vocab_size=101, hidden_size=48, context_length=512
@@ -62,13 +80,25 @@ ARCHITECTURES = {
         post_norm_epsilon=1e-6,
     ),
     "latent-experts": replace(LLAMA, layers=((LATENT, MLP), (LATENT, EXPERTS))),
+    "gates": replace(
+        LLAMA, layers=((_CHUNKED, _CLAMPED), (_GATED, replace(EXPERTS, latent_size=16)))
+    ),
+}
+HYBRID = replace(LLAMA, layers=((MAMBA,), (ATTENTION,), (DELTA_NET, MLP), (MAMBA,)))
+_NORMFORMER = replace(ATTENTION, attention_output_norm=True), replace(MLP, inner_norms=2)
+# Each puts the norms elsewhere.
+NORM_ORDERS = {
+    "post-ln": replace(LLAMA, post_ln=True, embedding_norm=True, layer_norm=True),
+    "normformer": replace(LLAMA, layers=(_NORMFORMER,) * 2, residual_from_norm=True),
+    "parallel": replace(LLAMA, parallel_sublayers=True, shares_input_norm=True),
+    "outputs-only": replace(LLAMA, no_input_norms=True, post_norm_epsilon=1e-6),
 }
 
 
 def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(1)
     weights = {}
-    for name, shape, *_ in config.weights():
+    for name, shape, *_ in (*config.weights(), *config.predictor_weights()):
         values = torch.randn(shape, generator=generator)
         if len(shape) == 2:
             values *= shape[1] ** -0.5
@@ -79,7 +109,8 @@ def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
         path=Path("random"),
         format="random",
         config=config,
-        weights=weights,
+        weights={weight.name: weights.pop(weight.name) for weight in config.weights()},
+        predictor_weights=weights,
         tokenizer=tokenizer or MissingTokenizer("the weights are random"),
         settings=SavedSettings([]),
     )

@@ -19,7 +19,11 @@ from safetensors.torch import load_file
 
 import megarun
 from megarun.checkpoint.huggingface.families import FAMILIES
-from megarun.checkpoint.megatron.settings.run_config import PLAIN_LAYER_SPECS, is_known_class
+from megarun.checkpoint.megatron.settings.run_config import (
+    IMPLIED_BY_SPEC,
+    PLAIN_LAYER_SPECS,
+    is_known_class,
+)
 
 WRITERS = Path(__file__).parent / "megatron"
 HELPERS = "six einops pillow datasets"
@@ -76,7 +80,8 @@ def unknown_code(site):
     known = {family.architecture for family in FAMILIES.values()}
     return {
         "classes": {name for name in classes if not is_known_class(name)},
-        "layer specs": {name for name in specs if not PLAIN_LAYER_SPECS.fullmatch(name)},
+        "layer specs": {name for name in specs if not PLAIN_LAYER_SPECS.fullmatch(name)}
+        - set(IMPLIED_BY_SPEC),
         "families": set(bridges) - known,
     }
 

@@ -8,7 +8,7 @@ import torch
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
 from megarun.model.sublayer import Weight
-from megarun.tensors import LazyTensor, concat
+from megarun.tensors import Box, Derived, LazyTensor, concat
 
 _VOCABULARY_TABLES = ("embedding.weight", "output.weight")
 
@@ -80,6 +80,16 @@ def unpair_rotary_rows(weight: LazyTensor, head_size: int, num_dims: int) -> Laz
 def add_one(weight: LazyTensor) -> LazyTensor:
     """The whole scale of a zero-centred norm."""
     return weight.in_float32(lambda values: values + 1)
+
+
+def unit_rows(weight: LazyTensor) -> LazyTensor:
+    """Baichuan 2's output head gives each row a length of 1 before it is used."""
+
+    def read_box(box: Box) -> torch.Tensor:
+        rows = weight.read_box((box[0], range(weight.shape[1]))).float()
+        return torch.nn.functional.normalize(rows)[:, box[1].start : box[1].stop]
+
+    return Derived(weight.shape, torch.float32, read_box)
 
 
 def join_gated(shards: Sequence[LazyTensor]) -> LazyTensor:

@@ -61,7 +61,7 @@ class Rotary:
     def describe(self) -> dict[str, Any]:
         """Without whatever leaves it a plain rotation."""
         values = vars(self) | {"scaling": None, "saved_frequencies": None}
-        if self.scaling and self.scaling != LinearScaling(1):
+        if self.scaling and self.scaling.factor != 1:
             kind = type(self.scaling).__name__.removesuffix("Scaling").lower()
             values |= {"scaling": kind, **vars(self.scaling)}
         if self.amplitude == 1:

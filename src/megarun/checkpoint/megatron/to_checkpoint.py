@@ -15,6 +15,7 @@ from megarun.checkpoint.canonical import (
     count_rows,
     match_schema,
     match_weights,
+    unit_rows,
     unpair_rotary_rows,
 )
 from megarun.checkpoint.megatron.settings.config import count_layers, read_config
@@ -236,6 +237,8 @@ def _observe(saved: SavedModel, layers: Mapping[int, list[str]]) -> dict[str, An
         facts["moe_layer_freq"] = sparse
     if POSITIONS in saved.tensors:
         facts["max_position_embeddings"] = count_rows(saved.tensors, POSITIONS)
+    if "mlp.normalization.weight" in names:
+        facts["saved_tp"] = saved.layout.get("tp")
     if saved.precore_layers == "transformer_engine":
         facts["use_te_activation_func"] = True
     return facts
@@ -278,6 +281,9 @@ def _rearrange(
     weights: Mapping[str, LazyTensor], config: ModelConfig, settings: SavedSettings
 ) -> dict[str, LazyTensor]:
     is_zero_centered = settings.get(bool, "layernorm_zero_centered_gamma")
+    has_normed_head = settings.get(bool, "use_normhead")
+    if has_normed_head and config.tied_output:
+        raise settings.unsupported("use_normhead", "is not supported with a tied output")
     latent, paired = config.first(LatentConfig), None
     if settings.get(bool, "rotary_interleaved"):
         paired = next((each for each in config.every(AttentionConfig) if each.rotary), None)
@@ -285,6 +291,8 @@ def _rearrange(
     def rearrange(name: str, weight: LazyTensor) -> LazyTensor:
         if is_zero_centered and name.endswith("norm.weight") and not _is_mambas_own(name, config):
             weight = add_one(weight)
+        if has_normed_head and name == "output.weight":
+            weight = unit_rows(weight)
         if paired and paired.rotary and re.search(r"\.attention\.(query|key)", name):
             weight = unpair_rotary_rows(weight, paired.head_size, paired.rotary.num_dims)
         if latent and name.endswith((".attention.query.weight", ".latent_down.weight")):

@@ -59,6 +59,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(("reglu", "fast-reglu"), "relu"),
     **dict.fromkeys(("swiglu", "fast-swiglu"), "silu"),
 }
+_FALCON = "megatron_falcon_gpt"
 _USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast")
 
 
@@ -187,7 +188,9 @@ def _check_is_gpt(settings: SavedSettings) -> None:
 
 def _apply_layer_spec(settings: SavedSettings) -> None:
     settings.refuse("drop_layers")
-    settings.refuse("name", harmless=[*_USUAL_LAYERS, "megatron_gemma2"])
+    settings.refuse("name", harmless=[*_USUAL_LAYERS, "megatron_gemma2", _FALCON])
+    if settings.peek("name") == _FALCON:
+        _apply_falcon_layer(settings)
     # The converter adds the name, so a training config has only the layer's settings.
     is_unnamed_gemma2 = not settings.peek("name") and settings.peek("query_pre_attn_scalar")
     if settings.peek("name") == "megatron_gemma2" or is_unnamed_gemma2:
@@ -196,9 +199,24 @@ def _apply_layer_spec(settings: SavedSettings) -> None:
         settings.refuse("query_pre_attn_scalar", "attn_logit_softcapping")
 
 
+def _apply_falcon_layer(settings: SavedSettings) -> None:
+    has_two_norms = settings.get(bool, "new_decoder_architecture")
+    if settings.get(bool, "parallel_attention") or has_two_norms:
+        if settings.peek("bias") is not False:
+            raise settings.unsupported(
+                "name", "is not supported with biases, some of which it drops"
+            )
+        values = {"parallel_sublayers": True, "shares_input_norm": not has_two_norms}
+        settings.overrule_saved(SettingsSource("the Falcon layer", values))
+
+
 def _apply_precore_rules(settings: SavedSettings) -> None:
     settings.refuse("headscale")
-    settings.refuse("transformer_block_type", harmless=["pre_ln"])
+    if settings.peek("position_embedding_type") == "alibi":
+        # NeMo adds the bias while the scores are still divided by the layer's number.
+        grows = settings.get(bool, "apply_query_key_layer_scaling", default=True)
+        values = {"has_alibi": True, "alibi_grows_with_layer": grows}
+        settings.overrule_saved(SettingsSource("ALiBi", values))
     activation = settings.get(str, "activation", default="gelu")
     is_gelu = _ACTIVATIONS[activation] == "gelu"
     if not is_gelu:

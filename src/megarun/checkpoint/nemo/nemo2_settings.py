@@ -42,6 +42,7 @@ def read_settings(context: SettingsSource, overrides: Sequence[SettingsSource]) 
 
     settings.get(str, "_target_")
     settings.get(str, "config._target_")
+    settings.refuse("qk_l2_norm")  # only Llama 4's layer spec applies it, and not in every layer
     if context.source == BARE_CONTEXT and config_class.startswith("Mixtral"):
         _check_mixtral_routing(settings)
     if limit := settings.get(int, "max_position_embeddings"):  # only some classes have one

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megarun.model.config import ModelConfig
@@ -129,7 +128,7 @@ class MixtureOfExperts:
         if self.weighs_inputs:
             inputs = ops.join(inputs)
             ops.gate(inputs, weights, Activation.NONE)
-            weights = torch.ones_like(weights)  # a constant, which a recording may keep
+            weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
         y = ops.combine(self.experts(ops.take_rows(inputs, tokens), bounds), rows, weights)
         if self.latent_out:
             y = ops.linear(y, self.latent_out)

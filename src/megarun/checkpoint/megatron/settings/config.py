@@ -18,7 +18,7 @@ from megarun.checkpoint.megatron.settings.spellings import ACTIVATION_FLAGS
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
-from megarun.model.layers.attention import AttentionConfig, HeadsConfig
+from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
 from megarun.model.layers.mlp import MlpConfig
@@ -56,9 +56,11 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
     settings.refuse("softmax_type", harmless=["vanilla", "learnable"])
     settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net"])
     settings.refuse("normalization", harmless=["LayerNorm", "RMSNorm"])
-    settings.refuse(
-        "position_embedding_type", harmless=["learned_absolute", "rope", "yarn", "none"]
-    )
+    kinds = ["learned_absolute", "rope", "yarn", "none"]
+    has_alibi = settings.get(bool, "has_alibi")
+    settings.refuse("position_embedding_type", harmless=[*kinds, "alibi"] if has_alibi else kinds)
+    settings.refuse("transformer_block_type", harmless=["pre_ln", "post_ln", "normformer"])
+    block_type = settings.get(str, "transformer_block_type")
 
     num_layers = count_layers(settings)
     if num_layers > _MAX_LAYERS:
@@ -79,6 +81,8 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
     mlp = MlpConfig(
         mlp_size=mlp_size,
         activation=activation,
+        # NormFormer's norm inside an MLP covers one rank's share.
+        inner_norms=settings.get(int, "saved_tp", default=1) if block_type == "normformer" else 0,
         glu_limit=settings.get(float, "activation_func_clamp_value"),
         glu_offset=settings.get(float, "glu_linear_offset") or 0.0,
         gated=settings.get(bool, "gated_linear_unit", default=False),
@@ -111,6 +115,8 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
             qk_norm_across_heads=has_qk_norm and bool(settings.get(bool, "qk_norm_across_heads")),
             output_gate=bool(settings.get(bool, "attention_output_gate")),
             sinks=settings.get(str, "softmax_type") == "learnable",
+            alibi_slopes=usual_alibi_slopes(num_heads) if has_alibi and num_heads > 0 else None,
+            attention_output_norm=block_type == "normformer",
             qkv_bias=has_qkv_bias,
         )
 
@@ -147,6 +153,12 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
         layer_norm=settings.get(str, "normalization", default="LayerNorm") == "LayerNorm",
         norm_epsilon=settings.get(float, "layernorm_epsilon", default=1e-5),
         post_norm_epsilon=settings.get(float, "post_norm_epsilon"),
+        embedding_norm=bool(settings.get(bool, "embed_layernorm")),
+        no_input_norms=bool(settings.get(bool, "no_input_norms")),
+        post_ln=block_type == "post_ln",
+        residual_from_norm=bool(settings.get(bool, "residual_from_norm")),
+        parallel_sublayers=bool(settings.get(bool, "parallel_sublayers")),
+        shares_input_norm=bool(settings.get(bool, "shares_input_norm")),
     )
 
 
@@ -177,10 +189,18 @@ def _vary_attention(
     if (base := settings.get(float, "windowed_rotary_base")) and attention.rotary:
         local = replace(local, rotary=replace(attention.rotary, base=base, scaling=None))
     layers = [local if not windowed or windowed[index] else attention for index in range(count)]
+    if settings.get(bool, "alibi_grows_with_layer"):
+        layers = [_with_steeper_alibi(each, index + 1) for index, each in enumerate(layers)]
     return [
         replace(each, rotary=None) if unrotated and unrotated[index] else each
         for index, each in enumerate(layers)
     ]
+
+
+def _with_steeper_alibi(attention: HeadsConfig, factor: int) -> HeadsConfig:
+    if not isinstance(attention, AttentionConfig) or not attention.alibi_slopes:
+        return attention
+    return replace(attention, alibi_slopes=tuple(factor * it for it in attention.alibi_slopes))
 
 
 def _read_gpt_layers(
@@ -343,9 +363,11 @@ def _read_routing(settings: SavedSettings) -> Routing:
     softmax_first = settings.get(bool, "moe_router_pre_softmax", default=False)
     if not sigmoid:
         settings.refuse("moe_router_enable_expert_bias")
+    # ERNIE's router gives the sigmoid the log-odds of a softmax.
+    is_softmax = settings.get(bool, "moe_router_gives_log_odds")
     routing = Routing(
         top_k,
-        sigmoid=sigmoid,
+        sigmoid=sigmoid and not is_softmax,
         renormalize=top_k > 1 if sigmoid else not softmax_first,
         scale=settings.get(float, "moe_router_topk_scaling_factor") or 1.0,
     )

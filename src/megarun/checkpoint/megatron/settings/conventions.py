@@ -12,7 +12,6 @@ _UNSUPPORTED = (
     "add_output_layer_bias",
     "add_rmsnorm_offset",
     "dim_model_base",
-    "embed_layernorm",
     "geglu",
     "gelu_tanh",
     "glu_activation",
@@ -34,17 +33,13 @@ _UNSUPPORTED = (
     "shared_moe_ffn_hidden_size",
     "sliding_window",
     "tp_2d",
-    "use_alibi_mask",
     "use_glm_rope",
-    "use_llama2_rotary_position_embeddings",
     "use_mistral_rotary_position_embeddings",
-    "use_normhead",
 )
 _UNSUPPORTED_FACTORS = (
     "cla_share_factor",
     "embedding_multiplier_scale",
     "output_multiplier_scale",
-    "rotary_scale_factor",
     "routed_scaling_factor",
     "scale_emb",
 )
@@ -91,8 +86,11 @@ def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
         defaults["rotary_scaling_factor"] = 1.0
     settings.layers = [*settings.layers, SettingsSource("default", defaults)]
     if saved.precore_layers:
-        settings.refuse("apply_residual_connection_post_layernorm")
         _choose_precore_gelu(settings)
+        _read_precore_layers(settings)
+    else:
+        settings.refuse("embed_layernorm", "use_alibi_mask")
+    _read_pai_rotation(settings)
     if not has_run_config:
         _warn_of_unapplied_scaling(settings)
 
@@ -121,6 +119,26 @@ def _refuse_forks(settings: SavedSettings) -> None:
     )
     caps = ("attn_logit_softcapping", "final_logit_softcapping")
     settings.refuse(*(name for name in caps if settings.source_of(name) == "args"))
+
+
+def _read_precore_layers(settings: SavedSettings) -> None:
+    """Megatron Core saves the first and ignores it. The others are BLOOM's and Baichuan's."""
+    if settings.get(bool, name := "apply_residual_connection_post_layernorm"):
+        settings.overrule_saved(SettingsSource(name, {"residual_from_norm": True}))
+    if settings.get(bool, "use_alibi_mask") or settings.peek("position_embedding_type") == "alibi":
+        settings.overrule_saved(SettingsSource("ALiBi", {"has_alibi": True}))
+    if settings.get(bool, "embed_layernorm"):  # that norm keeps its default
+        settings.refuse("layernorm_epsilon", harmless=[1e-5])
+
+
+def _read_pai_rotation(settings: SavedSettings) -> None:
+    """Pai-Megatron-Patch's own rotation is the usual one, and the only one that it scales."""
+    if not settings.get(bool, name := "use_llama2_rotary_position_embeddings"):
+        settings.refuse("rotary_scale_factor", harmless=[1])
+        return
+    factor = settings.get(float, "rotary_scale_factor")
+    values = {"seq_len_interpolation_factor": None if factor == 1 else factor}
+    settings.overrule_saved(SettingsSource(name, values | {"position_embedding_type": "rope"}))
 
 
 def _choose_precore_gelu(settings: SavedSettings) -> None:

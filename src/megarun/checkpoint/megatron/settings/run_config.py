@@ -23,11 +23,16 @@ _GEMMA = re.compile(r"(?:Code)?Gemma([23]?)ModelProvider(\d\w*)?")
 PLAIN_LAYER_SPECS = re.compile(
     r"(default|local|transformer_engine(_full)?|modelopt_transformer|gemma2)_layer_spec"
     r"|get_gpt_(decoder_block_spec|layer_local_spec|layer_with_transformer_engine_spec)"
-    r"|get_deepseek_decoder_block_spec"
+    r"|get_deepseek_decoder_block_spec|get_transformer_block_with_experimental_attention_variant_spec"
     r"|((get_default|transformer_engine|modelopt|qwen35)_)?(hybrid|mamba)_stack_spec"
 )
 _SPECS = ("transformer_layer_spec", "spec", "hybrid_stack_spec", "mamba_stack_spec")
-_NORMING_ACROSS_HEADS = ("olmoe_layer_spec", "minimax_m2_layer_spec")
+IMPLIED_BY_SPEC: dict[str, dict[str, Any]] = {
+    "olmoe_layer_spec": {"qk_norm_across_heads": True},
+    "minimax_m2_layer_spec": {"qk_norm_across_heads": True},
+    "ernie45_decoder_block_spec": {"moe_router_gives_log_odds": True},
+    "exaone4_layer_spec": {"no_input_norms": True, "post_norm_epsilon": 1e-5},
+}
 
 
 def read_run_config(path: Path) -> SettingsSource:
@@ -68,8 +73,8 @@ def check_classes(settings: SavedSettings) -> None:
         settings.overrule_saved(SettingsSource(gemma[0], implied))
         if gemma[1] == "3" and layer_spec == "gemma3_layer_spec":
             del specs["transformer_layer_spec"]
-    elif layer_spec in _NORMING_ACROSS_HEADS:
-        settings.overrule_saved(SettingsSource(layer_spec, {"qk_norm_across_heads": True}))
+    elif layer_spec in IMPLIED_BY_SPEC:
+        settings.overrule_saved(SettingsSource(layer_spec, IMPLIED_BY_SPEC[layer_spec]))
         del specs["transformer_layer_spec"]
     if any(layer.is_override and describes_megatron_model(layer) for layer in settings.layers):
         return

@@ -21,6 +21,7 @@ _NAME = re.compile(
 _MODULES = {
     "embedding.word_embeddings": "embedding",
     "embedding.position_embeddings": "positions",
+    "embedding.word_embeddings.norm": "embedding_norm",
     "decoder.final_layernorm": "final_norm",
     "output_layer": "output",
     "input_layernorm": "attention_norm",
@@ -44,6 +45,8 @@ _MODULES = {
     "mlp.linear_fc1": "mlp.gate+up",
     "mlp.linear_fc2": "mlp.down",
     "mlp.linear_fc2.post_layernorm": "mlp_post_norm",
+    "post_attention_normformer_norm": "attention.output_norm",
+    "mlp.normalization": "mlp.inner_norm",
     "mlp.router": "mlp.router",
     "mlp.fc1_latent_proj": "mlp.latent_in",
     "mlp.fc2_latent_proj": "mlp.latent_out",

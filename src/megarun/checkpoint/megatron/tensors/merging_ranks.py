@@ -25,7 +25,8 @@ from megarun.tensors import LazyTensor, concat
 Shards = Mapping[str, Sequence[LazyTensor]]  # each tensor's parts, in the order of the ranks
 
 _SPLIT_BY_ROWS = re.compile(
-    r"(embedding\.word_embeddings|output_layer|.*\.linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj))"
+    r"(embedding\.word_embeddings|output_layer|.*\.linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj)"
+    r"|.*\.mlp\.normalization)"
     r"\.(weight|bias)|.*\.(A_log|dt_bias|mixer\.D|mixer\.norm\.weight|softmax_offset|eh_proj\.weight)"
 )
 _SPLIT_BY_COLUMNS = re.compile(r".*\.(linear_proj|linear_fc2|out_proj)\.weight")

@@ -57,7 +57,7 @@ _RENAMES = [
         (r"\.conv1d_(weight|bias)", r".conv1d.\1"),
         (r"^(mtp\.layers\.\d+)\.transformer_layer\.", r"\1.mtp_model_layer."),
         (r"\.input_norm\.", ".input_layernorm."),
-        (r"\.post_attention_(layer)?norm\.", ".pre_mlp_layernorm."),
+        (r"\.post_(attention|self_attn)_(layer)?norm\.", ".pre_mlp_layernorm."),
         (r"\.attention\.", ".self_attention."),
         (r"attention\.(query_key_value|layernorm_qkv)\.", "attention.linear_qkv."),
         (r"attention\.(dense|proj)\.", "attention.linear_proj."),
