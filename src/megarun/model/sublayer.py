@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -117,7 +118,7 @@ class SublayerConfig(ABC):
 
 
 def sum_over(ops: Ops, ranks: Group, part: Tensor) -> Tensor:
-    return part if ranks.size == 1 else ops.exchange(ranks.sum, part)
+    return part if ranks.size == 1 else ops.exchange(partial(ranks.sum, ops.add_in_order), part)
 
 
 def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The operations that a model is made of. An implementation that forgets one cannot be built."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -32,6 +33,8 @@ class Ops(ABC):
 
     block_size = 32  # tokens in a cache block
     is_asynchronous = False  # calls only queue work, and never wait for the device
+    is_packing_briefly = False
+    records_steps = True  # else `record` is not used
     has_fp8_units = False  # otherwise FP8 codes are widened before they are multiplied
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -70,11 +73,27 @@ class Ops(ABC):
         """In the activations' type. It is `x` itself if that has it."""
         return x.to(self.dtype)
 
+    def add_in_order(self, parts: Tensor) -> Tensor:
+        """The sum along dim 0, in fp32 and from the first to the last."""
+        total = parts[0].float()
+        for part in parts[1:]:
+            total += part
+        return total.to(parts.dtype)
+
     def even_bounds(self, num_groups: int, size: int) -> Tensor:
         """Bounds for `linear` that give each group `size` rows."""
         return torch.arange(num_groups + 1, dtype=torch.int32, device=self.device) * size
 
     # Matrix products
+
+    @contextmanager
+    def packing_briefly(self) -> Iterator[None]:
+        """For matrices that will be copied over others, and dropped."""
+        self.is_packing_briefly = True
+        try:
+            yield
+        finally:
+            self.is_packing_briefly = False
 
     @abstractmethod
     def pack(

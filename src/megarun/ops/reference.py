@@ -134,7 +134,7 @@ class ReferenceOps(TorchOps):
             if scaling:
                 weight = fp8.dequantize(weight, scaling.factors[group], scaling.recipe)
             rows = slice(edges[group], edges[group + 1])
-            sums[rows] = x[rows].float() @ weight.float().T
+            sums[rows] = self.multiply(x[rows], weight)
             if matrices.bias is not None:
                 sums[rows] += matrices.bias[group]
         if addend is not None:
@@ -143,6 +143,9 @@ class ReferenceOps(TorchOps):
         activate = _ACTIVATIONS[epilogue.activation]
         y = activate(sums[:, 0::2]) * sums[:, 1::2] if epilogue.gated else activate(sums)
         return _softcap(y, epilogue.softcap).to(self.result_dtype(epilogue))
+
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x.float() @ weight.float().T
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         if add is not None:

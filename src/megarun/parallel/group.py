@@ -1,5 +1,6 @@
 """Collectives whose results have the same bits on every rank and for every batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -37,21 +38,14 @@ class Group:
         widths = [len(share(total, index, self.size)) for index in range(self.size)]
         return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1)
 
-    def sum(self, part: Tensor) -> Tensor:
+    def sum(self, add_in_order: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
         """In the order of the ranks. In `all_reduce`, an element's place decides its order."""
         if self.size == 1:
             return part
         if self.size == 2 or part.numel() < _MIN_SCATTERED_ELEMENTS:
-            return _add_in_order(self.gather(part))
+            return add_in_order(self.gather(part))
         padded = functional.pad(part.reshape(-1), (0, -part.numel() % self.size))
         pieces = torch.empty_like(padded)
         distributed.all_to_all_single(pieces, padded, group=self.handle)
-        sums = self.gather(_add_in_order(pieces.view(self.size, -1)))
+        sums = self.gather(add_in_order(pieces.view(self.size, -1)))
         return sums.view(-1)[: part.numel()].view_as(part)
-
-
-def _add_in_order(parts: Tensor) -> Tensor:
-    total = parts[0].float()
-    for part in parts[1:]:
-        total += part
-    return total.to(parts.dtype)
