@@ -35,7 +35,7 @@ def chat(
 
     if options.n > 1:
         raise OptionError("a conversation goes on from one answer; for --n, use generate --chat")
-    flags.note_unpicked_adapters(options)
+    flags.note_unpicked_adapters(options.adapter)
     with flags.load(model) as llm:
         template_of(llm.tokenizer)
         as_json = as_json or options.asks_for_logprobs or options.expert_routes

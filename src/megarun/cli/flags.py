@@ -1,7 +1,7 @@
 """The flags that commands share, made from the same declarations as the Python API.
 
-A command declares a parameter of type `ModelFlags`, `CheckpointFlags` or `Options`, and
-`with_shared_flags` replaces it with the flags that it stands for.
+A command declares a parameter of type `ModelFlags`, `CheckpointFlags`, `Options` or `PickedAdapter`,
+and `with_shared_flags` replaces it with the flags that it stands for.
 """
 
 import dataclasses
@@ -32,6 +32,8 @@ Model = Annotated[
     str, typer.Argument(help="A checkpoint's path, or a Hugging Face hub id.", show_default=False)
 ]
 
+
+PickedAdapter = Annotated[str | None, "what --adapter NAME picks, where there are no Options"]
 
 _ADAPTER_FIELDS = ("adapters", "adapter")  # a setting and an option, which share one flag
 _TEXT_OR_FILE = ("json_schema", "grammar")
@@ -67,9 +69,9 @@ class ModelFlags:
         """For `megarun.load`."""
         return vars(self.checkpoint) | self.settings.changed()
 
-    def note_unpicked_adapters(self, options: Options) -> None:
+    def note_unpicked_adapters(self, picked: str | None) -> None:
         """For a command in which nothing but a flag can pick one."""
-        if self.settings.adapters and options.adapter is None:
+        if self.settings.adapters and picked is None:
             name = next(iter(self.settings.adapters))
             note(f"No adapter is picked, so the base model answers. Add --adapter {name}.")
 
@@ -202,6 +204,7 @@ _GROUPS: dict[Any, tuple[list[inspect.Parameter], Callable[[dict[str, Any]], Any
     CheckpointFlags: (_CHECKPOINT_FLAGS, _to_checkpoint_flags),
     ModelFlags: (_MODEL_FLAGS, _to_model_flags),
     Options: (_field_flags(Options, "Decoding"), _to_options),
+    PickedAdapter: ([], lambda values: values["adapter"]),
 }
 
 
@@ -217,13 +220,11 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         adapter = _picked_adapter(values.get("adapters") or [])
+        if adapter and not any(each.annotation in (Options, PickedAdapter) for each in parameters):
+            raise OptionError("this command takes --adapter only as NAME=PATH")
         for name, (flags, convert) in groups.items():
-            values[name] = convert({flag.name: values.pop(flag.name) for flag in flags})
-        if adapter:
-            takers = [name for name in groups if isinstance(values[name], Options)]
-            if not takers:
-                raise OptionError("this command takes --adapter only as NAME=PATH")
-            values |= {name: values[name].replace(adapter=adapter) for name in takers}
+            given = {flag.name: values.pop(flag.name) for flag in flags}
+            values[name] = convert(given | {"adapter": adapter})
         command(**values)
 
     own = [parameter for parameter in parameters if parameter.name not in groups]

@@ -43,7 +43,7 @@ def generate(
     if chat and as_ids:
         raise OptionError("--ids does not work with --chat or --system, which take text")
     texts = [read_text("-") if text == "-" else text for text in prompts or ["-"]]
-    flags.note_unpicked_adapters(options)
+    flags.note_unpicked_adapters(options.adapter)
     with flags.load(model) as llm:
 
         def make_task(text: str) -> "Generation":

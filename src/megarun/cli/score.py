@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.flags import Model, ModelFlags, PickedAdapter, with_shared_flags
 from megarun.cli.prompts import AsIds, AsJson, to_prompt
 from megarun.cli.terminal import inert, note, read_text, write, write_json
 from megarun.errors import OptionError, PromptError
@@ -83,15 +83,17 @@ def score(
     ] = None,
     as_ids: AsIds = False,
     as_json: AsJson = False,
+    adapter: PickedAdapter,
     flags: ModelFlags,
 ) -> None:
     """Measure how likely a text is, or how a process reward model rates its steps."""
     asks_for_logprobs = full_logprobs or top_logprobs is not None
     if (marker is None) != (reward_tokens is None):
         raise OptionError("--marker and --reward-tokens go together")
-    if marker is not None and (asks_for_logprobs or (context, stride) != (None, None)):
-        raise OptionError("--marker does not work with --context, --stride or log-probs")
+    if marker is not None and (asks_for_logprobs or (context, stride, adapter) != (None,) * 3):
+        raise OptionError("--marker does not work with --context, --stride, --adapter or log-probs")
     sources = _read_sources(texts or [], files or [])
+    flags.note_unpicked_adapters(adapter)
     with flags.load(model) as llm:
         sources = [source._replace(version=llm.version) for source in sources]
         prompts = [to_prompt(source.text, as_ids, llm.tokenizer) for source in sources]
@@ -112,6 +114,7 @@ def score(
             stride=stride,
             add_bos=add_bos,
             full_logprobs=full_logprobs,
+            adapter=adapter,
         )
         if any(len(each.token_ids) > llm.max_length for each in scores):
             note(f"Scored in windows of {llm.max_length} tokens, {stride} apart.")

@@ -11,6 +11,7 @@ import torch
 from megarun import __version__
 from megarun.checkpoint.adapters.opening import read_adapters
 from megarun.errors import MegarunError, PromptError
+from megarun.frontend.prompts import bounded_token_ids
 from megarun.frontend.requests import Frontend
 from megarun.frontend.tasks import Task
 from megarun.jobs.batch.fingerprint import fingerprint
@@ -22,6 +23,7 @@ from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.llm import LLM
 from megarun.protocols.limits import count_sequences
 from megarun.results import Result, Score
+from megarun.scheduling.messages import Request
 from megarun.settings import Settings
 from megarun.text.chat import render_chat, template_of
 from megarun.text.tokenizer import MissingTokenizer
@@ -132,7 +134,7 @@ class LocalAnswerer:
                 return write(row, {"error": str(error)})
 
         requests = [task.request for task in tasks]
-        num_tokens += sum(len(request.prompt) for request in requests)
+        num_tokens += sum(_count_held(request, self._llm.vocab_size) for request in requests)
         return _Started(tasks, line, sum(map(count_sequences, requests)), num_tokens)
 
     def _tasks(self, job: BatchSpec, row: Row) -> tuple[Sequence[Task[Any]], Callable[[], Fields]]:
@@ -150,6 +152,15 @@ class LocalAnswerer:
         has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
         is_split = job.reasoning or (bool(question.tools) and job.knows_data_sets)
         return _generated(result, job.details or not has_text, is_split)
+
+
+def _count_held(request: Request, vocab_size: int) -> int:
+    """Its prompt and the bulk of what it reports, in tokens. A token's id weighs as 8 floats."""
+    num_rows, num_top = len(request.prompt_rows), request.prompt_report.num_top
+    count = len(request.prompt) + num_rows * num_top
+    if request.prompt_report.vocabulary:
+        count += (num_rows + request.max_tokens * count_sequences(request)) * vocab_size // 8
+    return count
 
 
 def _digest_adapter(adapter: Mapping[str, Any]) -> str:
@@ -174,9 +185,8 @@ def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[A
                 tool_choice=tool_choice,
                 split_reasoning=job.reasoning,
             )
-        prompt = frontend.tokenizer.encode(
-            render_chat(frontend.tokenizer, prompt, tools=tools, add_generation_prompt=False)
-        )
+        text = render_chat(frontend.tokenizer, prompt, tools=tools, add_generation_prompt=False)
+        prompt = bounded_token_ids(frontend.tokenizer, text, False, frontend.limits.max_length)
     match job.task:
         case "generate":
             return frontend.generate(prompt, options)

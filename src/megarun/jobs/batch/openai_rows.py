@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from megarun.errors import OptionError, PromptError
-from megarun.jobs.batch.rows import PROMPT_FIELDS, Fields, Row, find_field, structured
+from megarun.jobs.batch.rows import PROMPT_FIELDS, Fields, Row, find_field, given_values, structured
 from megarun.options import CONSTRAINTS, Options
 
 if TYPE_CHECKING:
@@ -37,9 +37,7 @@ def start_request(llm: "LLM", fields: Fields, defaults: Options) -> "Reply":
         raise OptionError(f"a request must be a POST to {' or '.join(_ROUTES)}")
     if defaults.asks_for_logprobs:
         raise OptionError("in OpenAI's batch format, ask for log-probs in a request's body")
-    body = {name: value for name, value in body.items() if value is not None}
-    if body.get("stream"):
-        raise OptionError("a request in a batch cannot stream")
+    body = given_values(body)
     unsaid = {
         name: value
         for name, value in defaults.given().items()

@@ -12,7 +12,6 @@ from typing import BinaryIO, Self
 
 from megarun.errors import MegarunError, summarize
 from megarun.jobs.batch.lines import Line, answers_row, error_of, parse_line
-from megarun.jobs.batch.lines import to_line as to_line
 from megarun.jobs.batch.record import ResumeError, replacing, writing
 from megarun.jobs.batch.rows import Row
 

@@ -57,6 +57,19 @@ def structured(fields: Fields, name: str) -> Any:
         raise PromptError(f"in the field {name!r}: {error}") from None
 
 
+def given_values(options: Fields) -> Fields:
+    """A table with gaps fills them with nulls, and makes floats of the integers beside them."""
+    return {name: _whole(value) for name, value in options.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    # Past 2**53, digits have been lost.
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
 def kept_name(name: str, own: Collection[str], answered: Collection[str]) -> str:
     """What the output calls a field of the input."""
     if name not in _RESERVED and name not in answered:

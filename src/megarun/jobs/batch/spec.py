@@ -13,11 +13,12 @@ from megarun.jobs.batch.rows import (
     Fields,
     Row,
     find_field,
+    given_values,
     required_field,
     structured,
 )
 from megarun.jobs.batch.shapes import is_conversation
-from megarun.options import Options
+from megarun.options import CONSTRAINTS, Options
 from megarun.scheduling.draws import derive_seed
 
 TaskName = Literal["generate", "score", "reward"]
@@ -42,7 +43,7 @@ class Question(NamedTuple):
     options: Options
     context: Any = None  # precedes a prompt that is scored
     tools: Any = None  # for the chat template
-    tool_choice: Any = "auto"
+    tool_choice: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +122,7 @@ class BatchSpec:
         question = Question(prompt, self._options_of(row), self._context_of(row))
         if not is_conversation(prompt) or "tools" not in row.fields:
             return question
-        choice = row.fields.get("tool_choice") or "auto"
+        choice = row.fields.get("tool_choice") or None
         if isinstance(choice, str) and choice.lstrip().startswith("{"):
             choice = structured(row.fields, "tool_choice")
         tools = structured(row.fields, "tools")
@@ -189,14 +190,17 @@ class BatchSpec:
                 f"{name!r} must be an object of decoding options; if it is data, "
                 "pass --options-field ''"
             )
-        given = {key: _whole(value) for key, value in (own or {}).items() if value is not None}
+        given = given_values(own or {})
         options = self._seeded(row, given)
         self._check_options(options)
         return options
 
     def _seeded(self, row: Row, own: Fields) -> Options:
         assert self.options.seed is not None
-        return self.options.replace(**{"seed": row_seed(self.options.seed, row.position)} | own)
+        # An answer has one constraint, so the row's takes the place of the job's.
+        dropped = dict.fromkeys(CONSTRAINTS if own.keys() & CONSTRAINTS else ())
+        seed = {"seed": row_seed(self.options.seed, row.position)}
+        return self.options.replace(**seed | dropped | own)
 
     def _check_options(self, options: Options) -> None:
         known = _READING_OPTIONS.get(self.task)
@@ -204,11 +208,3 @@ class BatchSpec:
             raise OptionError(
                 f"--task {self.task} does not use {summarize(unused)}; it takes {', '.join(known)}"
             )
-
-
-def _whole(value: Any) -> Any:
-    """Tables with gaps make floats of their integers. Past 2**53, digits have been lost."""
-    if isinstance(value, list):
-        return list(map(_whole, value))
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if is_whole else value

@@ -1,6 +1,8 @@
 """The web page, and what it needs to know of the model."""
 
+from collections.abc import Mapping
 from functools import cache
+from html import escape
 from importlib.resources import files
 from typing import Any
 
@@ -43,12 +45,27 @@ async def info(request: Request) -> Response:
     def describe() -> dict[str, Any]:
         return {
             "name": service.model.name,
+            "version": service.llm.version,
+            "adapters": list(service.llm.frontend.adapters),
             "max_length": service.llm.max_length,
             "page": service.settings.page,
             "summary": summarize_checkpoint(service.llm.checkpoint),
         }
 
     return await reply_with(describe)
+
+
+def refusal_page(status: int, message: str, headers: Mapping[str, str] | None) -> Response:
+    """For a person who opened the page and was turned away, as by cancelling its login."""
+    if status == 401:
+        message = "This page needs a login: a name and password, or any name with the API key"
+    body = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>megarun</title>'
+        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" '
+        f'content="light dark"><h1>megarun</h1><p>{escape(message[:1].upper() + message[1:])}.</p>'
+        '<p><a href="">Try again</a></p></html>'
+    )
+    return Response(body, status, {**_HEADERS, **(headers or {})}, "text/html")
 
 
 @cache
