@@ -1,22 +1,26 @@
 """Assembles an engine from a checkpoint and its settings."""
 
-import logging
+from dataclasses import replace
+from functools import partial
 
+from megarun.checkpoint.adapters.opening import read_adapters
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import OptionError
-from megarun.execution.cache import bytes_per_block
+from megarun.execution.cache_sizes import longest_sequence, max_step_tokens, size_cache
 from megarun.execution.devices import choose_ops, chosen_dtype, free_bytes, policy_of
+from megarun.execution.drafting import choose_speculator, open_draft
 from megarun.execution.leader import Leader
-from megarun.execution.runner import Runner
-from megarun.model.config import ModelConfig
+from megarun.execution.runner import Runner, cache_specs
 from megarun.model.decoder import Decoder
+from megarun.model.layers.experts import ExpertsConfig
+from megarun.model.loaded import LoadedModel
+from megarun.model.predictor import Predictor
 from megarun.model.quantization import choose_quantization
-from megarun.model.sharding import own_weights
+from megarun.model.sharding import own_predictor_weights, own_weights
 from megarun.model.weights import Weights
 from megarun.ops.interface import Ops
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import ALONE, Mesh
-from megarun.scheduling.blocks import BlockPool
 from megarun.scheduling.loop import StepLoop
 from megarun.scheduling.messages import Limits, ReadingSpec
 from megarun.scheduling.plan import Chunk, Draw, Executor, Plan, TableWrite
@@ -24,7 +28,8 @@ from megarun.scheduling.scheduler import Policy, Scheduler
 from megarun.settings import Settings
 from megarun.util.progress import Advance, ignore_progress
 
-logger = logging.getLogger(__name__)
+_PREDICTORS_SHARE = 0.2  # of the memory that is free once the model has loaded
+_DRAFT_SHARE = 0.2  # of the memory for caches
 
 
 def build_engine(
@@ -49,24 +54,38 @@ def build_runner(
 ) -> Runner:
     """Every rank of `mesh` must call this. `num_local_ranks` are on this machine."""
     config = checkpoint.config
-    max_length = _max_length(config, settings)
-    tensors = own_weights(config, checkpoint.weights, mesh)
+    longest_sequence(config, settings)  # which may refuse, and should before the weights are read
     fp8 = choose_quantization(settings.fp8, config, checkpoint.fp8_scales)
-    itemsize = (chosen_dtype(settings) or checkpoint.dtype).itemsize
-    num_bytes = sum(
-        tensor.numel * (1 if fp8 and name in fp8.names else itemsize)
-        for name, tensor in tensors.items()
-    )
-    _check_weights_fit(num_bytes, ops)
+    is_batch_invariant = not (fp8 and fp8.depends_on_batch)
+    draft = open_draft(checkpoint, settings, is_batch_invariant)
+    adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    decoder = Decoder(Weights(config, tensors, ops, dtype, advance, fp8=fp8), mesh)
+    weights = Weights(
+        config, own_weights(config, checkpoint.weights, mesh), ops, dtype, advance, fp8=fp8
+    )
+    _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
+    model = LoadedModel(weights, partial(Decoder, mesh=mesh), mesh, adapters)
 
-    block_size = ops.block_size * mesh.context.size
     num_sharing = num_local_ranks if policy_of(ops.device).ranks_share_memory else 1
-    num_blocks = mesh.least(_num_blocks(decoder, settings, max_length, num_sharing))
-    max_length = _fit_length(max_length, num_blocks * block_size, settings)
-    limits = Limits(config.vocab_size, max_length, settings.max_batch_size)
-    runner = Runner(decoder, num_blocks, limits, may_pad=not (fp8 and fp8.depends_on_batch))
+    predictors, predictor_specs = [], []
+    if is_batch_invariant and settings.speculate in ("auto", "mtp") and config.predictors:
+        tensors = {**checkpoint.weights, **checkpoint.predictor_weights}
+        own = Weights(config, own_predictor_weights(config, tensors, mesh), ops, dtype)
+        if _takes_predictors(
+            _num_bytes(own, checkpoint, settings) * num_sharing, ops, mesh, settings
+        ):
+            predictors = model.build_predictors(own, partial(_predictors, decoder=model.decoder))
+            predictor_specs = replace(config, layers=sum(config.predictors, ())).caches()
+    draft_runner = _build_draft(draft, settings, ops) if draft and mesh.rank == 0 else None
+
+    specs = cache_specs(model, predictors)
+    groups, max_length = size_cache(
+        config, predictor_specs, specs, ops, mesh, settings, num_sharing
+    )
+    has_experts = config.first(ExpertsConfig) is not None
+    limits = Limits(config.vocab_size, max_length, settings.max_batch_size, has_experts=has_experts)
+    runner = Runner(model, groups, limits, is_batch_invariant, predictors)
+    runner.draft = draft_runner
     if not ops.is_asynchronous:
         _warm_up(runner)
     return runner
@@ -76,38 +95,54 @@ def build_loop(runner: Runner, settings: Settings) -> StepLoop:
     """On rank 0 of a replica. The others must `follow`."""
     ops, layout = runner.decoder.ops, runner.decoder.mesh.layout
     executor: Executor = runner if layout.replica_size == 1 else Leader(runner)
-    policy = Policy(
-        settings.max_batch_size,
-        _max_step_tokens(settings, ops),
-        settings.prefix_cache,
-        run_ahead=executor.resolves_tokens,
-        num_stages=layout.pp,
+    policy = Policy(settings.max_batch_size, max_step_tokens(settings, ops), settings.prefix_cache)
+    draft_scheduler = Scheduler(runner.draft.groups, policy) if runner.draft else None
+    speculator = choose_speculator(runner, settings, draft_scheduler)
+    policy = replace(policy, run_ahead=executor.resolves_tokens, num_stages=layout.pp)
+    return StepLoop(Scheduler(runner.groups, policy), executor, runner.limits, speculator)
+
+
+def _takes_predictors(num_bytes: int, ops: Ops, mesh: Mesh, settings: Settings) -> bool:
+    """Unasked, only out of memory that the cache will not miss."""
+    if settings.speculate == "mtp":
+        _check_weights_fit(num_bytes, ops)
+        return True
+    return bool(mesh.least(int(num_bytes <= _PREDICTORS_SHARE * free_bytes(ops.device))))
+
+
+def _predictors(weights: Weights, decoder: Decoder) -> list[Predictor]:
+    depths = range(len(weights.config.predictors) if decoder.mesh.is_last_stage else 0)
+    return [Predictor(weights, depth, decoder) for depth in depths]
+
+
+def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> Runner:
+    """Whole on one rank, so that it needs no collective and suits every layout."""
+    fraction = settings.memory_fraction or policy_of(ops.device).memory_fraction
+    own = settings.replace(
+        speculate="off",
+        adapters=None,
+        fp8=None,
+        max_length=None,
+        memory_fraction=max(0.001, _DRAFT_SHARE * fraction),
     )
-    block_size = ops.block_size * layout.cp
-    max_idle = policy_of(ops.device).max_idle_tokens
-    pool = BlockPool(runner.cache.num_blocks, block_size, max_idle and max_idle // ops.block_size)
-    return StepLoop(Scheduler(pool, policy), executor, runner.limits)
+    return build_runner(draft, own, ops, ALONE)
 
 
 def _warm_up(runner: Runner) -> None:
     """One token, so that kernels are compiled while loading and not during the first request."""
+    paged = [index for index, group in enumerate(runner.groups) if not group.is_recurrent]
+    chunk = Chunk(0, [0], 0, [[-1, 0] if group.is_recurrent else [0] for group in runner.groups])
     draw = Draw(0, temperature=1.0, noise_key=1, report=ReadingSpec())
-    runner.launch(
-        Plan([], [TableWrite(0, 0, [0])], [Chunk(0, [0], 0, [0])], [draw], num_tokens=1)
-    )()
+    writes = [TableWrite(group, 0, 0, [0]) for group in paged]
+    runner.launch(Plan([], writes, [chunk], [draw], num_tokens=1, wants_guesses=True))()
 
 
-def _max_step_tokens(settings: Settings, ops: Ops) -> int:
-    return settings.max_step_tokens or policy_of(ops.device).max_step_tokens
-
-
-def _max_length(config: ModelConfig, settings: Settings) -> int:
-    max_length = settings.max_length or config.context_length
-    if config.learned_positions and max_length > config.context_length:
-        raise OptionError(
-            f"max_length={max_length}, but the model has only {config.context_length} positions"
-        )
-    return max_length
+def _num_bytes(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> int:
+    itemsize, fp8 = (chosen_dtype(settings) or checkpoint.dtype).itemsize, weights.fp8
+    return sum(
+        tensor.numel * (1 if fp8 and name in fp8.names else itemsize)
+        for name, tensor in weights.tensors.items()
+    )
 
 
 def _check_weights_fit(needed: int, ops: Ops) -> None:
@@ -116,36 +151,3 @@ def _check_weights_fit(needed: int, ops: Ops) -> None:
             f"the weights need {needed / 1e9:.1f} GB, but {ops.device} has {free / 1e9:.1f} GB "
             "free; split them over more devices or machines with tp, pp or ep"
         )
-
-
-def _num_blocks(decoder: Decoder, settings: Settings, max_length: int, num_sharing: int) -> int:
-    ops, config = decoder.ops, decoder.config
-    block_size = ops.block_size * decoder.mesh.context.size
-    block_bytes = bytes_per_block(ops, decoder.stack.caches)
-    free = free_bytes(ops.device) // num_sharing
-    if settings.cache_tokens:
-        num_blocks = -(-settings.cache_tokens // block_size)
-        if num_blocks * block_bytes > free:
-            raise OptionError(
-                f"cache_tokens={settings.cache_tokens} needs {num_blocks * block_bytes / 1e9:.1f} "
-                f"GB, but {ops.device} has {free / 1e9:.1f} GB free"
-            )
-        return num_blocks
-    policy = policy_of(ops.device)
-    fraction = settings.memory_fraction or policy.memory_fraction
-    if policy.workspace_bytes:
-        floats = 6 * config.hidden_size + max(s.working_floats(config) for s in config.sublayers())
-        free -= policy.workspace_bytes + 4 * floats * _max_step_tokens(settings, ops)
-    most_useful = settings.max_batch_size * -(-max_length // block_size)
-    return max(1, min(int(free * fraction) // block_bytes, most_useful))
-
-
-def _fit_length(max_length: int, cache_tokens: int, settings: Settings) -> int:
-    """One sequence must always fit the cache, or it could never finish."""
-    if max_length <= cache_tokens:
-        return max_length
-    if settings.max_length:
-        raise OptionError(f"max_length={max_length}, but the cache holds {cache_tokens} tokens")
-    if not settings.cache_tokens:
-        logger.warning("Free memory limits the context to %d tokens.", cache_tokens)
-    return cache_tokens

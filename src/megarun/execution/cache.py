@@ -1,25 +1,39 @@
 """The memory of the cache: each sublayer's blocks, the tokens' ids, and the tables of blocks."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from megarun.execution.devices import upload
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, History, LayerCache
+from megarun.ops.types import AttentionSpec, CacheSpec, History, LayerCache, StateSpec
 from megarun.parallel.group import Group
-from megarun.scheduling.plan import Plan
+from megarun.scheduling.plan import CacheGroup, Plan
+from megarun.tensors import Shape
 
 _ALONE = Group()
 
 
-def bytes_per_block(ops: Ops, specs: Sequence[AttentionSpec]) -> int:
-    shapes = [shape for spec in specs for shape in ops.cache_shapes(spec)]
-    return sum(map(math.prod, shapes)) * ops.dtype.itemsize + 4 * ops.block_size
+def group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
+    if isinstance(spec, StateSpec):
+        return next(index for index, group in enumerate(groups) if group.is_recurrent)
+    return next((index for index, group in enumerate(groups) if group.window == spec.window), 0)
+
+
+def bytes_per_block(ops: Ops, spec: CacheSpec) -> int:
+    shapes, dtype = _layout(ops, spec)
+    return sum(map(math.prod, shapes)) * dtype.itemsize
+
+
+def _layout(ops: Ops, spec: CacheSpec) -> tuple[tuple[Shape, ...], torch.dtype]:
+    if isinstance(spec, StateSpec):
+        return (spec.recent_shape, spec.state_shape), torch.float32
+    return tuple(ops.cache_shapes(spec)), ops.cache_dtype
 
 
 class Cache:
@@ -32,46 +46,52 @@ class Cache:
     def __init__(
         self,
         ops: Ops,
-        specs: Sequence[AttentionSpec],
-        num_blocks: int,
+        specs: Sequence[CacheSpec],
+        groups: Sequence[CacheGroup] | int,  # a number gives every sublayer that many blocks
         num_tables: int,
         max_length: int,
         context: Group = _ALONE,
     ) -> None:
         self._device, self._context = ops.device, context
-        self.num_blocks, self.block_size = num_blocks, ops.block_size * context.size
-        self.tile_tokens = min(map(ops.tile_tokens, specs), default=ops.block_size)
-
-        # Layers with blocks of one shape share a tensor, so that a block is copied in one go.
-        shapes = [tuple(ops.cache_shapes(spec)) for spec in specs]
-        stores = {
-            alike: [
-                torch.empty(count, num_blocks, *shape, dtype=ops.dtype, device=ops.device)
-                for shape in alike
-            ]
-            for alike, count in Counter(shapes).items()
-        }
-        layers = {alike: map(LayerCache, parts[0], parts[-1]) for alike, parts in stores.items()}
-        self.layers = [next(layers[alike]) for alike in shapes]
+        self.block_size = size = ops.block_size * context.size
+        if isinstance(groups, int):
+            groups = CacheGroup(groups, size), CacheGroup(groups, size, is_recurrent=True)
+        self.groups = groups
+        self.layer_groups = [group_of(spec, groups) for spec in specs]
+        attention = (spec for spec in specs if isinstance(spec, AttentionSpec))
+        self.tile_tokens = min(map(ops.tile_tokens, attention), default=ops.block_size)
 
         # Padding's ids go to slot -1, which is in the spare block.
-        ids = torch.empty(num_blocks + 1, self.block_size, dtype=torch.int32, device=ops.device)
-        tables = ids.new_full((num_tables, -(-max_length // self.block_size)), -1)
-        self.history = History(ids, tables)
-        self.own_tables = tables if context.size == 1 else tables.repeat(1, context.size)
-        self._stores = [ids[None], *(store for parts in stores.values() for store in parts)]
+        ids = torch.empty(groups[0].num_blocks + 1, size, dtype=torch.int32, device=ops.device)
+        num_paged = sum(not group.is_recurrent for group in groups)  # which come first
+        self._tables = ids.new_full((num_paged, _padded(num_tables), -(-max_length // size)), -1)
+        self.history = History(ids, self._tables[0])
+        self.own_tables = (
+            self._tables.repeat(1, 1, context.size) if context.size > 1 else self._tables
+        )
+
+        # Layers with blocks of one shape share a tensor, so that a block is copied in one go.
+        self._stores = defaultdict[int, list[Tensor]](list, {0: [ids[None]]})
+        kinds = [(g, *_layout(ops, spec)) for g, spec in zip(self.layer_groups, specs, strict=True)]
+        layers = {}
+        for (group, shapes, dtype), count in Counter(kinds).items():
+            num_blocks = groups[group].num_blocks
+            parts = [ids.new_empty(count, num_blocks, *shape, dtype=dtype) for shape in shapes]
+            self._stores[group] += parts
+            layers[group, shapes, dtype] = map(LayerCache, parts[0], parts[-1])
+        self.layers = [next(layers[kind]) for kind in kinds]
 
     def prepare(self, plan: Plan) -> None:
-        for source, target in plan.copies:
-            for store in self._stores:
+        for group, source, target in plan.copies:
+            for store in self._stores[group]:
                 store[:, target] = store[:, source]
         if not plan.table_writes:
             return
-        tables, context = self.history.tables, self._context
+        tables, context = self._tables, self._context
         places: list[int] = []
         blocks: list[int] = []
-        for table, start, written in plan.table_writes:
-            first = table * tables.shape[1] + start
+        for group, table, start, written in plan.table_writes:
+            first = (group * tables.shape[1] + table) * tables.shape[2] + start
             places += range(first, first + len(written))
             blocks += written
         at, values = upload([places, blocks], torch.int32, self._device)
@@ -87,3 +107,8 @@ class Cache:
         runs, offsets = np.divmod(slots, size)
         blocks, ranks = np.divmod(runs, self._context.size)
         return np.where((ranks == self._context.index) & (slots >= 0), blocks * size + offsets, -1)
+
+
+def _padded(num_tables: int) -> int:
+    """So that each group's tables are aligned alike. Triton compiles anew for each alignment."""
+    return num_tables + -num_tables % 4

@@ -4,6 +4,7 @@ Besides the kernels, this uses only PyTorch operations that are exact (indexing,
 rounding of + - * /), and so cannot depend on the batch.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,15 @@ from megarun.execution.inputs import Inputs
 from megarun.model.decoder import Decoder
 from megarun.ops.types import Filters, History, Penalties
 from megarun.scheduling.messages import Reading, ReadingSpec
-from megarun.scheduling.plan import Candidates, Draw, DrawResult, Plan, PlanResult, RowToRead
+from megarun.scheduling.plan import (
+    ALL_BANNED,
+    Candidates,
+    Draw,
+    DrawResult,
+    Plan,
+    PlanResult,
+    RowToRead,
+)
 
 # Each returns what a slice of rows gave, and may be called once the device has finished.
 _Readings = Callable[[], list[Reading | None]]
@@ -27,7 +36,8 @@ _CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the log
 def is_plain(plan: Plan) -> bool:
     """Whether `Sampler.draw_plainly` is all that a plan needs."""
     return not plan.rows_to_read and not any(
-        draw.penalty or draw.report or draw.num_candidates for draw in plan.draws
+        draw.penalty or draw.mask is not None or draw.report or draw.num_candidates
+        for draw in plan.draws
     )
 
 
@@ -38,6 +48,9 @@ class Sampler:
         budget = policy_of(self._ops.device).logits_at_once
         # A power of two, so that the product's tiles of rows are full.
         self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
+        # What each byte of a mask adds to its eight logits.
+        shifts = [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+        self._mask_shifts = self._upload(shifts, torch.float32)
 
     def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """A token for each draw. Reads nothing from the host, so it can be part of a graph."""
@@ -92,8 +105,14 @@ class Sampler:
         reports = [draw.report for draw in draws]
         beams = [index for index, draw in enumerate(draws) if draw.num_candidates]
         logits = raw.clone() if beams or any(reports) else raw
+        may_ban = any(draw.penalty or draw.mask is not None for draw in draws)
+        unchanged_tokens = download(ops.pick(raw)) if may_ban else None
         self._penalize(logits, draws)
+        self._mask(logits, draws)
         ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
+        if sampled := [index for index, draw in enumerate(draws) if draw.reports_sampled]:
+            sampled_rows = self._upload(sampled)
+            raw.index_copy_(0, sampled_rows, logits.index_select(0, sampled_rows))
         if beams:
             beam_rows = self._upload(beams)
             filtered = logits.index_select(0, beam_rows)
@@ -110,7 +129,11 @@ class Sampler:
 
         def collect() -> list[DrawResult]:
             found = readings() if readings else [None] * len(draws)
-            drawn = list(map(DrawResult, host_tokens.tolist(), found))
+            token_ids = host_tokens.tolist()
+            if unchanged_tokens is not None:
+                pairs = zip(token_ids, unchanged_tokens.tolist(), strict=True)
+                token_ids = [ALL_BANNED if own < 0 <= before else own for own, before in pairs]
+            drawn = list(map(DrawResult, token_ids, found))
             for index, offer in zip(beams, offers() if offers else (), strict=True):
                 wanted = Candidates(*(column[: draws[index].num_candidates] for column in offer))
                 drawn[index] = drawn[index]._replace(candidates=wanted)
@@ -137,6 +160,19 @@ class Sampler:
                 self._upload(biases, torch.float64),
             )
             self._ops.penalize(logits, self._history, penalties)
+
+    def _mask(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        masks = {row: draw.mask for row, draw in enumerate(draws) if draw.mask is not None}
+        if not masks:
+            return
+        width = -(-logits.shape[1] // 8)
+        data = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
+        codes = self._upload(torch.frombuffer(data, dtype=torch.uint8), torch.uint8).int()
+        shifts = self._mask_shifts.index_select(0, codes).view(len(masks), -1)[:, : logits.shape[1]]
+        if len(masks) == len(draws):
+            logits += shifts
+        else:
+            logits.index_add_(0, self._upload(list(masks)), shifts)
 
     def _candidates(
         self, filtered: Tensor, noisy: Tensor, raw: Tensor, count: int
@@ -183,7 +219,8 @@ class Sampler:
                 end = 1 + num_picked + report.num_top
                 logprobs = all_logprobs[row][:end]
                 top_ids = all_ids[row][1 + num_picked : end]
-                top = dict(zip(top_ids, logprobs[1 + num_picked :], strict=True))
+                ranked = zip(top_ids, logprobs[1 + num_picked :], strict=True)
+                top = {token_id: logprob for token_id, logprob in ranked if logprob != -math.inf}
                 picked = logprobs[1 : 1 + len(report.token_ids)]
                 # A copy, or the caller would keep pinned memory.
                 whole = whole_rows[row].numpy().copy() if row in whole_rows else None

@@ -91,6 +91,7 @@ class BeamSearch:
             readings=beam.readings + extension.readings,
             finish_reason=reason,
             score=self._score(extension.total_logprob, length),
+            expert_routes=beam.joined_routes(),
         )
         insort(self._finished, hypothesis, key=lambda other: -_score_of(other))
         del self._finished[self._width :]

@@ -1,4 +1,4 @@
-"""The bookkeeping of the attention cache: reference-counted blocks, found again by content."""
+"""The bookkeeping of a cache: reference-counted blocks, found again by content."""
 
 import hashlib
 from array import array
@@ -13,10 +13,9 @@ def block_key(previous_key: bytes, token_ids: list[int]) -> bytes:
 class BlockPool:
     """A block is untouched, in use, idle (unused, but still findable by its key), or spare."""
 
-    def __init__(self, num_blocks: int, block_size: int, max_idle: int | None = None) -> None:
+    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
         """Past `max_idle` idle blocks, one is recycled before untouched memory is."""
         self.num_blocks = num_blocks
-        self.block_size = block_size
         self._max_idle = num_blocks if max_idle is None else max_idle
         self.reset()
 

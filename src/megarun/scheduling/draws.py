@@ -1,4 +1,4 @@
-"""How a request's options turn into the draw of its next token."""
+"""How a request's options turn into the draw of a token."""
 
 import hashlib
 import math
@@ -13,15 +13,20 @@ def derive_seed(*parts: int) -> int:
     return int.from_bytes(digest, "little") or 1
 
 
-def next_draws(sequence: Sequence, row: int) -> list[Draw]:
-    """One draw; or, straight after the prompt, one for each choice."""
-    request, position = sequence.request, sequence.num_new_tokens
-    options = request.options
-    is_beam = options.num_beams > 1
-    draw = Draw(row, penalty=_penalty(sequence), report=request.report)
+def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
+    """For the token after `length` others: one; or, straight after the prompt, one a choice."""
+    request, options = sequence.request, sequence.request.options
+    position, is_beam = length - len(request.prompt), options.num_beams > 1
+    draw = Draw(row, penalty=_penalty(sequence, length), report=request.report)
+    if (num_drafts := length - sequence.num_tokens) < len(sequence.masks):
+        draw = draw._replace(mask=sequence.masks[num_drafts])
     if is_beam:
         # Enough that all the next beams can come from this one, even if every stop ranks first.
         draw = draw._replace(num_candidates=options.num_beams + len(request.stop_ids))
+    if options.sampled_logprobs and request.report:
+        draw = draw._replace(reports_sampled=True)
+        if options.is_greedy and not is_beam:  # which draws from its likeliest token alone
+            draw = draw._replace(temperature=1.0, top_k=1)
     if not options.is_greedy:
         top_p = options.top_p or 1.0
         if position:
@@ -33,22 +38,24 @@ def next_draws(sequence: Sequence, row: int) -> list[Draw]:
     choices = range(options.n) if position == 0 and not is_beam else [sequence.choice]
     if options.is_greedy or (is_beam and not options.sample_beams):
         return [draw for _ in choices]
-    return [draw._replace(noise_key=derive_seed(request.seed, c, position)) for c in choices]
+    positions = range(position, position + 1 + sequence.num_guesses)
+    all_keys = ([derive_seed(request.seed, c, at) for at in positions] for c in choices)
+    return [draw._replace(noise_key=keys[0], later_keys=tuple(keys[1:])) for keys in all_keys]
 
 
-def _penalty(sequence: Sequence) -> Penalty | None:
+def _penalty(sequence: Sequence, end: int) -> Penalty | None:
     request, options = sequence.request, sequence.request.options
-    biases = options.logit_bias or {}
+    biases, position = options.logit_bias or {}, end - len(request.prompt)
     # Beams skip early stops when they are ranked, which leaves their scores as the model's own.
-    if sequence.num_new_tokens < options.min_tokens and options.num_beams == 1:
+    if position < options.min_tokens and options.num_beams == 1:
         biases = {**biases, **dict.fromkeys(request.stop_ids, -math.inf)}
-    divisor, end = options.repetition_penalty, sequence.num_tokens
+    divisor = options.repetition_penalty
     shifts = options.presence_penalty, options.frequency_penalty
     if divisor == 1 and not (any(shifts) or biases or request.never_after):
         return None
     start, if_negative = end if divisor == 1 else 0, 1 / divisor
     if options.divide_only_penalty:
         # As in NeMo 1 and Pai: the first new token is exempt, and the row's first is never counted.
-        start, if_negative = 1 if sequence.num_new_tokens else end, divisor
+        start, if_negative = 1 if position else end, divisor
     span, amounts = (start, len(request.prompt), end), (divisor, if_negative, *shifts)
     return Penalty(sequence.table, span, request.never_after or (-1, 0), amounts, biases)

@@ -75,6 +75,7 @@ class Request:
     salt: bytes = b""  # only requests with the same salt share cached prefixes
     constraint: ConstraintRecipe | None = None
     adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
+    caller: int | None = None  # requests with the same one get a single share of the engine
 
 
 @dataclass
@@ -104,6 +105,7 @@ class Limits:
     max_length: int  # of a prompt and its answer together
     max_batch_size: int  # of each replica
     num_replicas: int = 1
+    has_experts: bool = False
 
 
 @dataclass

@@ -6,7 +6,18 @@ from typing import Any, NamedTuple, Protocol
 
 from megarun.scheduling.messages import Command, Reading, ReadingSpec
 
-NO_TOKEN = -1  # drawn from logits that were not finite
+NOT_FINITE = -1  # drawn from logits that the model did not keep finite
+ALL_BANNED = -2  # drawn from sound logits, of which the request's options left none
+
+
+class CacheGroup(NamedTuple):
+    """Sublayers whose blocks are taken and freed together. The first group holds every token."""
+
+    num_blocks: int
+    block_size: int  # in tokens; a multiple of the first group's
+    window: int = 0  # how many tokens a query sees, its own included; 0 is all
+    is_recurrent: bool = False  # a block is a state; one may be kept for the end of each span
+    max_idle: int | None = None  # see `BlockPool`
 
 
 def token_in_flight(draw_index: int) -> int:
@@ -18,14 +29,18 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     position: int  # of the first
-    token_ids: list[int]  # the last may be a `token_in_flight`
+    token_ids: list[int]  # the first may be a `token_in_flight`, and the last ones drafts
     table: int  # which of the executor's tables lists the sequence's blocks
-    blocks: list[int]  # those that hold these tokens
+    # In each group, those that hold these tokens; or the state to start from, and that to leave.
+    blocks: list[list[int]]
+    adapter: int = 0
+    following: int = 0  # the sequence's next token, if it is known
 
 
 class TableWrite(NamedTuple):
     """Executors remember each table, so that a plan's size does not grow with the context."""
 
+    group: int
     table: int
     start: int
     blocks: list[int]
@@ -53,6 +68,9 @@ class Draw(NamedTuple):
     penalty: Penalty | None = None
     report: ReadingSpec | None = None
     num_candidates: int = 0  # for a beam: give this many tokens instead of one
+    mask: bytes | None = None  # see `Constraint.mask`
+    reports_sampled: bool = False  # report on the logits after the filters
+    later_keys: tuple[int, ...] = ()  # the noise of the tokens after this, for guessing them
 
 
 class RowToRead(NamedTuple):
@@ -65,12 +83,14 @@ class RowToRead(NamedTuple):
 
 @dataclass
 class Plan:
-    copies: list[tuple[int, int]] = field(default_factory=list)  # blocks: from, to; done first
+    copies: list[tuple[int, int, int]] = field(default_factory=list)  # group, from, to; done first
     table_writes: list[TableWrite] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     rows_to_read: list[RowToRead] = field(default_factory=list)
     num_tokens: int = 0
+    wants_routes: bool = False
+    wants_guesses: bool = False  # from the model's multi-token prediction layers
 
 
 class Candidates(NamedTuple):
@@ -86,11 +106,13 @@ class DrawResult(NamedTuple):
     token_id: int
     reading: Reading | None = None
     candidates: Candidates | None = None
+    guesses: tuple[int, ...] = ()  # of the tokens after it
 
 
 class PlanResult(NamedTuple):
     draws: list[DrawResult]
     readings: list[Reading]
+    routes: Any = None  # an int32 array, [tokens, layers with experts, top_k]
 
 
 class Executor(Protocol):

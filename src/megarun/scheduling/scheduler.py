@@ -1,23 +1,27 @@
-"""Which tokens each step computes, and which blocks they get.
+"""Which tokens each step computes.
 
 There are no phases. A sequence has tokens and a count of computed tokens, and a step spends its
-budget on the difference: that covers decoding, chunks of a prompt, a hit in the prefix cache, and
-resuming after pre-emption.
-
-Steps run in the order that they are planned. So a block can be shared from the moment a plan fills
-it, and reused from the moment that no later plan needs it, even while that plan is in flight.
+budget on the difference: that covers decoding, chunks of a prompt, a hit in the prefix cache,
+resuming after pre-emption, and checking drafts.
 """
 
 from bisect import bisect_left
-from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from megarun.scheduling.blocks import BlockPool, block_key
-from megarun.scheduling.draws import next_draws
+from megarun.scheduling.blocks import block_key
+from megarun.scheduling.cache_groups import CacheGroups
+from megarun.scheduling.draws import draws_at
 from megarun.scheduling.messages import Stats
-from megarun.scheduling.plan import Chunk, Plan, RowToRead, TableWrite, token_in_flight
+from megarun.scheduling.plan import CacheGroup, Chunk, Plan, RowToRead, token_in_flight
 from megarun.scheduling.sequence import Next, Sequence
+from megarun.scheduling.turns import Turns
+
+_PATIENCE_STEPS = 1000  # for which small requests may overtake one that is waiting for room
+
+# Gives drafts to some of the sequences that are ready, out of a step's budget of tokens.
+Propose = Callable[[list[Sequence], int], None]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Policy:
 class Scheduled(NamedTuple):
     """A sequence's part in a plan. Its draws and readings follow those of the one before."""
 
-    sequence: Sequence
+    positions: range  # without drafts
+    first_row: int
+    drafts: list[int]
     num_draws: int
     num_readings: int
     ends_input: bool  # it computes the last token that the sequence had
@@ -41,203 +47,210 @@ class Scheduled(NamedTuple):
 @dataclass
 class PlannedStep:
     plan: Plan = field(default_factory=Plan)
-    sequences: list[Scheduled] = field(default_factory=list)
+    sequences: dict[Sequence, Scheduled] = field(default_factory=dict)
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, policy: Policy) -> None:
-        self.pool = pool
-        self.policy = policy
-        # Ordered sets. Those that are running hold blocks, and the last is pre-empted first.
-        self.running: OrderedDict[Sequence, None] = OrderedDict()
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+    def __init__(self, groups: list[CacheGroup], policy: Policy) -> None:
+        self._groups, self.policy = groups, policy
         self.salt = b""  # of the prefixes of requests from now on
-        # Who last used each of the executor's tables of blocks, least recently used first.
-        self._tables = OrderedDict[int, Sequence | None].fromkeys(range(policy.max_batch_size))
-        self.stats = Stats(num_blocks=pool.num_blocks)
-
-    def add(self, sequence: Sequence) -> None:
-        sequence.salt = block_key(self.salt, [len(self.salt), *sequence.request.salt])
-        self.waiting[sequence] = None
-
-    def fork(self, parent: Sequence, choice: int) -> Sequence:
-        """A copy that shares its parent's blocks."""
-        child = parent.copy(choice, self.pool.share(parent.blocks))
-        if parent.blocks:
-            self.running[child] = None
-        else:
-            self._wait_first(child)
-        return child
-
-    def remove(self, sequence: Sequence) -> None:
-        del (self.running if sequence.blocks else self.waiting)[sequence]
-        self._release(sequence)
-        sequence.is_finished = True
+        self.stats = Stats(num_blocks=groups[0].num_blocks)
+        self.reset()
 
     def reset(self) -> None:
         """Forget everything, including blocks that an interrupted step may not have filled."""
-        self.running.clear()
-        self.waiting.clear()
-        self.pool.reset()
+        self.cache = CacheGroups(self._groups, self.policy.max_batch_size, self.policy.prefix_cache)
+        self.turns = Turns(self.cache.load)
+        self._owed: Sequence | None = None  # blocks that the last step had already planned on
+        self._blocked: dict[Sequence, int] = {}  # the first with no room, and since which step
 
-    def schedule(self, *, device_is_idle: bool) -> PlannedStep | None:
-        step = PlannedStep()
-        num_preemptions = self.stats.num_preemptions
-        self._continue_running(step)
-        if self.stats.num_preemptions == num_preemptions:
-            self._admit_waiting(step, device_is_idle)
+    def add(self, sequence: Sequence) -> None:
+        request = sequence.request
+        sequence.salt = block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
+        self.turns.add(sequence)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        """A copy that shares its parent's blocks."""
+        child = parent.copy(choice, self.cache.share(parent))
+        self.turns.add(child, self.turns.is_paused(parent))
+        return child
+
+    def pause(self, sequence: Sequence, is_paused: bool) -> None:
+        if is_paused != self.turns.is_paused(sequence):
+            self.turns.remove(sequence)
+            self.turns.add(sequence, is_paused)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.turns.remove(sequence)
+        self.cache.release(sequence)
+        sequence.is_finished = True
+
+    def schedule(
+        self, *, device_is_idle: bool, propose: Propose | None = None
+    ) -> PlannedStep | None:
+        policy, step = self.policy, PlannedStep()
+        size = min(policy.max_batch_size, policy.max_step_tokens * policy.num_stages)
+        batch = self.turns.batch(size)
+        ready = [sequence for sequence in batch if sequence.next is not Next.AWAITED]
+        ordered = self._in_order(ready)[: -(-len(batch) // policy.num_stages)]
+        if propose:
+            propose(ordered, policy.max_step_tokens)
+        self._fill(step, ordered)
+        if device_is_idle and not step.sequences and ready:
+            # Beams can hold the whole cache while they wait for a sibling that is in the queue.
+            while not self._try(ready[0], step, lambda _: self.turns.least_entitled()):
+                pass
+        for sequence in ordered:
+            if sequence not in step.sequences:
+                sequence.drafts = []
+        for sequence in step.sequences:
+            self.cache.trim(sequence)
+        self.stats.num_steps += bool(step.sequences)
         return step if step.sequences else None
 
     def audit(self) -> None:
-        assert not any(sequence.blocks for sequence in self.waiting)
-        self.pool.audit(Counter(block for sequence in self.running for block in sequence.blocks))
+        self.cache.audit(self.turns.running)
 
-    def _has_room(self, step: PlannedStep) -> bool:
-        has_tokens = step.plan.num_tokens < self.policy.max_step_tokens
-        num_live = min(len(self.running) + len(self.waiting), self.policy.max_batch_size)
-        return has_tokens and len(step.sequences) < -(-num_live // self.policy.num_stages)
+    def _in_order(self, ready: list[Sequence]) -> list[Sequence]:
+        """Decoding comes first. Prompts go by turns, and at every other step by their length."""
+        by_length = self.turns.is_shared and self.stats.num_steps % 2
+        owed, self._owed = self._owed, None
 
-    def _continue_running(self, step: PlannedStep) -> None:
-        # Pre-emption shortens the list from its end, so it never takes one that has been planned.
-        for sequence in list(self.running):
-            if not self._has_room(step):
+        def place(sequence: Sequence) -> tuple[bool, int, bool, int]:
+            is_decoding = bool(sequence.holdings) and sequence.num_new_tokens > 0
+            is_prompt = not (is_decoding and sequence.num_pending <= self._groups[0].block_size)
+            length = sequence.num_pending if is_prompt and by_length else 0
+            return sequence is not owed, sequence.request.options.priority, is_prompt, length
+
+        return sorted(ready, key=place)
+
+    def _fill(self, step: PlannedStep, ordered: list[Sequence]) -> None:
+        num_preemptions, now = self.stats.num_preemptions, self.stats.num_steps
+        self._blocked = {
+            s: at for s, at in self._blocked.items() if not s.holdings and s in ordered
+        }
+        may_overtake = all(now - since < _PATIENCE_STEPS for since in self._blocked.values())
+        was_running = [bool(sequence.holdings) for sequence in ordered]
+        is_full = False
+        for sequence, is_running in zip(ordered, was_running, strict=True):
+            if step.plan.num_tokens == self.policy.max_step_tokens:
                 return
-            if sequence.next is Next.AWAITED:
+            if is_running:
+                if sequence.holdings:
+                    self._try(sequence, step, lambda _: self.turns.least_entitled())
                 continue
-            while sequence.blocks and self._num_blocks_wanted(sequence) > self.pool.num_free:
-                self._preempt_last()
-            if sequence.blocks:
-                self._plan(sequence, step)
-
-    def _admit_waiting(self, step: PlannedStep, device_is_idle: bool) -> None:
-        while self._has_room(step):
-            sequence = next((s for s in self.waiting if s.next is Next.KNOWN), None)
-            if sequence is None:
-                return
-            # Beams can hold the whole cache while they wait for a sibling that is in the queue.
-            is_stuck = device_is_idle and not step.sequences
-            if len(self.running) >= self.policy.max_batch_size and not is_stuck:
-                return
-            hits = self._find_prefix(sequence)
-            num_in_use = sum(self.pool.num_users(block) > 0 for block in hits)
-            if self._num_blocks_for(sequence) - num_in_use > self.pool.num_free:
-                if not is_stuck:
-                    return
-                self._preempt_last()
+            is_modest = may_overtake and self.turns.is_modest(sequence)
+            is_behind = is_full or any(self._outranks(s, sequence) for s in self._blocked)
+            if self._owed or (
+                not is_modest and (is_behind or self.stats.num_preemptions > num_preemptions)
+            ):
                 continue
-            self.running[sequence] = self.waiting.pop(sequence)
-            sequence.blocks, sequence.num_published = self.pool.share(hits), len(hits)
-            sequence.num_computed = len(hits) * self.pool.block_size
-            if sequence.num_new_tokens == 0:
+            if not self._try(sequence, step, lambda s: self.turns.yielding_to(s, is_modest)):
+                is_full, may_overtake = True, may_overtake and not is_modest
+                self._blocked = self._blocked or {sequence: now}
+
+    def _outranks(self, blocked: Sequence, sequence: Sequence) -> bool:
+        priorities = blocked.request.options.priority, sequence.request.options.priority
+        return blocked is not sequence and not blocked.holdings and priorities[0] <= priorities[1]
+
+    def _try(
+        self,
+        sequence: Sequence,
+        step: PlannedStep,
+        victim_for: Callable[[Sequence], Sequence | None],
+    ) -> bool:
+        """Plan its next chunk, if pre-empting those that `victim_for` names makes room."""
+        is_new = not sequence.holdings
+        if is_new:
+            sequence.drafts = []
+            self.cache.attach(sequence, _most_from_cache(sequence))
+        room = self.policy.max_step_tokens - step.plan.num_tokens
+        end = min(sequence.num_tokens + len(sequence.drafts), sequence.num_computed + room)
+        end = self.cache.cut(sequence, end)
+        del sequence.drafts[max(end - sequence.num_tokens, 0) :]
+        while not self.cache.fits(sequence, end):
+            if sequence.drafts:
+                end, sequence.drafts = sequence.num_tokens, []
+                continue
+            victim = victim_for(sequence)
+            if victim in step.sequences:
+                self._owed, victim = self._owed or sequence, None
+            if victim:
+                self._preempt(victim)
+            if victim in (None, sequence):
+                if is_new:
+                    self.cache.release(sequence)
+                return False
+        if is_new:
+            self.turns.refile(sequence)
+            if not sequence.was_preempted:
                 self.stats.num_prompt_tokens += sequence.num_tokens
                 self.stats.num_cache_hit_tokens += sequence.num_computed
-            self._plan(sequence, step)
+        if end == sequence.num_computed:  # a draft model's, whose drafts found no room
+            sequence.next = Next.AWAITED
+        else:
+            self._plan(sequence, end, step)
+        return True
 
-    def _preempt_last(self) -> None:
-        victim, _ = self.running.popitem()
-        self._release(victim)
-        victim.num_computed = 0
+    def _preempt(self, victim: Sequence) -> None:
+        self.cache.release(victim)
+        victim.was_preempted = True
         if victim.next is Next.ON_DEVICE:
             victim.next = Next.AWAITED
-        self._wait_first(victim)
+        self.turns.refile(victim)
         self.stats.num_preemptions += 1
 
-    def _wait_first(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-
-    def _plan(self, sequence: Sequence, step: PlannedStep) -> None:
-        plan, request = step.plan, sequence.request
-        self._take_blocks(sequence, plan)
-        self._list_blocks(sequence, plan)
-        start = sequence.num_computed
-        end = min(sequence.num_tokens, start + self.policy.max_step_tokens - plan.num_tokens)
+    def _plan(self, sequence: Sequence, end: int, step: PlannedStep) -> None:
+        plan, request, drafts = step.plan, sequence.request, sequence.drafts
+        start, num_tokens, first_row = sequence.num_computed, sequence.num_tokens, plan.num_tokens
         token_ids = sequence.token_ids[start:end]
-        if end > len(sequence.token_ids):
+        if sequence.num_drawing:
             token_ids.append(token_in_flight(sequence.draw_index))
-        first_row = plan.num_tokens - start
-        blocks = sequence.blocks[start // self.pool.block_size : -(-end // self.pool.block_size)]
-        plan.chunks.append(Chunk(start, token_ids, sequence.table, blocks))
+        blocks = self.cache.take(sequence, end, plan)
+        following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
+        plan.chunks.append(
+            Chunk(start, token_ids + drafts, sequence.table, blocks, request.adapter, following)
+        )
         plan.num_tokens += end - start
-        sequence.num_computed = end
-        self._publish(sequence)
+        plan.wants_routes |= sequence.num_routed is not None
+        plan.wants_guesses |= sequence.num_guesses > 0
 
         rows = request.prompt_rows[sequence.num_rows_read : bisect_left(request.prompt_rows, end)]
         sequence.num_rows_read += len(rows)
         for position in rows:
             # Nothing follows the last row, so its own token stands in.
-            following = request.prompt[min(position + 1, len(request.prompt) - 1)]
-            plan.rows_to_read.append(
-                RowToRead(first_row + position, following, request.prompt_report)
-            )
+            token_id = request.prompt[min(position + 1, len(request.prompt) - 1)]
+            row = first_row + position - start
+            plan.rows_to_read.append(RowToRead(row, token_id, request.prompt_report))
 
-        ends_input = end == sequence.num_tokens
-        draws = []
+        ends_input, first_draw = end >= num_tokens, len(plan.draws)
         if ends_input:
             sequence.next = Next.AWAITED
         if ends_input and request.max_tokens > 0:
-            draws = next_draws(sequence, first_row + end - 1)
-            sequence.draw_index = len(plan.draws)
+            for length in range(max(num_tokens, start + 1), end + 1):
+                plan.draws += draws_at(sequence, length, first_row + length - 1 - start)
+            sequence.draw_index = first_draw
             sequence.num_drawing += 1
-            plan.draws += draws
-            is_simple = len(draws) == 1 and request.options.num_beams == 1
-            if self.policy.run_ahead and is_simple and sequence.num_new_tokens < request.max_tokens:
+            if (
+                self.policy.run_ahead
+                and len(plan.draws) == first_draw + 1
+                and _can_run_ahead(sequence)
+            ):
                 sequence.next = Next.ON_DEVICE
-        step.sequences.append(Scheduled(sequence, len(draws), len(rows), ends_input))
+        positions, num_draws = range(start, end - len(drafts)), len(plan.draws) - first_draw
+        step.sequences[sequence] = Scheduled(
+            positions, first_row, list(drafts), num_draws, len(rows), ends_input
+        )
 
-    def _num_blocks_for(self, sequence: Sequence) -> int:
-        return -(-sequence.num_tokens // self.pool.block_size)
 
-    def _shares_tail(self, sequence: Sequence) -> bool:
-        """Whether the next token would be written into a block that a fork also uses."""
-        index, offset = divmod(sequence.num_computed, self.pool.block_size)
-        return offset > 0 and self.pool.num_users(sequence.blocks[index]) > 1
+def _most_from_cache(sequence: Sequence) -> int:
+    """A cached token gives no logits and no routes."""
+    rows, num_read = sequence.request.prompt_rows, sequence.num_rows_read
+    limit = rows[num_read] if num_read < len(rows) else sequence.num_tokens - 1
+    return limit if sequence.num_routed is None else min(limit, sequence.num_routed)
 
-    def _num_blocks_wanted(self, sequence: Sequence) -> int:
-        return self._num_blocks_for(sequence) - len(sequence.blocks) + self._shares_tail(sequence)
 
-    def _take_blocks(self, sequence: Sequence, plan: Plan) -> None:
-        if self._shares_tail(sequence):
-            shared, own = sequence.blocks[-1], self.pool.allocate()
-            plan.copies.append((shared, own))
-            self.pool.release([shared])
-            sequence.blocks[-1] = own
-            sequence.num_listed = min(sequence.num_listed, len(sequence.blocks) - 1)
-        while len(sequence.blocks) < self._num_blocks_for(sequence):
-            sequence.blocks.append(self.pool.allocate())
-
-    def _list_blocks(self, sequence: Sequence, plan: Plan) -> None:
-        if self._tables.get(sequence.table) is not sequence:
-            sequence.table, sequence.num_listed = next(iter(self._tables)), 0
-            self._tables[sequence.table] = sequence
-        self._tables.move_to_end(sequence.table)
-        if unlisted := sequence.blocks[sequence.num_listed :]:
-            plan.table_writes.append(TableWrite(sequence.table, sequence.num_listed, unlisted))
-            sequence.num_listed = len(sequence.blocks)
-
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        # A cached token has no logits, so the last token and the rows to report are computed.
-        rows, num_read = sequence.request.prompt_rows, sequence.num_rows_read
-        limit = rows[num_read] if num_read < len(rows) else sequence.num_tokens - 1
-        hits: list[int] = []
-        while self.policy.prefix_cache and len(hits) < limit // self.pool.block_size:
-            block = self.pool.find(sequence.key_of_block(len(hits), self.pool.block_size))
-            if block is None:
-                break
-            hits.append(block)
-        return hits
-
-    def _publish(self, sequence: Sequence) -> None:
-        if self.policy.prefix_cache:
-            size = self.pool.block_size
-            num_full = min(sequence.num_computed, len(sequence.token_ids)) // size
-            for index in range(sequence.num_published, num_full):
-                self.pool.publish(sequence.blocks[index], sequence.key_of_block(index, size))
-            sequence.num_published = num_full
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.num_published, sequence.num_listed = [], 0, 0
-        if self._tables.get(sequence.table) is sequence:
-            self._tables[sequence.table] = None
-            self._tables.move_to_end(sequence.table, last=False)
+def _can_run_ahead(sequence: Sequence) -> bool:
+    request = sequence.request
+    needs_host = request.options.num_beams > 1 or sequence.constraint or sequence.num_guesses
+    return not needs_host and sequence.num_new_tokens < request.max_tokens
