@@ -83,7 +83,8 @@ def build_runner(
         config, predictor_specs, specs, ops, mesh, settings, num_sharing
     )
     has_experts = config.first(ExpertsConfig) is not None
-    limits = Limits(config.vocab_size, max_length, settings.max_batch_size, has_experts=has_experts)
+    names = tuple(settings.adapters or ())
+    limits = Limits(config.vocab_size, max_length, settings.max_batch_size, 1, has_experts, names)
     runner = Runner(model, groups, limits, is_batch_invariant, predictors)
     runner.draft = draft_runner
     if not ops.is_asynchronous:

@@ -106,6 +106,7 @@ class Limits:
     max_batch_size: int  # of each replica
     num_replicas: int = 1
     has_experts: bool = False
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass

@@ -71,9 +71,9 @@ class Ngrams(Proposer):
         # The text that it was following wins a tie, which keeps a long copy on its course.
         best = _match_length(tokens, index.lag) if index.lag else 0
         for size in (4, 2):
-            if best < _LONGEST_MATCH and (end := ends.get(hash(tuple(tokens[-size:])), 0)):
-                if (found := _match_length(tokens, length - end)) > best:
-                    best, index.lag = found, length - end
+            end = ends.get(hash(tuple(tokens[-size:]))) if best < _LONGEST_MATCH else None
+            if end and (found := _match_length(tokens, length - end)) > best:
+                best, index.lag = found, length - end
         if best < 2:
             return Guesses()
         start = length - index.lag

@@ -8,6 +8,7 @@ resuming after pre-emption, and checking drafts.
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from megarun.scheduling.blocks import block_key
@@ -145,7 +146,7 @@ class Scheduler:
                 not is_modest and (is_behind or self.stats.num_preemptions > num_preemptions)
             ):
                 continue
-            if not self._try(sequence, step, lambda s: self.turns.yielding_to(s, is_modest)):
+            if not self._try(sequence, step, partial(self.turns.yielding_to, is_modest=is_modest)):
                 is_full, may_overtake = True, may_overtake and not is_modest
                 self._blocked = self._blocked or {sequence: now}
 
