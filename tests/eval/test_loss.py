@@ -11,6 +11,7 @@ import pytest
 import torch
 from pytest import approx
 
+from megarun.checkpoint.opening import open_checkpoint
 from support.commands import run_megarun
 from support.evaluating import (
     FIRST_SAVE,
@@ -19,8 +20,10 @@ from support.evaluating import (
     VALID,
     evaluate,
     megatrons_loss,
+    results_in,
     write_indexed,
 )
+from support.fixtures import Fixture
 from support.serving import Reference
 
 MASKS = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
@@ -77,6 +80,26 @@ def test_several_ranks_swap_weights_and_positions(tmp_path):
     words = MASKED / "checkpoint", "--data", MASKED / VALID, "--no-reset-position-ids", "--tp", 2
     (row,) = evaluate(tmp_path / "b", *words)
     assert agrees(row["data"][VALID], megatrons_loss(MASKED, 60, " ".join(MASKS[1:])))
+
+
+@pytest.mark.parametrize("name", ["nemo1-mcore-zarr-tp2", "nemo2-gemma"])
+def test_nemos_saves_give_their_sample_length(name, tmp_path):
+    data = write_indexed(tmp_path / "set", [[1] * 70])
+    run = run_megarun("eval", Fixture(name).path, "--data", data, "--out", tmp_path / "out")
+    assert "megarun:" not in run.stderr
+    assert results_in(tmp_path / "out")[0]["data"]["set"]["tokens"] == 64
+
+
+def test_bridges_masks_and_progress_are_read(tmp_path):
+    folder = shutil.copytree(Fixture("bridge-qwen3-v08").path / "iter_0000000", tmp_path / "iter_1")
+    config = folder / "run_config.yaml"
+    dataset = "\ndataset: {seq_length: 8, eod_mask_loss: true}"
+    config.write_text(config.read_text().replace("\ndataset: null", dataset))
+    torch.save({"consumed_train_samples": torch.tensor(5)}, folder / "train_state.pt")
+    end = open_checkpoint(folder).tokenizer.eos_id
+    data = write_indexed(tmp_path / "set", [[1, 2, end] * 3])
+    (row,) = evaluate(tmp_path / "out", folder, "--data", data)
+    assert (row["consumed_tokens"], row["data"]["set"]["tokens"]) == (40, 6)
 
 
 def test_every_type_of_id_gives_one_loss(tmp_path):

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarun.checkpoint import runs
 from megarun.checkpoint.opening import open_checkpoint
-from megarun.checkpoint.saved_settings import SettingsSource
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, EngineError, MegarunError
@@ -41,7 +40,6 @@ _HOW_IT_RUNS = (
     "device tp pp ep cp dp rank_timeout max_batch_size max_step_tokens cache_tokens "
     "memory_fraction prefix_cache speculate kernels"
 ).split()
-_WITH_PADDING = SettingsSource("eval", {"keep_padding_rows": True}, is_override=True)
 
 
 @dataclass(frozen=True)
@@ -253,7 +251,7 @@ class Evaluation:
         self.close()
         keywords = {**self._spec.opening, **self._spec.settings}
         if self._spec.sets:
-            keywords["config"] = [*keywords.get("config", ()), _WITH_PADDING]
+            keywords["config"] = [*keywords.get("config", ()), {"keep_padding_rows": True}]
         self._llm, self._loaded_run = load(path, **keywords), run
         return self._llm
 

@@ -13,9 +13,11 @@ from megarun.tensors import LazyTensor
 
 # For a model that does not say: its whole context may be far longer than a validation set.
 _USUAL_LENGTH = 2048
-_OTHER_SPELLINGS = {
-    "seq_length": ("encoder_seq_length", "sequence_length"),
-    "inter_document_masking": ("dataloader_inter_document_masking",),
+# The first that is saved wins. NeMo 1 has a `seq_length` too, which it does not train with.
+_SPELLINGS = {
+    "seq_length": ("sequence_length", "encoder_seq_length", "seq_length"),
+    "inter_document_masking": ("inter_document_masking", "dataloader_inter_document_masking"),
+    "create_attention_mask": ("create_attention_mask", "create_attention_mask_in_dataloader"),
 }
 
 
@@ -33,7 +35,7 @@ class Packing:
 def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Packing:
     saved = _SavedValues(checkpoint)
     values = {each.name: saved.get(each.name) for each in fields(Packing)}
-    if saved.get("create_attention_mask_in_dataloader", "create_attention_mask") is False:
+    if saved.get("create_attention_mask") is False:
         values["reset_attention_mask"] = False  # no mask reached the model
     values["seq_length"] = values["seq_length"] or min(
         checkpoint.config.context_length, _USUAL_LENGTH
@@ -63,8 +65,8 @@ class _SavedValues:
         section = (config.get("data") or config).get("dataset")
         self._dataset = section if isinstance(section, dict) else {}
 
-    def get(self, name: str, *others: str) -> Any:
-        for each in (name, *others, *_OTHER_SPELLINGS.get(name, ())):
+    def get(self, name: str) -> Any:
+        for each in _SPELLINGS.get(name, (name,)):
             found = self._dataset.get(each), *map(self._settings.peek, (each, f"data.{each}"))
             if (value := next((v for v in found if isinstance(v, int)), None)) is not None:
                 return value
