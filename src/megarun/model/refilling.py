@@ -6,7 +6,6 @@ how to make any one product anew, and gives the small tensors. So no sublayer kn
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -120,7 +119,7 @@ class Refill:
         old, sources = self._target.products[index]
         dtype = common_dtype([self._held[n] for n in sources if len(self._held[n].shape) > 1])
         packing = self._packings_of(dtype)[index]
-        with getattr(packing.weights.ops, "packing_briefly", nullcontext)():
+        with packing.weights.ops.packing_briefly():
             new = packing.read()
         for field, value in vars(new).items():
             if not _overwrite(getattr(old, field), value):
