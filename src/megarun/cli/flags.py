@@ -1,7 +1,7 @@
 """The flags that commands share, made from the same declarations as the Python API.
 
-A command declares a parameter of type `ModelFlags`, `CheckpointFlags`, `Options` or `PickedAdapter`,
-and `with_shared_flags` replaces it with the flags that it stands for.
+A command declares a parameter of type `ModelFlags`, `CheckpointFlags`, `Options` or
+`PickedAdapter`, and `with_shared_flags` replaces it with the flags that it stands for.
 """
 
 import dataclasses

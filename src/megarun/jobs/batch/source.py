@@ -32,7 +32,7 @@ class Source:
         self._stamp = _stamp(path)
         self.is_parquet = is_parquet(path)
         self.num_rows = 0
-        digest, layouts, unused = hashlib.sha256(), set(), {}
+        digest, layouts, unused = hashlib.sha256(), set[int](), dict[str, str]()
         for row in self.rows():
             self.num_rows += 1
             digest.update(f"{json.dumps(row.fields)}\n".encode())
