@@ -15,9 +15,10 @@ from megarun.model.decoder import Decoder
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.loaded import LoadedModel
 from megarun.model.predictor import Predictor
-from megarun.model.quantization import choose_quantization
+from megarun.model.quantization import choose_quantization, integer_types
 from megarun.model.sharding import own_predictor_weights, own_weights
 from megarun.model.weights import Weights
+from megarun.ops.integers import BITS
 from megarun.ops.interface import Ops
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import ALONE, Mesh
@@ -60,9 +61,9 @@ def build_runner(
     draft = open_draft(checkpoint, settings, is_batch_invariant)
     adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    weights = Weights(
-        config, own_weights(config, checkpoint.weights, mesh), ops, dtype, advance, fp8=fp8
-    )
+    tensors = own_weights(config, checkpoint.weights, mesh)
+    rounded = integer_types(settings.quantize, config)
+    weights = Weights(config, tensors, ops, dtype, advance, fp8=fp8, rounded=rounded)
     _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
     model = LoadedModel(weights, partial(Decoder, mesh=mesh), mesh, adapters)
 
@@ -70,7 +71,9 @@ def build_runner(
     predictors, predictor_specs = [], []
     if is_batch_invariant and settings.speculate in ("auto", "mtp") and config.predictors:
         tensors = {**checkpoint.weights, **checkpoint.predictor_weights}
-        own = Weights(config, own_predictor_weights(config, tensors, mesh), ops, dtype)
+        own = Weights(
+            config, own_predictor_weights(config, tensors, mesh), ops, dtype, rounded=rounded
+        )
         if _takes_predictors(
             _num_bytes(own, checkpoint, settings) * num_sharing, ops, mesh, settings
         ):
@@ -140,9 +143,12 @@ def _warm_up(runner: Runner) -> None:
 
 def _num_bytes(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> int:
     itemsize, fp8 = (chosen_dtype(settings) or checkpoint.dtype).itemsize, weights.fp8
-    return sum(
-        tensor.numel * (1 if fp8 and name in fp8.names else itemsize)
-        for name, tensor in weights.tensors.items()
+    sizes = {
+        name: (BITS[dtype] + 0.5) / 8 for name, dtype in weights.rounded.items()
+    }  # with scales
+    sizes |= dict.fromkeys(fp8.names if fp8 else (), 1)
+    return int(
+        sum(each.numel * sizes.get(name, itemsize) for name, each in weights.tensors.items())
     )
 
 
