@@ -159,7 +159,7 @@ def _by_layer_settings(config: ModelConfig, family: Family) -> dict[str, Any]:
     window = next(filter(None, windows), None)
     plain = config.every(AttentionConfig)
     scaled = next((heads for heads in plain if heads.query_scale_strength), None)
-    values = {
+    values: dict[str, Any] = {
         "use_sliding_window": window is not None,
         "sliding_window": window,
         "max_window_layers": windows.index(window) if window else config.num_layers,
