@@ -16,7 +16,8 @@ from support.ranks import open_fixture
 CASES = [
     ("bridge-gptoss-ep2", {"tp": 2, "ep": 2}),
     ("bridge-gptoss-ep2", {"cp": 2}),
-    ("bridge-olmoe", {"tp": 4}),
+    ("bridge-olmoe", {"tp": 2}),
+    ("bridge-minimax-tp2", {"tp": 4}),
     ("megatron-llama4-dist-tp2", {"ep": 2, "pp": 2}),
     ("nemo1-alibi-postln-tp2", {"tp": 2, "pp": 2}),
     ("nemo1-normformer-tp2", {"tp": 2, "cp": 2}),

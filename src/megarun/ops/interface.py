@@ -101,7 +101,7 @@ class Ops(ABC):
         weights: Sequence[LazyTensor],  # [rows, inputs] each
         biases: Sequence[LazyTensor],  # [rows] each, or none
         epilogue: Epilogue,
-        dtype: torch.dtype | None,  # None keeps the saved type
+        dtype: torch.dtype | None,  # None keeps the saved type; int8 and int4 round
     ) -> Matrices:
         """Read weights into the layout that `linear` and `embed` take."""
 

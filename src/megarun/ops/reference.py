@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from megarun.ops import fp8
+from megarun.ops.integers import BITS, rounded
 from megarun.ops.interface import Ops, Work
 from megarun.ops.types import (
     Activation,
@@ -25,7 +26,7 @@ from megarun.ops.types import (
     Runs,
     Scan,
 )
-from megarun.tensors import LazyTensor, Shape, common_dtype
+from megarun.tensors import LazyTensor, Shape, common_dtype, in_memory
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -58,6 +59,8 @@ class TorchOps(Ops):
         epilogue: Epilogue,
         dtype: torch.dtype | None,
     ) -> Matrices:
+        if bits := dtype and BITS.get(dtype):
+            weights, dtype = [in_memory(rounded(each.read(), bits)) for each in weights], self.dtype
         shape = (len(weights), *weights[0].shape)
         packed = torch.empty(shape, dtype=dtype or common_dtype(weights), device=self.device)
         for matrix, weight in zip(packed, weights, strict=True):

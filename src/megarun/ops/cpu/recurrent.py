@@ -40,6 +40,7 @@ def convolve(
     width, channels = taps.shape
     start = channels * part // num_parts
     size, reach = channels * (part + 1) // num_parts - start, width - 1
+    biases = advance(address(bias), start)
     for run in range(len(runs)):
         first, count, source, target = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         inputs = advance(address(x), first * x.shape[1] + start)
@@ -47,7 +48,7 @@ def convolve(
         for token in range(count):
             sums = advance(address(out), (first + token) * channels + start)
             for i in range(size):
-                sums[i] = bias[start + i] if bias.size else f32(0)
+                sums[i] = biases[i] if bias.size else f32(0)
             for tap in range(0 if source >= 0 else max(reach - token, 0), width):
                 at = token + tap - reach
                 row = (
