@@ -62,7 +62,12 @@ _CHUNKED = replace(
     alibi_slopes=usual_alibi_slopes(6),
 )
 _CLAMPED = replace(
-    EXPERTS, glu_limit=0.8, glu_offset=1.0, mlp_bias=True, routing=Routing(1), weighs_inputs=True
+    EXPERTS,
+    glu_limit=0.8,
+    glu_offset=1.0,
+    mlp_bias=True,
+    routing=replace(EXPERTS.routing, top_k=1, renormalize=False),
+    weighs_inputs=True,
 )
 
 LLAMA = ModelConfig(
