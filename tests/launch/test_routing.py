@@ -97,4 +97,4 @@ def test_a_forked_child_gets_an_error_and_leaves_the_ranks_alone():
         status, stdout, stderr = finish(process)
     assert status == 0, stderr
     from_child, from_parent = stdout.splitlines()
-    assert "forked process" in from_child and from_parent == "3"
+    assert "forked child" in from_child and from_parent == "3"

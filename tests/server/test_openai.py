@@ -138,11 +138,15 @@ def test_beams_are_extra_fields(openai_client, reference):
 @pytest.mark.parametrize(
     "field",
     [
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
+        {"functions": [{"name": "f"}]},
+        {"response_format": {"type": "json_schema"}},
         {"reasoning_effort": "low"},
-        {"guided_regex": "a+"},
+        {"guided_regex": "a("},
+        {"chat_template": "{{ 1 }}"},
+        {"logits_processors": ["a.b"]},
+        {"truncation_side": "right"},
+        {"structured_outputs": {"whitespace_pattern": " "}},
         {"best_of": 3},
         {"top_logprobs": 2},
         {"temprature": 0},

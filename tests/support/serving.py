@@ -121,13 +121,13 @@ class Client(requests.Session):
     def request(self, method, path, **keywords):
         return super().request(method, self.url + path, **{"timeout": 120} | keywords)
 
-    def ask(self, path, **fields):
+    def ask(self, path, /, **fields):
         """The body of a reply that must be a success."""
         reply = self.post(path, json=fields)
         assert reply.status_code == 200, reply.text
         return reply.json(parse_constant=_refuse_constant)
 
-    def refusal(self, path, status=400, **fields):
+    def refusal(self, path, /, status=400, **fields):
         return error_message(self.post(path, json=fields), status)
 
     def metric(self, name):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from queue import Empty
 from typing import Any
 
-from megarun.errors import EngineError
 from megarun.launch.messages import (
     Cancel,
     Controlled,
@@ -36,22 +35,10 @@ def fingerprint(request: Request) -> int:
     return zlib.crc32(repr(replace(request, seed=0)).encode())
 
 
-class Owner:
-    """The process that loaded a model. Its forks lack the threads that reach the ranks."""
-
-    def __init__(self) -> None:
-        self._pid = os.getpid()
-
-    def check(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError(
-                f"the model's ranks belong to process {self._pid}, and a forked process cannot "
-                "use them; load the model after the fork, or share it between threads"
-            )
-
-    def run_unless_forked(self, action: Callable[..., None], *arguments: object) -> None:
-        if os.getpid() == self._pid:
-            action(*arguments)
+def close_at_exit(engine: object, close: Callable[[], None]) -> Callable[[], None]:
+    """Or once `engine` is collected, or the result is called; but never in a forked process."""
+    pid = os.getpid()
+    return weakref.finalize(engine, lambda: close() if os.getpid() == pid else None)
 
 
 class RemoteEngine:
@@ -60,13 +47,12 @@ class RemoteEngine:
     def __init__(self, supervisor: Supervisor, settings: Settings, advance: Advance) -> None:
         """Waits until every rank has loaded its share."""
         self._supervisor = supervisor
-        self._owner = Owner()
         self._layout = Layout.of(settings)
         self._pending = Pending(settings.dp, settings.prefix_cache)
         self._fingerprints: list[int] = []
         self.limits = self._wait_until_ready(advance)
         supervisor.mirror(Ready(self.limits))
-        self._close = weakref.finalize(self, self._owner.run_unless_forked, supervisor.close)
+        self._close = close_at_exit(self, supervisor.close)
 
     @property
     def failure(self) -> Exception | None:
@@ -90,7 +76,6 @@ class RemoteEngine:
         return not self._pending
 
     def submit(self, request: Request) -> None:
-        self._owner.check()
         if self._supervisor.has_mirrors:
             self._fingerprints.append(fingerprint(request))
         self._send(self._pending.add(request), request)
@@ -105,7 +90,6 @@ class RemoteEngine:
 
     def step(self) -> list[Update]:
         """Every update that has arrived, after a short wait if any is expected."""
-        self._owner.check()
         try:
             updates = self._take_updates()
             if self._fingerprints or (updates and self._supervisor.has_mirrors):
@@ -119,7 +103,6 @@ class RemoteEngine:
         return updates
 
     def control(self, command: Command) -> list[Any]:
-        self._owner.check()
         for replica in range(self._layout.dp):
             self._send(replica, command)
         by_replica: dict[int, list[Any]] = {}

@@ -11,7 +11,6 @@ from megarun.options import Options
 from megarun.protocols.tokens import Speller, finite_values
 from megarun.protocols.translation import (
     Translation,
-    check_raw_length,
     encode,
     fit_default,
     named_as,
@@ -124,7 +123,8 @@ def _encode(llm: LLM, text: str, add_bos: bool) -> list[int]:
         return encode(llm, text, add_bos=None)
     if llm.tokenizer.eos_id is None:
         raise OptionError("add_BOS is set, but the tokenizer has no end-of-document token")
-    check_raw_length(llm, text)
+    if text:
+        encode(llm, text, add_bos=False)  # refuses a huge text before it is tokenised whole
     token_ids = llm.tokenizer.encode(text, add_special_tokens=True)
     return encode(llm, [llm.tokenizer.eos_id, *token_ids], add_bos=None)
 

@@ -6,80 +6,112 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from megarun.errors import OptionError, refuse_unknown
-from megarun.llm import LLM
+from megarun.frontend.generation import Generation
 from megarun.options import Options
-from megarun.protocols.limits import MAX_ECHOED_TOKENS, check_limit
-from megarun.protocols.translation import (
-    encode,
-    encode_chat,
-    end_string_options,
-    split_prompts,
-)
-from megarun.protocols.wire import Wire
+from megarun.protocols import limits
+from megarun.protocols.limits import check_limit
+from megarun.protocols.replies import Served
+from megarun.protocols.translation import end_string_options, named_as, split_prompts
+from megarun.protocols.vllm import VllmFields
+from megarun.protocols.wire import Wire, without_idle_fields
+from megarun.text.chat import render_chat, template_of
+from megarun.text.parts import encode_in_parts
+from megarun.text.tokenizer import Tokenizer
 
-# These say who is asking, or how to bill or cache. None changes the answer.
+# These say who is asking, or how to bill, cache or deliver, or they concern images or routes that
+# are refused anyway. None changes the answer.
 _BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("prompt_cache_retention", "parallel_tool_calls", "prediction"),
+    *("prompt_cache_retention", "parallel_tool_calls", "prediction", "session_id"),
+    *("stream_interval", "guided_decoding_backend", "mm_processor_kwargs", "media_io_kwargs"),
+    *("return_mm_kwargs", "return_token_offsets"),
 )
 # Features that megarun lacks, each with the values that turn it off.
 _ONLY_WHEN_OFF: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
-    "tools": ([],),
+    "tools": ([],),  # these two are fields of a chat
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "truncation_side": ("left",),
+    "thinking_token_budget": (-1,),
+    "routed_experts_prompt_start": (0,),
+    **dict.fromkeys(("early_stopping", "watermarking", "return_prompt_text"), (False,)),
+    **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([],)),
+    **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
+    **dict.fromkeys(("chat_template", "guided_whitespace_pattern", "structural_tag"), ()),
+    **dict.fromkeys(("prompt_embeds", "repetition_detection", "audio", "web_search_options"), ()),
 }
 _OPTIONS = {
     name: field
     for name, field in Options.__dataclass_fields__.items()
     if name not in ("logprobs", "prompt_logprobs", "full_logprobs")
 }
+_WIRE_TYPES = {"stop": str | list[str], "json_schema": dict[str, Any] | str}
+_CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls", "split_reasoning")
 
 
 def _document_options(schema: dict[str, Any]) -> None:
     for name, field in _OPTIONS.items():
-        kind: Any = str | list[str] if name == "stop" else field.type
+        kind: Any = _WIRE_TYPES.get(name, field.type)
         described = {"description": field.metadata["help"]}
         schema["properties"][name] = TypeAdapter(kind).json_schema() | described
 
 
-class GenerationRequest(Wire):
+class GenerationRequest(VllmFields):
     model_config = ConfigDict(extra="allow", json_schema_extra=_document_options)
     field_names: ClassVar[Mapping[str, str]] = {}
 
-    model: str = Field("", description="Any name: a server has one model.")
+    model: str = Field("", description="An adapter's name; without adapters, any name.")
     stream: bool = False
-    stream_options: dict[str, Any] = Field({}, description="Reads include_usage.")
+    stream_options: dict[str, Any] = Field(
+        {}, description="Reads include_usage and continuous_usage_stats."
+    )
     end_strings: list[str] = Field(
         [], fail_fast=True, description="NeMo's stop strings, which stay in the text."
     )
     best_of: int | None = Field(None, description="Must equal n. For a search, use num_beams.")
 
-    def _options(self, **own: Any) -> Options:
-        extra = dict(self.model_extra or {})
-        for name in _BOOKKEEPING:
-            extra.pop(name, None)
-        for name, off in _ONLY_WHEN_OFF.items():
-            if extra.pop(name, off[0]) not in off:
-                raise OptionError(f"{name} is not supported")
-        refuse_unknown(
-            "field", [name[:64] for name in extra], [*type(self).model_fields, *_OPTIONS]
-        )
-        if extra.get("top_k") == -1:  # how vLLM's clients turn it off
-            del extra["top_k"]
-        if extra.get("stop") in ("", []):
-            del extra["stop"]
+    def tasks(self, served: Served, field_names: Mapping[str, str] = {}) -> list[Generation]:
+        """Checked against the limits. `field_names` are a protocol's that became this request."""
+        translated = self.options_by_field()
+        own_names = {option: field for field, (option, _) in translated.items()}
+        if adapter := served.adapter_named(self.model):
+            translated["model"] = "adapter", adapter
+        with named_as({**self.field_names, **own_names, **field_names}):
+            tasks = self._tasks(served, translated)
+        limits.check_reply_size([task.request for task in tasks], served.llm.vocab_size)
+        return tasks
+
+    def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:
+        raise NotImplementedError
+
+    def _options(self, translated: dict[str, tuple[str, Any]], **own: Any) -> Options:
+        """`translated` has, by field, the option that it stands for and its value."""
+        given = without_idle_fields(self.model_extra or {}, _BOOKKEEPING, _ONLY_WHEN_OFF)
+        refuse_unknown("field", [n[:64] for n in given], [*type(self).model_fields, *_OPTIONS])
+        if given.get("top_k") == -1:  # how vLLM's clients turn it off
+            given["top_k"] = 0
+        if given.get("stop") in ("", []):
+            del given["stop"]
+        if self.use_beam_search:
+            given = {"num_beams": given.get("n", 1), "temperature": 0} | given
+        for field, (option, value) in translated.items():
+            if given.setdefault(option, value) != value:
+                other = next(f for f, (o, _) in translated.items() if o == option)
+                other = option if other == field else other
+                raise OptionError(f"`{other}` and `{field}` differ; send one of them")
         ends = end_string_options(self.end_strings)
-        if ends and "stop" in extra:
+        if ends and "stop" in given:
             raise OptionError("stop and end_strings cannot both be set")
-        options = Options(**ends | extra | {k: v for k, v in own.items() if v is not None})
-        if extra.get("max_tokens", options.max_tokens) != options.max_tokens:
-            raise OptionError("max_tokens and max_completion_tokens differ; send one of them")
+        options = Options(**ends | given | own)
+        limits.check_options(options)
         if self.best_of not in (None, options.n):
             raise OptionError("best_of must equal n; to search for the best, use num_beams")
+        if self.stream and (self.prompt_logprobs is not None or options.expert_routes):
+            raise OptionError("prompt_logprobs and expert_routes do not work with stream")
         return options
 
 
@@ -88,42 +120,121 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | bool = Field(False, description="How many alternatives to report.")
 
-    def translate(self, llm: LLM) -> tuple[list[list[int]], Options]:
+    def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:
         # NeMo's server takes a flag here, and OpenAI's a count.
         num_top = None if self.logprobs is False else 0 if self.logprobs is True else self.logprobs
-        options = self._options(logprobs=num_top, prompt_logprobs=num_top if self.echo else None)
-        prompts = [encode(llm, each, options.add_bos) for each in split_prompts(llm, self.prompt)]
-        if self.echo:
-            num_echoed = sum(map(len, prompts)) * options.n
-            check_limit("the size of echo (prompt tokens times n)", num_echoed, MAX_ECHOED_TOKENS)
-        return prompts, options
+        in_prompt = [num_top if self.echo else None, self.prompt_logprobs]
+        if self.add_special_tokens is False:
+            translated["add_special_tokens"] = "add_bos", False
+        options = self._options(
+            translated,
+            logprobs=num_top,
+            prompt_logprobs=max((count for count in in_prompt if count is not None), default=None),
+        )
+        llm = served.llm
+        tasks = [llm.frontend.generate(each, options) for each in split_prompts(self.prompt)]
+        if self.echo or self.return_token_ids:
+            num_echoed = sum(len(task.request.prompt) for task in tasks) * options.n
+            what = "the size of echo (prompt tokens times n)"
+            check_limit(what, num_echoed, limits.MAX_ECHOED_TOKENS)
+        return tasks
 
 
-class ChatRequest(GenerationRequest):
-    field_names = {"logprobs": "top_logprobs"}  # noqa: RUF012
+class ChatFields(Wire):
+    """What decides a chat's prompt."""
 
     messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = Field(None, max_length=64, description="For the template.")
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def token_ids(self, tokenizer: Tokenizer, add_special_tokens: bool = False) -> list[int]:
+        """Even of a chat that is longer than the context."""
+        text = self._render(tokenizer)
+        check_limit("the length of the chat's text", len(text), limits.MAX_TOKENIZE_CHARACTERS)
+        token_ids = encode_in_parts(tokenizer, text, add_special_tokens=False)
+        bos = _added_bos(tokenizer) if add_special_tokens else []
+        return token_ids if token_ids[:1] == bos else bos + token_ids
+
+    def _render(self, tokenizer: Tokenizer) -> str:
+        variables = ({"tools": self.tools} if self.tools else {}) | self._variables(tokenizer)
+        return render_chat(tokenizer, self._conversation(), **variables)
+
+    def _conversation(self) -> list[dict[str, Any]]:
+        """Templates know no developer role."""
+        return [
+            message | {"role": "system"} if message.get("role") == "developer" else message
+            for message in self.messages
+        ]
+
+    def _variables(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        names = {"add_generation_prompt", "continue_final_message", "documents"}
+        variables = {name: getattr(self, name) for name in names & self.model_fields_set}
+        if effort := self.reasoning_effort:
+            chosen = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            template = template_of(tokenizer, has_tools=bool(self.tools))
+            if effort != "none" and not any(name in template for name in chosen):
+                raise OptionError("reasoning_effort is not a setting of the model's chat template")
+            variables |= chosen
+        return variables | self.chat_template_kwargs
+
+
+class ChatRequest(ChatFields, GenerationRequest):
+    model_config = GenerationRequest.model_config
+    field_names = {"logprobs": "top_logprobs"}  # noqa: RUF012
+
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field({})
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool | None = Field(
+        None, description="Take the reasoning out of content: into its own field, or nowhere."
+    )
+    echo: bool = Field(False, description="Repeat the last message, if it is the assistant's.")
 
-    def translate(self, llm: LLM) -> tuple[list[list[int]], Options]:
+    def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:
+        frontend, tokenizer = served.llm.frontend, served.llm.tokenizer
+        options = self._chat_options(served, translated)
+        asks_for_parts = (
+            self.tools
+            or self.tool_choice not in ("auto", "none")
+            or self.include_reasoning is not None
+            or self.reasoning_effort
+            or options.constraint_name
+        )
+        if not (asks_for_parts or served.splits_reasoning):
+            options = options.replace(add_bos=bool(options.add_bos))
+            return [frontend.generate(self._render(tokenizer), options)]
+        for name in self.chat_template_kwargs.keys() & _CHAT_ARGUMENTS:
+            raise OptionError(f"{name} belongs beside messages, not in chat_template_kwargs")
+        task = frontend.chat(
+            self._conversation(),
+            options,
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            **self._variables(tokenizer),
+        )
+        return [task]
+
+    def _chat_options(self, served: Served, translated: dict[str, tuple[str, Any]]) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise OptionError("top_logprobs needs logprobs to be true")
+        if self.max_completion_tokens is not None:
+            translated["max_completion_tokens"] = "max_tokens", self.max_completion_tokens
+        if self.add_special_tokens and _added_bos(served.llm.tokenizer):
+            translated["add_special_tokens"] = "add_bos", True
         num_top = self.top_logprobs if self.logprobs else None
-        options = self._options(max_tokens=self.max_completion_tokens, logprobs=num_top)
-        is_given = "add_generation_prompt" in self.model_fields_set
-        variables = {"add_generation_prompt": self.add_generation_prompt} if is_given else {}
-        messages = [_plain_message(message) for message in self.messages]
-        prompt = encode_chat(llm, messages, variables | self.chat_template_kwargs)
-        prompt = encode(llm, prompt, options.add_bos)
-        if options.max_tokens is None:
-            options = options.replace(max_tokens=max(1, llm.max_length - len(prompt)))
-        return [prompt], options
+        options = self._options(translated, logprobs=num_top, prompt_logprobs=self.prompt_logprobs)
+        if options.max_tokens is not None:
+            return options
+        most = min(served.llm.max_length, limits.most_tokens_to_report(options))
+        return options.replace(max_tokens=max(most, options.min_tokens), clamp_max_tokens=True)
 
 
-def _plain_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates know no developer role."""
-    return message | {"role": "system"} if message.get("role") == "developer" else message
+def _added_bos(tokenizer: Tokenizer) -> list[int]:
+    return [i for i in tokenizer.encode("", add_special_tokens=True)[:1] if i == tokenizer.bos_id]

@@ -2,32 +2,53 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections import Counter
+from itertools import islice
 from typing import Any, ClassVar
 
+from megarun.errors import OptionError, refuse_unknown
 from megarun.frontend.generation import Generation
+from megarun.llm import LLM
+from megarun.protocols.errors import Problem
+from megarun.protocols.openai import ChatRequest, CompletionRequest, GenerationRequest
+from megarun.protocols.replies import Event, Json, Reply, Served, arguments_text, new_call_id
 from megarun.protocols.tokens import Speller, by_label, finite, label, token_bytes
+from megarun.protocols.translation import assistant_call, joined_text
 from megarun.results import Alternatives, Choice, Delta
 from megarun.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+_DONE = Event(None, "[DONE]")
 
 
-class Reply(ABC):
+def start_reply(llm: LLM, model_name: str, route: str, body: Any) -> Reply:
+    """For a line of a batch file. Run its `tasks`, then take its `whole()`."""
+    refuse_unknown("route", [route], ("/v1/chat/completions", "/v1/completions"))
+    served = Served(llm, model_name)
+    reply: Reply = (
+        CompletionReply(served, CompletionRequest.parse(body))
+        if route == "/v1/completions"
+        else ChatReply(served, ChatRequest.parse(body))
+    )
+    if reply.is_streamed:
+        raise OptionError("stream does not work in a batch")
+    return reply
+
+
+class _ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, tokenizer: Tokenizer, tasks: Sequence[Generation]) -> None:
-        self.tasks = tasks
-        self._tokenizer = tokenizer
-        self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._num_new_tokens = 0
+    def __init__(self, served: Served, body: GenerationRequest) -> None:
+        super().__init__(served, body.tasks(served), body.stream)
+        self._tokenizer = served.llm.tokenizer
+        self._stream_options = body.stream_options
+        self._returns_prompt_ids = body.return_token_ids
+        self._labels_by_id = body.return_tokens_as_token_ids
+        self._num_prompt_alternatives = body.prompt_logprobs
+        self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
 
     def whole(self) -> Json:
         choices = [
@@ -35,20 +56,31 @@ class Reply(ABC):
             for row, task in enumerate(self.tasks)
             for choice in task.result().choices
         ]
-        return self._header | {"object": self.whole_object, "choices": choices, **self._usage()}
+        return self._envelope(self.whole_object, choices) | self._usage()
 
-    def chunk(self, row: int, delta: Delta) -> Json:
-        return self._header | {"object": self.chunk_object, "choices": [self._choice(row, delta)]}
+    def events(self, row: int, delta: Delta) -> list[Event]:
+        chunk = self._envelope(self.chunk_object, [self._choice(row, delta)], row)
+        has_usage = self._stream_options.get("continuous_usage_stats")
+        return [Event(None, chunk | (self._usage() if has_usage else {}))]
 
-    def usage_chunk(self) -> Json:
-        return self._header | {"object": self.chunk_object, "choices": [], **self._usage()}
+    def last_events(self) -> list[Event]:
+        if not self._stream_options.get("include_usage"):
+            return [_DONE]
+        return [Event(None, self._envelope(self.chunk_object, []) | self._usage()), _DONE]
+
+    def failure_events(self, problem: Problem) -> list[Event]:
+        return [Event(None, problem.for_openai()), _DONE]
+
+    def _envelope(self, kind: str, choices: list[Json], row: int = 0) -> Json:
+        header = {"id": self._id, "created": self._created, "model": self._model, "object": kind}
+        return header | {"choices": choices, "weights_version": self.tasks[row].version}
 
     def _usage(self) -> Json:
-        num_prompt_tokens = sum(len(task.request.prompt) for task in self.tasks)
         usage = {
-            "prompt_tokens": num_prompt_tokens,
+            "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self._num_new_tokens,
-            "total_tokens": num_prompt_tokens + self._num_new_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
         return {"usage": usage}
 
@@ -56,40 +88,70 @@ class Reply(ABC):
         task = self.tasks[row]
         index = row * task.request.options.n + piece.index
         self._num_new_tokens += len(piece.token_ids)
-        fields = {"index": index, **self._content(task, index, piece)}
-        fields |= {"finish_reason": piece.finish_reason, "token_ids": piece.token_ids}
-        if isinstance(piece, Choice) and piece.score is not None:
-            fields["score"] = piece.score
+        fields: Json = {"index": index, "finish_reason": piece.finish_reason}
+        fields |= self._content(task, index, piece) | {"token_ids": piece.token_ids}
+        # As in vLLM, the model's own end token is no reason.
+        if piece.stop_reason is not None and piece.stop_reason not in self._tokenizer.end_ids:
+            fields["stop_reason"] = piece.stop_reason
+        if isinstance(piece, Choice):
+            asked = {"score": piece.score, "expert_routes": piece.expert_routes}
+            fields |= {name: value for name, value in asked.items() if value is not None}
         return fields
+
+    def _prompt_fields(self, task: Generation) -> Json:
+        """vLLM's."""
+        fields: Json = {"prompt_token_ids": task.request.prompt} if self._returns_prompt_ids else {}
+        if self._num_prompt_alternatives is not None and (score := task.prompt_score()):
+            tops = score.top_logprobs or [None] * len(score.token_ids)
+            fields["prompt_logprobs"] = [
+                None if logprob is None else self._ranked(token_id, logprob, top or {})
+                for token_id, logprob, top in zip(
+                    score.token_ids, score.logprobs, tops, strict=True
+                )
+            ]
+        return fields
+
+    def _ranked(self, token_id: int, logprob: float, top: Alternatives) -> Json:
+        """The token comes first. Its rank is known only if it is among the alternatives."""
+        ranks = {each: rank for rank, each in enumerate(top, 1)}
+        shown = {token_id: logprob} | dict(islice(top.items(), self._num_prompt_alternatives))
+        return {
+            str(each): {
+                "logprob": finite(value),
+                "rank": ranks.get(each),
+                "decoded_token": label(self._tokenizer, each),
+            }
+            for each, value in shown.items()
+        }
 
     @abstractmethod
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, model: str, tokenizer: Tokenizer, tasks: Sequence[Generation], echo: bool
-    ) -> None:
-        super().__init__(model, tokenizer, tasks)
-        self._echo = echo
+    def __init__(self, served: Served, body: CompletionRequest) -> None:
+        super().__init__(served, body)
+        self.repeats_prompt = body.echo
         self._choices: dict[int, _CompletionChoice] = {}
 
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json:
-        if index not in self._choices:
-            self._choices[index] = _CompletionChoice(self._tokenizer, task, self._echo)
-        return self._choices[index].write(piece)
+        if index in self._choices:
+            return self._choices[index].write(piece)
+        choice = _CompletionChoice(self._tokenizer, task, self.repeats_prompt, self._labels_by_id)
+        self._choices[index] = choice
+        return choice.write(piece) | self._prompt_fields(task)
 
 
 class _CompletionChoice:
     """`text_offset` indexes the choice's text, in which a hidden special token takes no room."""
 
-    def __init__(self, tokenizer: Tokenizer, task: Generation, echo: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, task: Generation, echo: bool, by_id: bool) -> None:
         options, prompt = task.request.options, task.request.prompt
         self._tokenizer, self._task = tokenizer, task
-        self._owes_prompt = echo
+        self._owes_prompt, self._labels_by_id = echo, by_id
         self._hidden = frozenset() if options.keep_special_tokens else tokenizer.special_ids
         self._speller = Speller(tokenizer, () if echo else prompt, special=not self._hidden)
         self._offset = 0
@@ -121,31 +183,60 @@ class _CompletionChoice:
     ) -> tuple[Any, ...]:
         offset = self._offset
         self._offset += len(text)
-        if token_id in self._hidden:
+        if self._labels_by_id:
+            text = f"token_id:{token_id}"
+        elif token_id in self._hidden:
             text = label(self._tokenizer, token_id)
         if logprob is None:
             return text, None, None, offset
         # As at OpenAI, the alternatives always include the token itself.
-        alternatives = (top or {}) | {token_id: logprob}
-        labelled = by_label(self._tokenizer, alternatives, {token_id: text})
+        num_top = self._task.request.options.logprobs
+        alternatives = dict(islice((top or {}).items(), num_top)) | {token_id: logprob}
+        known = {each: f"token_id:{each}" for each in alternatives} if self._labels_by_id else {}
+        labelled = by_label(self._tokenizer, alternatives, known | {token_id: text})
         return text, finite(logprob), labelled, offset
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, tokenizer: Tokenizer, tasks: Sequence[Generation]) -> None:
-        super().__init__(model, tokenizer, tasks)
+    def __init__(self, served: Served, body: ChatRequest) -> None:
+        super().__init__(served, body)
+        self._shows_reasoning = body.include_reasoning is not False
+        last = body.messages[-1]
+        is_echoed = body.echo and last["role"] == "assistant"
+        self._echo = joined_text(last.get("content") or "", "a message") if is_echoed else ""
+        self._owes_prompt_fields = True
         self._begun: set[int] = set()
+        self._num_calls = Counter[int]()  # by choice
+
+    def _envelope(self, kind: str, choices: list[Json], row: int = 0) -> Json:
+        fields = self._prompt_fields(self.tasks[0]) if self._owes_prompt_fields else {}
+        self._owes_prompt_fields = False
+        return super()._envelope(kind, choices) | fields
+
+    def _message(self, index: int, piece: Choice | Delta) -> Json:
+        message: Json = {"content": piece.content}
+        if index not in self._begun:
+            message = {"role": "assistant", "content": self._echo + piece.content}
+            self._begun.add(index)
+        if piece.reasoning and self._shows_reasoning:
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), piece.reasoning)
+        for call in piece.tool_calls:
+            place = {"index": self._num_calls[index]} if isinstance(piece, Delta) else {}
+            described = assistant_call(new_call_id(), call.name, arguments_text(call))
+            message.setdefault("tool_calls", []).append(place | described)
+            message["content"] = message["content"] or None
+            self._num_calls[index] += 1
+        return message
 
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        message = {
-            "message" if isinstance(piece, Choice) else "delta": role | {"content": piece.text}
-        }
+        name = "message" if isinstance(piece, Choice) else "delta"
+        message: Json = {name: self._message(index, piece)}
+        if piece.finish_reason == "stop" and self._num_calls[index]:
+            message["finish_reason"] = "tool_calls"
         if piece.logprobs is None:
             return message | {"logprobs": None}
         tokens = zip(piece.token_ids, piece.logprobs, piece.top_logprobs or (), strict=True)
@@ -157,8 +248,9 @@ class ChatReply(Reply):
         return message | {"logprobs": {"content": content}}
 
     def _describe(self, token_id: int, logprob: float) -> Json:
+        text = f"token_id:{token_id}" if self._labels_by_id else label(self._tokenizer, token_id)
         return {
-            "token": label(self._tokenizer, token_id),
+            "token": text,
             "logprob": finite(logprob),
             "bytes": list(token_bytes(self._tokenizer, token_id)),
         }

@@ -1,16 +1,17 @@
 """What a request of any protocol becomes, and the steps that protocols share."""
 
 import re
+import reprlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from megarun.errors import OptionError, PromptError
-from megarun.frontend.prompts import Prompt, as_prompts, check_prompt, to_token_ids
+from megarun.frontend.prompts import Prompt, as_prompts, bounded_token_ids, check_prompt
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.protocols.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PROMPTS, check_limit
+from megarun.protocols.limits import MAX_PROMPTS, check_limit
 from megarun.results import Result
 from megarun.scheduling.draws import derive_seed
 from megarun.text.chat import render_chat
@@ -48,40 +49,49 @@ def named_as(field_names: Mapping[str, str]) -> Generator[None]:
     try:
         yield
     except (OptionError, PromptError) as error:
-        pattern = r"\b\w+_\w+|\b\w+(?= must|=| is \d)"  # a plain word only where it is a name
-        message = re.sub(pattern, lambda word: field_names.get(word[0], word[0]), str(error))
-        raise type(error)(message) from None
+        # A plain word only where it is a name, and nothing that is quoted as the client sent it.
+        pattern = r"`[\w.]+`|\b\w+_\w+|\b\w+(?= must|=| is \d)|^(?:regex|grammar)\b"
+        error.args = (re.sub(pattern, lambda word: field_names.get(word[0], word[0]), str(error)),)
+        raise
 
 
-def check_raw_length(llm: LLM, prompt: Prompt) -> None:
-    """Refuses a prompt that is far too long, without the cost of reading it."""
-    if isinstance(prompt, str | list) and len(prompt) > MAX_CHARACTERS_PER_TOKEN * llm.max_length:
-        unit = "characters" if isinstance(prompt, str) else "tokens"
-        raise PromptError(
-            f"the prompt has {len(prompt)} {unit}, but the context holds {llm.max_length} tokens"
-        )
-
-
-def split_prompts(llm: LLM, value: str | list[Any]) -> list[Prompt]:
+def split_prompts(value: str | list[Any]) -> list[Prompt]:
     """One prompt or a list of them, as a list."""
     prompts = as_prompts(value)
     if not prompts:
         raise PromptError("the list of prompts is empty")
     check_limit("the number of prompts", len(prompts), MAX_PROMPTS)
-    for prompt in prompts:
-        check_raw_length(llm, prompt)
     return prompts
 
 
 def encode(llm: LLM, prompt: Prompt, add_bos: bool | None) -> list[int]:
-    check_raw_length(llm, prompt)
-    token_ids = to_token_ids(llm.tokenizer, prompt, add_bos)
+    token_ids = bounded_token_ids(llm.tokenizer, prompt, add_bos, llm.max_length)
     check_prompt(token_ids, llm.frontend.limits)
     return token_ids
 
 
 def encode_chat(llm: LLM, messages: Any, variables: Mapping[str, Any] = {}) -> list[int]:
     return encode(llm, render_chat(llm.tokenizer, messages, **variables), add_bos=False)
+
+
+def joined_text(content: Any, what: str) -> str:
+    """Of text, or of a list of parts that each hold some."""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    for part in parts:
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise PromptError(f"{what} can hold only text, not {reprlib.repr(part)}")
+    return "".join(part["text"] for part in parts)
+
+
+def function_tool(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """In the form of OpenAI's chat, which templates expect."""
+    names = ("name", "description", "parameters", "strict")
+    function = {name: fields[name] for name in names if fields.get(name) is not None}
+    return {"type": "function", "function": function}
+
+
+def assistant_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def fit_default(llm: LLM, prompt: Sequence[int], default_max_tokens: int) -> int:

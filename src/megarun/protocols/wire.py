@@ -2,7 +2,7 @@
 
 import logging
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
@@ -38,7 +38,8 @@ class Wire(BaseModel):
             raise OptionError(f"the request must be a JSON object, not {reprlib.repr(values)}")
         given = {name: value for name, value in values.items() if value is not None}
         if cls.model_config.get("extra") != "allow":
-            cls._check_unknown([name[:64] for name in given if name not in cls.model_fields])
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            cls._check_unknown([name[:64] for name in given if name not in known])
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -53,6 +54,18 @@ class Wire(BaseModel):
                 refuse_unknown("field", [name], cls.model_fields)
         if names:
             logger.warning("Ignoring the unknown request fields %s.", summarize(map(repr, names)))
+
+
+def without_idle_fields(
+    values: Mapping[str, Any],
+    bookkeeping: Collection[str],
+    only_when_off: Mapping[str, Collection[Any]],  # the values that turn each feature off
+) -> dict[str, Any]:
+    """Drops the fields that cannot change the answer, and refuses features that are turned on."""
+    for name in values.keys() & only_when_off.keys():
+        if values[name] is not None and values[name] not in only_when_off[name]:
+            raise OptionError(f"{name}={reprlib.repr(values[name])} is not supported")
+    return {n: value for n, value in values.items() if n not in (*bookkeeping, *only_when_off)}
 
 
 def _describe(error: ValidationError) -> str:

@@ -10,20 +10,26 @@ from starlette.requests import Request
 from megarun.protocols.errors import Refusal
 from megarun.server.settings import Login
 
-HEALTH_PATHS = frozenset(
+_HEALTH_PATHS = frozenset(
     ["/health", "/v1/health", "/v1/triton_health", "/v2/health/live", "/v2/health/ready"]
 )
 
 
+def is_health_check(request: Request) -> bool:
+    return request.scope["path"].rstrip("/") in _HEALTH_PATHS and request.method in ("GET", "HEAD")
+
+
 def check_access(request: Request, login: Login, allowed_hosts: Collection[str]) -> None:
-    if request.scope["path"].rstrip("/") in HEALTH_PATHS and request.method in ("GET", "HEAD"):
+    if is_health_check(request):
         return
     allowed = {name.lower() for name in allowed_hosts}
     # Programs on a network know a server by any name, and a login keeps strangers' pages out.
     if is_loopback(request.scope["server"][0]) or (login.is_open and "origin" in request.headers):
         _check_host(request, allowed)
     _check_origin(request, allowed)
-    check_login(login, request.headers.get("authorization", "").encode("latin-1"))
+    # Anthropic's clients send their key in a header of their own.
+    if not login.accepts(b"Bearer " + request.headers.get("x-api-key", "").encode("latin-1")):
+        check_login(login, request.headers.get("authorization", "").encode("latin-1"))
 
 
 def check_login(login: Login, authorization: bytes) -> None:

@@ -9,7 +9,17 @@ from starlette.exceptions import HTTPException
 from megarun import __version__
 from megarun.server.bodies import JsonReply
 from megarun.server.gate import Gate, error_reply
-from megarun.server.routes import megatron, openai, operation, page, scoring, tokenizer, triton
+from megarun.server.routes import (
+    anthropic,
+    megatron,
+    openai,
+    operation,
+    page,
+    scoring,
+    tokenizer,
+    triton,
+    weights,
+)
 from megarun.server.service import Service
 from megarun.server.settings import Login
 
@@ -37,7 +47,17 @@ def build_app(service: Service, logins: Mapping[int, Login]) -> FastAPI:
         exception_handlers={HTTPException: error_reply},
     )
     app.state.service = service
-    for module in (openai, megatron, triton, tokenizer, scoring, operation, page):
+    for module in (
+        openai,
+        anthropic,
+        megatron,
+        triton,
+        tokenizer,
+        scoring,
+        operation,
+        weights,
+        page,
+    ):
         app.include_router(module.router)
     app.add_middleware(Gate, service=service, logins=logins)
     return app

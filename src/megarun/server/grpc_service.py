@@ -14,12 +14,16 @@ from megarun.protocols.kserve import InferRequest
 from megarun.protocols.limits import MAX_BODY_BYTES
 from megarun.protocols.translation import Translation
 from megarun.server.access import check_login
+from megarun.server.budget import BYTES_PER_BODY_BYTE, Lease
+from megarun.server.connections import KEEP_ALIVE_SECONDS
+from megarun.server.records import RequestRecord, current_record
 from megarun.server.service import Service
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     500: grpc.StatusCode.INTERNAL,
     503: grpc.StatusCode.UNAVAILABLE,
@@ -33,7 +37,12 @@ _OPTIONS = [
 
 async def start_grpc(service: Service, address: str) -> tuple[Any, int]:
     """A running `grpc.aio.Server`, and its port."""
-    server = grpc.aio.server(options=_OPTIONS)
+    limits = [
+        ("grpc.max_allowed_incoming_connections", service.connections.grpc_limit),
+        ("grpc.server_handshake_timeout_ms", int(1000 * service.settings.stall_seconds)),
+        ("grpc.max_connection_idle_ms", 1000 * KEEP_ALIVE_SECONDS),
+    ]
+    server = grpc.aio.server(options=_OPTIONS + limits)
     handlers = {name: _handler(service, name, method) for name, method in _METHODS.items()}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)]
@@ -48,19 +57,22 @@ async def start_grpc(service: Service, address: str) -> tuple[Any, int]:
 
 def _handler(service: Service, name: str, method: Callable[[Service, Any], Awaitable[Any]]) -> Any:
     async def handle(data: bytes, context: Any) -> Any:
-        status = CLIENT_LEFT
+        status, record = CLIENT_LEFT, RequestRecord(Lease(service.budget))
+        current_record.set(record)
         try:
             if name not in _HEALTH_METHODS:
                 metadata = dict(context.invocation_metadata())
                 check_login(service.settings.login, metadata.get("authorization", "").encode())
+                record.lease.grow(BYTES_PER_BODY_BYTE * len(data))
             status, reply = 200, await method(service, _parse(f"{name}Request", data))
             return reply.SerializeToString()
         except Exception as error:
-            status, message = explain(error)
+            status, message, _ = explain(error)
             # Clients take 8 kB of headers, in which each byte of UTF-8 may need three.
             await context.abort(_CODES[status], message.encode()[:2000].decode(errors="ignore"))
         finally:
-            service.pump.metrics.requests.labels(status).inc()
+            is_routine = name in _HEALTH_METHODS
+            service.note_end(record, context.peer(), f"gRPC {name}", status, is_routine)
 
     return grpc.unary_unary_rpc_method_handler(handle)
 

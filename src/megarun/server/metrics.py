@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,6 +24,8 @@ _COUNTERS = {
     "num_cache_hit_tokens": ("cache_hit_tokens", "Prompt tokens found in the prefix cache."),
     "num_new_tokens": ("generated_tokens", "Tokens generated."),
     "num_preemptions": ("preemptions", "Times that a sequence lost its blocks to another."),
+    "num_drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
+    "num_accepted_tokens": ("accepted_tokens", "Proposed tokens that were right."),
     "num_steps": ("steps", "Steps of the engine."),
 }
 
@@ -37,22 +40,26 @@ class Metrics(Collector):
             ["status"],
             registry=registry,
         )
-        self.admitted = Gauge(
-            "megarun_sequences_admitted",
+        gauge = partial(Gauge, namespace="megarun", registry=registry)
+        self.admitted = gauge(
+            "sequences_admitted",
             "Sequences of unanswered requests, which count against --max-queue.",
-            registry=registry,
         )
-        self.first_token_seconds = Histogram(
-            "megarun_time_to_first_token_seconds",
+        self.request_bytes = gauge("request_memory_bytes", "What counts against --request-memory.")
+        self.connections = gauge("connections", "Open HTTP connections.")
+        histogram = partial(Histogram, namespace="megarun", buckets=_SECONDS, registry=registry)
+        self.first_token_seconds = histogram(
+            "time_to_first_token_seconds",
             "From a request's arrival to the first token of each choice.",
-            buckets=_SECONDS,
-            registry=registry,
         )
-        self.token_seconds = Histogram(
-            "megarun_time_per_token_seconds",
-            "The mean time between the tokens of each finished choice.",
-            buckets=_SECONDS,
-            registry=registry,
+        self.token_seconds = histogram(
+            "time_per_token_seconds", "The mean time between the tokens of each finished choice."
+        )
+        self.queue_seconds = histogram(
+            "queue_time_seconds", "How long each answered prompt waited for its first step."
+        )
+        self.request_seconds = histogram(
+            "request_time_seconds", "From arrival to end, of requests that reached the engine."
         )
         ProcessCollector(registry=registry)
         registry.register(self)

@@ -6,11 +6,13 @@ from importlib.util import find_spec
 from megarun.errors import OptionError
 from megarun.server.settings import ServerSettings
 
+BACKLOG = 2048
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         raise OptionError(f"cannot listen on {join_address(host, port)}: {error}") from None
     # Connections inherit this. Without it, a small write can wait 40 ms for the one before.

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Self
 
 import uvicorn
@@ -15,9 +15,11 @@ from megarun.errors import EngineError
 from megarun.llm import LLM
 from megarun.server.access import is_loopback
 from megarun.server.app import build_app
-from megarun.server.ports import check_can_listen, join_address, listen
+from megarun.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_SECONDS
+from megarun.server.ports import BACKLOG, check_can_listen, join_address, listen
 from megarun.server.service import Service
 from megarun.server.settings import Login, ServerSettings
+from megarun.server.updates import follow_run
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +27,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 # After the engine fails, for health checks to say so; after a drain, for the errors to be sent.
 _LINGER_SECONDS = 3
-# A proxy's idle connections should expire before ours do.
-_KEEP_ALIVE_SECONDS = 75
-_NUM_TEXT_THREADS = 32
+_SWEEP_SECONDS = 0.25
 
 
 class Server:
@@ -105,14 +105,19 @@ class Server:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
-        threads = ThreadPoolExecutor(_NUM_TEXT_THREADS, "megarun-text")
-        asyncio.get_running_loop().set_default_executor(threads)
         listeners = self._listen()
         logins = {each.getsockname()[1]: login for each, login in listeners.items()}
-        http = uvicorn.Server(_configure(build_app(self.service, logins)))
+        http = uvicorn.Server(_configure(build_app(self.service, logins), self.service))
         grpc = await self._start_grpc()
         pumping = asyncio.create_task(self.service.pump.run())
         serving = asyncio.create_task(http.serve(list(listeners)))
+        while not (http.started or serving.done()):
+            await asyncio.sleep(0)
+        for listener in listeners:
+            listener.listen(BACKLOG)  # asyncio has set it to the number that it accepts at once
+        chores = [asyncio.create_task(self._close_idle_connections())]
+        if run := self.settings.follow:
+            chores.append(asyncio.create_task(follow_run(self.service, run)))
         self._announce()
         self._started.set_result(None)
 
@@ -121,12 +126,21 @@ class Server:
         if pumping.done():
             await asyncio.sleep(_LINGER_SECONDS)
         self.service.is_draining = http.should_exit = True
+        self.service.connections.expire_uploads()
+        for chore in chores:
+            chore.cancel()
         closing = [serving]
         if grpc:
             grace = self.settings.shutdown_seconds + _LINGER_SECONDS
             closing.append(asyncio.create_task(grpc.stop(grace)))
         await self._drain(closing)
+        self.service.workers.close()
         pumping.cancel()
+
+    async def _close_idle_connections(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self.service.connections.close_expired()
 
     async def _drain(self, closing: list[asyncio.Task[None]]) -> None:
         if self._deadline:
@@ -136,6 +150,9 @@ class Server:
             if not pending:
                 return
         self.service.pump.fail(EngineError("the server shut down before the request had finished"))
+        self.service.workers.close()
+        await asyncio.wait(closing, timeout=_LINGER_SECONDS)
+        self.service.connections.close_all()
         await asyncio.wait(closing, timeout=_LINGER_SECONDS)
 
     def _listen(self) -> dict[socket.socket, Login]:
@@ -175,13 +192,16 @@ class Server:
         return f"{scheme}://{join_address(self.settings.host, port)}"
 
 
-def _configure(app: Any) -> uvicorn.Config:
+def _configure(app: Any, service: Service) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         lifespan="off",
+        http=service.connections.protocol(),
+        backlog=ACCEPTED_AT_ONCE,
         ws="none",
         log_config=None,
+        log_level="error",  # or each malformed request would get a line
         access_log=False,
         proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )

@@ -1,12 +1,12 @@
 """Admits the requests of every protocol to one model."""
 
-import asyncio
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from megarun.errors import OptionError
 from megarun.frontend.generation import Generation
 from megarun.frontend.tasks import Task
 from megarun.llm import LLM
@@ -14,13 +14,18 @@ from megarun.options import Options
 from megarun.protocols import limits
 from megarun.protocols.errors import Refusal
 from megarun.protocols.kserve import ServedModel
+from megarun.protocols.replies import Served
 from megarun.protocols.translation import Translation, named_as
+from megarun.server import records
+from megarun.server.budget import Budget
+from megarun.server.connections import Connections
 from megarun.server.pump import Call, Pump
 from megarun.server.settings import ServerSettings
+from megarun.server.workers import Workers
 
 T = TypeVar("T")
 
-_arrival: ContextVar[float] = ContextVar("arrival")
+current_service: "ContextVar[Service]" = ContextVar("current_service")
 
 
 class Service:
@@ -30,20 +35,41 @@ class Service:
         self.llm = llm
         self.settings = settings
         self.model = ServedModel(settings.name, str(settings.version))
+        self.served = Served(llm, settings.name, settings.split_reasoning)
+        if settings.name in self.served.adapters:
+            raise OptionError(f"the model and an adapter are both named {settings.name!r}")
         self.pump = Pump(llm.driver)
+        self.budget = Budget(settings.request_memory * 2**20)
+        self.connections = Connections(settings)
+        self.workers = Workers()
         self.is_draining = False
         self._num_sequences = 0
-        self.pump.metrics.admitted.set_function(lambda: self._num_sequences)
+        metrics = self.pump.metrics
+        metrics.admitted.set_function(lambda: self._num_sequences)
+        metrics.request_bytes.set_function(lambda: self.budget.num_used_bytes)
+        metrics.connections.set_function(lambda: len(self.connections))
 
     @property
     def is_ready(self) -> bool:
-        return not (self.pump.failure or self.is_draining)
+        return not (self.pump.failure or self.is_draining or self.llm.driver.refusal)
 
     async def prepare(self, work: Callable[[], T]) -> T:
         """Parse and tokenise, unless the queue is full already."""
-        _arrival.set(time.monotonic())
         self._check_room(1)
-        return await asyncio.to_thread(work)
+        return await self.work(work)
+
+    async def work(self, work: Callable[[], T]) -> T:
+        return await self.workers.run(work, records.current_record.get().lease.num_bytes)
+
+    def note_end(
+        self, record: records.RequestRecord, client: str, route: str, status: int, is_routine: bool
+    ) -> None:
+        record.lease.end()
+        self.pump.metrics.requests.labels(status).inc()
+        if record.num_prompt_tokens:
+            self.pump.metrics.request_seconds.observe(time.monotonic() - record.arrival)
+        if self.settings.access_log:
+            record.log(client, route, status, is_routine)
 
     def generations(
         self, prompts: Sequence[list[int]], options: Sequence[Options]
@@ -62,17 +88,17 @@ class Service:
         )
         limits.check_reply_size(requests, self.llm.vocab_size)
         self._check_room(count)
-        job = self.pump.start(tasks, _arrival.get(), streams)
+        call = self.pump.start(tasks, records.current_record.get(), streams)
         self._num_sequences += count
         try:
-            yield job
+            yield call
         finally:
             self._num_sequences -= count
-            self.pump.end(job)
+            self.pump.end(call)
 
     async def finish(self, tasks: Sequence[Task[Any]]) -> None:
-        with self.admit(tasks) as job:
-            async for _ in job.batches():
+        with self.admit(tasks) as call:
+            async for _ in call.batches():
                 pass
 
     async def answer(self, translate: Callable[[], Translation[T]]) -> T:
@@ -83,7 +109,7 @@ class Service:
 
         translation, tasks = await self.prepare(prepare)
         await self.finish(tasks)
-        return await asyncio.to_thread(lambda: translation.reply([t.result() for t in tasks]))
+        return await self.work(lambda: translation.reply([task.result() for task in tasks]))
 
     def _check_room(self, count: int) -> None:
         if self._num_sequences + count > (limit := self.settings.max_queue):

@@ -1,9 +1,11 @@
 """Where a server listens, whom it lets in, and what it calls its model."""
 
 import base64
+import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from megarun.errors import OptionError
@@ -76,13 +78,31 @@ class ServerSettings:
     name: str = "model"
     version: int = 1  # of the Triton model
     max_queue: int = 4096  # sequences, running or waiting
+    max_connections: int = 8192  # or fewer, if the process may not open so many files
+    request_memory: int = 1024  # MiB
+    stall_seconds: float = 30  # that a request may take to begin, or may pause in its body
+    unread_seconds: float = 600  # that a client may go without reading its reply
     shutdown_seconds: float = 30
+    split_reasoning: bool = False
+    access_log: bool = True  # through the logger `megarun.access`
+    allow_updates: str | os.PathLike[str] | None = None  # the folder that new weights may be in
+    follow: str | os.PathLike[str] | None = None  # a run whose new saves are taken
+    follow_seconds: float = 2  # between looks at it
 
     def __post_init__(self) -> None:
         for name in ("port", "grpc_port", "page_port"):
             integer(0, 65535)(name, getattr(self, name) or 0)
         integer(0)("version", self.version)
         integer(1)("max_queue", self.max_queue)
+        integer(16)("max_connections", self.max_connections)
+        integer(1)("request_memory", self.request_memory)
+        for name in ("stall_seconds", "unread_seconds", "follow_seconds"):
+            number(0.01, 86400)(name, getattr(self, name))
+        for name in ("allow_updates", "follow"):
+            folder = getattr(self, name)
+            # An unset shell variable must not stand for the current folder.
+            if folder is not None and not (folder and Path(folder).is_dir()):
+                raise OptionError(f"{name} needs a folder, and {os.fspath(folder)!r} is not one")
         number(0, 86400)("shutdown_seconds", self.shutdown_seconds)
         if not self.name or not self.name.isprintable():
             raise OptionError(f"name must be printable text, not {self.name!r}")

@@ -1,11 +1,11 @@
 """The `Engine` of a job's other processes, which make the same calls as rank 0's."""
 
-import weakref
+from functools import partial
 from queue import Empty
 from typing import Any, NoReturn
 
 from megarun.errors import EngineError, OptionError
-from megarun.launch.client import WAIT_SECONDS, Owner, fingerprint
+from megarun.launch.client import WAIT_SECONDS, close_at_exit, fingerprint
 from megarun.launch.cluster.agent import Agent
 from megarun.launch.messages import Controlled, Ended, Mirrored, Ready
 from megarun.launch.routing import Pending
@@ -18,7 +18,6 @@ class MirrorEngine:
     def __init__(self, agent: Agent, rank: int) -> None:
         """Waits until every rank has loaded its share."""
         self._agent = agent
-        self._owner = Owner()
         self._rank = rank
         self._pending = Pending(1)
         self._fingerprints: list[int] = []
@@ -27,7 +26,7 @@ class MirrorEngine:
             f"rank {rank} has closed the model; every rank must make the same calls, "
             "or else call megarun.follow"
         )
-        self._close = weakref.finalize(self, self._owner.run_unless_forked, agent.close, reason)
+        self._close = close_at_exit(self, partial(agent.close, reason))
         message = agent.inbox.get()
         if isinstance(message, Ended):
             raise message.error
@@ -39,7 +38,6 @@ class MirrorEngine:
         return not self._pending
 
     def submit(self, request: Request) -> None:
-        self._owner.check()
         self._fingerprints.append(fingerprint(request))
         self._pending.add(request)
 
@@ -50,7 +48,6 @@ class MirrorEngine:
         """Rank 0's call does it for all."""
 
     def step(self) -> list[Update]:
-        self._owner.check()
         try:
             message = self._agent.inbox.get(timeout=WAIT_SECONDS)
         except Empty:
@@ -68,7 +65,6 @@ class MirrorEngine:
 
     def control(self, command: Command) -> list[Any]:
         """Only rank 0's command runs."""
-        self._owner.check()
         message = self._agent.inbox.get()
         if isinstance(message, Ended):
             self._agent.inbox.put(message)

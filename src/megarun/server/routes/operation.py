@@ -14,10 +14,10 @@ router = APIRouter(tags=["Operation"])
 @router.get("/v1/triton_health")
 @router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
-    """503 once the engine has stopped, or the server is shutting down."""
+    """503 if the engine or its weights have failed, or the server is shutting down."""
     service = service_of(request)
     # Anybody may ask, so the cause of a failure goes only to the log.
-    status = "ok" if service.is_ready else "failed" if service.pump.failure else "shutting down"
+    status = "ok" if service.is_ready else "shutting down" if service.is_draining else "failed"
     return JsonReply({"status": status}, 200 if service.is_ready else 503)
 
 

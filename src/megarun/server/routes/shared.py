@@ -1,15 +1,15 @@
 """What the routes share."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from megarun.protocols.replies import Served
 from megarun.protocols.wire import Wire
 from megarun.server.bodies import JsonReply, parse_json
-from megarun.server.service import Service
+from megarun.server.service import Service, current_service
 
 Body = TypeVar("Body", bound=Wire)
 
@@ -17,6 +17,10 @@ Body = TypeVar("Body", bound=Wire)
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def served_of(request: Request) -> Served:
+    return service_of(request).served
 
 
 def parse(kind: type[Body], request: Request) -> Body:
@@ -31,4 +35,4 @@ def documented(kind: type[Wire]) -> dict[str, Any]:
 
 async def reply_with(make_content: Callable[[], Any]) -> Response:
     """Built and encoded in a thread, since it may be large."""
-    return await asyncio.to_thread(lambda: JsonReply(make_content()))
+    return await current_service.get().work(lambda: JsonReply(make_content()))

@@ -1,21 +1,26 @@
-"""The tokenizer routes that lm-evaluation-harness calls."""
+"""The tokenizer routes that lm-evaluation-harness and vLLM's clients call."""
 
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from megarun.errors import OptionError
 from megarun.protocols.limits import MAX_TOKENIZE_CHARACTERS
+from megarun.protocols.openai import ChatFields
 from megarun.protocols.wire import Wire
 from megarun.server.routes.shared import documented, parse, reply_with, service_of
+from megarun.text.parts import encode_in_parts
 
 router = APIRouter(tags=["Tokenizer"])
 
 
-class TokenizeRequest(Wire):
+class TokenizeRequest(ChatFields):
     model: str = ""
-    prompt: str = Field(max_length=MAX_TOKENIZE_CHARACTERS)
+    prompt: str | None = Field(None, max_length=MAX_TOKENIZE_CHARACTERS)
+    messages: list[dict[str, Any]] = Field([], fail_fast=True, description="In place of prompt.")
     add_special_tokens: bool = False
+    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Wire):
@@ -36,10 +41,21 @@ async def tokenizer_info(request: Request) -> dict[str, Any]:
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeRequest))
 async def tokenize(request: Request) -> Response:
+    llm = service_of(request).llm
+
     def work() -> dict[str, Any]:
         body = parse(TokenizeRequest, request)
-        tokens = service_of(request).llm.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens)}
+        if (body.prompt is None) != bool(body.messages):
+            raise OptionError("either prompt or messages is required, and not both")
+        if body.prompt is None:
+            tokens = body.token_ids(llm.tokenizer, body.add_special_tokens)
+        else:
+            tokens = encode_in_parts(llm.tokenizer, body.prompt, body.add_special_tokens)
+        fields = {"tokens": tokens, "count": len(tokens), "max_model_len": llm.max_length}
+        if body.return_token_strs:
+            pieces = {token_id: llm.tokenizer.piece(token_id) for token_id in set(tokens)}
+            fields["token_strs"] = [pieces[token_id] for token_id in tokens]
+        return fields
 
     return await reply_with(work)
 

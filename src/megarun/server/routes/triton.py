@@ -8,10 +8,13 @@ from fastapi import APIRouter, Depends, Request, Response
 from megarun.errors import OptionError
 from megarun.protocols import kserve, triton
 from megarun.protocols.kserve import InferRequest
+from megarun.protocols.replies import Event
 from megarun.protocols.translation import Translation
 from megarun.protocols.triton import Arrays
+from megarun.protocols.triton_text import TextReply, TextRequest
 from megarun.server.bodies import JsonReply, dump_json, parse_json
 from megarun.server.routes.shared import documented, service_of
+from megarun.server.routes.streams import answer, encode_events
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _PLAIN_BODY = {"content": {"application/json": {"schema": {"type": "object"}}}}
@@ -55,13 +58,18 @@ async def infer(request: Request) -> Response:
 
 
 @_model_router.post("/generate", openapi_extra={"requestBody": _PLAIN_BODY})
+@_model_router.post("/generate_stream", openapi_extra={"requestBody": _PLAIN_BODY})
 async def generate(request: Request) -> Response:
-    """Each input and output as a plain JSON value."""
-    service = service_of(request)
+    """Takes `text_input`, or else the inputs of `infer` as plain JSON values."""
+    service, as_events = service_of(request), request.scope["path"].endswith("_stream")
+    values = await service.prepare(lambda: parse_json(request.state.body))
+    if isinstance(values, dict) and "text_input" in values:
+        start = partial(TextReply, service.served, identity=_identity(request), as_events=as_events)
+        return await answer(request, lambda: start(TextRequest.from_body(values)))
 
     def translate() -> Translation[Response]:
-        inputs = kserve.read_plain_inputs(parse_json(request.state.body))
-        return triton.translate(service.llm, inputs).then(partial(_plain_reply, request))
+        translation = triton.translate(service.llm, kserve.read_plain_inputs(values))
+        return translation.then(partial(_plain_reply, request, as_events))
 
     return await service.answer(translate)
 
@@ -99,11 +107,13 @@ def _infer_reply(request: Request, body: InferRequest, outputs: Arrays) -> Respo
     )
 
 
-def _plain_reply(request: Request, outputs: Arrays) -> Response:
+def _plain_reply(request: Request, as_event: bool, outputs: Arrays) -> Response:
     fields = _identity(request)
     for name, array in outputs.items():
         data = kserve.to_data(array)
         fields[name] = data[0] if array.dtype == object and len(data) == 1 else data
+    if as_event:
+        return Response(encode_events([Event(None, fields)]), media_type="text/event-stream")
     return JsonReply(fields)
 
 

@@ -1,0 +1,154 @@
+"""What the protocols that can stream have in common."""
+
+import json
+import secrets
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from megarun.errors import summarize
+from megarun.frontend.generation import Generation
+from megarun.llm import LLM
+from megarun.protocols.errors import Problem, Refusal
+from megarun.results import Choice, Delta, ToolCall
+
+Json = dict[str, Any]
+BlockKind = Literal["reasoning", "text", "call"]
+
+
+class Event(NamedTuple):
+    """A server-sent event."""
+
+    name: str | None
+    data: Json | str
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, as clients know it."""
+
+    llm: LLM
+    name: str
+    splits_reasoning: bool = False  # for chats that do not say
+
+    @property
+    def adapters(self) -> Collection[str]:
+        return self.llm.frontend.adapters
+
+    def adapter_named(self, model: str) -> str | None:
+        """Any name stands for the model itself, unless it could be an adapter's, misspelt."""
+        if model in self.adapters:
+            return model
+        if self.adapters and model not in ("", self.name):
+            names = summarize(map(repr, (self.name, *self.adapters)), limit=16)
+            raise Refusal(404, f"the model {model[:64]!r} does not exist; this server has {names}")
+        return None
+
+
+class Reply(ABC):
+    """The tasks of one request, and the way from what they give to the protocol's values."""
+
+    repeats_prompt = False
+
+    def __init__(self, served: Served, tasks: Sequence[Generation], is_streamed: bool) -> None:
+        self.tasks = tasks
+        self.is_streamed = is_streamed
+        self._model = tasks[0].request.options.adapter or served.name
+        self._num_prompt_tokens = sum(len(task.request.prompt) for task in tasks)
+        self._num_new_tokens = 0
+
+    @property
+    def _num_cached_tokens(self) -> int:
+        return sum(task.num_cached_tokens for task in self.tasks)
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def events(self, row: int, delta: Delta) -> list[Event]: ...
+
+    @abstractmethod
+    def last_events(self) -> list[Event]: ...
+
+    @abstractmethod
+    def failure_events(self, problem: Problem) -> list[Event]: ...
+
+
+@dataclass
+class Block:
+    index: int
+    kind: BlockKind
+    texts: list[str]
+    call: ToolCall | None
+    id: str
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class BlockReply(Reply):
+    """One answer, as a list of blocks: of reasoning, of text, and one for each call."""
+
+    def __init__(self, served: Served, task: Generation, is_streamed: bool) -> None:
+        super().__init__(served, [task], is_streamed)
+        self._blocks: list[Block] = []
+        self._last: Choice | Delta | None = None
+
+    def whole(self) -> Json:
+        (choice,) = self.tasks[0].result().choices
+        self._add(choice)
+        return self._summary()
+
+    def events(self, row: int, delta: Delta) -> list[Event]:
+        return (self._first_events() if self._last is None else []) + self._add(delta)
+
+    def _add(self, piece: Choice | Delta) -> list[Event]:
+        self._last = piece
+        self._num_new_tokens += len(piece.token_ids)
+        events: list[Event] = []
+        texts: dict[BlockKind, str | None] = {"reasoning": piece.reasoning, "text": piece.content}
+        for kind, text in texts.items():
+            if text:
+                if not self._blocks or self._blocks[-1].kind != kind:
+                    events += self._begin(kind)
+                self._blocks[-1].texts.append(text)
+                events += self._text_events(self._blocks[-1], text)
+        for call in piece.tool_calls:
+            events += self._begin("call", call)
+        if piece.finish_reason:
+            events += [] if self._blocks else self._begin("text")
+            events += self._end_events(self._blocks[-1])
+        return events
+
+    def _begin(self, kind: BlockKind, call: ToolCall | None = None) -> list[Event]:
+        events = self._end_events(self._blocks[-1]) if self._blocks else []
+        self._blocks.append(Block(len(self._blocks), kind, [], call, new_call_id()))
+        return events + self._start_events(self._blocks[-1])
+
+    @abstractmethod
+    def _summary(self) -> Json:
+        """The reply as it stands."""
+
+    @abstractmethod
+    def _first_events(self) -> list[Event]: ...
+
+    @abstractmethod
+    def _start_events(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def _text_events(self, block: Block, text: str) -> list[Event]: ...
+
+    @abstractmethod
+    def _end_events(self, block: Block) -> list[Event]: ...
+
+
+def new_call_id() -> str:
+    """Mistral's templates take nothing but nine letters or digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
