@@ -46,6 +46,7 @@ class Background:
                         loop.call_soon_threadsafe(events.put_nowait, (task, delta))
 
             try:
+                task.share_turns_with(tasks[0])
                 self._driver.submit(task, hear)
             except Exception as error:
                 task.error = error

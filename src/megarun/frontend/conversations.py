@@ -61,15 +61,14 @@ def _find(text: str, part: str, start: int, index: int) -> int:
 
 
 def _end_of_turn(tokenizer: Tokenizer, text: str, after: int, alone: str) -> int:
-    """Past the token that closes the turn when it is `alone` at the end, or the next special."""
-    pattern = SpecialTokens(tokenizer).pattern
-    closings = pattern.findall(alone)[-1:]
-    matches = list(pattern.finditer(text, after))
-    same = (match for match in matches if match[0] in closings)
-    # A token that ends only the last turn, as gpt-oss has, stands for another before that.
-    closing = next(same, None) if sum(map(text.count, closings)) > 1 else None
-    closing = closing or next(iter(matches), None)
-    if closing is None:
+    """Where a turn ends in `text`, given how it ends when it is `alone` at the end."""
+    pattern, trimmed = SpecialTokens(tokenizer).pattern, alone.rstrip()
+    if not (following := pattern.search(text, after)):
         raise PromptError("the chat template rewrites earlier turns, and no special token ends one")
-    space = alone[len(alone.rstrip()) :]
-    return closing.end() + len(space) * text.startswith(space, closing.end())
+    *_, closing, rest = ["", *pattern.split(trimmed)]
+    if rest:  # as in GLM, nothing closes a turn but the next one's header
+        return following.start()
+    # gpt-oss closes the last turn with a token of its own.
+    found = text.find(closing, after) if text.count(closing) > 1 else -1
+    end, space = following.end() if found < 0 else found + len(closing), alone[len(trimmed) :]
+    return end + len(space) * text.startswith(space, end)

@@ -64,9 +64,12 @@ class Driver:
         limits = self.engine.limits
         window_size = _WINDOW_BATCHES * limits.max_batch_size * limits.num_replicas
         remaining, window = iter(tasks), deque[AnyTask]()
+        first = None
         try:
             while True:
                 for task in islice(remaining, window_size - len(window)):
+                    first = first or task
+                    task.share_turns_with(first)
                     window.append(task)
                     self.submit(task)
                 if not window:

@@ -53,7 +53,7 @@ class Frontend:
 
     @property
     def adapters(self) -> tuple[str, ...]:
-        return tuple(getattr(self.limits, "adapters", ()))
+        return self.limits.adapters
 
     def generate(self, prompt: Prompt, options: Options) -> Generation:
         options = self._completed(options)
@@ -257,7 +257,7 @@ class Frontend:
         check_token_ids("stop_token_ids", options.stop_token_ids, self.limits)
         check_token_ids("logit_bias", options.logit_bias or (), self.limits)
         check_token_ids("allowed_token_ids", options.allowed_token_ids, self.limits)
-        if options.expert_routes and not getattr(self.limits, "has_experts", True):
+        if options.expert_routes and not self.limits.has_experts:
             raise OptionError("expert_routes is set, but the model has no experts")
         if options.stop and isinstance(self.tokenizer, MissingTokenizer):
             raise OptionError(f"stop strings need text, but there is {self.tokenizer.problem}")

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,10 @@ class Task(ABC, Generic[T]):
     @property
     def is_done(self) -> bool:
         return self.error is not None or not self._open_choices
+
+    def share_turns_with(self, first: "Task[Any]") -> None:
+        """The tasks of one call get one share of the engine, however many they are."""
+        self.request = replace(self.request, caller=first.request.id)
 
     def feed(self, update: Update) -> Delta | None:
         """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
