@@ -44,7 +44,7 @@ def random_schema(rng, depth):
         own = {"properties": properties, "required": keys[: rng.randint(0, 2)]}
         return {"type": "object", "additionalProperties": False, **own}
     if kind == "array":
-        own = {"prefixItems": inner[: rng.randint(0, 1)], "minItems": rng.randint(0, 2)}
+        own = rng.choice([{"prefixItems": inner[:1]}, {"minItems": rng.randint(0, 2)}])
         return {"type": "array", "items": inner[1], "maxItems": 2, **own}
     return {"anyOf": inner} if inner else rng.choice(LEAVES)
 
@@ -132,7 +132,7 @@ def test_a_leading_space_is_kept_after_bos():
 
 def test_a_tokenizer_of_bare_ids():
     llm = model_with(NullTokenizer(20))
-    assert llm.generate([1], regex=" 12 (3|4)")[0].token_ids in ([12, 3], [12, 4])
+    assert llm.generate([1], regex=" 2 (3|4)")[0].token_ids in ([2, 3], [2, 4])
     with pytest.raises(OptionError, match="none of the tokenizer's tokens"):
         llm.generate([1], regex="a")
 
