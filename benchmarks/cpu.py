@@ -1,36 +1,47 @@
-"""Times megarun, transformers and llama.cpp on this CPU, and draws the README's chart.
+"""Times megarun, llama.cpp, OpenVINO and transformers on this CPU.
 
 The engines take turns on the same prompts, so that a noisy machine slows them alike.
 """
 
 import argparse
 import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from contestant import Contestant
-from cpu_chart import draw
 
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.jobs.bench.workloads import USUAL_WORKLOADS, WORKLOADS
+from megarun.ops.cpu.target import HAS_BFLOAT16
 
-# How many times faster megarun should be: than the better peer, and at starting than transformers.
-BARS = {"single": 1.2, "batch16": 1.5, "prompt": 1.1}
-START_BAR = 2.0
+VARIANTS = {
+    "megarun": {},
+    "megarun arithmetic=bfloat16": {"arithmetic": "bfloat16"},
+    "megarun int8": {"quantize": "int8"},
+    "megarun int4": {"quantize": "int4"},
+}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--llama-python", help="a Python that has llama-cpp-python")
-    parser.add_argument("--gguf", help="the same model in 16 bits, for llama.cpp")
+    parser.add_argument("--peer-python", help="one that has llama-cpp-python and openvino-genai")
+    parser.add_argument(
+        "--gguf", nargs="+", default=[], type=Path, help="the same model, as NAME-TYPE.gguf"
+    )
+    parser.add_argument("--transformers", action="store_true", help="time it too")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="where to draw it, such as docs/cpu.svg")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if bool(args.llama_python) != bool(args.gguf):
-        parser.error("--llama-python and --gguf go together")
+    if bool(args.peer_python) != bool(args.gguf):
+        parser.error("--peer-python and --gguf go together")
     return args
 
 
@@ -38,53 +49,54 @@ def entrants(args, checkpoint):
     """How to start each. They get the model's folder, so that none waits for the hub."""
     start = partial(Contestant, model=checkpoint.path, vocab_size=checkpoint.config.vocab_size)
     found = {
-        "megarun": partial(start, "Megarun", device="cpu"),
-        "transformers": partial(start, "Transformers", device="cpu", dtype="float32"),
+        name: partial(start, "Megarun", device="cpu", speculate="off", **settings)
+        for name, settings in VARIANTS.items()
     }
-    if args.gguf:
-        found["llama.cpp"] = partial(
-            start, "LlamaCpp", model=args.gguf, python=args.llama_python, num_threads=args.threads
-        )
+    for file in args.gguf:
+        kind = file.stem.rpartition("-")[2]
+        peer = partial(start, model=file, python=args.peer_python, num_threads=args.threads)
+        found[f"llama.cpp {kind}"] = partial(peer, "LlamaCpp")
+        for precision in ["f32", *["bf16"] * HAS_BFLOAT16] * (kind == "f16"):
+            found[f"OpenVINO {precision}"] = partial(peer, "OpenVino", precision=precision)
+    if args.transformers:
+        found["transformers"] = partial(start, "Transformers", device="cpu", dtype="float32")
     return found
 
 
-def time_starts(starters, repeats):
-    """The first round only warms the caches of files and of compiled code."""
-    seconds = {name: [] for name in starters}
-    for _ in range(1 + repeats):
-        for name, start in starters.items():
-            with start() as contestant:
-                seconds[name].append(contestant.start_seconds())
-    return {name: min(times[1:]) for name, times in seconds.items()}
-
-
-def time_workloads(starters, workloads, repeats):
-    """The best tokens per second, by workload and then by engine."""
-    speeds = {name: dict.fromkeys(starters, 0.0) for name in workloads}
+def time_workloads(starters, workloads, rounds):
+    """The median tokens per second, by engine and then by workload."""
+    speeds = {engine: {name: [] for name in workloads} for engine in starters}
     with ExitStack() as stack:
         running = {engine: stack.enter_context(start()) for engine, start in starters.items()}
         for contestant in running.values():
             contestant.start_seconds()
-        for seed in range(repeats):
+        for seed in range(1, 1 + rounds):
             for name, workload in workloads.items():
                 for engine, contestant in running.items():
-                    speed = workload.num_tokens / contestant.seconds(workload, seed)
-                    speeds[name][engine] = max(speeds[name][engine], speed)
-    return speeds
+                    seconds = contestant.seconds(workload, seed)
+                    speeds[engine][name].append(workload.num_tokens / seconds)
+    return {engine: list(map(statistics.median, own.values())) for engine, own in speeds.items()}
 
 
-def print_table(speeds, starts):
-    def row(label, figures, lead, bar):
-        cells = "".join(f"{figure:14.2f}" for figure in figures.values())
-        print(f"{label:20}{cells}{lead:7.2f}x  {bar}x {'met' if lead >= bar else 'MISSED'}")
+def time_starts(start_megarun, rounds):
+    def import_torch():
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
+        return time.perf_counter() - began
 
-    print(" " * 20 + "".join(f"{engine:>14}" for engine in starts) + "    lead  bar")
-    for name, by_engine in speeds.items():
-        ours, *peers = by_engine.values()
-        row(f"{name}, tokens/s", by_engine, ours / max(peers), BARS[name])
-    row("start, s", starts, starts["transformers"] / starts["megarun"], START_BAR)
-    if "llama.cpp" not in starts:
-        print("llama.cpp was not run, so these leads are over transformers alone.")
+    def first_token():
+        with start_megarun() as contestant:
+            return contestant.start_seconds()
+
+    def with_empty_caches():
+        with (
+            tempfile.TemporaryDirectory() as empty,
+            mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty),
+        ):
+            return first_token()
+
+    times = [(import_torch(), first_token(), with_empty_caches()) for _ in range(rounds)]
+    return map(statistics.median, zip(*times, strict=True))
 
 
 def main():
@@ -94,13 +106,13 @@ def main():
     context_length = checkpoint.config.context_length
     workloads = {name: WORKLOADS[name].within(context_length) for name in USUAL_WORKLOADS["cpu"]}
     starters = entrants(args, checkpoint)
-    starts = time_starts(starters, args.repeats)
-    speeds = time_workloads(starters, workloads, args.repeats)
-    print_table(speeds, starts)
-    if args.chart:
-        panels = {f"{workloads[name].description}\ntokens/s": speeds[name] for name in speeds}
-        panels["start to first token\nseconds, lower is better"] = starts
-        draw(f"{Path(args.model).name}, {args.threads} CPU threads", panels, args.chart)
+    print(f"{'tokens/s':28}" + "".join(f"{name:>10}" for name in workloads))
+    for engine, speeds in time_workloads(starters, workloads, args.rounds).items():
+        print(f"{engine:28}" + "".join(f"{speed:10.1f}" for speed in speeds), flush=True)
+    bare, warm, cold = time_starts(starters["megarun"], args.rounds)
+    print(f"import torch takes {bare:.2f} s. From process start to megarun's first token:")
+    for caches, seconds in ("warm", warm), ("empty", cold):
+        print(f"{seconds:.2f} s ({seconds / bare:.2f}x) with {caches} caches")
 
 
 if __name__ == "__main__":

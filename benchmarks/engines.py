@@ -133,6 +133,27 @@ class LlamaCpp:
         return int(np.ctypeslib.as_array(logits, (self.vocab_size,)).argmax())
 
 
+class OpenVino:
+    """OpenVINO GenAI's continuous batching, on a GGUF file."""
+
+    def __init__(self, model, num_threads, precision):
+        import openvino_genai
+
+        self.api, limits = openvino_genai, openvino_genai.SchedulerConfig()
+        limits.cache_size, limits.max_num_batched_tokens = 1, 512
+        properties = dict.fromkeys(("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"), precision)
+        properties |= {"INFERENCE_NUM_THREADS": num_threads, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(model, limits, "CPU", properties)
+
+    def generate(self, prompts, counts):
+        import numpy as np
+        from openvino import Tensor
+
+        inputs = [Tensor(np.array([prompt], np.int64)) for prompt in prompts]
+        options = [self.api.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in counts]
+        return [result.m_generation_ids[0] for result in self.pipeline.generate(inputs, options)]
+
+
 def run(engine, prompts, counts):
     start = time.perf_counter()
     if any(counts):
@@ -157,7 +178,7 @@ def main():
     # Libraries print, so replies get the real stdout to themselves.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    engines = Megarun, Transformers, TransformersBatching, LlamaCpp
+    engines = Megarun, Transformers, TransformersBatching, LlamaCpp, OpenVino
     engine = {kind.__name__: kind for kind in engines}[name](model, **json.loads(keywords))
     for line in sys.stdin:
         action, *job = json.loads(line)

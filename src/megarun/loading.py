@@ -11,6 +11,7 @@ from megarun.checkpoint.opening import ConfigSource, PathLike, open_checkpoint
 from megarun.checkpoint.storage.files import check_unchanged
 from megarun.checkpoint.types import Checkpoint
 from megarun.execution.build import build_engine
+from megarun.execution.devices import chosen_dtype, unusable_card, uses_gpu, uses_plain_kernels
 from megarun.launch.cluster.environment import current_job
 from megarun.launch.cluster.rendezvous import join
 from megarun.launch.cluster.spmd import MirrorEngine
@@ -19,6 +20,7 @@ from megarun.llm import LLM
 from megarun.model.sharding import check_layout
 from megarun.parallel.layout import Layout
 from megarun.scheduling.messages import Engine
+from megarun.self_check import load_proven
 from megarun.settings import Settings
 from megarun.text.tokenizer import MissingTokenizer
 from megarun.util.gc_pause import collector_paused
@@ -97,19 +99,46 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
         join(job)  # for the default process group; any further ranks start here
         job = None
     progress = progress and is_leader
-    with progress_bar("Loading", checkpoint.num_parameters, show=progress) as advance:
+
+    def start(settings: Settings) -> LLM:
         engine: Engine
-        if job or is_isolated or layout.num_ranks > 1:
-            reopen = partial(_reopen, open_at, model, checkpoint.path, checkpoint.version)
-            engine = start_ranks(reopen, chosen, job, advance)
-            # Each rank opened the files for itself, after this process did.
-            with ExitStack() as on_failure:
-                on_failure.callback(engine.close)
-                check_unchanged(checkpoint.stamps)
-                on_failure.pop_all()
-        else:
-            engine = build_engine(checkpoint, chosen, advance)
-    return LLM(checkpoint, engine, progress)
+        with progress_bar("Loading", checkpoint.num_parameters, show=progress) as advance:
+            if job or is_isolated or layout.num_ranks > 1:
+                reopen = partial(_reopen, open_at, model, checkpoint.path, checkpoint.version)
+                engine = start_ranks(reopen, settings, job, advance)
+                # Each rank opened the files for itself, after this process did.
+                with ExitStack() as on_failure:
+                    on_failure.callback(engine.close)
+                    check_unchanged(checkpoint.stamps)
+                    on_failure.pop_all()
+            else:
+                engine = build_engine(checkpoint, settings, advance)
+        llm = LLM(checkpoint, engine, progress)
+        if is_leader:
+            _say_what_was_chosen(llm, settings)
+        return llm
+
+    is_checked = chosen.self_check and uses_gpu(chosen) and not uses_plain_kernels(chosen)
+    return load_proven(start, chosen) if is_checked else start(chosen)
+
+
+def _say_what_was_chosen(llm: LLM, settings: Settings) -> None:
+    on_gpu, count = uses_gpu(settings), Layout.of(settings).num_ranks
+    dtype = str(chosen_dtype(settings) or llm.checkpoint.dtype).removeprefix("torch.")
+    logger.info(
+        "Running %s on %s in %s, with a cache of %d blocks and a context of %d tokens.",
+        llm.version,
+        f"{count} GPU{'s' * (count > 1)}" if on_gpu else "the CPU",
+        settings.quantize or (f"FP8 ({settings.fp8})" if settings.fp8 else dtype),
+        llm.stats.num_blocks,
+        llm.max_length,
+    )
+    if on_gpu and dtype == "float32":
+        logger.warning("In float32 a GPU's matrix units sit idle; dtype='bfloat16' is far faster.")
+    if on_gpu and uses_plain_kernels(settings):
+        logger.warning("With plain kernels, the last bits of an answer depend on its batch.")
+    if settings.device == "auto" and (reason := unusable_card()):
+        logger.warning("NOT USING THE GPU: %s. device='cpu' silences this.", reason)
 
 
 def _reopen(

@@ -69,6 +69,13 @@ class Settings(CheckedFields):
     kernels: str = checked(
         "auto", one_of("auto", "tuned", "plain"), "On a GPU: tuned, or plain for PyTorch's own."
     )
+    dependent_launch: bool = checked(
+        True, flag, "From Hopper on, launch each kernel while the one before is finishing."
+    )
+    graphs: bool = checked(True, flag, "Record small steps, and replay them without Python.")
+    self_check: bool = checked(
+        True, flag, "On a GPU, check the kernels and run every size of step while loading."
+    )
     speculate: str = checked(
         "auto", _proposer, "Where drafts come from: off, ngram, mtp or a draft model's path."
     )

@@ -9,12 +9,22 @@ import pytest
 from megarun.ops import cuda
 
 
+def compile_for(card):
+    """The names of the kernels."""
+    command = [sys.executable, Path(__file__).with_name("compile_for_card.py"), str(card)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return {line.split()[0] for line in run.stdout.splitlines()}
+
+
 @pytest.mark.slow
 def test_every_kernel_compiles_for_hopper():
-    script = Path(__file__).with_name("compile_for_hopper.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
     backend = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    compiled = {line.split()[0] for line in run.stdout.splitlines()}
-    assert compiled == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))
+    assert compile_for(90) == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [80, 86, 89, 100, 120])
+def test_products_attention_and_recurrent_layers_fit_other_cards(card):
+    assert {"linear", "attend", "scan"} <= compile_for(card)

@@ -48,6 +48,23 @@ def test_packed_products_and_rows_have_the_bits_of_plain_ones(dtype, shape):
     assert torch.equal(ops.embed(ids, packed, 2.0, first_id=5), expected)
 
 
+@pytest.mark.parametrize("backend", backends.ALL)
+def test_experts_in_mxfp4_take_4_bits_and_lose_nothing(backend):
+    ops, sizes = backends.make_ops(backend), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = sizes[torch.randint(8, (2, 64, 3, 32))] * torch.randn(2, 64, 3, 32).sign()
+    codes[:, 1:9] = codes[:, 1:9].clamp(-sizes[:, None, None], sizes[:, None, None])
+    weights = (codes * 2.0 ** torch.randint(-9, -4, (2, 64, 3, 1))).flatten(2).bfloat16()
+    reference = ReferenceOps(ops.device, ops.dtype)
+    for is_exact in True, False:
+        packed, plain = pack(ops, weights, ops.dtype), pack(reference, weights, torch.float32)
+        assert (packed.weight.nbytes == weights.numel() // 2) == is_exact
+        for count in 1, 7:
+            x = randn(ops, 2 * count, 96)
+            bounds = torch.tensor([0, count, 2 * count]).int().to(ops.device)
+            assert_close(ops, ops.linear(x, packed, bounds), reference.linear(x, plain, bounds))
+        weights[1, -1, -1] = 0.3
+
+
 def test_every_bfloat16_survives_12_bits():
     every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(512, 128)
     ops = CpuOps(2)
@@ -125,3 +142,11 @@ def test_products_compile_for_other_cpus(cpu, features, kernel, instruction):
     command = [sys.executable, "-c", COMPILE_FOR_ANOTHER_CPU, kernel]
     code = subprocess.check_output(command, env=variables, text=True)
     assert instruction in code and ("zmm" in code) == ("avx512" in features)
+
+
+@pytest.mark.parametrize("backend", backends.ALL)
+def test_ranks_parts_are_added_in_order(backend):
+    ops = backends.make_ops(backend)
+    parts = randn(ops, 3, 5, 300)
+    expected = (parts[0].float() + parts[1] + parts[2]).to(ops.dtype)
+    assert torch.equal(ops.add_in_order(parts), expected)

@@ -1,5 +1,6 @@
 """All that depends on the kind of device: its kernels, its memory, and copies to and from it."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -12,35 +13,67 @@ from torch import Tensor
 from megarun.errors import OptionError
 from megarun.ops.fp8 import E4M3
 from megarun.ops.interface import Ops
+from megarun.ops.plain import PlainOps
 from megarun.settings import Settings
 
 
 def choose_ops(settings: Settings, saved_dtype: torch.dtype) -> Ops:
     ops = _ops_for_device(settings, saved_dtype)
+    ops.records_steps &= settings.graphs
     if settings.cache_dtype != "auto":
         is_fp8 = settings.cache_dtype == "fp8"
         ops.cache_dtype = E4M3 if is_fp8 else getattr(torch, settings.cache_dtype)
     return ops
 
 
+def uses_gpu(settings: Settings) -> bool:
+    return torch.cuda.is_available() if settings.device == "auto" else settings.device != "cpu"
+
+
 def _ops_for_device(settings: Settings, saved_dtype: torch.dtype) -> Ops:
-    name = settings.device
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if not uses_gpu(settings):
+        if settings.kernels == "plain":
+            raise OptionError("kernels='plain' is for a GPU")
         from megarun.ops.cpu.backend import CpuOps
 
-        ops = CpuOps()
-        ops.rounds_inputs = settings.arithmetic == "bfloat16"
-        return ops
+        on_cpu = CpuOps()
+        on_cpu.rounds_inputs = settings.arithmetic == "bfloat16"
+        return on_cpu
 
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise OptionError(f"device={name!r}, but PyTorch finds {torch.cuda.device_count()} GPUs")
-    from megarun.ops.cuda.backend import CudaOps
-
-    dtype = chosen_dtype(settings) or saved_dtype
+    index = int(settings.device.partition(":")[2] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        raise OptionError(f"device={settings.device!r}, but PyTorch finds {count} GPUs")
+    device, dtype = torch.device("cuda", index), chosen_dtype(settings) or saved_dtype
     if settings.arithmetic == "bfloat16" and dtype != torch.bfloat16:
         raise OptionError("on a GPU, arithmetic='bfloat16' needs dtype='bfloat16'")
-    return CudaOps(torch.device("cuda", index), dtype)
+    if uses_plain_kernels(settings):
+        return PlainOps(device, dtype)
+    from megarun.ops.cuda.backend import CudaOps
+
+    ops = CudaOps(device, dtype)
+    ops.launches_early &= settings.dependent_launch
+    return ops
+
+
+def uses_plain_kernels(settings: Settings) -> bool:
+    """The tuned ones need an NVIDIA card that multiplies bf16."""
+    if settings.kernels != "auto":
+        return settings.kernels == "plain"
+    index = int(settings.device.partition(":")[2] or 0)
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(index) < (8, 0)
+
+
+def unusable_card() -> str | None:
+    """Why PyTorch cannot use the NVIDIA card that this machine has, and the remedy."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.is_available() or is_hidden or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        return None
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build"
+    return (
+        f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}; update the "
+        "driver, or install the build of torch for the CUDA version that nvidia-smi shows"
+    )
 
 
 def chosen_dtype(settings: Settings) -> torch.dtype | None:
@@ -68,6 +101,7 @@ def made_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+_DEVICE_FILES = Path("/dev")
 _CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -24,7 +24,7 @@ class Graphs:
     def sizes(self, exact: Sizes) -> Sizes | None:
         """Those of the graph for a step, if there is one."""
         size = max(exact.num_tokens, exact.num_draws)
-        if size > BUCKETS[-1]:
+        if size > BUCKETS[-1] or not self._ops.records_steps:
             return None
         if self._may_pad:
             return Sizes(*[next(bucket for bucket in BUCKETS if bucket >= size)] * 3)

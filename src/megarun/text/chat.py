@@ -58,10 +58,32 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables
     defaults = {"add_generation_prompt": not field, "tools": None, "documents": None}
     context = {**tokenizer.template_tokens, **defaults, **variables, "messages": messages}
     try:
-        text = _compile(template).render(context)
+        text = _render(_compile(template), context)
     except Exception as error:  # a template can fail in any way that an expression can
         raise PromptError(f"the chat template refused the conversation: {error}") from error
     return _cut_at_end_mark(text) if field else text
+
+
+def _render(template: Template, context: dict[str, Any]) -> str:
+    try:
+        return template.render(context)
+    except TypeError:  # DeepSeek's templates join a call's arguments to text
+        return template.render(
+            context, messages=list(map(_with_json_arguments, context["messages"]))
+        )
+
+
+def _with_json_arguments(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_json_arguments, value))
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        name: _to_json(part)
+        if name == "arguments" and isinstance(part, dict)
+        else _with_json_arguments(part)
+        for name, part in value.items()
+    }
 
 
 def template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:

@@ -106,7 +106,7 @@ def _multiply_fp8(
     return 1
 
 
-def _packed_multiplier(bits: int, as_pairs: bool = False) -> Multiplier:
+def _packed_multiplier(bits: int | str, as_pairs: bool = False) -> Multiplier:
     """With `as_pairs`, each of `x` is two bf16s, and every batch takes the bf16 instructions."""
     packing = PACKINGS[bits]
     unpack, multiply_few_rows = unpacker(packing, as_pairs), few_rows_multiplier(packing)
@@ -271,5 +271,6 @@ def _lookup(bits: int) -> Any:
 
 linear_plain, linear_fp8 = _product(_multiply_plain), _product(_multiply_fp8)
 linear_12, linear_8, linear_4 = (_product(_packed_multiplier(bits)) for bits in (12, 8, 4))
+linear_mxfp4 = _product(_packed_multiplier("mxfp4"))
 linear_pairs = _product(_packed_multiplier(12, as_pairs=True))
 embed_12, embed_8, embed_4 = map(_lookup, (12, 8, 4))

@@ -1,6 +1,7 @@
 """The CPU's matrices: how they are packed, and their products."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.ops import fp8, integers
+from megarun.ops import fp8, integers, mxfp4
 from megarun.ops.cpu.launcher import (
     MIN_PRODUCTS_A_PART,
     NO_BOUNDS,
@@ -30,7 +31,7 @@ _NO_WORDS = torch.empty(0, dtype=torch.int32)
 class Panels(Matrices):
     """`weight` is [groups, panels, inputs, PANEL], or packed as `unpacking.py` describes."""
 
-    form: str  # "plain", "fp8" or the bits of a packed weight: it names the kernels
+    form: str  # "plain", "fp8", "mxfp4" or the bits of a packed weight: it names the kernels
     depth: int
     scales: Tensor = field(default=_NO_WORDS)
     rare: Tensor = field(default=_NO_WORDS)
@@ -53,6 +54,11 @@ class CpuProducts(CpuLauncher):
     ) -> Matrices:
         dtype, (num_rows, depth) = dtype or common_dtype(weights), weights[0].shape
         bits = integers.BITS.get(dtype)
+        if not bits and mxfp4.seems_to_hold(weights):
+            with suppress(mxfp4.InexactError):
+                weight, scales = self._in_integers(weights, 4, is_mxfp4=True)
+                bias = self._padded(biases)
+                return Panels(weight, bias, num_rows, epilogue, "mxfp4", depth, scales)
         if bits and depth % 8 == 0:
             form, (weight, *rest) = str(bits), self._in_integers(weights, bits)
         elif dtype == torch.bfloat16 and depth % 4 == 0 and not _is_sparse(weights[0]):
@@ -87,7 +93,10 @@ class CpuProducts(CpuLauncher):
     def _room(
         self, matrices: Sequence[LazyTensor], *shape: int, dtype: torch.dtype = torch.int32
     ) -> Tensor:
-        return self._arena.zeros((len(matrices), -(-matrices[0].shape[0] // PANEL), *shape), dtype)
+        shape = len(matrices), -(-matrices[0].shape[0] // PANEL), *shape
+        if self.is_packing_briefly:
+            return torch.zeros(shape, dtype=dtype)
+        return self._arena.zeros(shape, dtype)
 
     def _panels(self, matrices: Sequence[LazyTensor], dtype: torch.dtype) -> Tensor:
         packed = self._room(matrices, matrices[0].shape[1], PANEL, dtype=dtype)
@@ -112,12 +121,16 @@ class CpuProducts(CpuLauncher):
             num_rare += len(steps)
         return [packed, bases, torch.cat([*rare, rows.new_zeros(2)]).view(torch.int32)]
 
-    def _in_integers(self, matrices: Sequence[LazyTensor], bits: int) -> list[Tensor]:
+    def _in_integers(
+        self, matrices: Sequence[LazyTensor], bits: int, is_mxfp4: bool = False
+    ) -> list[Tensor]:
         depth, per_word = matrices[0].shape[1], 16 // bits
         packed = self._room(matrices, depth // 8, bits // 2 * LANES)
         scales = self._room(matrices, -(-depth // integers.BLOCK), LANES)
         for at, rows in _whole_panels(matrices):
-            codes, factors = integers.round_rows(rows, bits)
+            codes, factors = (
+                mxfp4.exact_codes(rows) if is_mxfp4 else integers.round_rows(rows, bits)
+            )
             # To [panel, word of a lane, lane, input of the word, which of the lane's outputs].
             codes = codes.flatten(1)[:, :depth].reshape(-1, 2, LANES, depth // per_word, per_word)
             codes = codes.permute(0, 3, 2, 4, 1)

@@ -75,13 +75,25 @@ def _decode_12(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterat
     return (split_halves(builder, builder.load(slot)) for slot in pairs)
 
 
-def _integers(bits: int) -> Packing:
+def _mxfp4_values(builder: Any, codes: Any) -> Any:
+    """Past 4 a code's steps double, and past 6 they double again."""
+    values = codes
+    for limit, gain in (4, 1), (6, 2):
+        within = builder.select(builder.icmp_signed(">", codes, words(limit)), words(limit), codes)
+        is_low = builder.icmp_signed("<", within, words(-limit))
+        excess = builder.sub(codes, builder.select(is_low, words(-limit), within))
+        values = builder.add(values, builder.mul(excess, words(gain)))
+    return values
+
+
+def _integers(bits: int, is_mxfp4: bool = False) -> Packing:
     def decode(builder: Any, at: Any, scales: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
         block = builder.mul(builder.udiv(step, I64(BLOCK // 8)), I64(LANES))
         factors = split_halves(builder, load(builder, builder.gep(scales, [block]), vector(I32)))
 
         def weight(codes: Any, lowest_bit: int, factor: Any) -> Any:
             code = builder.ashr(builder.shl(codes, words(32 - bits - lowest_bit)), words(32 - bits))
+            code = _mxfp4_values(builder, code) if is_mxfp4 else code
             return builder.fmul(builder.sitofp(code, vector(F32)), factor)
 
         for codes in _vectors(builder, at, bits // 2):
@@ -91,7 +103,8 @@ def _integers(bits: int) -> Packing:
     return Packing(8, bits // 2, decode)
 
 
-PACKINGS = {12: Packing(4, 3, _decode_12), 8: _integers(8), 4: _integers(4)}
+PACKINGS: dict[int | str, Packing] = {12: Packing(4, 3, _decode_12), 8: _integers(8)}
+PACKINGS |= {4: _integers(4), "mxfp4": _integers(4, is_mxfp4=True)}
 
 
 def _decode(builder: Any, packing: Packing, panel: Any, scales: Any, rare: Any, step: Any) -> Any:

@@ -30,6 +30,16 @@ class CudaChoosing(CudaLauncher):
         )
         return chosen, weights
 
+    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
+        results = (
+            chosen.new_empty(chosen.numel()),
+            chosen.new_empty(len(own) + 1),
+            torch.empty_like(chosen),
+        )
+        sizes = chosen.numel(), own.start, len(own), chosen.shape[1]
+        self.launch(experts.sort_by_expert, (len(own) + 1,), *results, chosen, *sizes)
+        return results
+
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         (num_tokens, top_k), size = rows.shape, outputs.shape[1]
         out = outputs.new_empty(num_tokens, size)
@@ -68,3 +78,8 @@ class CudaChoosing(CudaLauncher):
         tile = tiles.for_logits(logits.shape[1])
         grid = len(logits), cdiv(tile["size"], tile["width"])
         self.launch(sampling.add_noise, grid, logits, keys, **tile)
+
+    def pick(self, logits: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits), dtype=torch.int32)
+        self.launch(sampling.pick, (len(logits),), out, logits, **tiles.for_logits(logits.shape[1]))
+        return out

@@ -1,4 +1,4 @@
-"""Choosing experts, and summing their outputs. Each program takes one token."""
+"""Choosing experts, grouping tokens by them, and summing their outputs or the ranks'."""
 
 import triton
 import triton.language as tl
@@ -79,6 +79,50 @@ def route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
     tl.store(chosen + token * top_k + ranks, experts, mask=is_chosen)
     tl.store(weights + token * top_k + ranks, scores * scale, mask=is_chosen)
+
+
+@triton.jit(do_not_specialize=["num_choices"])
+def sort_by_expert(
+    tokens: Pointer,
+    bounds: Pointer,
+    rows: Pointer,
+    chosen: Pointer,
+    num_choices: Scalar,
+    first: tl.constexpr,
+    num_own: tl.constexpr,
+    top_k: tl.constexpr,
+) -> None:
+    """A program for each of this rank's experts, and a last one for all the others."""
+    take_turn()
+    expert, lanes = tl.program_id(0), tl.arange(0, COMBINE_WIDTH)
+    row = 0 * expert
+    for placing in tl.static_range(2):  # first it counts the rows before its own
+        if placing:
+            tl.store(bounds + expert, row)
+        for start in range(0, num_choices, COMBINE_WIDTH):
+            at = start + lanes
+            own = tl.load(chosen + at, mask=at < num_choices, other=0) - first
+            own = tl.where((own >= 0) & (own < num_own), own, num_own)
+            counted = ((own == expert if placing else own < expert) & (at < num_choices)).to(
+                tl.int32
+            )
+            if placing:
+                places = row + tl.cumsum(counted, 0) - 1
+                tl.store(tokens + places, at // top_k, mask=counted > 0)
+                tl.store(rows + at, tl.where(expert < num_own, places, -1), mask=counted > 0)
+            row += tl.sum(counted)
+
+
+@triton.jit(do_not_specialize=["size"])
+def add_in_order(out: Pointer, parts: Pointer, size: Scalar, num_parts: tl.constexpr) -> None:
+    take_turn()
+    at = tl.program_id(0).to(tl.int64) * COMBINE_WIDTH + tl.arange(0, COMBINE_WIDTH)
+    total = tl.load(parts + at, mask=at < size, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, num_parts):
+        total += tl.load(parts + at + part * size.to(tl.int64), mask=at < size, other=0.0).to(
+            tl.float32
+        )
+    tl.store(out + at, total, mask=at < size)
 
 
 @triton.jit

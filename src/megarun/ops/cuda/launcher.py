@@ -1,6 +1,7 @@
 """How the GPU's operations launch their kernels, and how a step is recorded."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,29 +18,37 @@ class CudaLauncher(TorchOps):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        capability, self.shared_bytes = (9, 0), tiles.SHARED_MEMORY_BYTES
+        capability, self.shared_bytes, self.num_sms = (
+            (9, 0),
+            tiles.SHARED_MEMORY_BYTES,
+            tiles.NUM_SMS,
+        )
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
-            capability = card.major, card.minor
+            capability, self.num_sms = (card.major, card.minor), card.multi_processor_count
             self.shared_bytes = getattr(
                 card, "shared_memory_per_block_optin", card.shared_memory_per_block
             )
         self.has_fp8_units = capability >= (8, 9)
         self.launches_early = capability >= (9, 0)  # see `take_turn`
         # A small step's keys are split until attention has about this many. Two fit an SM.
-        self.num_attention_programs = 2 * tiles.NUM_SMS
-        self._graph_pool = self._graph_stream = None
+        self.num_attention_programs = 2 * self.num_sms
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._graph_pool: Any = None
+        self._graph_stream = None
         if device.type == "cuda":
-            self._graph_pool = torch.cuda.graph_pool_handle()
             self._graph_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def record(self, work: Work) -> tuple[Tensor, Work]:
         # The first run is a real one. It compiles the kernels, which a recording cannot.
         first = work()
-        if self._graph_pool is None:  # in Triton's interpreter
+        if self._graph_stream is None:  # in Triton's interpreter
             return first, work
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's caches.
         graph = torch.cuda.CUDAGraph()
+        if not self._graphs:  # a pool ends with its last graph
+            self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graphs.add(graph)
         # Destroying another graph, such as an abandoned model's, would ruin the recording.
         with torch.cuda.stream(self._graph_stream), collector_paused():
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")

@@ -34,6 +34,7 @@ def load_rounded(
     at: Block,
     depth: tl.constexpr,
     has_nibbles: tl.constexpr,
+    is_mxfp4: tl.constexpr,
 ) -> Block:
     """What `integers.round_rows` made of the weights of those rows and inputs, in fp32."""
     num_blocks: tl.constexpr = (depth + _BLOCK - 1) // _BLOCK
@@ -42,6 +43,9 @@ def load_rounded(
         values = (pairs << (28 - at % 2 * 4)) >> 28
     else:
         values = tl.load(codes + rows * (num_blocks * _BLOCK) + at)
+    if is_mxfp4:
+        past_4 = values - tl.minimum(tl.maximum(values, -4), 4)
+        values += past_4 + 2 * (values - tl.minimum(tl.maximum(values, -6), 6))
     return values.to(tl.float32) * tl.load(scales + rows * num_blocks + at // _BLOCK).to(tl.float32)
 
 
@@ -63,6 +67,7 @@ def linear(
     depth: tl.constexpr,
     num_blocks: tl.constexpr,  # 0 without FP8; if above 1, each is `tile_depth` long
     has_nibbles: tl.constexpr,  # each byte of `weight` is two integers, the first in its low half
+    is_mxfp4: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
     softcap: tl.constexpr,
@@ -94,7 +99,7 @@ def linear(
             inside = k < depth - start
             inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
             at = tl.minimum(start + k, depth - 1)[:, None]
-            weights = load_rounded(weight, scales, weight_rows, at, depth, has_nibbles)
+            weights = load_rounded(weight, scales, weight_rows, at, depth, has_nibbles, is_mxfp4)
             weights = weights.to(inputs.dtype)
         elif depth % tile_depth == 0:
             inputs = tl.load(x_at + start, mask=rows < end, other=0.0)
@@ -156,5 +161,5 @@ def embed(
     nearest = tl.minimum(tl.maximum(row, 0), num_rows - 1)
     for start in range(0, depth, 1024):
         at = tl.minimum(start + tl.arange(0, 1024), depth - 1)
-        values = load_rounded(codes, scales, nearest, at, depth, has_nibbles) * scale
+        values = load_rounded(codes, scales, nearest, at, depth, has_nibbles, False) * scale
         tl.store(out + token * depth + at, tl.where(row == nearest, values, 0.0))

@@ -1,6 +1,7 @@
 """The GPU's matrix products."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from megarun.ops import fp8, integers
-from megarun.ops.cuda import linear, quantize, tiles
+from megarun.ops import fp8, integers, mxfp4
+from megarun.ops.cuda import experts, linear, quantize, tiles
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.types import (
     Epilogue,
@@ -26,6 +27,7 @@ class Rounded(Matrices):
     scales: Tensor  # bf16 [groups, rows, blocks]
     depth: int
     bits: int
+    is_mxfp4: bool
 
 
 class CudaProducts(CudaLauncher):
@@ -36,8 +38,22 @@ class CudaProducts(CudaLauncher):
         epilogue: Epilogue,
         dtype: torch.dtype | None,
     ) -> Matrices:
-        if not (bits := dtype and integers.BITS.get(dtype)):
-            return super().pack(weights, biases, epilogue, dtype)
+        if bits := dtype and integers.BITS.get(dtype):
+            return self._in_integers(weights, biases, epilogue, bits)
+        if mxfp4.seems_to_hold(weights):
+            with suppress(mxfp4.InexactError):
+                return self._in_integers(weights, biases, epilogue, 4, is_mxfp4=True)
+        return super().pack(weights, biases, epilogue, dtype)
+
+    def _in_integers(
+        self,
+        weights: Sequence[LazyTensor],
+        biases: Sequence[LazyTensor],
+        epilogue: Epilogue,
+        bits: int,
+        is_mxfp4: bool = False,
+    ) -> Rounded:
+        to_codes = mxfp4.exact_codes if is_mxfp4 else partial(integers.round_rows, bits=bits)
         num_rows, depth = weights[0].shape
         shape, num_blocks = (len(weights), num_rows), cdiv(depth, integers.BLOCK)
         empty = partial(torch.empty, *shape, device=self.device)
@@ -46,10 +62,11 @@ class CudaProducts(CudaLauncher):
         for group, weight in enumerate(weights):
             for start, rows in weight.slabs():
                 at = group, slice(start, start + len(rows))
-                codes, scales[at] = integers.round_rows(rows.to(self.device), bits)
+                codes, scales[at] = to_codes(rows.to(self.device))
                 codes = codes if bits == 8 else codes[..., 0::2] & 15 | codes[..., 1::2] << 4
                 packed[at] = codes.flatten(1)
-        return Rounded(packed, self._stack_biases(biases), num_rows, epilogue, scales, depth, bits)
+        bias = self._stack_biases(biases)
+        return Rounded(packed, bias, num_rows, epilogue, scales, depth, bits, is_mxfp4)
 
     def embed(
         self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
@@ -77,7 +94,7 @@ class CudaProducts(CudaLauncher):
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
-        product = tiles.Product(num_rows, min(num_groups, num_rows), width)
+        product = tiles.Product(num_rows, min(num_groups, num_rows), width, self.num_sms)
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)
@@ -89,6 +106,7 @@ class CudaProducts(CudaLauncher):
             tile = tiles.for_product(product, x.itemsize)
             if rounded:  # whose weights pass through registers
                 tile = tile._replace(tile_outputs=min(tile.tile_outputs, 64), tile_depth=32)
+        tile = tile.within(self.shared_bytes, x.itemsize)
         # Each group that has rows can leave one tile part empty.
         num_row_tiles = cdiv(num_rows, tile.tile_rows) + product.num_groups - 1
         self.launch(
@@ -97,11 +115,17 @@ class CudaProducts(CudaLauncher):
             *(y, x, weight, x_factors, weight_factors),
             *(rounded and rounded.scales, matrices.bias, addend, bounds),
             *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
-            bool(rounded and rounded.bits == 4),
+            *(bool(rounded and rounded.bits == 4), bool(rounded and rounded.is_mxfp4)),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
-            **tile.within(self.shared_bytes, x.itemsize)._asdict(),
+            **tile._asdict(),
         )
         return y
+
+    def add_in_order(self, parts: Tensor) -> Tensor:
+        out = torch.empty_like(parts[0])
+        grid = (cdiv(out.numel(), experts.COMBINE_WIDTH.value),)
+        self.launch(experts.add_in_order, grid, out, parts, out.numel(), len(parts))
+        return out
 
     def _quantize(
         self, x: Tensor, scaling: Scaling, bounds: Tensor | None

@@ -221,3 +221,15 @@ def add_noise(logits: Pointer, keys: Pointer, size: tl.constexpr, width: tl.cons
     exponential = tl.where(uniform < 1 / 16, series, -tl.log(1 - uniform))
     row = logits + index.to(tl.int64) * size
     _store(row, start, _load(row, start, size, width) - tl.log(exponential), size)
+
+
+@triton.jit
+def pick(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
+    take_turn()
+    row = logits + tl.program_id(0).to(tl.int64) * size
+    top, firsts = _max_of(row, size, width), tl.full((width,), size, tl.int32)
+    for start in range(0, size, width):
+        x = _load(row, start, size, width)
+        ids = tl.where(x == top, start + tl.arange(0, width), size)
+        firsts = tl.minimum(firsts, tl.where(x != x, -1, ids))
+    tl.store(out + tl.program_id(0), tl.where(tl.abs(top) < float("inf"), tl.min(firsts), -1))

@@ -1,4 +1,4 @@
-"""How work is cut into programs. Sized for Hopper, and never chosen by timing.
+"""How work is cut into programs. It follows from the card, and is never chosen by timing.
 
 A product's tile changes which program makes an output, but not the order of its sum.
 """
@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from megarun.ops.fp8 import MX_BLOCK
 from megarun.ops.types import AttentionSpec
 
+# An H100's, for when there is no card to ask.
 NUM_SMS = 132
 SHARED_MEMORY_BYTES = 227 * 1024
 
@@ -24,6 +25,9 @@ class Tile(NamedTuple):
 
     def within(self, shared_bytes: int, itemsize: int) -> "Tile":
         """With no more stages than a smaller GPU's shared memory holds."""
+        if shared_bytes < SHARED_MEMORY_BYTES and self.tile_outputs > 128:
+            # Without Hopper's matrix instructions, the largest tile spills its sums.
+            return self._replace(tile_outputs=128).within(shared_bytes, itemsize)
         stage_bytes = (self.tile_rows + self.tile_outputs) * self.tile_depth * itemsize
         return self._replace(num_stages=min(self.num_stages, shared_bytes // stage_bytes))
 
@@ -32,6 +36,7 @@ class Product(NamedTuple):
     num_rows: int
     num_groups: int  # that can have rows
     width: int
+    num_sms: int = NUM_SMS
 
     @property
     def rows_per_group(self) -> int:
@@ -41,7 +46,7 @@ class Product(NamedTuple):
         """How many rows, of inputs and of weights, the SM with the most programs has to read."""
         num_row_tiles = self.num_groups * cdiv(self.rows_per_group, tile.tile_rows)
         num_programs = num_row_tiles * cdiv(self.width, tile.tile_outputs)
-        return int(cdiv(num_programs, NUM_SMS)) * (tile.tile_rows + tile.tile_outputs)
+        return int(cdiv(num_programs, self.num_sms)) * (tile.tile_rows + tile.tile_outputs)
 
 
 FOR_FEW_ROWS = Tile(16, 16, 256, 2, 6), Tile(16, 32, 256, 4, 4), Tile(16, 64, 256, 4, 4)
@@ -81,10 +86,10 @@ def for_attention(spec: AttentionSpec, itemsize: int) -> dict[str, int]:
         "key_width": key_width,
         "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
         "value_width": max(16, next_power_of_2(spec.value_size)),
-        "tile_rows": 64 if head_bytes <= 256 else 16,
+        "tile_rows": 64 if head_bytes <= 256 and itemsize < 4 else 16,
         "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
         "num_warps": 8 if itemsize == 4 and head_bytes > 512 else 4,  # or registers would spill
-        "num_stages": 3 if head_bytes <= 256 else 2,
+        "num_stages": 3 if head_bytes <= 256 else 2 if head_bytes <= 1152 else 1,
     }
 
 

@@ -1,4 +1,4 @@
-"""Compiles the kernels that real models launch for sm_90, which needs no GPU.
+"""Compiles the kernels that real models launch for a card, such as `90`, with no GPU.
 
 Prints each one's name, registers, spilled bytes and shared memory. A script of its own, because a
 process that has loaded Triton's interpreter cannot compile.
@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megarun.ops.cuda.backend import CudaOps
+from megarun.ops.cuda.products import Rounded
 from megarun.ops.types import (
     Activation,
     AttentionSpec,
@@ -34,7 +35,8 @@ from megarun.ops.types import (
     Scan,
 )
 
-SHARED_MEMORY_BYTES = 227 * 1024
+CARD = int(sys.argv[1])
+SHARED_MEMORY_BYTES = 1024 * {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CARD]
 # Attention parks a few addresses outside its inner loop. A spilled tile would be far more.
 MAX_SPILLED_BYTES = 128
 E4M3 = torch.float8_e4m3fn
@@ -44,7 +46,7 @@ GEMMA = AttentionSpec(14, 2, 256, 256, 0.1, softcap=50.0, window=4096)
 DEEPSEEK = AttentionSpec(128, 1, 576, 512, 0.1, latent=True)
 
 
-class Hopper:
+class Driver:
     """As much of a driver as compiling needs, so that arguments are specialised as on a card."""
 
     def get_current_device(self):
@@ -54,7 +56,7 @@ class Hopper:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", CARD, 32)
 
 
 class CompilingOps(CudaOps):
@@ -72,9 +74,11 @@ def compile_and_check(kernel, *args, **options):
     for parameter, value in zip(kernel.params, args, strict=False):
         if isinstance(value, int) and not parameter.is_constexpr:
             assert parameter.do_not_specialize, f"each {parameter.name} would compile it anew"
+    if CARD < 90:
+        return
     first_access = re.search(r"griddepcontrol\.wait|(ld|st|cp)\.\S*global", ptx)[0]
     assert first_access == "griddepcontrol.wait", "it would race with the kernel before"
-    if compiled.name == "linear":
+    if compiled.name == "linear" and CARD == 90:
         check_product(compiled, weight=args[2])
 
 
@@ -124,6 +128,7 @@ def launch_what_varies_with_the_type(ops):
     multiply(ops, 1, 4096)
     multiply(ops, 4096, 28672)
     multiply(ops, 1, 4096, Recipe.ROWWISE)
+    multiply(ops, 4096, 28672, Recipe.ROWWISE)
     shallow = Matrices(empty(1, 64, 16, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
     ops.linear(empty(1, 16, dtype=ops.dtype), shallow)
     attend(ops, LLAMA)
@@ -147,6 +152,7 @@ def launch_newer_layers(ops):
 
 
 def launch_wide_heads(ops):
+    attend(ops, replace(LLAMA, num_groups=32, key_size=64, value_size=64))
     attend(ops, GEMMA)
     attend(ops, DEEPSEEK)
 
@@ -157,7 +163,6 @@ def launch_the_rest(ops):
     for recipe in (None, Recipe.ROWWISE):
         for rows in (64, 128, 256, 512):
             multiply(ops, rows, 4096, recipe)
-    multiply(ops, 4096, 28672, Recipe.ROWWISE)
     ragged = Epilogue(Activation.GELU, softcap=30.0, in_float32=True)
     experts = Matrices(empty(60, 1401, 600, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
     ops.linear(empty(8, 600, dtype=ops.dtype), experts, empty(61, dtype=torch.int32))
@@ -172,18 +177,33 @@ def launch_the_rest(ops):
     ops.log_sum_exp(logits)
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))
     ops.penalize(logits, History(indices, indices), Penalties(indices, doubles, indices, doubles))
+    ops.pick(logits)
+    ops.sort_by_expert(indices, range(64, 128))
+    ops.add_in_order(empty(8, 4, 8192, dtype=ops.dtype))
+    for bits in (8, 4):
+        codes, scales = (
+            empty(1, 4096, 512 * bits, dtype=torch.int8),
+            empty(1, 4096, 128, dtype=ops.dtype),
+        )
+        rounded = Rounded(codes, None, 4096, GATED, scales, 4096, bits)
+        ops.embed(indices, rounded)
+        for rows in (1, 4096):
+            ops.linear(empty(rows, 4096, dtype=ops.dtype), rounded, addend=empty(rows, 4096))
     ops.add_noise(logits, indices)
     ops.has_fp8_units = False
     multiply(ops, 1, 4096, Recipe.ROWWISE)
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(Hopper())
-    for dtype in sys.argv[1:] or ("bfloat16", "float16", "float32"):
+    triton.runtime.driver.set_active(Driver())
+    for dtype in ("bfloat16", "float32", *["float16"] * (CARD == 90)):
         ops = CompilingOps(torch.device("meta"), getattr(torch, dtype))
+        ops.shared_bytes, ops.has_fp8_units = SHARED_MEMORY_BYTES, CARD >= 89
+        ops.launches_early = CARD >= 90
         launch_what_varies_with_the_type(ops)
         if dtype != "float16":  # which takes the same tiles as bfloat16
             launch_wide_heads(ops)
         if dtype == "bfloat16":
             launch_newer_layers(ops)
+        if dtype == "bfloat16" and CARD == 90:
             launch_the_rest(ops)
