@@ -67,9 +67,10 @@ def compare_speeds(workload, repeats):
 def decode_at(llm, length):
     """The median seconds of a token after a prompt of this length, and the most blocks in use."""
     times, blocks = [], []
+    pool = llm.driver.engine.scheduler.cache.pools[-1]  # of the one kind of layer that it has
     for _ in llm.stream(prompt_of(length, llm.vocab_size), max_tokens=256, **GREEDY):
         times.append((time.perf_counter(), llm.stats.num_new_tokens))
-        blocks.append(llm.stats.num_used_blocks)
+        blocks.append(pool.num_blocks - pool.num_free)
     gaps = [
         (end - start) / (after - before)
         for (start, before), (end, after) in pairwise(times)
@@ -84,8 +85,8 @@ def compare_lengths(short, long):
     print(f"Two layers alone, at {long:,} tokens against {short:,}")
     for name, sublayer in kinds.items():
         with load(replace(HYBRID, layers=((sublayer,),) * 2, vocab_size=512)) as llm:
-            decode_at(llm, 8)
-            (time_a, blocks_a), (time_b, blocks_b) = (decode_at(llm, n) for n in (short, long))
+            rounds = [[decode_at(llm, length) for length in (short, long)] for _ in range(5)]
+        (time_a, blocks_a), (time_b, blocks_b) = map(min, zip(*rounds, strict=True))
         print(f"  {name}: {time_b / time_a:.2f}x the time a token, {blocks_b} blocks to {blocks_a}")
 
 

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from megarun.checkpoint.canonical import add_one, check_shape
+from megarun.checkpoint.canonical import add_one, check_shape, unit_rows
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.stacks import stack_experts, unstack_experts
 from megarun.errors import CheckpointError
@@ -18,7 +18,7 @@ from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
 from megarun.model.sublayer import SublayerConfig
-from megarun.tensors import Box, Derived, LazyTensor, Shape, concat
+from megarun.tensors import LazyTensor, Shape, concat
 
 _Tensors = Mapping[str, LazyTensor]
 _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
@@ -175,7 +175,7 @@ def _split(
     if _is_zero_centered(first, settings):
         tensor = add_one(tensor)
     if first == "output.weight" and settings.is_on("norm_head"):
-        tensor = _with_unit_rows(tensor)
+        tensor = unit_rows(tensor)
     if first.endswith(".join.weight") and settings.is_on("joins_hidden_first"):
         tensor = concat(tensor.chunks(2, dim=1)[::-1], dim=1)
     rows = _saved_rows(parts, config, settings)
@@ -228,14 +228,6 @@ def _locate(name: str, config: ModelConfig) -> tuple[SublayerConfig | None, str]
     depth, index, slot, role = found.groups()
     layer = (config.predictors[int(depth)] if depth else config.layers)[int(index)]
     return next((sublayer for sublayer in layer if sublayer.slot == slot), None), role
-
-
-def _with_unit_rows(table: LazyTensor) -> LazyTensor:
-    def read_box(box: Box) -> Tensor:
-        rows = table.read_box((box[0], range(table.shape[1]))).float()
-        return torch.nn.functional.normalize(rows)[:, box[1].start : box[1].stop].to(table.dtype)
-
-    return Derived(table.shape, table.dtype, read_box)
 
 
 def _spare_dim(name: str, settings: FamilySettings) -> int | None:

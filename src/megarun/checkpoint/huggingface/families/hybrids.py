@@ -114,7 +114,7 @@ NEMOTRON_H = Family(
         "intermediate_size": Saved(21504),
         "num_attention_heads": Saved(32),
         "num_key_value_heads": Saved(8),
-        "head_dim": Saved(128),
+        "head_dim": Saved(128, ("head_dim", "attention_head_dim")),
         "max_position_embeddings": Saved(4096),
         "tie_word_embeddings": Saved(False),
         "norm_epsilon": Saved(1e-5, ("layer_norm_epsilon",)),
