@@ -1,154 +1,296 @@
 """The scheduler under random traffic, on a model whose cache holds the tokens themselves."""
 
 import pickle
-import zlib
+import random
+import threading
+from dataclasses import replace
 
-import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from megarun import Options
-from megarun.scheduling.blocks import BlockPool
-from megarun.scheduling.loop import StepLoop
-from megarun.scheduling.messages import Limits, Reading, Request
-from megarun.scheduling.plan import Candidates, DrawResult, PlanResult
+from megarun.scheduling.messages import Request
+from megarun.scheduling.proposers import DraftModel, Guesses, Ngrams, Proposer
 from megarun.scheduling.scheduler import Policy, Scheduler
+from megarun.scheduling.speculation import Speculator
+from support.hashing import (
+    BLOCK_SIZE,
+    SPAN,
+    STOP,
+    VOCAB_SIZE,
+    Alternating,
+    Answers,
+    HashingExecutor,
+    cache_groups,
+    following,
+    make_loop,
+)
 
-BLOCK_SIZE, VOCAB_SIZE, STOP = 4, 7, 6
-
-
-def following(history, noise_key=0):
-    return zlib.crc32(repr((history, noise_key)).encode()) % VOCAB_SIZE
-
-
-class HashingExecutor:
-    """The next token is a hash of what the cache holds, so any misplaced block changes it."""
-
-    def __init__(self, depth, resolves_tokens):
-        self.depth, self.resolves_tokens = depth, resolves_tokens
-        self.cache, self.tables, self.last_tokens = {}, {}, []
-
-    def launch(self, plan):
-        for source, target in plan.copies:
-            self.cache[target] = list(self.cache[source])
-        for table, start, blocks in plan.table_writes:
-            self.tables.setdefault(table, [])[start:] = blocks
-        rows = []
-        for start, token_ids, table, blocks in plan.chunks:
-            for at, token in enumerate(token_ids, start):
-                index = blocks[at // BLOCK_SIZE - start // BLOCK_SIZE]
-                block = self.cache.setdefault(index, [None] * BLOCK_SIZE)
-                block[at % BLOCK_SIZE] = token if token >= 0 else self.last_tokens[-1 - token]
-                rows.append((self.tables[table], at))
-        histories = [
-            [t for b in blocks for t in self.cache.get(b, [])][: at + 1] for blocks, at in rows
-        ]
-        draws = [self.draw(histories[draw.row], draw) for draw in plan.draws]
-        self.last_tokens = [drawn.token_id for drawn in draws] or self.last_tokens
-        readings = [Reading(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read]
-        return lambda: PlanResult(draws, readings)
-
-    def draw(self, history, draw):
-        best = following(history, draw.noise_key)
-        ranks = np.arange(min(draw.num_candidates, VOCAB_SIZE))
-        scores = -ranks - 0.01 * best
-        return DrawResult(
-            best, None, Candidates((best + ranks) % VOCAB_SIZE, scores, scores, scores)
-        )
+GREEDY = Options(temperature=0)
+OPTIONS = [{"temperature": 0}, {}, {"n": 3}, {"num_beams": 3}, {"presence_penalty": 1}]
 
 
-def make_loop(num_blocks, policy, depth=1, max_idle=None):
-    scheduler = Scheduler(BlockPool(num_blocks, BLOCK_SIZE, max_idle), policy)
-    executor = HashingExecutor(depth, policy.run_ahead)
-    return StepLoop(scheduler, executor, Limits(VOCAB_SIZE, 24, policy.max_batch_size))
+class Told(Proposer):
+    """Knows the answers, and gives each token rightly with some chance."""
 
+    def __init__(self, answers, chance, rng):
+        super().__init__()
+        self.answers, self.chance, self.rng = answers, chance, rng
 
-def record(answers, updates):
-    for update in updates:
-        answer = answers.setdefault(update.request_id, {}).setdefault(update.choice, ([], []))
-        answer[0].extend(update.token_ids)
-        answer[1].extend(reading.logprob for reading in update.prompt_readings)
+    def guess(self, wanted):
+        return {s: Guesses(tuple(map(self.blur, self.rest(s)[:n])), 16) for s, n in wanted.items()}
 
+    def rest(self, sequence):
+        answer = self.answers[sequence.request.id][sequence.choice][0]
+        return answer[len(sequence.token_ids) - len(sequence.request.prompt) :]
 
-def drain(loop, answers):
-    for _ in range(3000):
-        record(answers, loop.step())
-        loop.scheduler.audit()
-        if loop.is_idle:
-            return
-    raise AssertionError("the loop is stuck")
+    def blur(self, token):
+        is_right = self.rng.random() < self.chance
+        return token if is_right else (token + self.rng.randrange(1, VOCAB_SIZE)) % VOCAB_SIZE
 
 
 def answer_alone(request):
-    loop, answers = make_loop(100, Policy(100, 100, prefix_cache=False)), {}
+    loop = make_loop(cache_groups(100), Policy(100, 100, prefix_cache=False))
     loop.submit(request)
-    drain(loop, answers)
-    return answers[request.id]
+    return Answers().drain(loop)[request.id]
 
 
-arrivals = st.tuples(
-    st.lists(st.integers(0, 1), min_size=1, max_size=14),  # few tokens, so prefixes are shared
-    st.sampled_from([{"temperature": 0}, {}, {"n": 3}, {"num_beams": 3}, {"presence_penalty": 1}]),
-    st.integers(0, 10),  # max_tokens
-    st.booleans(),  # read the prompt
-    st.integers(0, 3),  # steps before the next arrival
-    st.none() | st.integers(0, 7),  # a request to cancel
-)
+def random_request(index, rng):
+    # Few tokens, so that prefixes are shared.
+    prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, 18))
+    options = Options(
+        **rng.choice(OPTIONS), priority=rng.choice([0, 0, 0, 1]), expert_routes=rng.random() < 0.2
+    )
+    is_constrained = options.num_beams == 1 and rng.random() < 0.15
+    return Request(
+        index,
+        prompt,
+        options,
+        max_tokens=rng.randint(0, 14),
+        seed=index,
+        stop_ids=frozenset(rng.choice([[], [STOP]])),
+        prompt_rows=range(len(prompt) - 1) if rng.random() < 0.2 else (),
+        constraint=Alternating(rng.randint(1, 12)) if is_constrained else None,
+        adapter=rng.choice([0, 0, 0, 1]),
+        caller=rng.choice([None, 0]),
+    )
 
 
-@settings(max_examples=300)
-@given(
-    traffic=st.lists(arrivals, min_size=1, max_size=8),
-    num_blocks=st.integers(6, 20),
-    max_batch_size=st.integers(1, 6),
-    max_step_tokens=st.integers(1, 20),
-    prefix_cache=st.booleans(),
-    pipeline=st.sampled_from([(1, False, 1), (2, True, 1), (3, False, 1), (3, False, 3)]),
-    max_idle=st.none() | st.integers(0, 3),
-)
-def test_no_block_is_lost_and_no_answer_changes(
-    traffic, num_blocks, max_batch_size, max_step_tokens, prefix_cache, pipeline, max_idle
-):
-    depth, run_ahead, num_stages = pipeline
-    policy = Policy(max_batch_size, max_step_tokens, prefix_cache, run_ahead, num_stages)
-    loop, answers, requests = make_loop(num_blocks, policy, depth, max_idle), {}, {}
-    for index, (prompt, options, max_tokens, is_read, num_steps, victim) in enumerate(traffic):
-        rows = range(len(prompt) - 1) if is_read else ()
-        requests[index] = Request(
-            index,
-            prompt,
-            Options(**options),
-            max_tokens,
-            index,
-            frozenset([STOP]),
-            prompt_rows=rows,
+def random_groups(rng, max_step_tokens):
+    num_blocks, window = rng.randint(8, 24), rng.choice([0, 0, 1, 6, 9])
+    least = min(num_blocks, window // BLOCK_SIZE + max_step_tokens // BLOCK_SIZE + 3)
+    num_states, max_idle = rng.choice([0, 0, 2, 3, 12]), rng.choice([None, 0, 3])
+    return cache_groups(num_blocks, window, rng.randint(least, num_blocks), num_states, max_idle)
+
+
+def make_proposer(kind, expected, policy, rng):
+    if kind == "model":
+        groups = random_groups(rng, policy.max_step_tokens)
+        scheduler = Scheduler(groups, replace(policy, run_ahead=False, num_stages=1))
+        return DraftModel(scheduler, HashingExecutor(groups), rng.randint(20, 32), 0.1)
+    if kind in ("right", "wrong", "random"):
+        return Told(expected, {"right": 1, "wrong": 0, "random": 0.6}[kind], rng)
+    return Ngrams() if kind == "ngram" else Proposer(num_ahead=2)
+
+
+def run_traffic(kind, seed):
+    rng = random.Random(f"{kind} {seed}")
+    requests = {index: random_request(index, rng) for index in range(rng.randint(1, 8))}
+    expected = {index: answer_alone(request) for index, request in requests.items()}
+    depth, run_ahead, stages = rng.choice(
+        [(1, False, 1), (2, True, 1), (3, False, 1), (3, False, 3)]
+    )
+    policy = Policy(rng.randint(1, 6), rng.randint(1, 20), rng.random() < 0.7, run_ahead, stages)
+    speculator = None
+    if kind != "off":
+        speculator = Speculator(
+            make_proposer(kind, expected, policy, rng), 0.02, rng.random() < 0.5
         )
-        loop.submit(requests[index])
-        for _ in range(num_steps):
-            record(answers, loop.step())
-            loop.scheduler.audit()
-        if victim in requests:
-            loop.cancel(requests.pop(victim).id)
-    drain(loop, answers)
-
-    assert loop.scheduler.pool.num_free == num_blocks
+    loop = make_loop(random_groups(rng, policy.max_step_tokens), policy, depth, speculator)
+    answers, cancelled = Answers(), set()
     for request in requests.values():
-        assert answers[request.id] == answer_alone(request)
+        loop.submit(request)
+        for _ in range(rng.randint(0, 4)):
+            answers.step(loop)
+        loop.pause(rng.randrange(10), rng.random() < 0.6)
+        if (victim := rng.randrange(30)) <= request.id:
+            loop.cancel(victim)
+            cancelled.add(victim)
+    answers.drain(loop)
+    for index in requests:
+        loop.pause(index, False)
+    answers.drain(loop)
+
+    schedulers = [loop.scheduler, *([speculator.proposer.scheduler] if kind == "model" else [])]
+    assert all(pool.num_free == pool.num_blocks for s in schedulers for pool in s.cache.pools)
+    for index in requests.keys() - cancelled:
+        assert answers[index] == expected[index], seed
+    return loop.stats
 
 
-def test_a_greedy_answer_follows_its_whole_history():
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["off", "right", "wrong", "random", "ngram", "model", "mtp"])
+def test_no_block_is_lost_and_no_answer_changes(kind):
+    runs = [run_traffic(kind, seed) for seed in range(50)]
+    drafted, accepted, preempted, cached = (
+        sum(getattr(stats, f"num_{name}") for stats in runs)
+        for name in ("drafted_tokens", "accepted_tokens", "preemptions", "cache_hit_tokens")
+    )
+    assert preempted > 0
+    assert cached > 0
+    assert (drafted > 0) == (kind != "off")
+    if kind in ("model", "mtp"):
+        assert accepted > drafted / 2  # they go wrong only on adapters and constraints
+    if kind == "right":
+        assert accepted == drafted
+
+
+def test_a_greedy_answer_and_its_routes_follow_the_whole_history():
     history = [0, 1, 1, 0, 1]
-    request = Request(0, list(history), Options(temperature=0), max_tokens=12, seed=0)
+    request = Request(0, list(history), GREEDY.replace(expert_routes=True), max_tokens=12, seed=0)
     for _ in range(12):
         history.append(following(history))
-    assert answer_alone(request)[0][0] == history[5:]
+    tokens, _, routes, _ = answer_alone(request)[0]
+    assert tokens == history[5:]
+    assert routes == [following(history[:end], 1) for end in range(1, len(history))]
 
 
 def test_a_plan_does_not_grow_with_the_context():
     def bytes_of_a_later_plan(length):
-        loop = make_loop(400, Policy(4, 2000))
+        loop = make_loop(cache_groups(400, window=6, num_states=4), Policy(4, 2000))
         loop.submit(Request(0, [0] * length, Options(repetition_penalty=1.2), 10, 0))
-        loop.step()
+        for _ in range(4):
+            loop.step()
         return len(pickle.dumps(loop.scheduler.schedule(device_is_idle=True).plan))
 
-    assert bytes_of_a_later_plan(1201) <= bytes_of_a_later_plan(5) + 8  # for larger numbers
+    assert bytes_of_a_later_plan(1201) <= bytes_of_a_later_plan(17) + 12  # for larger numbers
+
+
+def test_windows_and_states_hold_as_little_at_any_length():
+    loop = make_loop(cache_groups(100, window=6, num_states=50), Policy(4, 64))
+    loop.submit(Request(0, [0], GREEDY, 300, 0))
+    held = set()
+    while not loop.is_idle:
+        loop.step()
+        held.add(tuple(pool.num_blocks - pool.num_free for pool in loop.scheduler.cache.pools[1:]))
+    assert max(held) == (2, 1)
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize("num_kept", [0, 21])  # of the answer, which a template may rewrite
+@pytest.mark.parametrize("length", range(40, 48))
+def test_a_second_turn_recomputes_at_most_one_span(length, num_kept, run_ahead):
+    groups = cache_groups(100, window=6, num_states=20)
+    loop = make_loop(groups, Policy(4, 64, run_ahead=run_ahead), depth=1 + run_ahead)
+    loop.submit(Request(0, [1] * length, GREEDY, 21, 0))
+    chat = [1] * length + Answers().drain(loop)[0][0][0][:num_kept]
+    before = loop.executor.num_computed
+    loop.submit(Request(1, [*chat, 5, 5, 5], GREEDY, 1, 0))
+    Answers().drain(loop)
+    assert loop.executor.num_computed - before <= SPAN + 3
+
+
+def steps_until_a_token(loop, request):
+    answers = Answers()
+    loop.submit(request)
+    for count in range(1, 1000):
+        answers.step(loop)
+        if request.id in answers:
+            return count
+    raise AssertionError("it never started")
+
+
+GREEDY_CALLERS = {
+    "many choices": [Request(0, [0] * 3, Options(n=64), 200, 0)],
+    "many beams": [Request(0, [0] * 3, Options(num_beams=7), 200, 0)],
+    "many prompts": [Request(i, [i % 7] * 30, GREEDY, 200, 0, caller=0) for i in range(64)],
+    "a long prompt": [Request(0, [0] * 256, GREEDY, 0, 0)],
+    "the whole cache": [Request(0, [0] * 253, GREEDY, 3, 0)],
+}
+
+
+@pytest.mark.parametrize("num_states", [0, 4])
+@pytest.mark.parametrize("name", GREEDY_CALLERS)
+def test_a_small_request_starts_within_a_few_steps(name, num_states):
+    loop = make_loop(cache_groups(64, num_states=num_states), Policy(4, 8))
+    for request in GREEDY_CALLERS[name]:
+        loop.submit(request)
+    for _ in range(20):
+        loop.step()
+    assert steps_until_a_token(loop, Request(99, [1, 2], GREEDY, 1, 0)) <= 4
+    assert not loop.is_idle
+
+
+@pytest.mark.slow
+def test_small_requests_do_not_starve_one_that_needs_the_whole_cache():
+    loop, answers = make_loop(cache_groups(16), Policy(8, 8)), Answers()
+    for index in range(1, 2200):
+        if loop.stats.num_waiting < 3:
+            loop.submit(Request(index, [1, 2], GREEDY, 5, 0))
+        if index == 2:
+            loop.submit(Request(0, [0] * 61, GREEDY, 3, 0))
+        answers.step(loop)
+    assert answers[0][0][3] == ["length"]
+
+
+def test_a_lower_priority_number_goes_first():
+    loop = make_loop(cache_groups(12), Policy(2, 16))
+    for index in range(6):
+        loop.submit(Request(index, [index] * 20, GREEDY, 4, 0))
+    loop.step()
+    urgent = Request(9, [0, 1] * 20, GREEDY.replace(priority=-1), 4, 0)
+    assert steps_until_a_token(loop, urgent) == 3  # for 40 tokens
+
+
+def test_a_paused_request_makes_nothing_and_gives_up_its_cache():
+    loop, answers = make_loop(cache_groups(8), Policy(4, 32)), Answers()
+    slow, other = (Request(index, [index] * 20, GREEDY, 10, 0) for index in range(2))
+    loop.submit(slow)
+    answers.step(loop)
+    loop.pause(slow.id)
+    assert loop.is_idle
+    loop.submit(other)
+    assert [len(own[0][0]) for own in answers.drain(loop).values()] == [1, 10]
+    loop.pause(slow.id, False)
+    assert answers.drain(loop)[slow.id] == answer_alone(slow)
+
+
+@pytest.mark.parametrize("fails_at", [0, 3])
+def test_a_constraint_ends_its_answer_and_fails_alone(fails_at):
+    loop = make_loop(cache_groups(30), Policy(8, 32))
+    loop.submit(Request(0, [0], Options(n=2), 9, 0, constraint=Alternating(5)))
+    loop.submit(Request(1, [0], Options(), 9, 0, constraint=Alternating(5, fails_at)))
+    answers = Answers().drain(loop)
+    assert [([t % 2 for t in tokens], end) for tokens, *_, end in answers[0].values()] == [
+        ([0, 1, 0, 1, 0], ["stop"])
+    ] * 2
+    assert answers[1][0][3] == ["too complex"]
+
+
+def test_a_constraint_that_is_compiling_stalls_nobody():
+    may_finish = threading.Event()
+
+    class Slow:
+        def start(self):
+            may_finish.wait(30)
+            return Alternating(2)
+
+    loop = make_loop(cache_groups(30), Policy(8, 32))
+    loop.submit(Request(0, [0], GREEDY, 9, 0, constraint=Slow()))
+    assert steps_until_a_token(loop, Request(1, [0], GREEDY, 1, 0)) == 1
+    may_finish.set()
+    assert len(Answers().drain(loop)[0][0][0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("chance", "num_requests", "least", "most"),
+    [(1, 1, 0.8, 1), (0, 1, 0, 0.25), (1, 64, 0, 0)],
+)
+def test_drafts_follow_their_record_and_the_room(chance, num_requests, least, most):
+    requests = [Request(i, [0], GREEDY, 200 // num_requests + 2, 0) for i in range(num_requests)]
+    expected = {request.id: answer_alone(request) for request in requests}
+    speculator = Speculator(Told(expected, chance, random.Random(0)), token_cost=0.2)
+    loop = make_loop(cache_groups(400), Policy(64, 512), speculator=speculator)
+    for request in requests:
+        loop.submit(request)
+    assert Answers().drain(loop) == expected
+    assert least <= loop.stats.num_drafted_tokens / loop.stats.num_new_tokens <= most

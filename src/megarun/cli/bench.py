@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +10,7 @@ import typer
 from megarun.cli.flags import Model, ModelFlags, with_shared_flags
 from megarun.cli.terminal import write, write_json
 from megarun.errors import OptionError
+from megarun.settings import Settings
 
 if TYPE_CHECKING:
     from megarun.llm import LLM
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _RANDOM_HELP = "Take MODEL as a shape: llama3-1b, llama3-8b, qwen3-30b-a3b or tiny."
 _WORKLOAD_HELP = (
     "single, batch16 or prompt (the default on a CPU); request, crowd or scoring (on a GPU). "
-    "May be repeated."
+    "copying is the only one with speculation. May be repeated."
 )
 
 
@@ -35,7 +36,10 @@ def bench(
     started_at = time.perf_counter()
     from megarun.jobs.bench.report import run_bench
 
-    load = partial(_load_shape, model, flags) if random_weights else partial(flags.load, model)
+    def load(settings: Settings) -> "LLM":
+        own = replace(flags, settings=settings)
+        return _load_shape(model, own) if random_weights else own.load(model)
+
     report = run_bench(load, flags.settings, workload or (), repeats, started_at)
     if as_json:
         write_json(report)
@@ -75,3 +79,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
             f"{result['share_of_limit']:.0%}",
             "" if first is None else f"{1000 * first:,.0f} ms",
         ).rstrip()
+    if copying := report["workloads"].get("copying"):
+        yield "\nDrafts            {accepted_tokens:,} of {drafted_tokens:,} accepted".format(
+            **copying
+        )

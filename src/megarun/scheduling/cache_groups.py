@@ -268,7 +268,9 @@ class CacheGroups:
             self._states.undo(sequence)  # so the next chunk computes the accepted tokens again
         else:
             sequence.num_computed = len(sequence.token_ids) - 1
-            self._states.trim(sequence)
+        for group in self._keys:
+            group.publish(sequence)
+        self.trim(sequence)
 
     def audit(self, running: Iterable[Sequence]) -> None:
         sequences = list(running)

@@ -95,12 +95,13 @@ class Scheduler:
         ready = [sequence for sequence in batch if sequence.next is not Next.AWAITED]
         ordered = self._in_order(ready)[: -(-len(batch) // policy.num_stages)]
         if propose:
-            propose(ordered, policy.max_step_tokens)
+            likely = [s for s in ordered if s.holdings] if self._blocked else ordered
+            propose(likely, policy.max_step_tokens)
         self._fill(step, ordered)
         if device_is_idle and not step.sequences and ready:
             # Beams can hold the whole cache while they wait for a sibling that is in the queue.
-            while not self._try(ready[0], step, lambda _: self.turns.least_entitled()):
-                pass
+            first = next((sequence for sequence in ready if sequence.holdings), ready[0])
+            self._try(first, step, self.turns.least_entitled)
         for sequence in ordered:
             if sequence not in step.sequences:
                 sequence.drafts = []
@@ -128,31 +129,30 @@ class Scheduler:
     def _fill(self, step: PlannedStep, ordered: list[Sequence]) -> None:
         num_preemptions, now = self.stats.num_preemptions, self.stats.num_steps
         self._blocked = {
-            s: at for s, at in self._blocked.items() if not s.holdings and s in ordered
+            s: at for s, at in self._blocked.items() if s in ordered and not s.holdings
         }
         may_overtake = all(now - since < _PATIENCE_STEPS for since in self._blocked.values())
-        was_running = [bool(sequence.holdings) for sequence in ordered]
         is_full = False
-        for sequence, is_running in zip(ordered, was_running, strict=True):
+        for sequence, was_running in [(each, bool(each.holdings)) for each in ordered]:
             if step.plan.num_tokens == self.policy.max_step_tokens:
                 return
-            if is_running:
-                if sequence.holdings:
-                    self._try(sequence, step, lambda _: self.turns.least_entitled())
+            if was_running:
+                if sequence.holdings and not self._try(sequence, step, self._to_grow):
+                    is_full = True
+                is_full |= self.stats.num_preemptions > num_preemptions
                 continue
             is_modest = may_overtake and self.turns.is_modest(sequence)
-            is_behind = is_full or any(self._outranks(s, sequence) for s in self._blocked)
-            if self._owed or (
-                not is_modest and (is_behind or self.stats.num_preemptions > num_preemptions)
-            ):
+            is_behind = is_full or any(_outranks(blocked, sequence) for blocked in self._blocked)
+            if self._owed or (is_behind and not is_modest):
                 continue
             if not self._try(sequence, step, partial(self.turns.yielding_to, is_modest=is_modest)):
                 is_full, may_overtake = True, may_overtake and not is_modest
                 self._blocked = self._blocked or {sequence: now}
 
-    def _outranks(self, blocked: Sequence, sequence: Sequence) -> bool:
-        priorities = blocked.request.options.priority, sequence.request.options.priority
-        return blocked is not sequence and not blocked.holdings and priorities[0] <= priorities[1]
+    def _to_grow(self, sequence: Sequence) -> Sequence | None:
+        """The least entitled waits with its blocks, until another needs them or frees its own."""
+        victim = self.turns.least_entitled()
+        return None if victim is sequence else victim
 
     def _try(
         self,
@@ -174,14 +174,14 @@ class Scheduler:
                 end, sequence.drafts = sequence.num_tokens, []
                 continue
             victim = victim_for(sequence)
-            if victim in step.sequences:
-                self._owed, victim = self._owed or sequence, None
-            if victim:
+            if victim and victim not in step.sequences:
                 self._preempt(victim)
-            if victim in (None, sequence):
-                if is_new:
-                    self.cache.release(sequence)
-                return False
+                continue
+            if victim:
+                self._owed = self._owed or sequence
+            if is_new:
+                self.cache.release(sequence)
+            return False
         if is_new:
             self.turns.refile(sequence)
             if not sequence.was_preempted:
@@ -242,6 +242,11 @@ class Scheduler:
         step.sequences[sequence] = Scheduled(
             positions, first_row, list(drafts), num_draws, len(rows), ends_input
         )
+
+
+def _outranks(blocked: Sequence, sequence: Sequence) -> bool:
+    is_as_urgent = blocked.request.options.priority <= sequence.request.options.priority
+    return is_as_urgent and blocked is not sequence and not blocked.holdings
 
 
 def _most_from_cache(sequence: Sequence) -> int:

@@ -77,11 +77,13 @@ class Turns:
                 break
         return self.is_shared and total <= share
 
-    def least_entitled(self) -> Sequence:
+    def least_entitled(self, spared: Sequence | None = None) -> Sequence:
         """The one to pre-empt when the cache is full."""
-        holders = (caller for caller in self._by_rank if caller.running)
+        holders = (
+            caller for caller in self._by_rank if any(s is not spared for s in caller.running)
+        )
         caller = max(holders, key=lambda each: (each.rank[:2], self._is_greedy(each), each.rank))
-        return next(reversed(caller.running))
+        return next(sequence for sequence in reversed(caller.running) if sequence is not spared)
 
     def yielding_to(self, newcomer: Sequence, is_modest: bool) -> Sequence | None:
         """The one to pre-empt so that a waiting sequence can start, if any should be."""

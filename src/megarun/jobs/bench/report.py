@@ -14,7 +14,7 @@ from megarun.errors import refuse_unknown
 from megarun.execution.devices import choose_ops, chosen_dtype
 from megarun.jobs.bench.hardware import Hardware, measure_hardware
 from megarun.jobs.bench.limits import Costs
-from megarun.jobs.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload
+from megarun.jobs.bench.workloads import COPYING, USUAL_WORKLOADS, WORKLOADS, Workload
 from megarun.llm import LLM
 from megarun.ops.fp8 import E4M3
 from megarun.ops.interface import Ops
@@ -27,24 +27,27 @@ class _Timing(NamedTuple):
     workload: Workload
     seconds: float
     first_token_seconds: float | None
+    num_drafted_tokens: int  # in all its runs
+    num_accepted_tokens: int
 
 
 def run_bench(
-    load: Callable[[], LLM],
+    load: Callable[[Settings], LLM],
     settings: Settings,
     names: Sequence[str],  # of workloads; none means the device's usual ones
     repeats: int,
     started_at: float,  # by `time.perf_counter`
 ) -> dict[str, Any]:
     refuse_unknown("workload", names, WORKLOADS)
-    with load() as llm:
+    with load(settings.replace(speculate="off")) as llm:
         llm.generate([0], max_tokens=1, temperature=0)
         startup_seconds = time.perf_counter() - started_at
         checkpoint, ops = llm.checkpoint, choose_ops(settings, llm.checkpoint.dtype)
-        timings = {
-            name: _time(llm, WORKLOADS[name].within(llm.max_length), repeats)
-            for name in names or USUAL_WORKLOADS[ops.device.type]
-        }
+        names = names or USUAL_WORKLOADS[ops.device.type]
+        timings = {name: _time(llm, name, repeats) for name in names if name != COPYING}
+    if COPYING in names or settings.speculate not in ("auto", "off"):
+        with load(settings) as llm:
+            timings[COPYING] = _time(llm, COPYING, repeats)
     memory = _peak_memory(ops.device)  # before the hardware's own test adds to it
     hardware, costs = _measure_devices(settings, ops), _costs(checkpoint, settings, ops)
     return {
@@ -69,14 +72,16 @@ def run_workload(llm: LLM, workload: Workload, seed: int, max_tokens: int | None
     return time.perf_counter() - start
 
 
-def _time(llm: LLM, workload: Workload, repeats: int) -> _Timing:
+def _time(llm: LLM, name: str, repeats: int) -> _Timing:
     """The best of several runs, since the first also compiles kernels and records graphs."""
+    workload = WORKLOADS[name].within(llm.max_length)
     seconds = min(run_workload(llm, workload, seed) for seed in range(repeats))
+    drafts = llm.stats.num_drafted_tokens, llm.stats.num_accepted_tokens
     most_new = max(num_out for _, num_out in workload.requests)
     if most_new <= 1:
-        return _Timing(workload, seconds, seconds if most_new else None)
+        return _Timing(workload, seconds, seconds if most_new else None, *drafts)
     first = min(run_workload(llm, workload, -1 - seed, max_tokens=1) for seed in range(repeats))
-    return _Timing(workload, seconds, first)
+    return _Timing(workload, seconds, first, *drafts)
 
 
 def _speeds(timing: _Timing, costs: Costs, hardware: Hardware) -> dict[str, Any]:
@@ -88,6 +93,8 @@ def _speeds(timing: _Timing, costs: Costs, hardware: Hardware) -> dict[str, Any]
         "limit_tokens_per_second": workload.num_tokens / least_seconds,
         "share_of_limit": least_seconds / timing.seconds,
         "first_token_seconds": timing.first_token_seconds,
+        "drafted_tokens": timing.num_drafted_tokens,
+        "accepted_tokens": timing.num_accepted_tokens,
     }
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 
@@ -16,6 +16,7 @@ class Lengths(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     requests: Sequence[Lengths]
+    is_copying: bool = False  # its prompts repeat themselves, which a model carries on
 
     @property
     def is_scoring(self) -> bool:
@@ -42,12 +43,15 @@ class Workload:
         def shrink(length: int) -> int:
             return length and max(1, length * (max_length - 1) // longest)
 
-        return type(self)([Lengths(*map(shrink, request)) for request in self.requests])
+        return replace(self, requests=[Lengths(*map(shrink, request)) for request in self.requests])
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
         """Each run needs a seed of its own, or the prefix cache would answer it."""
         generator = random.Random(f"{seed} {self.description}")
-        return [generator.choices(range(vocab_size), k=num_in) for num_in, _ in self.requests]
+        prompts = [generator.choices(range(vocab_size), k=num_in) for num_in, _ in self.requests]
+        if self.is_copying:
+            return [(ids[: -(-len(ids) // 4)] * 4)[: len(ids)] for ids in prompts]
+        return prompts
 
 
 def _span(lengths: Sequence[int]) -> str:
@@ -61,10 +65,13 @@ def _crowd(count: int, shortest: int, longest: int) -> Workload:
     )
 
 
+# The only one with speculation: greedy text from random ids soon loops, and would flatter the rest.
+COPYING = "copying"
 WORKLOADS = {
     "single": Workload([Lengths(32, 96)]),
     "batch16": Workload([Lengths(32, 32)] * 16),
     "prompt": Workload([Lengths(512, 1)]),
+    COPYING: Workload([Lengths(64, 128)], is_copying=True),
     "request": Workload([Lengths(128, 256)]),
     "crowd": _crowd(256, 100, 1024),
     "scoring": Workload([Lengths(2048, 0)] * 32),

@@ -1,0 +1,158 @@
+"""An engine with no model: its cache holds the tokens themselves, and it draws a hash of them."""
+
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megarun.errors import OptionError
+from megarun.scheduling.loop import StepLoop
+from megarun.scheduling.messages import Limits, Reading
+from megarun.scheduling.plan import ALL_BANNED, CacheGroup, Candidates, DrawResult, PlanResult
+from megarun.scheduling.scheduler import Scheduler
+
+BLOCK_SIZE, SPAN, VOCAB_SIZE, STOP = 4, 8, 7, 6
+
+
+def following(history, noise_key=0):
+    return zlib.crc32(repr((history, noise_key)).encode()) % VOCAB_SIZE
+
+
+class HashingExecutor:
+    """Checks that each group's blocks hold just what its kind of layer would read."""
+
+    def __init__(self, groups, depth=1, resolves_tokens=False, num_guesses=0):
+        self.groups, self.depth, self.resolves_tokens = groups, depth, resolves_tokens
+        self.num_guesses, self.last_tokens, self.num_computed = num_guesses, [], 0
+        self.caches = [defaultdict(lambda: [None] * BLOCK_SIZE) for _ in groups]
+        self.tables = defaultdict(dict)
+
+    def launch(self, plan):
+        for group, source, target in plan.copies:
+            self.caches[group][target] = list(self.caches[group][source])
+        for group, table, start, blocks in plan.table_writes:
+            self.tables[group, table].update(enumerate(blocks, start))
+        for chunk in plan.chunks:
+            self.store(chunk)
+        histories = [history for chunk in plan.chunks for history in self.read(chunk)]
+        if self.groups[-1].is_recurrent:
+            for source, target in (states := [chunk.blocks[-1] for chunk in plan.chunks]):
+                assert sum(target in each for each in states) == 1, (source, target)
+        self.num_computed += plan.num_tokens
+        draws = [self.draw(histories[draw.row], draw, plan.wants_guesses) for draw in plan.draws]
+        self.last_tokens = [drawn.token_id for drawn in draws] or self.last_tokens
+        readings = [Reading(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read]
+        routes = np.array([[[following(h, 1)]] for h in histories]) if plan.wants_routes else None
+        return lambda: PlanResult(draws, readings, routes)
+
+    def store(self, chunk):
+        for index, group in enumerate(self.groups):
+            for at, token in enumerate(chunk.token_ids * (not group.is_recurrent), chunk.position):
+                block = chunk.blocks[index][at // BLOCK_SIZE - chunk.position // BLOCK_SIZE]
+                assert 0 <= block < group.num_blocks
+                token = token if token >= 0 else self.last_tokens[-1 - token]
+                self.caches[index][block][at % BLOCK_SIZE] = token + VOCAB_SIZE * chunk.adapter
+
+    def read(self, chunk):
+        def held(group, start, end):
+            table, cache = self.tables[group, chunk.table], self.caches[group]
+            return [cache[table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(start, end)]
+
+        start, end = chunk.position, chunk.position + len(chunk.token_ids)
+        history = held(0, 0, end)
+        for index, group in enumerate(self.groups):
+            if group.window:
+                first = max(0, start + 1 - group.window)
+                assert held(index, first, end) == history[first:]
+                assert all(self.tables[index, chunk.table][i] == -1 for i in range(first // 4))
+            if group.is_recurrent:
+                source, target = chunk.blocks[index]
+                assert (self.caches[index][source] if source >= 0 else []) == history[:start]
+                self.caches[index][target] = history
+        return [history[: at + 1] for at in range(start, end)]
+
+    def draw(self, history, draw, wants_guesses):
+        best = following(history, draw.noise_key)
+        if draw.penalty:
+            assert draw.penalty.span[2] == len(history)
+        if draw.mask is not None:
+            allowed = [token for token in range(VOCAB_SIZE) if draw.mask[0] >> token & 1]
+            best = allowed[best % len(allowed)] if allowed else ALL_BANNED
+        guesses = []
+        for depth in range(self.num_guesses * wants_guesses):
+            key = sum(draw.later_keys[depth : depth + 1])
+            guesses.append(following([*history, best, *guesses], key))
+        ranks = np.arange(min(draw.num_candidates, VOCAB_SIZE))
+        scores = -ranks - 0.01 * best
+        candidates = Candidates((best + ranks) % VOCAB_SIZE, scores, scores, scores)
+        return DrawResult(best, None, candidates, tuple(guesses))
+
+    def close(self):
+        pass
+
+
+@dataclass
+class Alternating:
+    """A constraint, and its own recipe: `length` tokens, even and odd in turn."""
+
+    length: int
+    fails_at: int = -1
+    position: int = 0
+
+    def start(self):
+        return self.fork()
+
+    def fork(self):
+        return replace(self)
+
+    def mask(self):
+        if self.position == self.fails_at:
+            raise OptionError("too complex")
+        return bytes([0b0101010 if self.position % 2 else 0b0010101])
+
+    def accept(self, token_id):
+        assert token_id % 2 == self.position % 2
+        self.position += 1
+
+    @property
+    def is_complete(self):
+        return self.position == self.length
+
+
+def cache_groups(num_blocks, window=0, num_window_blocks=None, num_states=0, max_idle=None):
+    groups = [CacheGroup(num_blocks, BLOCK_SIZE, max_idle=max_idle)]
+    if window:
+        groups.append(
+            CacheGroup(num_window_blocks or num_blocks, BLOCK_SIZE, window, False, max_idle)
+        )
+    if num_states:
+        groups.append(CacheGroup(num_states, SPAN, 0, True, max_idle))
+    return groups
+
+
+def make_loop(groups, policy, depth=1, speculator=None):
+    num_guesses = 2 if speculator and speculator.proposer.num_ahead == 2 else 0
+    executor = HashingExecutor(groups, depth, policy.run_ahead, num_guesses)
+    limits = Limits(VOCAB_SIZE, groups[0].num_blocks * BLOCK_SIZE, policy.max_batch_size)
+    return StepLoop(Scheduler(groups, policy), executor, limits, speculator)
+
+
+class Answers(dict):
+    """By request and choice: tokens, prompt readings, routes, and how it ended."""
+
+    def step(self, loop):
+        for update in loop.step():
+            own = self.setdefault(update.request_id, {}).setdefault(update.choice, ([], [], [], []))
+            own[0].extend(update.token_ids)
+            own[1].extend(reading.logprob for reading in update.prompt_readings)
+            own[2].extend([] if update.expert_routes is None else update.expert_routes.flatten())
+            own[3].extend(filter(None, [update.finish_reason, update.error]))
+        loop.scheduler.audit()
+
+    def drain(self, loop):
+        for _ in range(3000):
+            if loop.is_idle:
+                return self
+            self.step(loop)
+        raise AssertionError("the loop is stuck")
