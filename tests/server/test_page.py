@@ -1,15 +1,16 @@
 """The web page, in Chromium."""
 
+# ruff: noqa: F811
 import math
 import re
-import shutil
 from itertools import pairwise
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from megarun.server.settings import Login, PageDefaults
 from support.fixtures import LLAMA3
+from support.pages import be_greedy, browser, button, field, generate, open_page, say  # noqa: F401
 from support.processes import wait_until
 from support.scripted import table_model, tokenizer_of
 from support.serving import NAME, PROMPT
@@ -17,66 +18,6 @@ from support.serving import NAME, PROMPT
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="alert(1)">'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on the PATH"
-    expect.set_options(timeout=120_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-background-networking"]
-        )
-
-
-@pytest.fixture
-def open_page(browser, server):
-    """Checks that no script fails, and that nothing is asked of another host."""
-    problems, contexts = [], []
-
-    def open_at(url=server.url, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(120_000)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(url) or problems.append(sent.url))
-        page.goto(url)
-        expect(page.get_by_role("tabpanel")).to_be_visible()
-        return page
-
-    yield open_at
-    for context in contexts:
-        context.close()
-    assert not problems
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def field(page, label):
-    return page.get_by_label(label, exact=True)
-
-
-def be_greedy(page, max_tokens):
-    field(page, "Greedy").check()
-    field(page, "Max new tokens").fill(str(max_tokens))
-
-
-def generate(page, prompt):
-    field(page, "Prompt").fill(prompt)
-    button(page, "Generate").click()
-    expect(button(page, "Continue")).to_be_enabled()
-    return field(page, "Output").text_content()
-
-
-def say(page, message):
-    field(page, "Message").fill(message)
-    field(page, "Message").press("Enter")
-    expect(button(page, "Retry")).to_be_enabled()
-    return page.locator(".assistant .text").last.text_content()
 
 
 def test_the_playground_colours_tokens_and_shows_their_alternatives(open_page, reference):
@@ -124,12 +65,9 @@ def test_every_control_reaches_the_server(open_page):
         "prompt": PROMPT,
         "echo": False,
         "logprobs": 5,
+        "clamp_max_tokens": True,
         "stream": True,
     }
-
-    field(page, "Top-p").fill("7")
-    button(page, "Generate").click()
-    expect(page.get_by_role("alert")).to_contain_text("top_p must be")
 
 
 def test_stop_cancels_a_stream(open_page, llm, slow_engine):
@@ -177,6 +115,7 @@ def test_nemos_dialogue_behind_a_login(open_page, start_server):
         "<extra_id_0>System\nBe kind\n<extra_id_1>User\nHi\n"
         "<extra_id_1>Bot\n<extra_id_2>quality:7\n"
     )
+    assert "<extra_id_2>" in sent.value.post_data_json["stop"]
 
 
 def test_text_stays_text(open_page, start_server):

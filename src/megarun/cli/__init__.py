@@ -6,7 +6,19 @@ from itertools import pairwise
 import typer
 
 from megarun import __version__
-from megarun.cli import audit, batch, bench, chat, export, generate, inspect, score, serve, verify
+from megarun.cli import (
+    audit,
+    batch,
+    bench,
+    chat,
+    doctor,
+    export,
+    generate,
+    inspect,
+    score,
+    serve,
+    verify,
+)
 from megarun.cli.eval import evaluate
 from megarun.cli.running import run_program
 from megarun.cli.vllm_flags import TakesVllmFlags
@@ -37,6 +49,7 @@ for command in (
         cls=TakesVllmFlags if command is serve.serve else None,
         no_args_is_help=True,
     )(command)
+app.command()(doctor.doctor)  # it runs with no arguments
 
 
 @app.callback(invoke_without_command=True)

@@ -1,78 +1,138 @@
 // A conversation.
 
-import { dialogueRequest, setUpDialogue } from "./dialogue.js";
+import { addAnswer, AnswerView, pager } from "./answers.js";
+import { countTokens } from "./api.js";
+import { chatRequest, setUpDialogue } from "./dialogue.js";
 import { element } from "./dom.js";
 import { Runner } from "./runner.js";
-import { fields, readOptions } from "./settings.js";
-import { NUM_ALTERNATIVES } from "./tokens.js";
+import { watchModel } from "./served.js";
+import { roomForAnswer } from "./settings.js";
+import { bindDraft, state } from "./state.js";
 
-export function setUpChat(view, info) {
-  const [form, input, list, retry, clear] = [
-    "form", "textarea", ".messages", ".retry", ".clear",
+export function setUpChat(view) {
+  const [form, input, list, retry, clear, undo] = [
+    "form", "textarea", ".messages", ".retry", ".clear", ".undo",
   ].map((selector) => view.querySelector(selector));
-  const runner = new Runner(view);
-  const usesTemplate = info.summary.tokenizer.has_chat_template && !info.page.attributes.length;
-  const turns = []; // one for each child of `list`
-  fields.system.value = info.page.system;
-  if (!usesTemplate) setUpDialogue(info.page);
+  const part = state.chat;
+  const setDraft = bindDraft(input, part);
+  const runner = new Runner(view, (example) => {
+    setDraft(example);
+    send();
+  });
+  let hasUnsent = false; // the last Send failed, so that is what Retry means
+  setUpDialogue();
 
-  function addTurn(role, content) {
-    const box = element("div", { className: "text", dir: "auto" }, content);
-    list.append(element("article", { className: `message ${role}`, ariaLabel: role }, box));
-    list.scrollTop = list.scrollHeight;
-    turns.push({ role, content });
-    return box;
+  function renderButtons() {
+    retry.disabled = runner.isBusy || !(part.exchanges.length || hasUnsent);
+    clear.disabled = runner.isBusy;
+    undo.hidden = !part.cleared;
   }
 
-  function removeTurn() {
-    list.lastChild.remove();
-    return turns.pop();
+  /** Gives the view of the last answer. */
+  function render() {
+    const { scrollTop } = list;
+    renderButtons();
+    list.replaceChildren();
+    const views = part.exchanges.map((exchange) => {
+      const answer = exchange.answers[exchange.shown];
+      const box = element("div", { className: "text", dir: "auto", tabIndex: 0 });
+      const speed = element("p", { className: "speed" });
+      const footer = element("footer", {}, speed, pager(exchange, render));
+      list.append(
+        message("user", element("div", { className: "text", dir: "auto" }, exchange.question)),
+        message("assistant", element("p", { className: "note" }, answer.note), box, footer),
+      );
+      return new AnswerView(answer, box, speed);
+    });
+    list.scrollTop = scrollTop;
+    return views.at(-1);
   }
 
-  async function answer() {
-    const [path, request] = usesTemplate ? chatRequest(turns) : dialogueRequest(turns, info.page);
-    const box = Object.assign(addTurn("assistant", ""), { tabIndex: 0 });
-    const speed = element("p", { className: "speed" });
-    box.after(speed);
-    retry.disabled = clear.disabled = true;
-    turns.at(-1).content = await runner.run(path, request, { box, scroller: list, speed });
-    if (!speed.textContent) {
-      // No answer began, so the message goes back to its box to be sent again.
-      removeTurn();
-      input.value = [removeTurn().content, input.value].filter(Boolean).join("\n");
+  async function ask(earlier, question, store) {
+    input.focus();
+    const running = runner.run({
+      scroller: list,
+      prepare: (options, signal) => fit(earlier, question, options, signal),
+      accept(answer) {
+        store(answer);
+        part.cleared = null;
+        const shown = render();
+        list.scrollTop = list.scrollHeight;
+        return shown;
+      },
+    });
+    renderButtons();
+    return running;
+  }
+
+  async function send() {
+    const question = part.draft;
+    if (runner.isBusy || !question.trim()) return;
+    hasUnsent = !(await ask(part.exchanges, question, (answer) => {
+      part.exchanges.push({ question, answers: [answer], shown: 0 });
+      if (part.draft.startsWith(question)) setDraft(part.draft.slice(question.length));
+    }));
+    renderButtons();
+  }
+
+  async function answerAgain() {
+    const last = part.exchanges.at(-1);
+    if (!last) return;
+    const { shown } = last;
+    const answer = await ask(part.exchanges.slice(0, -1), last.question, (each) => addAnswer(last, each));
+    if (answer && !answer.speed) {
+      last.answers.pop(); // not one token came
+      last.shown = shown;
+      render();
     }
-    retry.disabled = !turns.length;
-    clear.disabled = false;
+    renderButtons();
   }
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (runner.isBusy || !input.value.trim()) return;
-    addTurn("user", input.value);
-    input.value = "";
-    input.focus();
-    answer();
+    send();
   });
   input.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    form.requestSubmit();
+    send();
   });
-  retry.addEventListener("click", () => {
-    removeTurn();
-    input.focus();
-    answer();
-  });
+  retry.addEventListener("click", () => (hasUnsent && part.draft.trim() ? send() : answerAgain()));
   clear.addEventListener("click", () => {
-    runner.reset();
-    while (turns.length) removeTurn();
-    retry.disabled = true;
+    if (part.exchanges.length) Object.assign(part, { exchanges: [], cleared: part.exchanges });
+    hasUnsent = false;
+    runner.clearError();
+    render();
     input.focus();
   });
+  undo.addEventListener("click", () => {
+    Object.assign(part, { exchanges: part.cleared, cleared: null });
+    render();
+    input.focus();
+  });
+  watchModel(() => runner.isBusy || render());
 }
 
-function chatRequest(turns) {
-  const system = fields.system.value ? [{ role: "system", content: fields.system.value }] : [];
-  const messages = [...system, ...turns];
-  return ["v1/chat/completions", { ...readOptions(), messages, logprobs: true, top_logprobs: NUM_ALTERNATIVES }];
+function message(role, ...parts) {
+  return element("article", { className: `message ${role}`, ariaLabel: role }, ...parts);
+}
+
+/** The request with as many of the last exchanges as leave room for an answer. */
+async function fit(earlier, question, options, signal) {
+  const requestFrom = (first) => {
+    const turns = earlier.slice(first).flatMap(({ question: content, answers, shown }) => [
+      { role: "user", content },
+      { role: "assistant", content: answers[shown].text },
+    ]);
+    return chatRequest([...turns, { role: "user", content: question }], options);
+  };
+  const longest = state.info.max_length - roomForAnswer(options) - Number(options.add_bos);
+  // A bisection that tries the whole conversation first.
+  let [low, high] = [0, earlier.length];
+  for (let first = 0; low < high; first = (low + high) >> 1) {
+    if ((await countTokens(requestFrom(first), signal)) <= longest) high = first;
+    else low = first + 1;
+  }
+  const note = low ? `The context is full, so the model no longer sees the first ${2 * low} messages.` : "";
+  return { request: requestFrom(low), note };
 }

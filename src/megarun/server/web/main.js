@@ -1,10 +1,11 @@
 // Starts the page, and switches between its views.
 
-import { call } from "./api.js";
 import { setUpChat } from "./chat.js";
 import { showModel } from "./model.js";
 import { setUpPlayground } from "./playground.js";
+import { describeModel, refreshModel, watchModel } from "./served.js";
 import { setUpSettings } from "./settings.js";
+import { state } from "./state.js";
 import { show, watchTokens } from "./tooltip.js";
 
 const byId = (id) => document.getElementById(id);
@@ -18,12 +19,19 @@ function openView(name) {
   document.body.dataset.view = name;
   byId("settings-toggle").ariaExpanded = false;
   show(null);
+  const messages = document.querySelector(".messages");
+  messages.scrollTop = messages.scrollHeight;
+}
+
+function lookAtServer() {
+  refreshModel().catch(() => {}); // the next request says what is wrong
 }
 
 function setUpTabs() {
   VIEWS.forEach((view, index) => {
     const choose = (name) => {
       openView(name);
+      lookAtServer();
       history.replaceState(null, "", `#${name}`);
       byId(`${name}-tab`).focus();
     };
@@ -51,17 +59,22 @@ function setUpTheme() {
 
 async function start() {
   setUpTheme();
-  const info = await (await call("info")).json();
-  byId("model-name").textContent = info.name;
-  document.title = `${info.name} · megarun`;
-  setUpSettings(info);
+  await refreshModel().catch((error) => {
+    if (!state.info) throw error;
+  });
+  watchModel((info) => {
+    byId("model-name").textContent = describeModel();
+    document.title = `${info.name} · megarun`;
+    showModel(byId("model"), info);
+  });
+  setUpSettings();
   setUpPlayground(byId("playground"));
-  setUpChat(byId("chat"), info);
-  showModel(byId("model"), info);
+  setUpChat(byId("chat"));
+  addEventListener("focus", lookAtServer);
   setUpTabs();
   watchTokens();
   const asked = location.hash.slice(1);
-  openView(VIEWS.includes(asked) ? asked : info.page.chat ? "chat" : "playground");
+  openView(VIEWS.includes(asked) ? asked : state.info.page.chat ? "chat" : "playground");
 }
 
 start().catch((error) => {

@@ -4,13 +4,13 @@ import { element } from "./dom.js";
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-export function showModel(view, { summary, max_length }) {
+export function showModel(view, { summary, max_length, version, adapters }) {
   const { path, format, saved_layout, dtype, exports_as, architecture, tokenizer, memory } = summary;
   const settings = Object.entries(summary.settings).map(([name, { value, source }]) => [
     name,
     element("span", {}, spell(value), element("span", { className: "hint" }, ` from ${source}`)),
   ]);
-  view.append(
+  view.replaceChildren(
     element(
       "div",
       { className: "figures" },
@@ -20,7 +20,9 @@ export function showModel(view, { summary, max_length }) {
       figure(max_length.toLocaleString("en"), "tokens of context"),
     ),
     table("Checkpoint", {
+      save: version,
       path,
+      adapters,
       format,
       saved_layout: Object.entries(saved_layout).map(([axis, size]) => `${axis} ${size}`),
       exports_as,

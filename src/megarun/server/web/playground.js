@@ -1,30 +1,65 @@
 // Continuing a text.
 
+import { addAnswer, AnswerView, pager } from "./answers.js";
+import { countTokens } from "./api.js";
 import { element } from "./dom.js";
 import { Runner } from "./runner.js";
-import { fields, readOptions } from "./settings.js";
+import { watchModel } from "./served.js";
+import { fields, roomForAnswer, USUAL_LENGTH } from "./settings.js";
+import { bindDraft, state } from "./state.js";
 import { NUM_ALTERNATIVES } from "./tokens.js";
 
 export function setUpPlayground(view) {
-  const [form, input, box, speed, goOn, clear] = [
-    "form", "textarea", ".output", ".speed", ".continue", ".clear",
+  const [form, input, box, speed, note, goOn, clear, undo] = [
+    "form", "textarea", ".output", ".speed", ".note", ".continue", ".clear", ".undo",
   ].map((selector) => view.querySelector(selector));
-  const runner = new Runner(view);
-  let wholeText = "";
+  const part = state.playground;
+  const setDraft = bindDraft(input, part);
+  const runner = new Runner(view, (example) => {
+    setDraft(example);
+    input.focus();
+    start();
+  });
 
-  async function start() {
+  function renderButtons() {
+    goOn.disabled = runner.isBusy || !part.answers[part.shown]?.text;
+    clear.disabled = runner.isBusy;
+    undo.hidden = !part.cleared;
+  }
+
+  function render() {
+    const answer = part.answers[part.shown];
+    renderButtons();
+    view.querySelector(".pager").replaceWith(pager(part, render));
+    note.textContent = answer?.note ?? "";
+    box.textContent = speed.textContent = "";
+    if (!answer) return null;
+    box.append(element("span", { className: "given" }, answer.given));
+    return new AnswerView(answer, box, speed);
+  }
+
+  /** `addition` joins the prompt, as it stands now, once the server has accepted them. */
+  async function start(addition = "") {
     if (runner.isBusy) return;
-    const prompt = input.value;
-    const echo = fields.echo.checked;
-    const given = echo ? "" : prompt;
-    box.replaceChildren(element("span", { className: "given" }, given));
-    box.scrollTop = box.scrollHeight;
-    goOn.disabled = clear.disabled = true;
-    const request = { ...readOptions(), prompt, echo, logprobs: NUM_ALTERNATIVES };
-    const text = await runner.run("v1/completions", request, { box, scroller: box, speed });
-    wholeText = given + text;
-    goOn.disabled = !text;
-    clear.disabled = false;
+    const draft = part.draft;
+    const running = runner.run({
+      scroller: box,
+      prepare: (options, signal) => prepare(draft + addition, options, signal),
+      accept(answer) {
+        if (addition && part.draft === draft) {
+          setDraft(draft + addition);
+          input.scrollTop = input.scrollHeight;
+        }
+        addAnswer(part, answer);
+        part.cleared = null;
+        const shown = render();
+        box.scrollTop = box.scrollHeight;
+        return shown;
+      },
+    });
+    renderButtons();
+    await running;
+    renderButtons();
   }
 
   form.addEventListener("submit", (event) => {
@@ -35,15 +70,37 @@ export function setUpPlayground(view) {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) start();
   });
   goOn.addEventListener("click", () => {
-    input.value = wholeText;
-    input.scrollTop = input.scrollHeight;
     box.focus();
-    start();
+    start(part.answers[part.shown].text);
   });
   clear.addEventListener("click", () => {
-    runner.reset();
-    input.value = box.textContent = speed.textContent = "";
-    goOn.disabled = true;
+    const { draft, answers, shown } = part;
+    if (draft || answers.length) Object.assign(part, { answers: [], shown: 0, cleared: { draft, answers, shown } });
+    setDraft("");
+    runner.clearError();
+    render();
     input.focus();
   });
+  undo.addEventListener("click", () => {
+    const { draft, answers, shown } = part.cleared;
+    Object.assign(part, { answers, shown, cleared: null });
+    setDraft([draft, part.draft].filter(Boolean).join("\n"));
+    render();
+    input.focus();
+  });
+  // An answer that is coming keeps its place, and a request that is accepted draws afresh.
+  watchModel(() => runner.isBusy || render());
+}
+
+async function prepare(prompt, options, signal) {
+  const echo = fields.echo.checked;
+  const request = { max_tokens: USUAL_LENGTH, ...options, prompt, echo, logprobs: NUM_ALTERNATIVES };
+  const { max_length: context } = state.info;
+  if (!prompt && options.add_bos === false) throw new Error("Write a prompt first.");
+  const count = await countTokens(request, signal);
+  if (!count && !options.add_bos) throw new Error("Write a prompt first.");
+  const answer = { request, given: echo ? "" : prompt };
+  if (count + Number(options.add_bos) + options.min_tokens < context) return answer;
+  request.truncate_prompt_tokens = context - roomForAnswer(options);
+  return { ...answer, note: `The context is full, so the model saw only the last ${request.truncate_prompt_tokens} tokens.` };
 }

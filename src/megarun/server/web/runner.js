@@ -1,78 +1,110 @@
 // One generation at a time in a view: its buttons, its errors and its speed.
 
+import { newAnswer } from "./answers.js";
 import { generate } from "./api.js";
 import { following } from "./dom.js";
-import { TokenWriter } from "./tokens.js";
-
-const ENDINGS = { stop: "finished", length: "reached the token limit" };
+import { describeModel, refreshModel } from "./served.js";
+import { inPageWords, readOptions } from "./settings.js";
+import { save, state } from "./state.js";
+import { SpanCutter } from "./tokens.js";
 
 export class Runner {
   #controller = null;
-  #start;
-  #stop;
+  #view;
   #error;
 
-  constructor(view) {
-    this.#start = view.querySelector(".start");
-    this.#stop = view.querySelector(".stop");
+  constructor(view, useExample) {
+    this.#view = view;
     this.#error = view.querySelector(".error");
-    this.#stop.addEventListener("click", () => this.stop());
+    // Start and Stop take each other's place, so the second half of a double click hits the other.
+    view.querySelector(".start").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+    view.querySelector(".stop").addEventListener("click", ({ detail }) => detail > 1 || this.#controller?.abort());
+    document.addEventListener("keydown", ({ key }) => key === "Escape" && !view.hidden && this.#controller?.abort());
     for (const example of view.querySelectorAll(".examples button")) {
-      example.addEventListener("click", () => {
-        const input = Object.assign(view.querySelector("textarea"), { value: example.textContent });
-        input.focus();
-        input.form.requestSubmit();
-      });
+      example.addEventListener("click", () => useExample(example.textContent));
     }
-    document.addEventListener("keydown", ({ key }) => key === "Escape" && !view.hidden && this.stop());
   }
 
   get isBusy() {
     return this.#controller !== null;
   }
 
-  stop() {
-    this.#controller?.abort();
-  }
-
-  reset() {
-    this.stop();
+  clearError() {
     this.#error.textContent = "";
   }
 
-  /** Streams into `box`, within `scroller`. Gives the text that came, also if it ended early. */
-  async run(path, fields, { box, scroller, speed }) {
-    const writer = new TokenWriter(box);
-    const clock = new Clock();
-    let ending = "stopped";
-    this.reset();
-    this.#setBusy(box, speed, new AbortController());
+  /**
+   * `prepare(options, signal)` gives `{request, ...the answer's own fields}`. Nothing changes until
+   * the server accepts: then `accept(answer)` stores the answer and gives its view, within
+   * `scroller`. Gives that answer, or null.
+   */
+  async run({ prepare, accept, scroller }) {
+    let answer = null;
+    this.clearError();
+    this.#setBusy(new AbortController());
+    const { signal } = this.#controller;
     try {
-      for await (const piece of generate(path, fields, this.#controller.signal)) {
-        clock.tick(piece.numNew);
-        following(scroller, () => writer.add(piece));
-        speed.textContent = clock.describe();
-        ending = ENDINGS[piece.finishReason] ?? ending;
-      }
+      const options = readOptions();
+      await refreshModel(signal);
+      const { request, ...own } = await prepare(options, signal);
+      const clock = new Clock();
+      const pieces = await generate({ ...request, clamp_max_tokens: true }, signal);
+      answer = newAnswer(own);
+      await this.#stream(pieces, answer, accept(answer), { clock, scroller, limit: request.max_tokens });
     } catch (error) {
-      if (!this.#controller.signal.aborted) this.#error.textContent = error.message;
+      if (!signal.aborted) this.#error.textContent = explain(error);
     }
-    writer.finish();
-    speed.textContent = clock.numTokens ? `${clock.describe()} · ${ending}` : "";
-    this.#setBusy(box, speed, null);
-    return writer.text;
+    this.#setBusy(null);
+    return answer;
   }
 
-  #setBusy(box, speed, controller) {
-    const [leaving, coming] = controller ? [this.#start, this.#stop] : [this.#stop, this.#start];
+  async #stream(pieces, answer, view, { clock, scroller, limit }) {
+    const cutter = new SpanCutter((span) => {
+      answer.spans.push(span);
+      view.add(span);
+    });
+    view.update(true);
+    try {
+      for await (const piece of pieces) {
+        clock.tick(piece.numNew);
+        answer.text += piece.newText;
+        answer.speed = clock.describe();
+        answer.model = describeModel(piece.version);
+        if (piece.finishReason) answer.ending = describeEnding(piece.finishReason, clock.numTokens < limit);
+        following(scroller, () => {
+          cutter.add(piece);
+          view.update(true);
+        });
+      }
+    } finally {
+      if (this.#controller.signal.aborted) answer.ending = "stopped";
+      cutter.finish();
+      view.update(false);
+      save();
+    }
+  }
+
+  #setBusy(controller) {
+    const buttons = [".start", ".stop"].map((selector) => this.#view.querySelector(selector));
+    const [leaving, coming] = controller ? buttons : buttons.reverse();
     const hadFocus = document.activeElement === leaving;
     this.#controller = controller;
-    // Screen readers wait until the text is whole.
-    box.ariaBusy = speed.ariaBusy = String(this.isBusy);
+    this.#view.classList.toggle("busy", this.isBusy);
     leaving.hidden = true;
     coming.hidden = false;
     if (hadFocus) coming.focus();
   }
+}
+
+function describeEnding(reason, isShort) {
+  if (reason !== "length") return "finished";
+  return isShort ? "reached the end of the context" : "reached the token limit";
+}
+
+function explain(error) {
+  if (error.code !== "context_length_exceeded") return error.status ? inPageWords(error.message) : error.message;
+  const size = state.info.max_length.toLocaleString("en");
+  return `This leaves too little room for an answer in the model's context of ${size} tokens. Shorten the text.`;
 }
 
 class Clock {

@@ -9,24 +9,35 @@ const MOVES = {
   Home: (spans) => spans[0],
   End: (spans) => spans.at(-1),
 };
+const MIRRORED = { ArrowLeft: "ArrowRight", ArrowRight: "ArrowLeft" };
 const tooltip = document.getElementById("tooltip");
-const tokensOf = new WeakMap();
+const spanOf = new WeakMap();
 let current = null;
 
-/** `tokens` holds more than one where a character is split among them. */
-export function attach(span, tokens) {
-  tokensOf.set(span, tokens);
+/** `span` is `{text, logprob, tokens}`, with several tokens where a character is split among them. */
+export function attach(node, span) {
+  spanOf.set(node, span);
 }
 
 export function watchTokens() {
-  document.addEventListener("pointerover", ({ target }) => show(target.closest(".token")));
+  // Text that scrolls under a resting pointer makes events too, which would undo the arrow keys.
+  let pointer;
+  const point = ({ type, target, screenX, screenY }) => {
+    const node = target.closest(".token");
+    const hasMoved = pointer !== `${screenX} ${screenY}`;
+    pointer = `${screenX} ${screenY}`;
+    if ((hasMoved || type === "pointerdown") && node !== current) show(node);
+  };
+  document.addEventListener("pointermove", point);
+  document.addEventListener("pointerdown", point);
   document.addEventListener("focusout", ({ relatedTarget }) => relatedTarget?.contains(current) || show(null));
   document.addEventListener("scroll", () => current && place(), true);
   document.addEventListener("keydown", (event) => {
     if (event.key === "Escape") show(null);
     if (!(event.key in MOVES && event.target.matches(".text"))) return;
     const spans = [...event.target.querySelectorAll(".token")];
-    const span = MOVES[event.key](spans, spans.indexOf(current));
+    const key = (event.target.matches(":dir(rtl)") && MIRRORED[event.key]) || event.key;
+    const span = MOVES[key](spans, spans.indexOf(current));
     span?.scrollIntoView({ block: "nearest" });
     show(span);
     event.preventDefault();
@@ -39,12 +50,14 @@ export function show(span) {
   tooltip.hidden = !span;
   if (!span) return;
   span.classList.add("current");
-  const tokens = tokensOf.get(span);
-  const [{ label, logprob, alternatives }] = tokens;
-  const rows = [...new Map([...alternatives, [label, logprob]])].sort((a, b) => b[1] - a[1]);
-  const note = tokens.length > 1 ? `, for the first of ${tokens.length} tokens` : "";
+  const { text, tokens, logprob } = spanOf.get(span);
+  const [first] = tokens;
+  const isSplit = tokens.length > 1;
+  const others = first.alternatives.filter(([label]) => label !== first.label);
+  const rows = [[isSplit ? text : first.label, logprob, true], ...others].sort((a, b) => b[1] - a[1]);
+  const note = isSplit ? `, for ${tokens.length} tokens together. The others could have begun in its place.` : "";
   tooltip.replaceChildren(
-    ...rows.map(([text, value]) => row(text, Math.exp(value), text === label)),
+    ...rows.map(([label, value, isChosen]) => row(label, Math.exp(value), isChosen)),
     element("p", { className: "hint" }, `Log-prob ${logprob.toFixed(3)}${note}`),
   );
   place();
@@ -56,7 +69,7 @@ function row(text, probability, isChosen) {
   const node = element(
     "div",
     { className: isChosen ? "alternative chosen" : "alternative" },
-    element("code", {}, spelt || "(part of a character)"),
+    element("code", { dir: "auto" }, spelt || "(part of a character)"),
     element("span", {}, `${percent}%`),
   );
   node.style.setProperty("--share", `${100 * probability}%`);
