@@ -77,17 +77,22 @@ def for_fp8_product(product: Product, has_blocks: bool) -> Tile:
     return tile._replace(tile_depth=2 * tile.tile_depth)
 
 
-def for_attention(spec: AttentionSpec, itemsize: int) -> dict[str, int]:
-    """A function of the model alone. Wide heads take smaller tiles, to fit shared memory."""
+def for_attention(
+    spec: AttentionSpec, itemsize: int, shared_bytes: int = SHARED_MEMORY_BYTES
+) -> dict[str, int]:
+    """A function of the model and the card. Wide heads take smaller tiles, to fit shared memory."""
     key_width = max(16, 1 << spec.key_size.bit_length() - 1)
     rest = spec.key_size - key_width
     head_bytes = spec.key_size * itemsize
+    is_small_card = shared_bytes < SHARED_MEMORY_BYTES
+    widest_for_64_keys = 128 if is_small_card else 512
+    fits_two_stages = head_bytes <= 1152 or shared_bytes > 128 * 1024
     return {
         "key_width": key_width,
         "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
         "value_width": max(16, next_power_of_2(spec.value_size)),
         "tile_rows": 64 if head_bytes <= 256 and itemsize < 4 else 16,
-        "tile_keys": 64 if head_bytes <= 512 else 32 if head_bytes <= 1152 else 16,
+        "tile_keys": 64 if head_bytes <= widest_for_64_keys else 32 if fits_two_stages else 16,
         "num_warps": 8 if itemsize == 4 and head_bytes > 512 else 4,  # or registers would spill
         "num_stages": 3 if head_bytes <= 256 else 2 if head_bytes <= 1152 else 1,
     }
