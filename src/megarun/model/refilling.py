@@ -121,6 +121,11 @@ class Refill:
         packing = self._packings_of(dtype)[index]
         with packing.weights.ops.packing_briefly():
             new = packing.read()
+        if type(old) is not type(new):  # the values can decide the format
+            on_move()
+            vars(old).clear()
+            vars(old).update(vars(new))
+            object.__setattr__(old, "__class__", type(new))
         for field, value in vars(new).items():
             if not _overwrite(getattr(old, field), value):
                 on_move()

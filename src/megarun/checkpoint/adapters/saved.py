@@ -54,7 +54,8 @@ class SavedAdapter:
 
     def merged_into(self, base: Checkpoint) -> Checkpoint:
         naming, config, weights = Naming(base), base.config, dict(base.weights)
-        changes, replaced = self.canonical_changes(base, naming), {}
+        changes = self.canonical_changes(base, naming)
+        replaced: dict[str, LazyTensor] = {}
         for name, tensor in self.replaced.items():
             replaced |= (parts := naming.canonical(name, tensor))
             if parts.keys() & {EMBEDDING, OUTPUT} and tensor.shape[0] > _num_rows(base, tensor):
