@@ -42,7 +42,7 @@ def throughput_ratio(llm: megarun.LLM, args: argparse.Namespace) -> float:
 
 def stall(llm: megarun.LLM) -> tuple[float, float]:
     """The longest gap in a stream while a large schema compiles, and that wait, in usual gaps."""
-    large = {"type": "object", "properties": {f"key{i}": {"type": "string"} for i in range(2000)}}
+    large = {"enum": [f"word {number}" for number in range(50_000)]}
     other = threading.Thread(target=lambda: llm.generate("{", json_schema=large, max_tokens=1))
     times = []
     for _ in llm.stream("Once", max_tokens=1000, ignore_eos=True):

@@ -216,6 +216,17 @@ def test_a_schema_beside_tools_allows_either():
     assert parts_of(HERMES, answer_of(HERMES, calls=CALLS[1:]).strip(), **keywords)[2] == CALLS[1:]
 
 
+def test_kimi_reads_a_calls_name_from_its_id():
+    each = "{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.id }}{% endfor %} "
+    loop = f"{{% for m in messages %}}{each}{{% endfor %}}"
+    tokenizer = ByteTokenizer("{# tools <|tool_call_argument_begin|> #}" + loop)
+    call = {"role": "assistant", "tool_calls": [{"id": "x", "function": vars(CALLS[1])}]}
+    reply = {"role": "tool", "tool_call_id": "x", "content": ""}
+    (result,) = scripted_model(tokenizer, "").chat([call, reply] * 2, tools=TOOLS)
+    ids = tokenizer.decode(result.prompt_token_ids).split()
+    assert ids == ["functions.get:0"] * 2 + ["functions.get:1"] * 2
+
+
 def test_a_choice_goes_back_into_the_conversation():
     answer = answer_of(HERMES, "Wait.", "Hm", CALLS)
     (result,) = scripted_model(HERMES, answer).chat(ASK, LONG, tools=TOOLS)

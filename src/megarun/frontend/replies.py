@@ -19,7 +19,7 @@ from megarun.text.replies.families import Family, Reasoning
 from megarun.text.replies.layouts import call_region, reasoning_region
 from megarun.text.replies.parser import Region, ReplyParser
 from megarun.text.replies.response_template import ResponseTemplate
-from megarun.text.replies.tools import Tool, read_choice, read_tools
+from megarun.text.replies.tools import Tool, read_choice, read_tools, with_call_ids
 from megarun.text.special import SpecialTokens
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
@@ -71,7 +71,9 @@ class Replies:
         if not (tools or options.constraint_name or turn.splits_reasoning):
             return Reply()
         family, declared = families.family_of(turn.template), self._response_template
-        reasoning = families.reasoning_of(turn.template) or (declared and declared.reasoning)
+        reasoning = families.reasoning_of(turn.template) or (
+            declared.reasoning if declared else None
+        )
         prefill = self._open_reasoning(turn, reasoning or families.THINK)
         must_call = bool(tools) and choice != "auto"
         is_limited = not turn.allows_several_calls or any(t.is_strict for t in tools.values())
@@ -210,6 +212,13 @@ class Replies:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self._tokenizer, self._vocab_size)
+
+
+def fitted_to_family(conversation: Any, template: str) -> Any:
+    family = families.family_of(template)
+    return (
+        with_call_ids(conversation, family.call_id) if family and family.call_id else conversation
+    )
 
 
 def _offered_tools(turn: Turn) -> tuple[dict[str, Tool], str]:

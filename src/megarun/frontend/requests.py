@@ -79,10 +79,14 @@ class Frontend:
 
         Tools and constraints split the reasoning from `content`, whatever `split_reasoning` says.
         """
-        from megarun.frontend.replies import Turn
+        from megarun.frontend.replies import Turn, fitted_to_family
         from megarun.text.chat import render_chat, template_of  # Jinja is slow to import
 
         options = self._completed(options)
+        if tools and tool_choice:
+            conversation = fitted_to_family(
+                conversation, template_of(self.tokenizer, has_tools=True)
+            )
         text = render_chat(self.tokenizer, conversation, tools=tools, **template_variables)
         token_ids = self._prompt_ids(text, options, bool(options.add_bos))
         turn = Turn(

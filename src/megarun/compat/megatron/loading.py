@@ -66,8 +66,6 @@ def _model_settings(args: Namespace) -> dict[str, Any]:
     if size := settings.pop("intermediate_size", None):
         settings.setdefault("ffn_hidden_size", size)
     if settings.get("use_llama2_rotary_position_embeddings"):
-        # The usual rotation, computed in each layer. None also hides the flag among saved args.
-        settings["use_llama2_rotary_position_embeddings"] = None
         settings["position_embedding_type"] = "rope"
 
     if args.seq_length and "num_layers" in settings:  # the flags are a whole description

@@ -23,6 +23,7 @@ class Family:
     last: str = ""
     arguments_key: str = "arguments"  # in an `{object}`
     answer: str = ""  # before an answer that is no call
+    call_id: str | None = None  # where the template writes a call's id in place of its name
     # Patterns, where models write more kinds of markup than the layouts show.
     call_open: str | None = None
     ignored: str | None = None
@@ -63,6 +64,7 @@ FAMILIES = {
         "<|tool_call_end|>",
         first="<|tool_calls_section_begin|>",
         last="<|tool_calls_section_end|>",
+        call_id="functions.{name}:{index}",
     ),
     "DeepSeek V3 and R1": Family(
         (_DEEPSEEK["sep"], "```json"),

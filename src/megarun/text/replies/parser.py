@@ -170,7 +170,7 @@ def _to_call(written: Any) -> ToolCall:
         raise ValueError
     if isinstance(written.get("function"), dict):
         written = written["function"]
-    no_arguments = {} if set(written) <= {"name", "id"} else None
+    no_arguments: Any = {} if set(written) <= {"name", "id"} else None
     name = written["name"]
     arguments = written.get("arguments", written.get("parameters", no_arguments))
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

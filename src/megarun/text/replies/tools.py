@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from megarun.errors import OptionError, refuse_unknown
@@ -65,6 +66,26 @@ def read_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool:
         raise invalid("tool_choice", choice, "auto, none, required, or one tool by its name")
     refuse_unknown("tool_choice", [name[:200]], [*tools, "auto", "none", "required"])
     return tools[name]
+
+
+def with_call_ids(conversation: Any, layout: str) -> Any:
+    """Each call, and each reply to one, gets an id in the `layout` that the model knows."""
+    ids: dict[str, str] = {}
+    numbers, messages = count(), []
+    try:
+        for message in conversation:
+            calls = []
+            for call in message.get("tool_calls") or ():
+                new_id = layout.format(name=call.get("function", call)["name"], index=next(numbers))
+                ids[call.get("id")] = new_id
+                calls.append({**call, "id": new_id})
+            changes: dict[str, Any] = {"tool_calls": calls} if calls else {}
+            if (answered := message.get("tool_call_id")) and answered in ids:
+                changes["tool_call_id"] = ids[answered]
+            messages.append({**message, **changes})
+    except (AttributeError, KeyError, TypeError):  # rendering says what is wrong with it
+        return conversation
+    return messages
 
 
 def is_verbatim(schema: Mapping[str, Any]) -> bool:
