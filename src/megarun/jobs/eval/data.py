@@ -157,11 +157,12 @@ def _scan_ids(data: DataSet, file: TokenFile) -> DataSet:
         ids = replace(ids, size=min(ids.size, data.max_tokens + 1))
     for start in range(0, ids.size, WINDOW):
         part = ids.read(start, start + WINDOW)
-        if (faulty := ~((part >= 0) & (part == part // 1))).any():
+        faulty = ~((part >= 0) & (part % 1 == 0)) if part.dtype.kind == "f" else part < 0
+        if faulty.any():
             at = int(faulty.argmax())
             raise MegarunError(f"{ids.path} has {part[at]} at token {start + at:,}, which is no id")
         largest = max(largest, int(part.max()))
-        digest.update(part.astype("<i8").tobytes())
+        digest.update(part.astype("<u4").tobytes())
     indexed = replace(file, ids=ids)
     return replace(data, digest=digest.hexdigest(), indexed=indexed, largest_id=largest)
 
