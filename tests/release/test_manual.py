@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # These never end, take minutes or need more devices. Their own tests run them.
-NOT_RUN_HERE = re.compile(r"\b(serve|bench|tp)\b|--ray|--config")
+NOT_RUN_HERE = re.compile(r"\b(serve|server|bench|tp)\b|--ray|--config")
 INPUT_FILES = {
     "in.jsonl": '{"prompt": "Paris is"}\n',
     "book.txt": "The baker counts 12 yellow boats.\n",
