@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pydantic
 import pytest
 import typer
 
@@ -18,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # These never end, take minutes or need more devices. Their own tests run them.
 NOT_RUN_HERE = re.compile(r"\b(serve|server|bench|tp)\b|--ray|--config")
+TEMPLATE = "{{ tools[0].function.name if tools }}{{ messages[-1].content }}"
 INPUT_FILES = {
     "in.jsonl": '{"prompt": "Paris is"}\n',
     "book.txt": "The baker counts 12 yellow boats.\n",
@@ -57,7 +59,7 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(LLAMA3.path / "iter_0000010", "runs/llama/iter_0005000")
     shutil.copytree(LLAMA3.folder / "tokenizer", "runs/llama/tokenizer")
-    Path("runs/llama/tokenizer/chat_template.jinja").write_text("{{ messages[-1].content }}")
+    Path("runs/llama/tokenizer/chat_template.jinja").write_text(TEMPLATE)
     Path("models").mkdir()
     Path("tests").symlink_to(ROOT / "tests")
     for name, target in {
@@ -104,7 +106,7 @@ def test_python_runs(readers_folder):
     assert runnable
     with megarun.load("MODEL") as llm:
         for code in runnable:
-            exec(code, {"llm": llm})
+            exec(code, {"llm": llm, "pydantic": pydantic, "weather": lambda city: "rain"})
 
 
 def test_the_new_imports_of_the_migration_guide_work():

@@ -18,5 +18,6 @@ def test_the_server_answers_the_client_with_a_valid_call(tmp_path, capsys):
     run, *flags = shlex.split(re.search(r"^megarun serve (.*)", page, re.MULTILINE)[1])
     client = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     with megarun_serve(tmp_path / "log", ROOT / run, *flags) as served:
-        exec(client.replace(":8000", f":{served.port}"), {})
+        address = re.search(r"http://\S+", served.log.read_text())[0]
+        exec(client.replace("http://127.0.0.1:8000", address), {})
     assert json.loads(capsys.readouterr().out) in ({"sea": "calm"}, {"sea": "stormy"})

@@ -1,13 +1,17 @@
 """`megarun doctor`."""
 
 import json
-from functools import partial
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megarun.cli.flags import ModelFlags, with_shared_flags
 from megarun.cli.terminal import inert
+from megarun.settings import Settings
+
+if TYPE_CHECKING:
+    from megarun.llm import LLM
 
 
 @with_shared_flags
@@ -20,8 +24,11 @@ def doctor(
     """Check that megarun runs right on this machine. Exits 1 if it does not."""
     from megarun.jobs.doctor import examine
 
+    def load(settings: Settings) -> "LLM":
+        return replace(flags, settings=settings).load(model or "")
+
     findings = []
-    for finding in examine(flags.settings, partial(flags.load, model) if model else None):
+    for finding in examine(flags.settings, load if model else None):
         findings.append(finding)
         if not as_json:
             remedy = f"\n{'':26}remedy: {finding.remedy}" if finding.remedy else ""

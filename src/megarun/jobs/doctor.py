@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from megarun import __version__
+from megarun.errors import CheckpointError
 from megarun.execution.build import build_engine
 from megarun.execution.devices import free_bytes, unusable_card, uses_gpu
 from megarun.jobs.bench.report import run_bench
@@ -39,13 +41,13 @@ class Finding(NamedTuple):
     remedy: str | None = None
 
 
-def examine(settings: Settings, load_model: Callable[[], LLM] | None) -> Iterator[Finding]:
+def examine(settings: Settings, load_model: Callable[[Settings], LLM] | None) -> Iterator[Finding]:
     """Without a model of the user's, a small one with random weights is run."""
     yield from _describe_machine(settings)
     on_gpu, remedy = uses_gpu(settings), _STEP_DOWN if uses_gpu(settings) else _REPORT_IT
     small = settings.replace(tp=1, pp=1, ep=1, cp=1, dp=1, adapters=None, speculate="off")
     yield _attempt("logits", remedy, lambda: _compare_logits(small))
-    load = load_model or (lambda: load_shape("tiny", settings))
+    load = load_model or partial(load_shape, "tiny")
     yield _attempt("self-check", remedy, lambda: _self_check(load, settings))
     if on_gpu and torch.cuda.device_count() > 1:
         advice = "run again with NCCL_DEBUG=INFO; in a container, pass --ipc=host"
@@ -57,6 +59,8 @@ def examine(settings: Settings, load_model: Callable[[], LLM] | None) -> Iterato
 def _attempt(name: str, remedy: str, work: Callable[[], str]) -> Finding:
     try:
         return Finding(name, "ok", work())
+    except CheckpointError:  # the fault is not the machine's
+        raise
     except Exception as error:  # whatever goes wrong is the finding
         return Finding(name, "failed", f"{type(error).__name__}: {error}"[:500], remedy)
 
@@ -123,8 +127,8 @@ def _compare_logits(settings: Settings) -> str:
     return f"within {gap:.1g} of PyTorch's on the CPU"
 
 
-def _self_check(load: Callable[[], LLM], settings: Settings) -> str:
-    with load() as llm:
+def _self_check(load: Callable[[Settings], LLM], settings: Settings) -> str:
+    with load(settings) as llm:
         if uses_gpu(settings):
             is_exact = check(llm, settings)
         else:
@@ -142,7 +146,7 @@ def _two_ranks(settings: Settings) -> str:
     return "two cards agree with one"
 
 
-def _speed(load: Callable[[], LLM], settings: Settings) -> str:
+def _speed(load: Callable[[Settings], LLM], settings: Settings) -> str:
     speeds = run_bench(load, settings, ["single"], 2, 0)["workloads"]["single"]
     share = speeds["share_of_limit"]
     return f"{speeds['tokens_per_second']:.0f} tokens/s for one request, {share:.0%} of the limit"
