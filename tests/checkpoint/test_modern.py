@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import megarun
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.model.layers.recurrent import MambaConfig
 from support import saves
@@ -29,6 +30,15 @@ def test_logits(fixture, caplog):
     if "long_logits" in expected:
         own, *_ = logits_by_depth(ops, checkpoint, expected["long_input_ids"][0].tolist())
         assert_near(own[-16:], expected["long_logits"][0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", MODERN, ids=lambda fixture: fixture.name)
+def test_greedy_tokens(fixture):
+    prompts, greedy = fixture.expected["input_ids"][:, :8], fixture.expected["greedy"]
+    with megarun.load(fixture.path, dtype="float32") as llm:
+        results = llm.generate(prompts, temperature=0, max_tokens=greedy.shape[1], ignore_eos=True)
+    assert [result.token_ids for result in results] == greedy.tolist()
 
 
 def test_a_hybrid_that_saved_only_ratios(tmp_path):

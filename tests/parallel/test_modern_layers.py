@@ -22,6 +22,11 @@ CASES = [
     ("nemo1-alibi-postln-tp2", {"tp": 2, "pp": 2}),
     ("nemo1-normformer-tp2", {"tp": 2, "cp": 2}),
     ("nemo1-falcon7b", {"tp": 2, "pp": 2}),
+    ("bridge-nemotronh-latent-tp2", {"tp": 2, "ep": 2}),
+    ("megatron-mamba2-torch-tp2pp2", {"pp": 4}),
+    ("megatron-mamba2-torch-tp2pp2", {"tp": 4}),
+    ("bridge-qwen35moe-tp2", {"tp": 2, "pp": 2}),
+    ("megatron-hybrid-mtp-torch-tp2", {"tp": 2, "pp": 2}),
 ]
 
 

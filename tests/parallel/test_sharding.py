@@ -37,7 +37,8 @@ MODELS = ARCHITECTURES | {
     ),
 }
 CASES = [
-    *((name, layout) for name in ARCHITECTURES for layout in ({"tp": 2, "cp": 2}, {"pp": 2})),
+    *((name, {"tp": 2, "cp": 1 if name == "hybrid" else 2}) for name in ARCHITECTURES),
+    *((name, {"pp": 2}) for name in ARCHITECTURES),
     ("gpt", {"tp": 3}),
     ("windows", {"cp": 3}),
     ("eight-heads", {"tp": 4}),
@@ -94,6 +95,7 @@ def test_equals_one_process(ranks, name, layout):
         ("latent-experts", {"ep": 2}),
         ("latent-experts", {"cp": 2}),
         ("windows", {"cp": 3}),
+        ("gates", {"tp": 2}),
         ("gpt", {"tp": 2, "pp": 2}),
         ("biased-experts", {"tp": 2, "ep": 4}),
     ],

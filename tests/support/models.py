@@ -73,6 +73,7 @@ _CLAMPED = replace(
 LLAMA = ModelConfig(
     layers=((ATTENTION, MLP),) * 2, vocab_size=101, hidden_size=48, context_length=512
 )
+HYBRID = replace(LLAMA, layers=((MAMBA,), (ATTENTION,), (DELTA_NET, MLP), (MAMBA,)))
 ARCHITECTURES = {
     "llama": LLAMA,
     "gpt": replace(
@@ -85,11 +86,11 @@ ARCHITECTURES = {
         post_norm_epsilon=1e-6,
     ),
     "latent-experts": replace(LLAMA, layers=((LATENT, MLP), (LATENT, EXPERTS))),
+    "hybrid": HYBRID,
     "gates": replace(
         LLAMA, layers=((_CHUNKED, _CLAMPED), (_GATED, replace(EXPERTS, latent_size=16)))
     ),
 }
-HYBRID = replace(LLAMA, layers=((MAMBA,), (ATTENTION,), (DELTA_NET, MLP), (MAMBA,)))
 _NORMFORMER = replace(ATTENTION, attention_output_norm=True), replace(MLP, inner_norms=2)
 # Each puts the norms elsewhere.
 NORM_ORDERS = {

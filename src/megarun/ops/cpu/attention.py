@@ -244,7 +244,7 @@ def attend(
     num_parts: int,
 ) -> None:
     """A part is every `num_parts`-th run of query rows, where a row is one head of one token."""
-    growth = f32(E4M3_SHRINKAGE if keys.itemsize == 1 else 1)
+    growth = E4M3_SHRINKAGE if keys.itemsize == 1 else 1
     scoring = scale * growth, softcap, window, chunked
     _, groups, key_size, _ = keys.shape
     heads, value_width = log_sum_exp.shape[1], values.shape[3]
@@ -297,4 +297,4 @@ def attend(
                     address(log_sum_exp)[at] = top + log(total) if total else -np.inf
                     target = advance(address(out), at * value_size)
                     for i in range(value_size):
-                        target[i] = result[i] / (total / growth if total else f32(1))
+                        target[i] = result[i] / (total / f32(growth) if total else f32(1))

@@ -44,7 +44,7 @@ class CudaOps(CudaProducts, CudaChoosing):
         self.launch(
             gating.gate,
             (len(x), cdiv(x.shape[1], gating.WIDTH.value)),
-            *(x, gates, bias, x.stride(0), gates.stride(0)),
+            *(_first(x), _first(gates), bias, x.stride(0), gates.stride(0)),
             *(heads, x.shape[1] // heads, int(activation)),
         )
 
@@ -80,7 +80,8 @@ class CudaOps(CudaProducts, CudaChoosing):
         self.launch(
             recurrent.scan,
             (len(runs.table), heads, panels),
-            *(out, qkv, steps, rates, scan.decay_log, scan.step_bias, scan.skip),
+            *(out, qkv, _first(steps), None if rates is None else _first(rates)),
+            *(scan.decay_log, scan.step_bias, scan.skip),
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
             *(key_size, scan.value_size, float(scan.min_step)),
         )
@@ -137,3 +138,8 @@ class CudaOps(CudaProducts, CudaChoosing):
                 num_warps=1,
             )
         return out, log_sum_exp
+
+
+def _first(view: Tensor) -> Tensor:
+    """For a kernel that is told the stride of the rows."""
+    return view[:1, :1]
