@@ -10,7 +10,18 @@ from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
 from megarun.errors import CheckpointError
 from megarun.model.description import find_differences
 from megarun.model.sublayer import SublayerConfig
-from support.models import ARCHITECTURES
+from support import models
+
+# These two have a twin, so that their exports are tried.
+_GATED = replace(models.ATTENTION, qk_norm=True, output_gate=True)
+ARCHITECTURES = models.ARCHITECTURES | {
+    "mamba": replace(
+        models.LLAMA, layers=((models.MAMBA,), (replace(models.ATTENTION, rotary=None),))
+    ),
+    "delta-net": replace(
+        models.LLAMA, layers=((models.DELTA_NET, models.MLP), (_GATED, models.MLP))
+    ),
+}
 
 # Whatever their value, the maths is the same.
 WITHOUT_EFFECT = {"context_length", "dense_size", "predictors"}
@@ -55,6 +66,7 @@ def variants(owner):
                 continue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_field_is_compared_and_exported_or_refused(architecture):
     config = ARCHITECTURES[architecture]
