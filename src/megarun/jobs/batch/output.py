@@ -60,6 +60,10 @@ class Output:
     def is_empty(self) -> bool:
         return os.fstat(self._file.fileno()).st_size == 0
 
+    @property
+    def first_unanswered(self) -> int:
+        return self._offsets.index(_MISSING) if _MISSING in self._offsets else len(self._offsets)
+
     def keep_finished(self, rows: Iterable[Row], num_rows: int) -> None:
         """Keeps each whole line that answers its row. Only an answer to another row is refused."""
         if damaged := self._find_lines(num_rows):

@@ -61,7 +61,7 @@ def run_batch(
                 logger.info("The input has changed, but not in any row that was answered.")
                 replace(resumed, input=_describe_input(source)).write(path)
             if resumed and num_kept < source.num_rows:
-                _announce_resuming(resumed, origin, num_kept)
+                _announce_resuming(resumed, origin, output.first_unanswered)
             with (
                 progress_bar("Rows", source.num_rows, done=num_kept) as advance,
                 closing(source.rows()) as rows,
@@ -123,8 +123,8 @@ def _check_same_model(path: Path, record: Record, origin: Origin) -> None:
         raise ResumeError(path, f"it was made with other settings: {changed}")
 
 
-def _announce_resuming(record: Record, origin: Origin, num_kept: int) -> None:
-    logger.info("Resuming, with %d rows done.", num_kept)
+def _announce_resuming(record: Record, origin: Origin, position: int) -> None:
+    logger.info("Resuming at row %d.", position)
     if changed := differences(record.runtime, origin.runtime):
         logger.warning(
             "Warning: the device, precision or layout differs (%s), so the remaining rows may not "

@@ -2,7 +2,7 @@
 
 // Relative, so that the page works under a proxy's prefix; and without any login in the address.
 const BASE = location.origin + location.pathname;
-const CUT = "The connection to the server was lost. What had come is kept.";
+const CUT = "The connection to the server was lost. The answer so far is kept.";
 const STATUS_WORDS = {
   401: "The server needs a login. Reload the page to give it; your text is kept.",
   413: "That is more text than the server takes at once.",

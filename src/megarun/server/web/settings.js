@@ -79,7 +79,7 @@ export function readOptions() {
   const values = Object.fromEntries(boxes.map((box) => [box.name, check(box)]));
   if (values.min_tokens > (values.max_tokens ?? USUAL_LENGTH)) {
     if (values.max_tokens) complain(fields.min_tokens, `This is more than ${LABELS.max_tokens}.`);
-    else values.max_tokens = values.min_tokens;
+    else values.max_tokens = values.min_tokens + USUAL_LENGTH;
   }
   if (values.min_tokens >= state.info.max_length) complain(fields.min_tokens, "This is more than the context holds.");
   const wrong = boxes.filter((box) => box.ariaInvalid === "true");
