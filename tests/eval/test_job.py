@@ -150,6 +150,20 @@ def test_watching_takes_each_save_once_it_is_whole(tmp_path, measured):
     assert len(measured) == 3
 
 
+def test_a_save_that_is_finished_just_as_it_opens_is_measured_once(tmp_path, measured):
+    run, real = copy_run(tmp_path / "run", 100), job.open_checkpoint
+    (run / FIRST_SAVE.name / "metadata.json").unlink()
+
+    def finish_and_open(path, **keywords):
+        if not (path / "metadata.json").exists():
+            shutil.copy(FIRST_SAVE / "metadata.json", path)
+        return real(path, **keywords)
+
+    with mock.patch.object(job, "open_checkpoint", finish_and_open):
+        evaluate(tmp_path / "out", run, *DATA, "--watch", "--iterations", ":100")
+    assert measured == [(100, VALID)]
+
+
 def test_samples_are_those_of_generate_whatever_else_is_measured(tmp_path):
     words = STORIES / "checkpoint", "--iterations", ":200", "--prompts", STORIES / "prompts.txt"
     rows = evaluate(tmp_path, *words, *DATA, "--temperature", 3)

@@ -179,6 +179,8 @@ class Evaluation:
         self.failed.discard(path)
         try:
             checkpoint = open_checkpoint(path, **self._spec.opening)
+            if may_be_growing and stamp_of(path) != stamp:
+                return  # it was listed half written, and the next poll lists it as it is now
             row["consumed_tokens"] = consumed_tokens(checkpoint)
             packing, files = self._prepare(run, checkpoint)
             llm = self._model_of(run, path)
