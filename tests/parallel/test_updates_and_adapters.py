@@ -5,52 +5,22 @@ from functools import partial
 from unittest import mock
 
 import pytest
-import torch
 
 from megarun import Options
 from megarun.execution import build, updates
-from megarun.model.low_rank import LowRank
 from megarun.scheduling.messages import Command
 from megarun.tensors import in_memory
 from support import backends
-from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+from support.adapters import open_with_adapters, random_adapter
+from support.models import ARCHITECTURES, random_prompts, run_on
 
 NAMES = ("wide", "narrow", "sparse")
 ADAPTERS = {"adapters": dict.fromkeys(NAMES, "unread")}
-READ_ADAPTERS = build.read_adapters
-
-
-def random_adapter(config, name):
-    """Of different ranks, and the last on only some of the matrices."""
-    rank = {"wide": 5, "narrow": 1, "sparse": 3}[name]
-    generator = torch.Generator().manual_seed(rank)
-    matrices = [w for w in config.weights() if w.name.startswith("layers.") and len(w.shape) == 2]
-    matrices = [weight for weight in matrices if ".conv_" not in weight.name]
-    return {
-        weight.name: LowRank(
-            torch.randn(weight.shape[0], rank, generator=generator),
-            torch.randn(rank, weight.shape[1], generator=generator),
-            0.02,
-        )
-        for weight in matrices[:: 3 if name == "sparse" else 1]
-    }
-
-
-def read_random_adapters(paths, checkpoint):
-    if "unread" not in (paths or {}).values():
-        return READ_ADAPTERS(paths, checkpoint)
-    return [random_adapter(checkpoint.config, name) for name in paths]
-
-
-def open_with_adapters(name):
-    """Each rank calls this before it builds."""
-    build.read_adapters = read_random_adapters
-    return random_checkpoint(ARCHITECTURES[name])
 
 
 @pytest.fixture(autouse=True)
 def restore_reading():
-    with mock.patch.object(build, "read_adapters", READ_ADAPTERS):
+    with mock.patch.object(build, "read_adapters", build.read_adapters):
         yield
 
 
