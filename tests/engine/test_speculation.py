@@ -13,10 +13,10 @@ from megarun.scheduling.speculation import Speculator
 from support import backends
 from support.fixtures import LLAMA2, LLAMA3, MODERN
 from support.forward import logits_by_depth
-from support.models import ARCHITECTURES, HYBRID, random_checkpoint, random_prompts, run_on
+from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
 WITH_MTP = [fixture for fixture in MODERN if "mtp" in fixture.name]
-MODELS = {name: ARCHITECTURES[name] for name in ("llama", "windows", "latent-experts")}
+MODELS = {name: ARCHITECTURES[name] for name in ("llama", "windows", "latent-experts", "hybrid")}
 OPTIONS = [
     Options(temperature=0, logprobs=2, max_tokens=50),
     Options(seed=1, top_p=0.9, top_p_decay=0.98, n=2, logprobs=0, max_tokens=50),
@@ -50,7 +50,7 @@ def choices_of(results):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", backends.BIT_EXACT)
-@pytest.mark.parametrize("config", [*MODELS.values(), HYBRID], ids=[*MODELS, "hybrid"])
+@pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
 def test_right_wrong_and_random_drafts(config, backend):
     checkpoint, prompts = random_checkpoint(config), random_prompts(1, 100, 31, 60, 7)
     plain = run_on(backends.make_ops(backend), checkpoint, speculate="off")

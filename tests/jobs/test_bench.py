@@ -95,6 +95,16 @@ def test_random_weights_as_json():
     )
 
 
+@pytest.mark.slow
+def test_only_the_copying_workload_has_drafts():
+    flags = "--workload", "single", "--speculate", "ngram", "--repeats", 1, "--json"
+    run = run_megarun("bench", "tiny", "--random-weights", *flags)
+    assert run.status == 0, run.stderr
+    workloads = json.loads(run.stdout)["workloads"]
+    assert workloads["single"]["drafted_tokens"] == 0
+    assert 0 < workloads["copying"]["accepted_tokens"] <= workloads["copying"]["drafted_tokens"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -30,6 +30,7 @@ class Turns:
         self._by_key: dict[_Key, _Caller] = {}
         self._by_rank: list[_Caller] = []
         self._callers: dict[Sequence, _Caller] = {}
+        self._loads: dict[_Caller, float] = {}  # summed at most once a step, and then kept up
         self.running: dict[Sequence, None] = {}
 
     @property
@@ -67,15 +68,15 @@ class Turns:
 
     def batch(self, size: int) -> list[Sequence]:
         """A sequence of each caller, then a second of each, and so on, priority by priority."""
+        self._loads.clear()
         return list(islice(self._round_robin(self._by_rank[:size]), size))
 
     def is_modest(self, sequence: Sequence) -> bool:
         """Whether its caller could start it and stay within an equal share of the cache."""
-        total, share = self._load(sequence), 1 / len(self._by_rank)
-        for other in self._callers[sequence].running:
-            if (total := total + self._load(other)) > share:
-                break
-        return self.is_shared and total <= share
+        if not self.is_shared:
+            return False
+        total = self._load_of(self._callers[sequence]) + self._load(sequence)
+        return total <= 1 / len(self._by_rank)
 
     def least_entitled(self, spared: Sequence | None = None) -> Sequence:
         """The one to pre-empt when the cache is full."""
@@ -99,7 +100,12 @@ class Turns:
         # A caller's only sequence yields once, or a stream of small requests could stall it.
         if len(caller.running) == 1 and next(iter(caller.running)).was_preempted:
             return False
-        return sum(map(self._load, caller.running)) > 1 / len(self._by_rank)
+        return self.is_shared and self._load_of(caller) > 1 / len(self._by_rank)
+
+    def _load_of(self, caller: _Caller) -> float:
+        if caller not in self._loads:
+            self._loads[caller] = sum(map(self._load, caller.running))
+        return self._loads[caller]
 
     def _round_robin(self, callers: list[_Caller]) -> Iterator[Sequence]:
         for (is_paused, _), equals in groupby(callers, key=lambda caller: caller.rank[:2]):
@@ -119,11 +125,15 @@ class Turns:
         caller = self._callers[sequence]
         if sequence.holdings:
             caller.running[sequence] = self.running[sequence] = None
+            if caller in self._loads:
+                self._loads[caller] += self._load(sequence)
         else:
             caller.waiting[sequence] = None
             caller.waiting.move_to_end(sequence, last=not sequence.was_preempted)
 
     def _unfile(self, sequence: Sequence) -> None:
         caller = self._callers[sequence]
+        if sequence in caller.running and caller in self._loads:
+            self._loads[caller] -= self._load(sequence)
         for sequences in (caller.running, caller.waiting, self.running):
             sequences.pop(sequence, None)
