@@ -227,6 +227,13 @@ def test_kimi_reads_a_calls_name_from_its_id():
     assert ids == ["functions.get:0"] * 2 + ["functions.get:1"] * 2
 
 
+def test_a_template_that_writes_calls_but_lists_no_tools_is_warned_of(caplog):
+    template, special = TEMPLATES["deepseek-3"]
+    tokenizer = ByteTokenizer(template.replace("{{ tools | tojson }}", ""), special)
+    assert parts_of(tokenizer, answer_of(tokenizer, calls=CALLS), tools=TOOLS)[2] == CALLS
+    assert caplog.text.count("describe them in a system message") == 1
+
+
 def test_a_choice_goes_back_into_the_conversation():
     answer = answer_of(HERMES, "Wait.", "Hm", CALLS)
     (result,) = scripted_model(HERMES, answer).chat(ASK, LONG, tools=TOOLS)

@@ -171,7 +171,9 @@ class Replies:
         return opening + rest if opening and is_open else ""
 
     def _check_markup(self, turn: Turn, family: Family | None, is_enforced: bool) -> None:
-        if turn.tool_choice and "tools" not in turn.template:
+        if family and "tools" not in turn.template:  # as DeepSeek's own
+            self._warn("The chat template does not show tools; describe them in a system message.")
+        elif turn.tool_choice and "tools" not in turn.template:
             raise OptionError(
                 "the chat template takes no tools, so the model would never see them; give "
                 "another chat_template, or require a call with tool_choice"
