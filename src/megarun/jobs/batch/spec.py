@@ -19,7 +19,6 @@ from megarun.jobs.batch.rows import (
 )
 from megarun.jobs.batch.shapes import is_conversation
 from megarun.options import CONSTRAINTS, Options
-from megarun.scheduling.draws import derive_seed
 
 TaskName = Literal["generate", "score", "reward"]
 
@@ -33,6 +32,8 @@ _SCHEDULING_OPTIONS = ("priority", "cache_salt")  # these change no answer
 
 def row_seed(seed: int, position: int) -> int:
     """The seed of one row, from the seed of its file."""
+    from megarun.scheduling.draws import derive_seed  # brings NumPy, which --help need not wait for
+
     return derive_seed(seed, position)
 
 
