@@ -1,0 +1,64 @@
+"""How many kernels a token costs on a GPU, counted on PyTorch's meta device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megarun.model.decoder import Stack
+from megarun.model.sharding import own_weights
+from megarun.model.weights import Weights
+from megarun.ops.cuda.backend import CudaOps
+from megarun.ops.types import LayerCache, Paging, Routing, StepCache
+from megarun.parallel.group import Group
+from megarun.parallel.layout import Layout
+from megarun.parallel.mesh import ALONE
+from support.models import ATTENTION, EXPERTS, LLAMA, MLP, random_checkpoint
+
+
+class Counter(CudaOps, TorchDispatchMode):
+    def __init__(self):
+        CudaOps.__init__(self, torch.device("meta"), torch.bfloat16)
+        TorchDispatchMode.__init__(self)
+        self.count = 0
+
+    def launch(self, *args, **options):
+        self.count += 1
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not (function.is_view or "empty" in function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def launches_a_layer(layer, tp, monkeypatch):
+    ops, config = Counter(), replace(LLAMA, layers=(layer,))
+    monkeypatch.setattr("megarun.parallel.group._all_gather", ops.launch)
+    mesh = replace(ALONE, layout=Layout(tp=tp), tensor=Group(0, tp))
+    tensors = own_weights(config, random_checkpoint(config).weights, mesh)
+    stack = Stack(Weights(config, tensors, ops, ops.dtype), range(1), mesh)
+    ints, floats = (
+        torch.empty(1, 48, dtype=t, device="meta") for t in (torch.int32, torch.float32)
+    )
+    blocks = LayerCache(*(floats.new_empty(1, *s) for s in ops.cache_shapes(stack.caches[0])))
+    with ops:
+        stack(floats, ints[0, :1], [StepCache(blocks, Paging(ints, ints, ints, ints))])
+    return ops.count
+
+
+UNROTATED = replace(ATTENTION, num_heads=8, num_groups=8, rotary=None)  # rotations are once a step
+AS_IN_QWEN3 = replace(
+    EXPERTS, routing=Routing(2), choice_bias=False, shared_size=0, shared_gate=False
+)
+
+
+@pytest.mark.parametrize(
+    ("layer", "tp", "count"),
+    [
+        ((UNROTATED, MLP), 1, 9),  # two norms, four products, and three for attention
+        ((UNROTATED, MLP), 8, 13),  # and a gather and one sum for each sublayer
+        ((replace(UNROTATED, qk_norm=True), AS_IN_QWEN3), 1, 15),
+    ],
+)
+def test_launches_a_layer(layer, tp, count, monkeypatch):
+    assert launches_a_layer(layer, tp, monkeypatch) == count
