@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -9,9 +10,10 @@ import pytest
 from megarun import Options
 from megarun.launch.cluster.environment import current_job
 from megarun.launch.routing import Pending
-from megarun.scheduling.messages import Request
+from megarun.loading import load_isolated
+from megarun.scheduling.messages import Command, Request
 from support.fixtures import LLAMA3
-from support.processes import finish, free_port, running
+from support.processes import finish, free_port, running, wait_until
 
 
 def request(number, prompt, **fields):
@@ -71,6 +73,18 @@ def test_a_wait_for_the_job_says_so():
     with running(sys.executable, "-c", program, **job) as process:
         line = next(line for line in process.stderr if "waiting" in line)
     assert "4 processes" in line and "MEGARUN_STANDALONE=1" in line
+
+
+@pytest.mark.slow
+def test_ranks_run_only_a_little_ahead_of_their_caller():
+    with load_isolated(LLAMA3.path, speculate="off") as llm:
+        deltas = llm.stream([5], n=200, max_tokens=30, ignore_eos=True)
+        next(deltas)
+        wait_until(lambda: llm.stats.num_new_tokens > 1024)
+        llm.driver.control(Command(id))  # a round trip, in which they could have gone on
+        time.sleep(0.5)
+        assert llm.stats.num_new_tokens < 3000
+        assert sum(len(delta.token_ids) for delta in deltas) == 200 * 30 - 1
 
 
 _FORKING = """

@@ -10,6 +10,7 @@ from queue import Empty
 from typing import Any
 
 from megarun.launch.messages import (
+    MAX_UNTAKEN_UPDATES,
     Cancel,
     Controlled,
     Ended,
@@ -18,6 +19,7 @@ from megarun.launch.messages import (
     Progress,
     Ready,
     Stepped,
+    Taken,
 )
 from megarun.launch.routing import Pending
 from megarun.launch.supervisor import Supervisor
@@ -50,6 +52,7 @@ class RemoteEngine:
         self._layout = Layout.of(settings)
         self._pending = Pending(settings.dp, settings.prefix_cache)
         self._fingerprints: list[int] = []
+        self._num_taken = [0] * settings.dp  # updates, since each replica was last told
         self.limits = self._wait_until_ready(advance)
         supervisor.mirror(Ready(self.limits))
         self._close = close_at_exit(self, supervisor.close)
@@ -131,7 +134,14 @@ class RemoteEngine:
         with suppress(Empty):
             messages.append(inbox.get(bool(self._pending) and not self.failure, WAIT_SECONDS))
             messages += [inbox.get() for _ in range(inbox.qsize())]
-        updates = [update for m in messages if isinstance(m, Stepped) for update in m.updates]
+        updates = []
+        for stepped in (each for each in messages if isinstance(each, Stepped)):
+            updates += stepped.updates
+            self._num_taken[stepped.replica] += len(stepped.updates)
+        for replica, count in enumerate(self._num_taken):
+            if count > MAX_UNTAKEN_UPDATES // 4:
+                self._send(replica, Taken(count))
+                self._num_taken[replica] = 0
         if self.failure and not updates:
             raise self.failure.with_traceback(None)
         return updates

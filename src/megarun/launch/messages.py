@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # Pickled, and called by each rank.
 Opener = Callable[[], "Checkpoint"]
 
+# A replica that ran further ahead of its caller would keep a new request's tokens behind the rest.
+MAX_UNTAKEN_UPDATES = 1024
+
 
 @dataclass(frozen=True)
 class JobStore:
@@ -47,6 +50,13 @@ class Cancel:
 class Pause:
     request_id: int
     is_paused: bool
+
+
+@dataclass(frozen=True)
+class Taken:
+    """The caller has taken this many more of a replica's updates."""
+
+    num_updates: int
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from megarun.execution.devices import choose_ops
 from megarun.execution.leader import follow
 from megarun.execution.runner import Runner
 from megarun.launch.messages import (
+    MAX_UNTAKEN_UPDATES,
     Cancel,
     Controlled,
     JobStore,
@@ -21,6 +22,7 @@ from megarun.launch.messages import (
     Progress,
     Ready,
     Stepped,
+    Taken,
 )
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import connect
@@ -72,14 +74,17 @@ def _open_store(meeting: Path | JobStore, replica: int) -> Store:
 
 
 def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
-    reported = loop.stats
+    reported, num_untaken = loop.stats, 0
     while True:
-        if loop.is_idle and loop.stats != reported:
+        must_wait = loop.is_idle or num_untaken > MAX_UNTAKEN_UPDATES
+        if must_wait and loop.stats != reported:
             parent.send(Stepped(replica, [], reported := loop.stats))
-        if loop.is_idle or not parent.inbox.empty():
+        if must_wait or not parent.inbox.empty():
             message = parent.inbox.get()
             if isinstance(message, Cancel):
                 loop.cancel(message.request_id, message.choice)
+            elif isinstance(message, Taken):
+                num_untaken -= message.num_updates
             elif isinstance(message, Pause):
                 loop.pause(message.request_id, message.is_paused)
             elif isinstance(message, Command):
@@ -90,6 +95,7 @@ def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
         parent.current_step = object()
         updates = loop.step()
         parent.current_step = None
+        num_untaken += len(updates)
         parent.send(Stepped(replica, updates, reported := loop.stats))
 
 

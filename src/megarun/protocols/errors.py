@@ -31,13 +31,13 @@ class Problem(NamedTuple):
         kind = "server_error" if self.status >= 500 else self._kind
         error = {"message": self.message, "type": kind, "param": None, "code": None}
         if overflow := self.overflow:
-            # Clients look for these words, and read the numbers from them.
+            # Clients look for these words and the code in the message, and read its numbers.
             prompt, answer = overflow.prompt_tokens, overflow.max_tokens
             error["code"] = "context_length_exceeded"
             error["message"] = (
                 f"This model's maximum context length is {overflow.max_length} tokens. However, "
                 f"you requested {prompt + answer} tokens ({prompt} in the messages, {answer} in "
-                f"the completion): {self.message}"
+                f"the completion). context_length_exceeded: {self.message}"
             )
         return {"error": error}
 
