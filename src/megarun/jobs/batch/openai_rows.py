@@ -10,7 +10,7 @@ from megarun.options import CONSTRAINTS, Options
 
 if TYPE_CHECKING:
     from megarun.llm import LLM
-    from megarun.protocols.openai_replies import Reply
+    from megarun.protocols.replies import Reply
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions")
 # A flag's option, and the fields that say the same thing in other words.
