@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megarun import Options
+from megarun.checkpoint.opening import open_checkpoint
 from megarun.execution.graphs import Graphs
 from megarun.ops.cuda.backend import CudaOps
+from support.fixtures import Fixture
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
 pytestmark = pytest.mark.slow
@@ -98,3 +100,15 @@ def test_no_option_makes_the_host_wait():
     results = llm.generate(random_prompts(5, 70, 2), options, max_tokens=3)
     assert [len(result.token_ids) for result in results] == [3, 3, 3]
     assert llm.logits([1, 2]).shape == (2, llm.vocab_size)
+
+
+def test_nor_do_guesses_masks_and_routes():
+    checkpoint = open_checkpoint(Fixture("modern/megatron-deepseek-mtp-dist-pp2").path)
+    llm = run_on(DryOps(), checkpoint, speculate="mtp")
+    options = [
+        Options(expert_routes=True, sampled_logprobs=True),
+        Options(allowed_token_ids=[0, 1]),
+    ]
+    results = llm.generate([[1, 2], [3] * 40], options, max_tokens=6, ignore_eos=True)
+    assert [len(result.token_ids) for result in results] == [6, 6]
+    assert llm.stats.num_accepted_tokens > 0  # since every download is of zeros

@@ -26,7 +26,8 @@ _MAX_SPARE_DRAWS = 8
 
 
 def cache_specs(model: LoadedModel, predictors: Sequence[Predictor]) -> list[CacheSpec]:
-    return [spec for part in (model.decoder, *predictors) for spec in part.stack.caches]
+    stacks = model.decoder.stack, *(predictor.stack for predictor in predictors)
+    return [spec for stack in stacks for spec in stack.caches]
 
 
 class Runner:
@@ -139,6 +140,7 @@ class Runner:
         # Every row of a graph is drawn from, which is wasteful unless nearly all were asked for.
         is_wasteful = (fixed or exact).num_draws > max(64, 2 * len(plan.draws))
         is_guessing = plan.wants_guesses and self.predictors
+        collect: _Collect
         if is_plain(plan) and not (is_wasteful or is_guessing):
             tokens = run(self._forward_and_draw)[: len(plan.draws)]
             collect = partial(_plain_result, download(tokens))

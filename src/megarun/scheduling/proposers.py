@@ -71,7 +71,7 @@ class Ngrams(Proposer):
         # The text that it was following wins a tie, which keeps a long copy on its course.
         best = _match_length(tokens, index.lag) if index.lag else 0
         for size in (4, 2):
-            end = ends.get(hash(tuple(tokens[-size:]))) if best < _LONGEST_MATCH else None
+            end = ends.get(hash(tuple(tokens[-size:])), 0) if best < _LONGEST_MATCH else 0
             if end and (found := _match_length(tokens, length - end)) > best:
                 best, index.lag = found, length - end
         if best < 2:
