@@ -116,6 +116,7 @@ def test_following_a_run(own_llm, start_server, run, trained, tmp_path, caplog):
     config = copy.deepcopy(trained.model.config)
     config.intermediate_size *= 2
     type(trained.model)(config).save_pretrained(tmp_path / "wider")
+    trained.tokenizer.save_pretrained(tmp_path / "wider")
     (tmp_path / "wider").rename(run / "checkpoint-2")
     wait_until(lambda: "Cannot follow" in caplog.text)
     assert answer(client)[0] == {"checkpoint-1"}
