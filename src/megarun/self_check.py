@@ -90,16 +90,19 @@ def check(llm: LLM, settings: Settings) -> bool:
         for options in _REPORTING, _PLAIN:
             others = [prompt(1) for _ in range(size - 1)] if fits else [prompt(size - 1)]
             among = run([probe, *others], options)[0]
-            if among.logprobs and alone.logprobs:
-                is_exact &= among.logprobs == alone.logprobs
-                gap = abs(_top_logprob(among) - _top_logprob(alone))
-                is_wrong = not gap < _WRONG_GAP
-            else:
-                is_wrong = False
+            is_wrong = options is _REPORTING and not _gap(among, alone) < _WRONG_GAP
+            is_exact &= options is _PLAIN or among.logprobs == alone.logprobs
             if is_wrong or (is_exact and among.token_ids != alone.token_ids):
                 raise SelfCheckError(f"an answer changed in a step of {size} tokens")
     return is_exact
 
 
-def _top_logprob(result: Result) -> float:
-    return max(result.top_logprobs[0].values()) if result.top_logprobs else 0.0
+def _gap(a: Result, b: Result) -> float:
+    """Between their best log-probs, for as long as they follow the same tokens."""
+    assert a.top_logprobs and b.top_logprobs
+    gaps = []
+    for index, tops in enumerate(zip(a.top_logprobs, b.top_logprobs, strict=True)):
+        gaps.append(abs(max(tops[0].values()) - max(tops[1].values())))
+        if a.token_ids[index] != b.token_ids[index]:
+            break
+    return max(gaps)

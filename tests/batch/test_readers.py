@@ -136,7 +136,7 @@ def test_a_fault_spoils_its_own_row_only(read, name, middle, cause):
         ("in.json", '[{"prompt": "a"}, {"prompt": "b', "item 1 of the array"),
         ("in.json", '[{"prompt": "a"} {"prompt": "b"}]', "a comma"),
         ("in.json", '[{"prompt": "a"}] [1]', "after the end"),
-        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "not a whole gzip"),
+        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "not a whole gzip"),
         ("in.parquet", b"PAR1\x15\x04", "not a whole Parquet"),
         ("in.xlsx", b"PK\3\4\0", "save the sheet as CSV"),
         ("in.bin", b"\7\0\1\0", "megarun eval"),

@@ -35,7 +35,8 @@ class Card(ReferenceOps):
 
     def record(self, work):
         first = work()
-        return first, (lambda: torch.zeros_like(first)) if self.fault == "graph" else work
+        is_broken = self.fault == "graph" or (self.fault == "decoding" and len(first) == 1)
+        return first, (lambda: torch.zeros_like(first)) if is_broken else work
 
 
 @pytest.fixture
@@ -63,6 +64,7 @@ def load_on_card(monkeypatch, caplog):
         (None, "Running iter_0000010 on 1 GPU", None),
         ("race", "norm differs from the reference", "dependent_launch=False"),
         ("graph", "an answer changed in a step of", "graphs=False"),
+        ("decoding", "an answer changed in a step of", "graphs=False"),
         ("kernel", "norm differs from the reference", "kernels='plain'"),
         ("compiler", "no C compiler", "kernels='plain'"),
         ("memory", "out of memory", "memory_fraction=0.6"),
@@ -99,3 +101,8 @@ def test_doctor_passes_here_and_fails_with_a_remedy_on_a_wrong_kernel(monkeypatc
     monkeypatch.setattr("megarun.ops.cpu.backend.CpuOps.norm", lambda _, x, *a, **k: x.clone())
     run = run_megarun("doctor", "--device", "cpu")
     assert run.status == 1 and "failed  logits" in run.stdout and "remedy:" in run.stdout
+
+
+def test_a_card_that_is_not_there_is_refused_by_name():
+    with pytest.raises(megarun.OptionError, match="cuda:99"):
+        megarun.load(LLAMA3.path, device="cuda:99")

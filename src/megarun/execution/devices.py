@@ -60,6 +60,8 @@ def uses_plain_kernels(settings: Settings) -> bool:
     if settings.kernels != "auto":
         return settings.kernels == "plain"
     index = int(settings.device.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():  # which `choose_ops` refuses
+        return False
     return bool(torch.version.hip) or torch.cuda.get_device_capability(index) < (8, 0)
 
 

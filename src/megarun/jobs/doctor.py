@@ -128,13 +128,15 @@ def _compare_logits(settings: Settings) -> str:
 
 
 def _self_check(load: Callable[[Settings], LLM], settings: Settings) -> str:
-    with load(settings) as llm:
+    with load(settings.replace(self_check=False)) as llm:
         if uses_gpu(settings):
             is_exact = check(llm, settings)
         else:
             options = Options(max_tokens=4, seed=1, logprobs=0, ignore_eos=True)
             prompts = [_PROMPT[:length] for length in (5, 1, 9, 3)]
             is_exact = llm.generate(prompts[0], options)[0] == llm.generate(prompts, options)[0]
+    if not (is_exact or uses_gpu(settings) or settings.fp8 == "tensorwise"):
+        raise ArithmeticError("an answer changed with its batch")
     return "the same bits in every batch" if is_exact else "last bits depend on the batch"
 
 
