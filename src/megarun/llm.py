@@ -1,7 +1,7 @@
 """A loaded model: text in, text out."""
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from itertools import chain, islice
 from operator import length_hint
@@ -175,7 +175,9 @@ class LLM:
             return [self.frontend.score_chat(prompt, options, **template_variables or {})]
 
         each = for_each_prompt(make_tasks, texts, contexts)
-        parts = iter(self._run(chain(*each), sum(map(len, each))))
+        num_tasks = sum(map(len, each))
+        with self.driver.same_weights() if num_tasks > len(each) else nullcontext():
+            parts = iter(self._run(chain(*each), num_tasks))
         return [join_scores(list(islice(parts, len(tasks)))) for tasks in each]
 
     def step_rewards(

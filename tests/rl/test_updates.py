@@ -260,6 +260,23 @@ def test_an_answer_that_has_begun_ends_on_its_own_version(llm, versions):
     assert [value for delta in deltas for value in delta.logprobs] == versions[0][2][1]
 
 
+def test_the_windows_of_one_score_have_one_version(versions):
+    with megarun.load(versions[0][1], **SMALL, max_length=8, max_batch_size=1) as llm:
+        expected, submit = llm.score(PROMPT, stride=1)[0].logprobs, llm.driver.submit
+        updater = threading.Thread(target=llm.update, args=[versions[1][1]])
+
+        def submit_and_start_updating(task):
+            submit(task)
+            if not updater.ident:
+                updater.start()
+                updater.join(0.5)  # its chance to get in between
+
+        llm.driver.submit = submit_and_start_updating
+        assert llm.score(PROMPT, stride=1)[0].logprobs == expected
+        updater.join()
+        assert llm.score(PROMPT, stride=1)[0].logprobs != expected
+
+
 @pytest.mark.parametrize("weights", [False, True])
 @pytest.mark.parametrize("backend", ["cpu", *backends.ON_GPU])
 def test_sleep_and_wake(weights, backend):

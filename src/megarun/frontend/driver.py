@@ -55,6 +55,8 @@ class Driver:
         self._process_id = os.getpid()
         self._paused: set[int] = set()
         self._lock = _FairLock()
+        self._changing = threading.RLock()  # held from when `exclusive` is asked for
+        self._holds_changed, self._num_holds = threading.Condition(), 0
         self._pending: dict[int, tuple[Task[Any], Listener]] = {}
         self._abandoned: deque[int] = deque()
         self._is_stepping = self._is_closed = False
@@ -141,16 +143,32 @@ class Driver:
                 self.engine.pause(request_id, is_paused)
 
     @contextmanager
+    def same_weights(self) -> Iterator[None]:
+        """Keeps `exclusive` waiting, for tasks that are submitted in turn and make one result."""
+        self._refuse_fork()
+        with self._changing, self._holds_changed:
+            self._num_holds += 1
+        try:
+            yield
+        finally:
+            with self._holds_changed:
+                self._num_holds -= 1
+                self._holds_changed.notify_all()
+
+    @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Finishes every pending task, and admits no other until the end."""
         self._refuse_fork()
-        with self._lock:
-            self._refuse_closed()
-            while self._paused:
-                self.engine.pause(self._paused.pop(), False)
-            while self._pending:
-                self.step()
-            yield
+        with self._changing:
+            with self._holds_changed:
+                self._holds_changed.wait_for(lambda: not self._num_holds)
+            with self._lock:
+                self._refuse_closed()
+                while self._paused:
+                    self.engine.pause(self._paused.pop(), False)
+                while self._pending:
+                    self.step()
+                yield
 
     def control(self, command: Command) -> list[Any]:
         """Its result on each rank."""
