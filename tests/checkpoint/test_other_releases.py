@@ -52,6 +52,10 @@ def test_the_language_model_of_a_release(release, case, text, vision, tmp_path, 
     twins.assert_matches(tmp_path, model)
     assert "Only its language model runs" in caplog.text
     assert "does not know" not in caplog.text
+    whole = open_checkpoint(tmp_path).config
+    own.pop("norm_topk_prob", None)  # Qwen3-VL always renormalises, and does not save this
+    twins.edit_config(tmp_path, lambda saved: saved | {"text_config": own | text})
+    assert open_checkpoint(tmp_path).config == whole
 
 
 @pytest.mark.parametrize(

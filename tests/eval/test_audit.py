@@ -84,6 +84,15 @@ def test_a_planted_cause_is_named(ending, run, tmp_path):
     assert report["detail"].endswith(ending)
 
 
+def test_answers_of_one_token_give_strict_json(run, tmp_path):
+    rows = [
+        row | {"token_ids": row["token_ids"][:1], "logprobs": row["logprobs"][:1]}
+        for row in rollouts(run / "checkpoint-3", transformers.TemperatureLogitsWarper(0.4))
+    ]
+    report = json.loads(audit(run, tmp_path, rows, "--json").stdout, parse_constant=pytest.fail)
+    assert report["cause"] == "temperature"
+
+
 def test_honest_rollouts_have_no_cause(run, tmp_path):
     save = run / "checkpoint-3"
     rows = rollouts(save) + [row | {"temperature": 0.7} for row in rollouts(save, COOL)]

@@ -113,6 +113,17 @@ def test_eval_reports_tasks_without_the_padding_rows_that_its_loss_counts(tasks,
     assert "choose <span>acc" in (tmp_path / "report.html").read_text()
 
 
+def test_an_edited_task_is_measured_again(tasks, tmp_path):
+    config = json.loads((tasks / "choose.yaml").read_text())
+    words = FIRST_SAVE, "--tasks", "choose", "--include-path", tmp_path, "--limit", 1
+    rows = []
+    for target in (0, 1, 2, 2):
+        (tmp_path / "choose.yaml").write_text(json.dumps(config | {"doc_to_target": target}))
+        rows += evaluate(tmp_path / "out", *words)
+    assert sorted(row["tasks"]["choose"]["acc"] for row in rows[:3]) == [0, 0, 1]
+    assert rows[2] == rows[3]
+
+
 def test_a_padding_row_is_never_the_greedy_token():
     from megarun.jobs.eval.harness import HarnessModel
 

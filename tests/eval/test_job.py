@@ -25,6 +25,7 @@ from support.evaluating import (
     scale_weights,
 )
 from support.serving import Reference
+from support.twins import edit_config
 
 DATA = "--data", STORIES / VALID
 STORED = Path(__file__).parent / "stored"
@@ -68,6 +69,25 @@ def test_a_run_loads_once_and_is_left_as_it_was(tmp_path):
     assert before == {path: path.stat().st_mtime_ns for path in run.parent.rglob("*")}
     refused = run_megarun("eval", run, *DATA, "--out", run / "eval")
     assert "never writes into a run" in refused.stderr
+
+
+@pytest.mark.parametrize("change", ["context", "template"])
+def test_a_later_stage_of_a_run_is_measured_as_it_would_be_alone(change, tmp_path):
+    run = tmp_path / "run"
+    late = Reference.write(run / "checkpoint-2").folder
+    early = shutil.copytree(late, run / "checkpoint-1")
+    if change == "context":
+        edit_config(early, lambda config: config | {"max_position_embeddings": 16})
+        row = {"text": "The ferry leaves at seven. " * 400}
+    else:
+        template = (late / "chat_template.jinja").read_text()
+        (early / "chat_template.jinja").write_text("Once upon a time. " + template)
+        turns = ("user", "When?"), ("assistant", "At seven.")
+        row = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    (data := tmp_path / "set.jsonl").write_text(json.dumps(row))
+    first, second = evaluate(tmp_path / "both", run, "--data", data)
+    (alone,) = evaluate(tmp_path / "alone", late, "--data", data)
+    assert first["data"] != second["data"] == alone["data"]
 
 
 def test_a_killed_job_resumes_and_a_new_set_adds_its_column(tmp_path, measured):

@@ -44,28 +44,33 @@ TRAINING = {
 }
 
 
-def in_transformers(tokenizer, folder, **options):
+def in_transformers(tokenizer, folder, model_type="qwen2", **options):
     # The hardest case: transformers prefers Qwen's own tokenizer for this type of model.
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
-    for name, text in tokenizer_files(tokenizer, "qwen2").items():
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    for name, text in tokenizer_files(tokenizer, model_type).items():
         (folder / name).write_text(text, encoding="utf-8")
     return transformers.AutoTokenizer.from_pretrained(folder, **options)
 
 
 @pytest.mark.parametrize("trusted", [None, False, True])
-def test_gpt2_bpe_is_not_split_as_qwens(trusted, tmp_path, monkeypatch):
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5_text", "qwen3_5_moe_text"])
+def test_gpt2_bpe_is_not_split_as_qwens(model_type, trusted, tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = Fixture("megatron-gpt2-precore-tp2pp2").folder / "tokenizer"
     original = tokenizers.ByteLevelBPETokenizer(f"{folder}/vocab.json", f"{folder}/merges.txt")
-    exported = in_transformers(load_tokenizer(str(folder)), tmp_path, trust_remote_code=trusted)
+    tokenizer = load_tokenizer(str(folder))
+    exported = in_transformers(tokenizer, tmp_path, model_type, trust_remote_code=trusted)
     text = "The cafe\u0301 counts 1234 boats.\n\n"
     assert exported(text).input_ids == original.encode(text).ids
 
 
-def test_qwens_own_tokenizer_needs_no_module(tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("qwen2", "Qwen2Tokenizer"), ("qwen3_5_moe_text", "Qwen3_5Tokenizer")]
+)
+def test_qwens_own_tokenizer_needs_no_module(model_type, name, tmp_path):
     folder = Fixture("megatron-gpt2-precore-tp2pp2").folder / "tokenizer"
-    transformers.Qwen2Tokenizer.from_pretrained(folder).save_pretrained(tmp_path)
-    files = tokenizer_files(load_tokenizer(str(tmp_path)), "qwen2")
+    getattr(transformers, name).from_pretrained(folder).save_pretrained(tmp_path)
+    files = tokenizer_files(load_tokenizer(str(tmp_path)), model_type)
     assert sorted(files) == ["tokenizer.json", "tokenizer_config.json"]
 
 

@@ -17,6 +17,12 @@ _RELEASES = {
 }
 # These rotate by an image's rows and columns too, which for text all equal the position.
 _WITH_IMAGE_POSITIONS = ("qwen2_5_vl", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+# Where their defaults are not those of the text model.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen2_5_vl": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "qwen3_vl": {"rope_theta": 5e5},
+    "qwen3_vl_moe": {"rope_theta": 5e5, "norm_topk_prob": True},
+}
 _OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype")
 _ABOUT_IMAGES = re.compile("vision_|image_|video_")
 _OTHER_TENSORS = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector)\.")
@@ -36,7 +42,7 @@ def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         settings["eos_token_id"] = values["eos_token_id"]
     if text.get("model_type") in (None, values["model_type"], *_WITH_IMAGE_POSITIONS):
         settings["model_type"] = _RELEASES[values["model_type"]]
-    return settings
+    return _DEFAULTS.get(values["model_type"], {}) | settings
 
 
 def language_name(name: str) -> str | None:

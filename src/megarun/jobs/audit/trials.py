@@ -40,7 +40,8 @@ class Sample:
     def trials(self) -> list[Trial]:
         groups = [self._temperature()], [*self._shifts()], [*self._filters()]
         # Of equals, the first is the simplest.
-        return [min(group, key=lambda trial: round(trial.error, 4)) for group in groups]
+        best = (min(group, key=lambda trial: round(trial.error, 4)) for group in groups)
+        return [trial for trial in best if math.isfinite(trial.error)]  # one token cannot shift
 
     def _temperature(self) -> Trial:
         def error_at(temperature: float) -> float:

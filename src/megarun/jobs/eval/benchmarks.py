@@ -3,11 +3,13 @@
 import logging
 import os
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 from megarun.errors import EngineError, MegarunError, OptionError
@@ -30,7 +32,6 @@ class Benchmarks:
 
         if include_path and not include_path.is_dir():
             raise OptionError(f"--include-path takes a folder of tasks, and {include_path} is none")
-        self.names = list(dict.fromkeys(names))
         self.choices = {name: value for name, value in choices.items() if value is not None}
         own = (
             TaskManager(include_path=include_path, include_defaults=False) if include_path else None
@@ -43,10 +44,11 @@ class Benchmarks:
             hint = f"did you mean {close[0]!r}?" if close else "`lm_eval ls tasks` lists them"
             raise OptionError(f"unknown task {name!r}; {hint}")
         self._tasks = {}
-        for name in self.names:
+        for name in dict.fromkeys(names):
             with _blamed_on(name):
                 random.seed(_SEED)  # some tasks shuffle as they load
                 self._tasks[name] = manager.load([name])
+        self.recipes = {name: _recipe_of(loaded) for name, loaded in self._tasks.items()}
 
     def run(self, llm: LLM, name: str, padding_ids: range) -> dict[str, dict[str, float]]:
         """The metrics of the task, or of a group and each of its tasks."""
@@ -79,6 +81,16 @@ class Benchmarks:
             }
             for task, values in found["results"].items()
         }
+
+
+def _recipe_of(loaded: dict[str, Any]) -> str:
+    """What the tasks' files say, so that an edited task is measured again."""
+    configs = {
+        name: {key: value for key, value in task.dump_config().items() if key != "metadata"}
+        for name, task in loaded["tasks"].items()
+    }
+    # A function that the harness cannot show as source has an address, which varies between runs.
+    return re.sub(r" at 0x\w+", "", pformat(configs))
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from megarun.jobs.eval.samples import draw_samples
 from megarun.jobs.eval.training import Packing, consumed_tokens, packing_of
 from megarun.llm import LLM
 from megarun.loading import load
-from megarun.text.tokenizer import MissingTokenizer
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 from megarun.util.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ class EvalSpec:
         }
         if self.questions:
             columns["samples"] = [(q.prompt, q.tools, q.options.changed()) for q in self.questions]
-        if self.benchmarks:
-            columns |= {f"tasks/{name}": self.benchmarks.choices for name in self.benchmarks.names}
+        if tasks := self.benchmarks:
+            columns |= {f"tasks/{name}": (tasks.choices, it) for name, it in tasks.recipes.items()}
         given = {**self.opening, **self.settings}
         model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
         texts = {
@@ -89,7 +89,7 @@ class Evaluation:
         self._done_at: dict[Path, int | None] = {}
         self._token_files: dict[tuple[Any, ...], TokenFile] = {}
         self._llm: LLM | None = None
-        self._loaded_run: Path | None = None
+        self._loaded_for: tuple[Any, ...] = ()
         self.failed: set[Path] = set()
 
     def run(self) -> None:
@@ -183,7 +183,7 @@ class Evaluation:
                 return  # it was listed half written, and the next poll lists it as it is now
             row["consumed_tokens"] = consumed_tokens(checkpoint)
             packing, files = self._prepare(run, checkpoint)
-            llm = self._model_of(run, path)
+            llm = self._model_of(run, path, checkpoint)
             padding_ids = range(checkpoint.config.vocab_size, llm.vocab_size)
             for key in self._missing(row):
                 bar = partial(progress_bar, f"{title}: {key}".replace("[", "\\["))
@@ -237,16 +237,17 @@ class Evaluation:
             raise MegarunError(f"{checkpoint.path} has {tokenizer.problem}")
         packing, files = packing_of(checkpoint, spec.packing), {}
         for data in (data for data in spec.sets if not data.has_conversations):
-            key = data.name, run, tokenizer.kind, tokenizer.vocab_size, tokenizer.eos_id
+            key = data.name, run, *_traits_of(tokenizer)
             if key not in self._token_files:
                 self._token_files[key] = data.tokens(tokenizer, self._scratch)
             files[data.name] = self._token_files[key]
             loss.check_packing(data, files[data.name], packing, checkpoint)
         return packing, files
 
-    def _model_of(self, run: Path, path: Path) -> LLM:
-        """Another run may have another tokenizer, so it is loaded afresh."""
-        if self._llm and run == self._loaded_run:
+    def _model_of(self, run: Path, path: Path, checkpoint: Checkpoint) -> LLM:
+        """An update keeps the context and the tokenizer, which a later stage may change."""
+        needs = run, checkpoint.config.context_length, *_traits_of(checkpoint.tokenizer)
+        if self._llm and needs == self._loaded_for:
             with suppress(MegarunError):  # the model differs, or loading will name the fault
                 self._llm.update(path)
                 return self._llm
@@ -254,8 +255,13 @@ class Evaluation:
         keywords = {**self._spec.opening, **self._spec.settings}
         if self._spec.sets:
             keywords["config"] = [*keywords.get("config", ()), {"keep_padding_rows": True}]
-        self._llm, self._loaded_run = load(path, **keywords), run
+        self._llm, self._loaded_for = load(path, **keywords), needs
         return self._llm
+
+
+def _traits_of(tokenizer: Tokenizer) -> tuple[Any, ...]:
+    ends = tokenizer.eos_id, *sorted(tokenizer.end_ids)
+    return tokenizer.kind, tokenizer.vocab_size, tokenizer.chat_template, tokenizer.bos_id, ends
 
 
 def _could_become_a_run(path: Path) -> bool:

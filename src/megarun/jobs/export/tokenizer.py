@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from megarun.jobs.samples import sample_texts
 from megarun.text import definitions
-from megarun.text.classes import QWEN_PATTERN
+from megarun.text.classes import QWEN2, QWEN3_5, rebuilt
+from megarun.text.companions import Companions
 from megarun.text.definitions import BYTE_OF_LETTER, Definition
 from megarun.text.huggingface import Backend, HuggingFaceTokenizer
 from megarun.text.null import NullTokenizer
@@ -17,8 +18,9 @@ from megarun.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
-# For a qwen2 model, transformers 5 splits text as Qwen does, whatever tokenizer.json says, unless
+# For these models, transformers 5 splits text as Qwen does, whatever tokenizer.json says, unless
 # the folder names a class of its own. It imports that module only under `trust_remote_code`.
+_FORCED_CLASSES = {"qwen2": QWEN2, "qwen3_5_moe_text": QWEN3_5}
 _OWN_CLASS = {"auto_map": {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}}
 _OWN_MODULE = {
     "tokenization_plain.py": f"from transformers import {_PLAIN_CLASS}\n\n\n"
@@ -54,7 +56,7 @@ def tokenizer_files(tokenizer: Tokenizer, model_type: str) -> dict[str, str]:
         **tokenizer.template_tokens,
         **{name: value for name, value in optional.items() if value},
     }
-    if model_type == "qwen2" and not _splits_as_qwen(definition):
+    if (forced := _FORCED_CLASSES.get(model_type)) and not _splits_as(forced, definition):
         settings, files = settings | _OWN_CLASS, files | _OWN_MODULE
     return {**files, "tokenizer_config.json": json.dumps(settings, indent=2)}
 
@@ -66,11 +68,13 @@ def _chat_templates(tokenizer: Tokenizer) -> object:
     return [{"name": name, "template": text} for name, text in named.items() if text]
 
 
-def _splits_as_qwen(definition: Definition) -> bool:
-    steps = (definition["pre_tokenizer"] or {}).get("pretokenizers", [])
-    patterns = [step.get("pattern") or step.get("add_prefix_space") for step in steps]
-    is_nfc = definition["normalizer"] == {"type": "NFC"}
-    return is_nfc and patterns == [{"Regex": QWEN_PATTERN}, False]
+def _splits_as(class_name: str, definition: Definition) -> bool:
+    def splitting(each: Definition) -> object:
+        steps = (each["pre_tokenizer"] or {}).get("pretokenizers", [])
+        return each["normalizer"], [it.get("pattern") or it.get("add_prefix_space") for it in steps]
+
+    empty = definitions.definition_of(definitions.bpe({}, []))
+    return splitting(definition) == splitting(rebuilt(empty, class_name, Companions()))
 
 
 def _define(tokenizer: Tokenizer) -> Definition:
