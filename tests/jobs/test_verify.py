@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import transformers
 from safetensors.torch import load_file, save_file
 
 from megarun.checkpoint.opening import open_checkpoint
@@ -154,3 +156,17 @@ def test_unrelated_models_differ(other):
 
 def test_an_unreadable_checkpoint_is_an_error_and_not_a_difference(tmp_path):
     assert run_megarun("verify", LLAMA3.path, tmp_path).status == 2
+
+
+@pytest.mark.slow
+def test_a_token_that_transformers_made_up_and_saved_is_a_note(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    twins.build("qwen2", vocab_size=448).save_pretrained(first)
+    saved = Path(__file__).parents[1] / "checkpoints/bridge-qwen3-v08"
+    shutil.copy(next(saved.rglob("tokenizer.json")), first)
+    shutil.copytree(first, second)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(first)
+    tokenizer.save_pretrained(second)
+    report = compare_checkpoints(open_checkpoint(first), open_checkpoint(second))
+    assert report.is_same
+    assert report.notes[0].startswith(f"rows from {tokenizer.unk_token_id} are not compared")

@@ -38,7 +38,7 @@ class Benchmarks:
         )
         # Listing the harness's own thousands of tasks takes seconds.
         is_enough = own and set(names) <= set(own.all_tasks) and not own.all_groups
-        manager = own if is_enough else TaskManager(include_path=include_path)
+        manager = own if own and is_enough else TaskManager(include_path=include_path)
         for name in (name for name in names if name not in manager.all_tasks):
             close = get_close_matches(name, manager.all_tasks, n=1)
             hint = f"did you mean {close[0]!r}?" if close else "`lm_eval ls tasks` lists them"

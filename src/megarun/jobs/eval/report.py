@@ -113,7 +113,7 @@ def _scale(
     """From a value to its place between `start` and `end`, and ticks at round values."""
     low, high = min(values, default=0), max(values, default=1)
     rough = max((high - low) / 5 or abs(high) / 10 or 1, least_step, abs(high) * 1e-3)
-    power = 10 ** math.floor(math.log10(rough))
+    power: float = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = math.floor(low / step)
     last = max(math.ceil(high / step), first + 1)
@@ -126,7 +126,8 @@ def _scale(
 
 def _prompts(runs: dict[str, list[Row]]) -> list[tuple[str, dict[str, list[tuple[Row, str]]]]]:
     """Each prompt, with every run's answers to it."""
-    fullest = max((row["samples"] for rows in runs.values() for row in rows), key=len, default=[])
+    samples: list[list[Row]] = [row["samples"] for rows in runs.values() for row in rows]
+    fullest = max([[], *samples], key=len)
     return [
         (
             _as_text(sample["prompt"]),

@@ -7,7 +7,8 @@ from typing import Any
 from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.frontend.tasks import Task
 from megarun.jobs.batch.readers import read_rows
-from megarun.jobs.batch.spec import BatchSpec, Question, is_conversation
+from megarun.jobs.batch.shapes import is_conversation
+from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.llm import LLM
 from megarun.options import Options
 from megarun.results import Result

@@ -31,11 +31,14 @@ class Report:
 
 def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_progress) -> Report:
     """`advance` is told of each of `a`'s weights twice: when compared, and when run."""
+    sizes = sorted(side.config.vocab_size for side in (a, b))
     a, b = _without_padding(a, b), _without_padding(b, a)
     has_tokenizers = not any(isinstance(side.tokenizer, MissingTokenizer) for side in (a, b))
     # Whether the output is tied is how it is stored. The tables themselves are compared.
     untied = (replace(side.config, tied_output=False) for side in (a, b))
     notes = compare_conventions(a.tokenizer, b.tokenizer) if has_tokenizers else []
+    if has_tokenizers and sizes[0] < sizes[1] and a.config.vocab_size == b.config.vocab_size:
+        notes.append(f"rows from {sizes[0]} are not compared: only one's files name their tokens")
     first, second = (len(side.config.predictors) for side in (a, b))
     if first != second:
         notes.append(f"multi-token prediction has depth {first} in A and {second} in B")
@@ -49,8 +52,13 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
 
 
 def _without_padding(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
-    """With no tokenizer, only the other checkpoint can tell which rows are padding."""
-    if not isinstance(checkpoint.tokenizer, MissingTokenizer):
+    """With no tokenizer, only the other checkpoint can tell which rows are padding.
+
+    So too for tokens that transformers makes up, since a trainer then saves them as real ones.
+    """
+    own, its = checkpoint.tokenizer, other.tokenizer
+    is_made_up = other.config.vocab_size == its.real_rows(own.vocab_size) < its.vocab_size
+    if not (isinstance(own, MissingTokenizer) or (is_made_up and own.vocab_size == its.vocab_size)):
         return checkpoint
     vocab_size = min(checkpoint.config.vocab_size, other.config.vocab_size)
     config = replace(checkpoint.config, vocab_size=vocab_size)
