@@ -3,6 +3,8 @@
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -33,6 +35,17 @@ _BATCH_BYTES = 1 << 24  # of small tensors that go to the ranks in one message
 _COMPARED_ROWS = 16
 _BROKEN = "an update of the weights broke off, so nothing can be answered until another succeeds"
 _ASLEEP = "the model is asleep; call wake() first"
+_guard: ContextVar[Callable[[Path], None]] = ContextVar("guard", default=lambda file: None)
+
+
+@contextmanager
+def guarding(check: Callable[[Path], None]) -> Iterator[None]:
+    """Meanwhile `check` sees each file of an update before any weight is taken, and may raise."""
+    token = _guard.set(check)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
 
 
 class Updater:
@@ -82,6 +95,8 @@ class Updater:
                 overrides, settings=[count._replace(is_override=True), *overrides.settings]
             )
             new = open_local(Path(path), overrides)
+        for file in new.stamps:
+            _guard.get()(file)
         _check_same_model(loaded, new)
         # A run may have gained a save by the time that the ranks look.
         reopen = partial(_reopen, Path(path).absolute(), new.path, overrides, loaded.config)

@@ -1,6 +1,7 @@
 """New weights while serving, and adapters as model names."""
 
 import copy
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,13 @@ import pytest
 import torch
 
 import megarun
+from megarun.jobs.batch.openai_rows import start_request
 from megarun.server.settings import Login
+from megarun.server.updates import steps_to_follow
+from support.fixtures import Fixture
 from support.processes import wait_until
 from support.serving import LONG_ANSWER, NAME, PROMPT, Client, events, send_without_reading
+from support.trainers import with_lora
 
 COMPLETIONS, WEIGHTS = "/v1/completions", "/v1/weights"
 SHORT_ANSWER = LONG_ANSWER | {"max_tokens": 12}
@@ -110,6 +115,48 @@ def test_who_may_update_and_from_where(own_llm, start_server, client, run, refer
     server.stop()
 
 
+def test_a_saves_other_files_must_be_inside_too(own_llm, start_server, trained, tmp_path):
+    step = tmp_path / "global_step_5"
+    allowed = step / "actor/extra"
+    shutil.copytree(trained.folder, step / "actor/huggingface")
+    shutil.copytree(trained.folder, allowed / "linked")
+    (allowed / "linked/model.safetensors").unlink()
+    (allowed / "linked/model.safetensors").symlink_to(trained.folder / "model.safetensors")
+    (allowed / "optim").mkdir()
+    adapter = Fixture("nemo2-llama32-lora").path
+    copied = shutil.copytree(adapter, allowed / "lora/checkpoints/lora--step=1")
+    base = {"model_ckpt_path": str(Fixture("nemo2-llama32-tp2").path)}
+    (copied / "weights/adapter_metadata.json").write_text(json.dumps(base))
+    server, client = start_server(own_llm, allow_updates=allowed)
+    for path in ("linked/config.json", "optim", "lora"):
+        assert "outside" in client.refusal(WEIGHTS, 403, path=path)
+    assert own_llm.version == "checkpoint-1"
+    server.stop()
+
+
+@pytest.mark.slow
+def test_an_adapter_takes_its_base_from_outside(own_llm, start_server, reference, tmp_path):
+    adapted = with_lora(copy.deepcopy(reference.model))
+    adapted.save_pretrained(tmp_path / "weights/pirate")
+    expected = replace(reference, model=adapted.merge_and_unload()).generate(PROMPT, 12)
+    server, client = start_server(own_llm, allow_updates=tmp_path / "weights")
+    client.ask(WEIGHTS, path="pirate")
+    assert answer(client) == ({"pirate"}, expected)
+    server.stop()
+
+
+@pytest.mark.slow
+def test_following_a_nemo_run(start_server, tmp_path):
+    save, saves = Fixture("nemo2-llama32-tp2").path, tmp_path / "run/checkpoints"
+    shutil.copytree(save, saves / "gpt--step=9")
+    with megarun.load(saves.parent, device="cpu", cache_tokens=2048) as llm:
+        server, _ = start_server(llm, follow=saves.parent, follow_seconds=0.05)
+        shutil.copytree(save, tmp_path / "draft").rename(saves / "gpt--step=10")
+        wait_until(lambda: llm.version == "gpt--step=10")
+        server.stop()
+    assert not steps_to_follow(saves / "gpt--step=10")
+
+
 @pytest.mark.slow
 def test_following_a_run(own_llm, start_server, run, trained, tmp_path, caplog):
     server, client = start_server(own_llm, follow=run, follow_seconds=0.05)
@@ -157,3 +204,12 @@ def test_an_adapter_is_a_model_name(start_server, reference, tmp_path):
             assert score["logprobs"][1:] == pytest.approx(logprobs, abs=1e-4)
         assert "'pirate'" in client.refusal(COMPLETIONS, 404, model="pirat", **SHORT_ANSWER)
         server.stop()
+
+        def adapter_in_batch(name):
+            row = {"body": {"model": name, "prompt": PROMPT, "max_tokens": 1}}
+            return start_request(llm, row, megarun.Options()).tasks[0].request.options.adapter
+
+        names = "pirate", None, f"org/{reference.folder.name}"
+        assert list(map(adapter_in_batch, names)) == ["pirate", None, None]
+        with pytest.raises(megarun.OptionError, match="pirate"):
+            adapter_in_batch("pirat")

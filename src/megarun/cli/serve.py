@@ -102,12 +102,12 @@ def serve(
     )
     check_can_listen(settings)
 
-    from megarun.checkpoint.runs import list_steps
     from megarun.loading import load_isolated
     from megarun.server.connections import raise_descriptor_limit
     from megarun.server.running import Server
+    from megarun.server.updates import steps_to_follow
 
-    if follow and not list_steps(Path(model)):
+    if follow and not steps_to_follow(Path(model).expanduser()):
         raise OptionError(f"--follow needs a run's folder, and {model!r} holds no saves")
     raise_descriptor_limit()
     with load_isolated(model, **flags.keywords) as llm:

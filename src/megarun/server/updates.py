@@ -3,30 +3,50 @@
 import asyncio
 import logging
 import os
+from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from stat import S_ISDIR
 
+from megarun.checkpoint.nemo import locating
 from megarun.checkpoint.opening import saves
-from megarun.checkpoint.runs import list_steps
+from megarun.checkpoint.runs import RunStep, list_steps
 from megarun.errors import MegarunError, OptionError
 from megarun.protocols.errors import Refusal
 from megarun.server.service import Service
+from megarun.updating import guarding
 
 logger = logging.getLogger(__name__)
 
 _MAX_ENTRIES = 100_000
 
 
-async def update(service: Service, path: Path, version: str | None = None) -> str:
+async def update(
+    service: Service,
+    path: Path,
+    version: str | None = None,
+    allowed: str | os.PathLike[str] | None = None,  # the folder to stay in, if any
+) -> str:
     """The name of the new weights, once they answer."""
 
     def change() -> str:
-        service.llm.update(path, version=version)
+        with guarding(partial(_check_file, service, allowed)) if allowed else nullcontext():
+            service.llm.update(path, version=version)
         logger.info("Now serving the weights %r.", service.llm.version)
         return service.llm.version
 
     return await service.pump.run_between_calls(change)
+
+
+def _check_file(service: Service, allowed: str | os.PathLike[str], file: Path) -> None:
+    """A save's other files may lie beside or above its path, and its settings may name more.
+
+    The files of the model that the server began with are an adapter's base.
+    """
+    is_inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(allowed))
+    if not (is_inside or file in service.llm.checkpoint.stamps):
+        raise Refusal(403, f"this save needs a {file.name} outside the folder of --allow-updates")
 
 
 def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
@@ -61,7 +81,7 @@ async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
     while True:
         await asyncio.sleep(service.settings.follow_seconds)
         try:
-            newest = await asyncio.to_thread(_newer_save, Path(run), taken)
+            newest = await asyncio.to_thread(_newer_save, Path(run).expanduser(), taken)
             if newest and newest != refused:
                 refused = newest  # it gets another try only if its files change
                 await update(service, newest[0])
@@ -74,9 +94,16 @@ async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
             last_problem = str(error)
 
 
+def steps_to_follow(run: Path) -> list[RunStep]:
+    """Best first. Empty if `run` is not a run."""
+    inside = [save for save in locating.find_saves(run) if run in save.parents]
+    return list(map(RunStep, locating.newest_first(inside))) or list_steps(run)
+
+
 def _newer_save(run: Path, taken: str) -> tuple[Path, float] | None:
     """The newest whole one, with the time of its last change. Older ones are not even read."""
-    for step in takewhile(lambda step: step.path.name != taken, list_steps(run)):
+    for step in takewhile(lambda step: step.path.name != taken, steps_to_follow(run)):
         if not step.problem and any(save.complete for save in saves(step.path)):
-            return step.path, max(p.stat().st_mtime for p in (step.path, *step.path.rglob("*")))
+            files = step.path, *step.path.rglob("*"), *locating.rank_files(step.path)
+            return step.path, max(file.stat().st_mtime for file in files if file.exists())
     return None

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import TYPE_CHECKING, Any
 
-from megarun.errors import OptionError, PromptError
+from megarun.errors import OptionError, PromptError, summarize
 from megarun.jobs.batch.rows import PROMPT_FIELDS, Fields, Row, find_field, given_values, structured
 from megarun.options import CONSTRAINTS, Options
 
@@ -44,7 +44,20 @@ def start_request(llm: "LLM", fields: Fields, defaults: Options) -> "Reply":
         if not any(other in body for other in _ALSO_SET_BY.get(name, ()))
     }
     model = str(body.get("model", "model"))
+    if "model" in body:
+        _check_model(llm, model)
     return start_reply(llm, model, route, json.loads(json.dumps(unsaid)) | body)
+
+
+def _check_model(llm: "LLM", name: str) -> None:
+    """Any name will do, unless it could be an adapter's, misspelt."""
+    adapters, folders = llm.frontend.adapters, llm.checkpoint.path.parts
+    is_own = name.rpartition("/")[2] in folders or f"models--{name.replace('/', '--')}" in folders
+    if adapters and name and name not in adapters and not is_own:
+        raise OptionError(
+            f"model is {name[:64]!r}, which is neither this model's folder nor one of the adapters "
+            f"({summarize(adapters)}); leave it out for the model itself"
+        )
 
 
 def request_id(row: Row) -> str:

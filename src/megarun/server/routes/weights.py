@@ -24,8 +24,9 @@ async def weights(request: Request) -> dict[str, Any]:
     """Answers once the new weights are in use."""
     service = service_of(request)
     body = await service.work(lambda: parse(WeightsRequest, request))
-    path = await asyncio.to_thread(confine, body.path, service.settings.allow_updates)
+    allowed = service.settings.allow_updates
+    path = await asyncio.to_thread(confine, body.path, allowed)
     if body.version and not body.version.isprintable():
         raise OptionError("version must be printable text")
-    version = await update(service, path, body.version)
+    version = await update(service, path, body.version, allowed)
     return {"version": version, "weights_version": version}
