@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -30,3 +31,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def restore_log_level():
+    """A command lowers it for the rest of its process."""
+    yield
+    logging.getLogger("megarun").setLevel(logging.NOTSET)

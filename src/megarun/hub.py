@@ -82,7 +82,7 @@ class Repository:
 
         def list_files() -> dict[str, int]:
             # Not `list_repo_tree`, which has slow retries of its own and no time limit.
-            about = HfApi().repo_info(
+            about = HfApi().model_info(
                 self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
             )
             return {file.rfilename: file.size or 0 for file in about.siblings or ()}

@@ -7,6 +7,7 @@ collectives, so that whatever lacks memory or cannot run shows before any traffi
 import logging
 import random
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from megarun.errors import EngineError, MegarunError, summarize
@@ -84,13 +85,14 @@ def check(llm: LLM, settings: Settings) -> bool:
     largest = settings.max_step_tokens or _LARGEST_STEP
     count = min(-(-largest // max(1, longest)), limits.max_batch_size)
     run([prompt(largest // count) for _ in range(count)], _PLAIN.replace(prompt_logprobs=0))
-    is_exact = True
+    # A recipe that takes its scales from the batch moves log-probs as far as a fault might.
+    is_exact = is_judged = all(llm.driver.control(Command(attrgetter("is_batch_invariant"))))
     for size in reversed(BUCKETS):
         fits = size <= limits.max_batch_size
         for options in _REPORTING, _PLAIN:
             others = [prompt(1) for _ in range(size - 1)] if fits else [prompt(size - 1)]
             among = run([probe, *others], options)[0]
-            is_wrong = options is _REPORTING and not _gap(among, alone) < _WRONG_GAP
+            is_wrong = is_judged and options is _REPORTING and not _gap(among, alone) < _WRONG_GAP
             is_exact &= options is _PLAIN or among.logprobs == alone.logprobs
             if is_wrong or (is_exact and among.token_ids != alone.token_ids):
                 raise SelfCheckError(f"an answer changed in a step of {size} tokens")

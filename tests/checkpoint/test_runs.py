@@ -207,11 +207,9 @@ def test_a_link_is_named_for_the_save_that_it_leads_to(tmp_path):
     assert open_checkpoint(run.rename(run.with_name("step_3"))).version == "iter_0000010"
 
 
-def test_steps_that_cannot_be_run_are_refused_by_name(tmp_path):
+def test_a_lora_step_stands_for_its_merged_copy_and_fsdp_is_refused_by_name(tmp_path):
     (lora := tmp_path / "checkpoint-5").mkdir()
     (lora / "adapter_config.json").write_text("{}")
-    with pytest.raises(megarun.CheckpointError, match="LoRA adapter"):
-        open_checkpoint(lora)
     put_huggingface(tmp_path / "checkpoint-5-merged")
     assert open_checkpoint(lora).version == "checkpoint-5-merged"
     (actor := tmp_path / "global_step_5/actor").mkdir(parents=True)

@@ -36,7 +36,7 @@ def test_only_the_products_inside_blocks_are_quantised(architecture):
     decoder = run_on(backends.make_ops("cpu"), checkpoint, fp8=True).driver.engine.executor.decoder
     mlp = decoder.stack.residuals[-1].sublayer
     assert (mlp.experts if "experts" in architecture else mlp.mlp).up.weight.itemsize == 1
-    assert decoder.embedding.weight.dtype == decoder.output.weight.dtype == torch.bfloat16
+    assert decoder.embedding.form == decoder.output.form == "12"
 
 
 @pytest.mark.parametrize("backend", ["cpu", backends.ON_GPU[0]])

@@ -129,6 +129,8 @@ def test_bad_rows_are_named_and_skipped(run, tmp_path):
     }
     done = audit(run, tmp_path, [good, *bad.values()], "--json")
     assert (done.status, json.loads(done.stdout)["tokens"]) == (0, 12)
-    for number, (problem, line) in enumerate(zip(bad, done.stderr.splitlines(), strict=True), 2):
+    notice, *lines = done.stderr.splitlines()
+    assert notice.startswith("megarun: Running")
+    for number, (problem, line) in enumerate(zip(bad, lines, strict=True), 2):
         assert line.startswith(f"Skipped row {number}: ") and problem in line
     assert audit(run, tmp_path, bad.values()).status == 2

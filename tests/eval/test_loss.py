@@ -86,7 +86,7 @@ def test_several_ranks_swap_weights_and_positions(tmp_path):
 def test_nemos_saves_give_their_sample_length(name, tmp_path):
     data = write_indexed(tmp_path / "set", [[1] * 70])
     run = run_megarun("eval", Fixture(name).path, "--data", data, "--out", tmp_path / "out")
-    assert "megarun:" not in run.stderr
+    assert run.stderr.count("megarun:") == run.stderr.count("megarun: Running") == 1
     assert results_in(tmp_path / "out")[0]["data"]["set"]["tokens"] == 64
 
 

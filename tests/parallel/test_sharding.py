@@ -191,8 +191,9 @@ def test_each_rank_reads_and_holds_only_its_share(ranks, config, layout, num_wei
     with ranks.load(partial(random_checkpoint, config), **layout):
         pass
     for num_read, num_held in ranks.usage:
-        assert num_read == pytest.approx(2 * num_weights, rel=0.01)
-        assert num_held == pytest.approx(2 * num_weights, rel=0.01)
+        # Packing looks at a few rows of each matrix first, and then keeps 12 bits and rare values.
+        assert 2 * num_weights <= num_read < 2.08 * num_weights
+        assert 1.5 * num_weights <= num_held < 1.58 * num_weights
 
 
 def test_each_context_rank_holds_its_share_of_the_cache(ranks):

@@ -152,18 +152,23 @@ def test_openai_tool_loop(gpt, count_tokens, is_streamed):
     "choice", ["required", {"type": "function", "function": {"name": "Weather"}}]
 )
 def test_a_call_that_is_required_is_made(gpt, choice):
+    # Off its script the model writes at random, and a free string might never end.
+    cities = {"properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": cities}}]
     reply = gpt.chat.completions.create(
-        model="m", messages=AFTER_THE_CALL, tools=TOOLS, tool_choice=choice, max_tokens=100
+        model="m", messages=AFTER_THE_CALL, tools=tools, tool_choice=choice, seed=1
     )
     Weather.model_validate_json(reply.choices[0].message.tool_calls[0].function.arguments)
 
 
 def test_openai_structured_answer(gpt):
-    reply = gpt.chat.completions.parse(model="m", messages=QUESTION, response_format=Weather)
+    reply = gpt.chat.completions.parse(
+        model="m", messages=QUESTION, response_format=Weather, seed=1
+    )
     message = reply.choices[0].message
     assert isinstance(message.parsed, Weather) and message.reasoning == THOUGHT
     reply = gpt.chat.completions.create(
-        model="m", messages=AFTER_THE_CALL, response_format={"type": "json_object"}
+        model="m", messages=AFTER_THE_CALL, response_format={"type": "json_object"}, seed=1
     )
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 

@@ -70,7 +70,7 @@ KINDS = {
     "other byte-level JSON": (
         copier(LLAMA3, "tokenizer.json"),
         ["GPTNeoXTokenizer", "CodeGenTokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"],
-        ["gpt_neox", "qwen3_5", "glm4_moe", "phi3"],
+        ["gpt_neox", "qwen3_5", "qwen3_5_moe_text", "glm4_moe", "phi3"],
     ),
     "piece JSON": (
         put_converted_sentencepiece,

@@ -192,7 +192,10 @@ def _list_steps(path: Path) -> list[runs.RunStep]:
 
 def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
     """One save; or of a run, the newest that is whole."""
-    if merged := adapters.read_merged(path, overrides, _read_base):
+    is_merged_already = (
+        runs.is_step(path) and runs.merged_copy(path).is_dir() and not overrides.base
+    )
+    if not is_merged_already and (merged := adapters.read_merged(path, overrides, _read_base)):
         return merged
     if locating.find_saves(path):
         return _read_newest(_list_steps(path), nemo.read, overrides)

@@ -51,7 +51,7 @@ def list_steps(run: Path) -> list[RunStep]:
     steps = [RunStep(f, int(match[2])) for f in folders if (match := _STEP.fullmatch(f.name))]
     if (run / TRACKER).is_file():  # which speaks of Megatron's own folders, if there are any
         steps = [step for step in steps if step.path.name.startswith("iter_")] or steps
-    steps = [step for step in steps if not _merged_copy(step.path).is_dir()]
+    steps = [step for step in steps if not merged_copy(step.path).is_dir()]
     steps.sort(key=lambda step: (-(step.iteration or 0), step.path.name))
     steps += [RunStep(run / "release", 0)] if (run / "release").is_dir() else []
     if not steps and (runs := [f for f in folders if _SWIFT_RUN.fullmatch(f.name)]):
@@ -70,7 +70,7 @@ def list_steps(run: Path) -> list[RunStep]:
     return steps
 
 
-def _merged_copy(step: Path) -> Path:
+def merged_copy(step: Path) -> Path:
     """Of one of ms-swift's LoRA steps, that is the model."""
     return step.with_name(f"{step.name}-merged")
 
@@ -157,11 +157,7 @@ def _parts_of(step: Path) -> Parts | None:
     is_swifts = step.name.startswith("checkpoint-") or (step / "args.json").is_file()
     if is_swifts and (step / TRACKER).is_file() and _holds_weights(step):
         return Parts(step, is_huggingface=True)
-    if (step / "adapter_config.json").is_file() and is_swifts:
-        if not _holds_weights(merged := _merged_copy(step)):
-            raise CheckpointError(
-                f"{step} is a LoRA adapter; give it to its base model as an adapter"
-            )
+    if (step / "adapter_config.json").is_file() and _holds_weights(merged := merged_copy(step)):
         return Parts(merged, is_huggingface=True)
     for role in (step / name for name in _ROLES):
         if any(role.glob("model_world_size_*_rank_0.pt")) and not _holds_weights(

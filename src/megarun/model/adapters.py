@@ -166,7 +166,7 @@ def _changes(
 ) -> Iterator[LowRank | None]:
     """What each adapter does to one packed matrix."""
     row_sources, pieces = first_column(sources), {}
-    for source in row_sources.unique().tolist():
+    for source in sorted(set(row_sources.tolist())):
         own = (row_sources == source).nonzero()[:, 0]
         pieces[names[source]] = own, Rearrangement.of(rows.take_rows(own), columns.take_rows(own))
     for adapter in adapters:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 BLOCK = 32
-BITS = {torch.int8: 8, torch.int4: 4}
+BITS = {torch.int8: 8, torch.int4: 4}  # type: ignore[attr-defined]
 # Which code a block's largest weight might take, as shares of the most negative one.
 _REACHES = {8: (127 / 128,), 4: (0.875, 0.94, 1.0, 1.06, 1.13)}
 

@@ -40,10 +40,10 @@ _BY_MODEL_TYPE = {
     **dict.fromkeys(("gpt2", "starcoder2"), GPT2),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), QWEN2),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_text"), QWEN3_5),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"), QWEN3_5),
     **dict.fromkeys(("gpt_neox", "olmoe"), NEOX),
     **dict.fromkeys(("glm4", "glm4_moe", "granite", "olmo2", "phi3"), PLAIN),
-    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "minimax_m2", "qwen3_5_moe_text"), PLAIN),
+    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "minimax_m2"), PLAIN),
     **dict.fromkeys(("mistral", "ministral", "mixtral", "nemotron"), PLAIN),
 }
 
@@ -56,7 +56,7 @@ def choose_class(saved: Companions, definition: Definition | None = None) -> str
         return "" if usual == LLAMA else usual
     if "auto_map" in saved.settings:
         return named
-    if usual == PLAIN or model_type in ("qwen2", "qwen3_5", "qwen3_5_moe"):
+    if usual == PLAIN or model_type in ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"):
         return usual
     steps = [definition.get(step) for step in ("pre_tokenizer", "decoder")] if definition else []
     return PLAIN if named == LLAMA and '"ByteLevel"' in json.dumps(steps) else named

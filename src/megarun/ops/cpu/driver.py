@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from megarun.ops.cpu.jit import Array, Pointer, address, advance, helper, kernel
 
 # Places in `shared`. Those that different threads write have cache lines of their own.
-_OFFERED, _FIRST, _ROW, _TAKEN, _DONE = 0, 1, 2, 16, 32
+_OFFERED, _FIRST, _ROW, _IS_BUSY, _TAKEN, _DONE = 0, 1, 2, 3, 16, 32
 _SPINS_BEFORE_YIELDING = 2000
 _YIELDS_BEFORE_RESTING = 5000  # some milliseconds, which spans the Python between two steps
 _WORD, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
@@ -87,6 +87,10 @@ def work(state: Array, table: Array, start: int, thread: int, _: int) -> None:
         idle = 0 if _take_ticket(shared) else idle + 1
         if idle > _SPINS_BEFORE_YIELDING:
             _yield_core()
+            idle -= _load(advance(shared, _IS_BUSY))  # nobody would wake it within a table
+    if thread > 0:
+        return
+    _add(advance(shared, _IS_BUSY), 1)
     for index in range(len(table)):
         row, num_parts = start + 24 * index, table[index, 2]
         if num_parts == 1:
@@ -98,3 +102,4 @@ def work(state: Array, table: Array, start: int, thread: int, _: int) -> None:
             idle = 0 if _take_ticket(shared) else idle + 1
             if idle > _SPINS_BEFORE_YIELDING:
                 _yield_core()
+    _add(advance(shared, _IS_BUSY), -1)

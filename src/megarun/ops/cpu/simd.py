@@ -98,9 +98,10 @@ def _multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) ->
     pairs = [builder.bitcast(each, vector(I32)) for each in (factors, weights)]
     if HAS_BFLOAT16:
         narrow = [builder.bitcast(each, vector(_BrainFloat(), PANEL)) for each in pairs]
+        narrow = narrow if binding.llvm_version_info >= (16,) else pairs  # which took words
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *narrow)
-    lows, highs = zip(*(split_halves(builder, each) for each in pairs), strict=True)
-    return multiply_add(builder, *lows, multiply_add(builder, *highs, total))
+    (second, first), (low, high) = (split_halves(builder, each) for each in pairs)
+    return multiply_add(builder, second, low, multiply_add(builder, first, high, total))
 
 
 class _BrainFloat(ir.Type):  # type: ignore[misc]

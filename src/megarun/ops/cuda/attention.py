@@ -63,6 +63,7 @@ def rotate_and_store(
     slot, groups = tl.load(slots + token + 0 * heads).to(tl.int64), heads - num_heads
     is_cached = exists & (groups >= 0) & (slot >= 0)
     places = (slot // BLOCK_SIZE * num_groups + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
+    vectors = vectors.to(qkv.dtype.element_ty)  # as the reference rounds them first
     _store_narrowed(keys + places * key_size + dims, vectors, is_cached & (dims < key_size))
     if values is not None:
         lanes = tl.arange(0, triton.next_power_of_2(value_size))[None, :]
