@@ -90,6 +90,7 @@ def scripted(written):
     # For where a grammar has led the model off its script.
     table[:, tokenizer.convert_tokens_to_ids('"')] = 30
     table[:, tokenizer.convert_tokens_to_ids("}")] = 40
+    table[:, tokenizer.convert_tokens_to_ids(["<tool_call>", "{"])] = 20
     for script in SCRIPTS:
         for piece, following in pairwise(script):
             table[ids[piece], ids[following]] = 100
