@@ -55,7 +55,7 @@ def compare_speeds(workload, repeats):
     ours, llamas, theirs = map(min, zip(*rounds, strict=True))
     hardware = measure_hardware(torch.device("cpu"), torch.float32)
     shares = [
-        Costs(config, lambda weight: 2, 4).least_seconds(workload, hardware) / seconds
+        Costs(config, lambda weight: 1.5, 4).least_seconds(workload, hardware) / seconds
         for config, seconds in ((HYBRID, ours), (LLAMA, llamas))
     ]
     print(f"Decoding {workload.description}")

@@ -180,6 +180,7 @@ def launch_the_rest(ops):
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))
     ops.penalize(logits, History(indices, indices), Penalties(indices, doubles, indices, doubles))
     ops.pick(logits)
+    ops.mask_logits(logits, indices, empty(4, 16032, dtype=torch.uint8))
     ops.sort_by_expert(indices, range(64, 128))
     ops.add_in_order(empty(8, 4, 8192, dtype=ops.dtype))
     for bits in (8, 4):
@@ -200,7 +201,8 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     for dtype in ("bfloat16", "float32", *["float16"] * (CARD == 90)):
         ops = CompilingOps(torch.device("meta"), getattr(torch, dtype))
-        ops.shared_bytes, ops.has_fp8_units = SHARED_MEMORY_BYTES, CARD >= 89
+        ops.card = ops.card._replace(capability=divmod(CARD, 10), shared_bytes=SHARED_MEMORY_BYTES)
+        ops.has_fp8_units = CARD >= 89
         ops.launches_early = CARD >= 90
         launch_what_varies_with_the_type(ops)
         if dtype != "float16":  # which takes the same tiles as bfloat16

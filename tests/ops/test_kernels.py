@@ -187,3 +187,13 @@ def test_sort_by_expert(ops):
     assert (bounds - first).tolist() == [0, 3, 3, 4]
     assert tokens[first : first + 4].tolist() == [0, 1, 2, 0]
     assert (rows - first).where(rows >= 0, -1).tolist() == [[3, 0], [-1, 1], [2, -1]]
+
+
+def test_mask_logits(ops, reference):
+    bits = torch.tensor([[0b101, 0b100], [0xFF, 0b1]], dtype=torch.uint8, device=ops.device)
+    for each in ops, reference:
+        logits = torch.ones(3, 11, device=ops.device)
+        each.mask_logits(logits, ints(ops, [2, 0]), bits)
+        allowed = [row.nonzero().flatten().tolist() for row in logits == 1]
+        assert allowed == [[*range(9)], [*range(11)], [0, 2, 10]]
+        assert (logits[logits != 1] == -torch.inf).all()

@@ -18,7 +18,7 @@ from megarun.model.predictor import Predictor
 from megarun.model.quantization import choose_quantization, integer_types
 from megarun.model.sharding import own_predictor_weights, own_weights
 from megarun.model.weights import Weights
-from megarun.ops.integers import BITS
+from megarun.ops.integers import bytes_a_weight
 from megarun.ops.interface import Ops
 from megarun.parallel.layout import Layout
 from megarun.parallel.mesh import ALONE, Mesh
@@ -143,9 +143,7 @@ def _warm_up(runner: Runner) -> None:
 
 def _num_bytes(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> int:
     itemsize, fp8 = (chosen_dtype(settings) or checkpoint.dtype).itemsize, weights.fp8
-    sizes = {
-        name: (BITS[dtype] + 0.5) / 8 for name, dtype in weights.rounded.items()
-    }  # with scales
+    sizes = {name: bytes_a_weight(dtype) for name, dtype in weights.rounded.items()}
     sizes |= dict.fromkeys(fp8.names if fp8 else (), 1)
     return int(
         sum(each.numel * sizes.get(name, itemsize) for name, each in weights.tensors.items())

@@ -48,9 +48,6 @@ class Sampler:
         budget = policy_of(self._ops.device).logits_at_once
         # A power of two, so that the product's tiles of rows are full.
         self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
-        # What each byte of a mask adds to its eight logits.
-        shifts = [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
-        self._mask_shifts = self._upload(shifts, torch.float32)
 
     def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """A token for each draw. Reads nothing from the host, so it can be part of a graph."""
@@ -167,12 +164,8 @@ class Sampler:
             return
         width = -(-logits.shape[1] // 8)
         data = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
-        codes = self._upload(torch.frombuffer(data, dtype=torch.uint8), torch.uint8).int()
-        shifts = self._mask_shifts.index_select(0, codes).view(len(masks), -1)[:, : logits.shape[1]]
-        if len(masks) == len(draws):
-            logits += shifts
-        else:
-            logits.index_add_(0, self._upload(list(masks)), shifts)
+        bits = self._upload(torch.frombuffer(data, dtype=torch.uint8), torch.uint8)
+        self._ops.mask_logits(logits, self._upload(list(masks), torch.int32), bits.view(-1, width))
 
     def _candidates(
         self, filtered: Tensor, noisy: Tensor, raw: Tensor, count: int

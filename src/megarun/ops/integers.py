@@ -14,6 +14,11 @@ BITS = {torch.int8: 8, torch.int4: 4}  # type: ignore[attr-defined]
 _REACHES = {8: (127 / 128,), 4: (0.875, 0.94, 1.0, 1.06, 1.13)}
 
 
+def bytes_a_weight(dtype: torch.dtype) -> float:
+    """With its share of a scale."""
+    return BITS[dtype] / 8 + 2 / BLOCK
+
+
 def round_rows(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """int8 codes [rows, blocks, BLOCK], padded with zeros, and bf16 scales [rows, blocks]."""
     blocks = functional.pad(rows.float(), (0, -rows.shape[1] % BLOCK)).view(len(rows), -1, BLOCK)

@@ -280,6 +280,10 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """In place: add -inf where a row's bit is clear. `bits` is uint8, low bit first."""
+
+    @abstractmethod
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         """In place: divide by the temperature, then set what the filters drop to -inf.
 

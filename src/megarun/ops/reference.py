@@ -323,6 +323,10 @@ class ReferenceOps(TorchOps):
             logits[row] /= divisors.where(ids[start:].bincount(minlength=size) > 0, 1)
             logits[row] += shifts.float()
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        ids = torch.arange(logits.shape[1], device=self.device)
+        logits[rows] += torch.where(bits[:, ids // 8] >> ids % 8 & 1 == 1, 0, -torch.inf)
+
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         settings = zip(logits, *(values.tolist() for values in filters), strict=True)
         for row, temperature, top_k, top_p, min_p in settings:

@@ -16,7 +16,10 @@ from megarun.jobs.bench.hardware import Hardware, measure_hardware
 from megarun.jobs.bench.limits import Costs
 from megarun.jobs.bench.workloads import COPYING, USUAL_WORKLOADS, WORKLOADS, Workload
 from megarun.llm import LLM
+from megarun.model.quantization import integer_types
+from megarun.model.sublayer import Weight
 from megarun.ops.fp8 import E4M3
+from megarun.ops.integers import bytes_a_weight
 from megarun.ops.interface import Ops
 from megarun.options import Options
 from megarun.parallel.layout import Layout
@@ -113,12 +116,16 @@ def _measure_devices(settings: Settings, ops: Ops) -> Hardware:
 
 
 def _costs(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> Costs:
-    config, itemsize = checkpoint.config, (chosen_dtype(settings) or checkpoint.dtype).itemsize
-    return Costs(
-        config,
-        lambda weight: 1 if settings.fp8 and weight.is_quantized else itemsize,
-        ops.dtype.itemsize,
-    )
+    config, dtype = checkpoint.config, chosen_dtype(settings) or checkpoint.dtype
+    usual = 1.5 if dtype == torch.bfloat16 and not ops.is_asynchronous else dtype.itemsize
+    rounded = integer_types(settings.quantize, config)
+
+    def itemsize(weight: Weight) -> float:
+        if weight.name in rounded:
+            return bytes_a_weight(rounded[weight.name])
+        return 1 if settings.fp8 and weight.is_quantized else usual
+
+    return Costs(config, itemsize, ops.cache_dtype.itemsize)
 
 
 def _peak_memory(device: torch.device) -> dict[str, int | None]:

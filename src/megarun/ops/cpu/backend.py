@@ -213,6 +213,9 @@ class CpuOps(CpuProducts):
         scratch = self._row_scratch(logits, torch.int32)
         self._run("sampling.penalize", scratch.shape[0], logits, *history, *penalties, scratch)
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        self._run("sampling.mask_logits", self._parts(bits), logits, rows, bits)
+
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         ranks, weights = (self._row_scratch(logits, dtype) for dtype in (torch.int32, torch.int64))
         self._run("sampling.filter_logits", ranks.shape[0], logits, *filters, ranks, weights)

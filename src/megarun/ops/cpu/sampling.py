@@ -81,6 +81,18 @@ def penalize(
             row[own[8]] -= f32(np.inf)
 
 
+@kernel
+def mask_logits(logits: Array, rows: Array, bits: Array, part: int, num_parts: int) -> None:
+    size = logits.shape[1]
+    for index in share_of(len(rows), part, num_parts):
+        row = advance(address(logits), rows[index] * size)
+        for start in range(0, size, 8):
+            byte = bits[index, start >> 3]
+            if byte != 0xFF:
+                for i in range(min(8, size - start)):
+                    row[start + i] += f32(0) if byte >> i & 1 else f32(-np.inf)
+
+
 @scalar
 def _rank(x: Float) -> Int:
     """An integer that orders floats as their values do."""

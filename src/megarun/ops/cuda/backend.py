@@ -90,7 +90,7 @@ class CudaOps(CudaProducts, CudaChoosing):
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return max(
             1,
-            tiles.for_attention(spec, self.dtype.itemsize, self.shared_bytes)["tile_rows"]
+            tiles.for_attention(spec, self.dtype.itemsize, self.card)["tile_rows"]
             // spec.heads_per_group,
         )
 
@@ -116,7 +116,7 @@ class CudaOps(CudaProducts, CudaChoosing):
 
         out = qkv.new_empty(num_tokens, heads * spec.value_size)
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
-        tile = tiles.for_attention(spec, self.dtype.itemsize, self.shared_bytes)
+        tile = tiles.for_attention(spec, self.dtype.itemsize, self.card)
         num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
         num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
         num_splits = self.num_attention_programs // (num_tokens * num_programs)

@@ -65,6 +65,11 @@ class CudaChoosing(CudaLauncher):
             num_warps=8,
         )
 
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        tile = tiles.for_logits(logits.shape[1])
+        grid = len(rows), cdiv(tile["size"], tile["width"])
+        self.launch(sampling.mask_logits, grid, logits, rows, bits, **tile)
+
     def filter_logits(self, logits: Tensor, filters: Filters) -> None:
         self.launch(
             sampling.filter_logits,

@@ -18,21 +18,15 @@ class CudaLauncher(TorchOps):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        capability, self.shared_bytes, self.num_sms = (
-            (9, 0),
-            tiles.SHARED_MEMORY_BYTES,
-            tiles.NUM_SMS,
-        )
+        self.card = tiles.HOPPER
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
-            capability, self.num_sms = (card.major, card.minor), card.multi_processor_count
-            self.shared_bytes = getattr(
-                card, "shared_memory_per_block_optin", card.shared_memory_per_block
-            )
-        self.has_fp8_units = capability >= (8, 9)
-        self.launches_early = capability >= (9, 0)  # see `take_turn`
+            shared = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+            self.card = tiles.Card((card.major, card.minor), card.multi_processor_count, shared)
+        self.has_fp8_units = self.card.capability >= (8, 9)
+        self.launches_early = self.card.capability >= (9, 0)  # see `take_turn`
         # A small step's keys are split until attention has about this many. Two fit an SM.
-        self.num_attention_programs = 2 * self.num_sms
+        self.num_attention_programs = 2 * self.card.num_sms
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._graph_pool: Any = None
         self._graph_stream = None

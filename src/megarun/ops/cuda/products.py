@@ -94,7 +94,7 @@ class CudaProducts(CudaLauncher):
         num_rows, epilogue = len(x), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
-        product = tiles.Product(num_rows, min(num_groups, num_rows), width, self.num_sms)
+        product = tiles.Product(num_rows, min(num_groups, num_rows), width, self.card.num_sms)
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)
@@ -106,7 +106,7 @@ class CudaProducts(CudaLauncher):
             tile = tiles.for_product(product, x.itemsize)
             if rounded:  # whose weights pass through registers
                 tile = tile._replace(tile_outputs=min(tile.tile_outputs, 64), tile_depth=32)
-        tile = tile.within(self.shared_bytes, x.itemsize)
+        tile = tile.within(self.card.shared_bytes, x.itemsize)
         # Each group that has rows can leave one tile part empty.
         num_row_tiles = cdiv(num_rows, tile.tile_rows) + product.num_groups - 1
         self.launch(

@@ -98,6 +98,19 @@ def penalize(
 
 
 @triton.jit
+def mask_logits(
+    logits: Pointer, rows: Pointer, bits: Pointer, size: tl.constexpr, width: tl.constexpr
+) -> None:
+    """Program (masked row, run of `width` logits)."""
+    take_turn()
+    index, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * width
+    row, ids = logits + tl.load(rows + index).to(tl.int64) * size, start + tl.arange(0, width)
+    byte = tl.load(bits + index * ((size + 7) // 8) + ids // 8, mask=ids < size, other=0)
+    shifts = tl.where((byte.to(tl.int32) >> (ids % 8)) & 1 != 0, 0.0, float("-inf"))
+    _store(row, start, _load(row, start, size, width) + shifts, size)
+
+
+@triton.jit
 def _rank(x: Block) -> Block:
     """An integer that orders floats as their values do."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)  # -0 is 0

@@ -11,9 +11,14 @@ from triton import cdiv, next_power_of_2
 from megarun.ops.fp8 import MX_BLOCK
 from megarun.ops.types import AttentionSpec
 
-# An H100's, for when there is no card to ask.
-NUM_SMS = 132
-SHARED_MEMORY_BYTES = 227 * 1024
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    num_sms: int
+    shared_bytes: int
+
+
+HOPPER = Card((9, 0), 132, 227 * 1024)  # an H100, for when there is no card to ask
 
 
 class Tile(NamedTuple):
@@ -25,7 +30,7 @@ class Tile(NamedTuple):
 
     def within(self, shared_bytes: int, itemsize: int) -> "Tile":
         """With no more stages than a smaller GPU's shared memory holds."""
-        if shared_bytes < SHARED_MEMORY_BYTES and self.tile_outputs > 128:
+        if shared_bytes < HOPPER.shared_bytes and self.tile_outputs > 128:
             # Without Hopper's matrix instructions, the largest tile spills its sums.
             return self._replace(tile_outputs=128).within(shared_bytes, itemsize)
         stage_bytes = (self.tile_rows + self.tile_outputs) * self.tile_depth * itemsize
@@ -36,7 +41,7 @@ class Product(NamedTuple):
     num_rows: int
     num_groups: int  # that can have rows
     width: int
-    num_sms: int = NUM_SMS
+    num_sms: int = HOPPER.num_sms
 
     @property
     def rows_per_group(self) -> int:
@@ -77,24 +82,22 @@ def for_fp8_product(product: Product, has_blocks: bool) -> Tile:
     return tile._replace(tile_depth=2 * tile.tile_depth)
 
 
-def for_attention(
-    spec: AttentionSpec, itemsize: int, shared_bytes: int = SHARED_MEMORY_BYTES
-) -> dict[str, int]:
+def for_attention(spec: AttentionSpec, itemsize: int, card: Card) -> dict[str, int]:
     """A function of the model and the card. Wide heads take smaller tiles, to fit shared memory."""
     key_width = max(16, 1 << spec.key_size.bit_length() - 1)
-    rest = spec.key_size - key_width
-    head_bytes = spec.key_size * itemsize
-    is_small_card = shared_bytes < SHARED_MEMORY_BYTES
-    widest_for_64_keys = 128 if is_small_card else 512
-    fits_two_stages = head_bytes <= 1152 or shared_bytes > 128 * 1024
+    rest, head_bytes = spec.key_size - key_width, spec.key_size * itemsize
+    num_rows = 64 if head_bytes <= 256 and itemsize < 4 else 16
+    widest_for_64_keys = 512 if card.shared_bytes >= HOPPER.shared_bytes else 128
+    fits_two_stages = head_bytes <= 1152 or card.shared_bytes > 128 * 1024
+    would_spill = head_bytes > 512 if itemsize == 4 else card.capability >= (10, 0)
     return {
         "key_width": key_width,
         "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
         "value_width": max(16, next_power_of_2(spec.value_size)),
-        "tile_rows": 64 if head_bytes <= 256 and itemsize < 4 else 16,
-        "tile_keys": 64 if head_bytes <= widest_for_64_keys else 32 if fits_two_stages else 16,
-        "num_warps": 8 if itemsize == 4 and head_bytes > 512 else 4,  # or registers would spill
-        "num_stages": 3 if head_bytes <= 256 else 2 if head_bytes <= 1152 else 1,
+        "tile_rows": num_rows,
+        "tile_keys": 64 if head_bytes <= widest_for_64_keys else 32 if head_bytes <= 1152 else 16,
+        "num_warps": 8 if would_spill else 4,
+        "num_stages": 3 if head_bytes <= 256 else 2 if fits_two_stages else 1,
     }
 
 
