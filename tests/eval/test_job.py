@@ -115,6 +115,16 @@ def test_what_has_changed_is_measured_again_and_never_mixed(tmp_path):
     assert f"{deleted['data'][VALID]['loss']:.4f}" not in (out / "report.html").read_text()
 
 
+def test_an_edited_config_is_measured_again(tmp_path):
+    config, losses = tmp_path / "config.json", []
+    words = "--data", STORIES / VALID, STORIES / "valid.jsonl", STORIES / "checkpoint"
+    for base in 10_000, 50:
+        config.write_text(json.dumps({"rotary_base": base}))
+        (row,) = evaluate(tmp_path / "out", *words, "--iterations", 400, "--config", config)
+        losses.append(row["data"]["valid.jsonl"]["loss"])
+    assert losses[0] < losses[1]
+
+
 def test_damaged_and_deleted_saves_get_error_rows(tmp_path):
     run, out = copy_run(tmp_path / "run", 100, 200, 300, 400), tmp_path / "out"
     (run / "iter_0000200/__0_0.distcp").write_bytes(b"short")

@@ -66,6 +66,16 @@ def test_every_choice_of_masks(run, iteration, switches, tmp_path):
     assert agrees(row["data"][VALID], megatrons_loss(run, iteration, masks))
 
 
+def test_positions_restart_in_a_packed_table_too(tmp_path):
+    words = "--data", MASKED / VALID, "--no-reset-attention-mask", "--dtype", "bfloat16"
+    (row,) = evaluate(tmp_path, MASKED / "checkpoint", *words)
+    restarted, running_on = (
+        abs(row["data"][VALID]["loss"] - megatrons_loss(MASKED, 60, masks)["loss"])
+        for masks in ("reset_position_ids eod_mask_loss", "eod_mask_loss")
+    )
+    assert restarted < running_on / 10
+
+
 def test_masking_by_the_index_equals_masking_at_end_tokens(tmp_path):
     flags = "--no-reset-position-ids", "--no-reset-attention-mask", "--inter-document-masking"
     (row,) = evaluate(tmp_path, MASKED / "checkpoint", "--data", MASKED / VALID, *flags)

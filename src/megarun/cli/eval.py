@@ -76,7 +76,7 @@ def evaluate(
     from megarun.jobs.eval.job import EvalSpec
     from megarun.jobs.eval.samples import read_prompts
 
-    sets = [*(data or []), *(word for word in runs[1:] if data and is_data(word))]
+    sets = [*(data or []), *(word for word in runs if data and is_data(word))]
     paths = [Path(word).expanduser().resolve() for word in runs if word not in sets]
     names = [name.strip() for word in tasks or [] for name in word.split(",") if name.strip()]
     packing = _given(

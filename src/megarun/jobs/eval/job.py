@@ -38,8 +38,9 @@ logger = logging.getLogger(__name__)
 # These change a result's last bits at most, so a job may resume with others.
 _HOW_IT_RUNS = (
     "device tp pp ep cp dp rank_timeout max_batch_size max_step_tokens cache_tokens "
-    "memory_fraction prefix_cache speculate kernels"
+    "memory_fraction prefix_cache speculate kernels graphs dependent_launch self_check"
 ).split()
+_MAY_NAME_FILES = "config", "chat_template", "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,19 @@ class EvalSpec:
             columns |= {f"tasks/{name}": (tasks.choices, it) for name, it in tasks.recipes.items()}
         given = {**self.opening, **self.settings}
         model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
+        model |= {name: _with_contents(model[name]) for name in _MAY_NAME_FILES if name in model}
         texts = {
             key: json.dumps([model, v], sort_keys=True, default=str) for key, v in columns.items()
         }
         return {key: hashlib.sha256(text.encode()).hexdigest()[:16] for key, text in texts.items()}
+
+
+def _with_contents(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_contents, value))
+    with suppress(OSError, TypeError):  # it is no file, but a folder, a name or the thing itself
+        return hashlib.sha256(Path(value).expanduser().read_bytes()).hexdigest()
+    return value
 
 
 class _Pending(NamedTuple):

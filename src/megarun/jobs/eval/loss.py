@@ -177,18 +177,20 @@ _original_tables: WeakKeyDictionary[Runner, Matrices] = WeakKeyDictionary()
 
 def _rearrange_positions(positions: Ids | None, runner: Runner) -> None:
     """Row i of the table becomes row `positions[i]`; None puts it back. Runs on every rank."""
-    table, ops = runner.decoder.positions, runner.decoder.ops
-    if table is None:
+    decoder, ops = runner.decoder, runner.decoder.ops
+    if decoder.positions is None:
         return
-    if runner not in _original_tables:
-        _original_tables[runner] = replace(table, weight=table.weight.clone())
     if positions is None:
-        table.weight.copy_(_original_tables.pop(runner).weight)
+        decoder.positions = _original_tables.pop(runner, decoder.positions)
+        runner.forget_graphs()
         return
-    order = torch.arange(table.num_rows, dtype=torch.int32)
+    original = _original_tables.setdefault(runner, decoder.positions)
+    order = torch.arange(original.num_rows, dtype=torch.int32)
     order[: len(positions)] = torch.from_numpy(positions)
-    rows = ops.embed(order.to(ops.device), _original_tables[runner]).to("cpu", table.weight.dtype)
-    table.weight.copy_(ops.pack([in_memory(rows)], [], table.epilogue, None).weight)
+    rows = in_memory(ops.embed(order.to(ops.device), original).cpu())
+    with ops.packing_briefly():
+        decoder.positions = ops.pack([rows], [], original.epilogue, ops.dtype)
+    runner.forget_graphs()
 
 
 def conversation_loss(llm: LLM, data: DataSet, advance: Advance) -> dict[str, Any]:
