@@ -119,3 +119,22 @@ def test_the_same_bits_in_any_chunks(backend, case):
     torch.testing.assert_close(singly, whole, atol=0, rtol=0)
     reference = ReferenceOps(ops.device, ops.dtype)
     assert_close(ops, whole, attend_in_chunks(reference, spec, qkv, num_turning, [230]))
+
+
+@pytest.mark.parametrize("unit", backends.BFLOAT16_UNITS)
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_in_bfloat16_arithmetic(unit, case):
+    ops, (spec, num_turning) = backends.make_ops("cpu"), ALL_CASES[case]
+    ops.rounds_inputs, ops.bfloat16_unit = True, unit
+    ops.cache_dtype = torch.float16 if case == "latent" else torch.bfloat16
+    qkv = random_qkv(ops, spec, 230).bfloat16().float()
+    whole = attend_in_chunks(ops, spec, qkv, num_turning, [230])
+    for ends in range(1, 231), [17, 50, 131, 230]:
+        torch.testing.assert_close(
+            attend_in_chunks(ops, spec, qkv, num_turning, ends), whole, atol=0, rtol=0
+        )
+    # With inputs that are already bf16s, only the softmax's weights are rounded.
+    reference = ReferenceOps(ops.device, ops.dtype)
+    (out, totals), expected = (attend_in_chunks(o, spec, qkv, 0, [230]) for o in (ops, reference))
+    assert_close(ops, totals, expected[1])
+    assert 1e-5 < (out - expected[0]).abs().max() < 2**-8 * qkv.abs().max()

@@ -106,15 +106,19 @@ def test_integers_and_an_addend_against_the_reference(backend, dtype):
     assert torch.equal(ops.embed(ids, packed), reference.embed(ids, plain))
 
 
-@pytest.mark.parametrize("multiplies_pairs", [False, True])
-def test_bfloat16_arithmetic_rounds_the_inputs_and_nothing_else(multiplies_pairs):
-    ops, weight, x = CpuOps(2), torch.randn(40, 1400).bfloat16() / 40, torch.randn(20, 1400)
+@pytest.mark.parametrize("unit", [None, *backends.BFLOAT16_UNITS])
+@pytest.mark.parametrize("depth", [32, 1400, 1440])
+def test_bfloat16_arithmetic_rounds_the_inputs_and_nothing_else(unit, depth):
+    ops, weight, x = CpuOps(2), torch.randn(40, depth).bfloat16() / 40, torch.randn(211, depth)
+    x[5, 7] = torch.tensor(-1).int().view(torch.float32)  # a NaN that rounding could carry away
     matrices = pack(ops, [weight], None)
     expected = ops.linear(x.bfloat16().float(), matrices)
-    ops.rounds_inputs, ops.multiplies_pairs = True, multiplies_pairs
+    ops.rounds_inputs, ops.bfloat16_unit = True, unit
     together = ops.linear(x, matrices)
-    assert_close(ops, together, expected)
-    assert torch.equal(torch.cat([ops.linear(row[None], matrices) for row in x]), together)
+    torch.testing.assert_close(together, expected, atol=2e-5, rtol=2e-5, equal_nan=True)
+    for size in 1, 17:
+        apart = torch.cat([ops.linear(rows, matrices) for rows in x.split(size)])
+        torch.testing.assert_close(apart, together, atol=0, rtol=0, equal_nan=True)
 
 
 COMPILE_FOR_ANOTHER_CPU = """
@@ -135,6 +139,7 @@ print(kernel.inspect_asm(kernel.signatures[0]))
     [
         ("haswell", "+avx2,+fma,+f16c", "linear_12", "vfmadd231ps"),
         ("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512bf16", "linear_pairs", "vdpbf16ps"),
+        ("sapphirerapids", "+avx512f,+avx512bf16,+amx-bf16", "linear_amx", "tdpbf16ps"),
     ],
 )
 def test_products_compile_for_other_cpus(cpu, features, kernel, instruction):

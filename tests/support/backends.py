@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megarun.ops.cpu.backend import CpuOps
+from megarun.ops.cpu.target import bfloat16_unit
 
 _HAS_GPU = torch.cuda.is_available()
 _NO_INTERPRETER = [
@@ -32,6 +33,11 @@ BIT_EXACT = ["cpu", *ON_GPU]
 WITHOUT_FP8_UNITS = [
     pytest.param("interpreter-float16-bytes", marks=_NO_INTERPRETER),
     pytest.param("cuda-bfloat16-bytes", marks=pytest.mark.gpu),
+]
+# Without the instructions for pairs, plain ones stand in.
+BFLOAT16_UNITS = [
+    "pairs",
+    pytest.param("amx", marks=pytest.mark.skipif(bfloat16_unit() != "amx", reason="no AMX")),
 ]
 BATCH_SIZES = (1, 2, 7, 16, 17, 64, 65, 200, 1024)
 GPU_WIDTHS = (1536, 3072, 6144)

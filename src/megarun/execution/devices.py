@@ -37,7 +37,8 @@ def _ops_for_device(settings: Settings, saved_dtype: torch.dtype) -> Ops:
         from megarun.ops.cpu.backend import CpuOps
 
         on_cpu = CpuOps()
-        on_cpu.rounds_inputs = settings.arithmetic == "bfloat16"
+        if settings.arithmetic == "bfloat16":
+            on_cpu.rounds_inputs, on_cpu.cache_dtype = True, torch.bfloat16
         return on_cpu
 
     index = int(settings.device.partition(":")[2] or 0)

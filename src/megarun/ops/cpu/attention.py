@@ -6,6 +6,7 @@ and a key that a query cannot see adds an exact zero, so tiling does not change 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,13 @@ from megarun.ops.cpu.jit import (
     scalar,
     share_of,
 )
+from megarun.ops.cpu.pairs import AMX, VECTORS, Unit, pair_inputs, tile_in_pairs
 from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of
-from megarun.ops.cpu.target import BLOCK_SIZE, E4M3_SHRINKAGE, PANEL, TILE_ROWS
+from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, PANEL
 from megarun.ops.fp8 import LARGEST as E4M3_LARGEST
 
 Scoring = tuple[float, float, int, bool]  # an AttentionSpec's scale, softcap, window and chunked
+_RESULT_TAIL = 16  # holds two numbers, and keeps the next row on a cache line
 
 
 @scalar
@@ -150,151 +153,194 @@ def _first_visible(position: int, window: int, chunked: bool) -> int:
     return position // window * window if chunked else max(position + 1 - window, 0)
 
 
-@helper
-def _attend_rows(
-    results: Pointer,  # [TILE_ROWS, padded value_size + 2]: weighted values, top score, total
-    queries: Pointer,  # [TILE_ROWS, key_size]
-    rows: tuple[int, int, int],  # the first, counted from position 0; how many; how many a token
-    scores: Pointer,  # scratch, [TILE_ROWS, stride]
-    stride: int,
-    keys: Array,
-    values: Array,
-    blocks: Pointer,
-    group: int,
-    slopes: Array,
-    scoring: Scoring,
-) -> None:
-    scale, softcap, window, chunked = scoring
-    _, groups, key_size, _ = keys.shape
-    first_row, num_rows, per_token = rows
-    value_width = values.shape[3]
-    result_stride, end = value_width + 2, (first_row + num_rows - 1) // per_token + 1
-    first_block = _first_visible(first_row // per_token, window, chunked) // BLOCK_SIZE
-    last_block = (end - 1) // BLOCK_SIZE
-    origin = advance(scores, -first_block * BLOCK_SIZE)  # indexed by position
+@scalar
+def _in_chunks(count: int) -> int:
+    return -(-count // CHUNK) * CHUNK
 
-    for index in range(first_block, last_block + 1):
-        out = advance(origin, index * BLOCK_SIZE)
-        if blocks[index] < 0:
-            for row in range(num_rows):
-                for i in range(BLOCK_SIZE):
-                    out[row * stride + i] = -np.inf
-            continue
-        following = blocks[min(index + 1, last_block)]
-        panel = advance(address(keys), (blocks[index] * groups + group) * key_size * BLOCK_SIZE)
-        ahead = advance(address(keys), (following * groups + group) * key_size * BLOCK_SIZE)
-        for at in range(0, BLOCK_SIZE, PANEL):
-            target, source = advance(out, at), advance(panel, at)
-            multiply_tile(
-                target, stride, queries, key_size, source, BLOCK_SIZE,
-                num_rows, key_size, False, advance(ahead, at), keys.itemsize * BLOCK_SIZE,
-            )  # fmt: skip
 
-    for row in range(num_rows):
-        weights = advance(origin, row * stride)
-        stop = (first_row + row) // per_token + 1
-        start = _first_visible(stop - 1, window, chunked)
-        slope = slopes[group * per_token + (first_row + row) % per_token] if slopes.size else f32(0)
-        seen = advance(weights, start)
-        top, total = _to_weights(seen, stop - start, f32(scale), f32(softcap), slope)
-        for i in range(first_block * BLOCK_SIZE, start):
-            weights[i] = 0
-        for i in range(stop, end):
-            weights[i] = 0
-        result = advance(results, row * result_stride)
-        for i in range(value_width):
-            result[i] = 0
-        result[value_width], result[value_width + 1] = top, total
+@scalar
+def _copy_query(out: Pointer, query: Pointer, key_size: int, as_pairs: bool) -> None:
+    for i in range(key_size):
+        out[i] = query[i]
+    if as_pairs:
+        for i in range(key_size, _in_chunks(key_size)):
+            out[i] = 0
+        pair_inputs(out, out, _in_chunks(key_size))
 
-    for index in range(first_block, last_block + 1):
-        if blocks[index] < 0:
-            continue
-        following = blocks[min(index + 1, last_block)]
-        weights = advance(origin, index * BLOCK_SIZE)
-        panel = advance(
-            address(values), (blocks[index] * groups + group) * BLOCK_SIZE * value_width
+
+def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
+    @helper
+    def attend_rows(
+        results: Pointer,  # for each row: weighted values, top score, total
+        queries: Pointer,  # [rows, key_size in whole chunks]
+        rows: tuple[
+            int, int, int
+        ],  # the first, counted from position 0; how many; how many a token
+        scores: Pointer,  # scratch, [rows, stride]
+        stride: int,
+        keys: Array,
+        values: Array,
+        blocks: Pointer,
+        group: int,
+        slopes: Array,
+        scoring: Scoring,
+    ) -> None:
+        scale, softcap, window, chunked = scoring
+        _, groups, key_size, _ = keys.shape
+        first_row, num_rows, per_token = rows
+        value_width = values.shape[3]
+        result_stride, end = value_width + _RESULT_TAIL, (first_row + num_rows - 1) // per_token + 1
+        first_block = _first_visible(first_row // per_token, window, chunked) // BLOCK_SIZE
+        last_block = (end - 1) // BLOCK_SIZE
+        origin = advance(scores, -first_block * BLOCK_SIZE)  # indexed by position
+
+        for index in range(first_block, last_block + 1):
+            out = advance(origin, index * BLOCK_SIZE)
+            if blocks[index] < 0:
+                for row in range(num_rows):
+                    for i in range(BLOCK_SIZE):
+                        out[row * stride + i] = -np.inf
+                continue
+            following = blocks[min(index + 1, last_block)]
+            panel = advance(address(keys), (blocks[index] * groups + group) * key_size * BLOCK_SIZE)
+            ahead = advance(address(keys), (following * groups + group) * key_size * BLOCK_SIZE)
+            for at in range(0, BLOCK_SIZE, PANEL):
+                target, source = advance(out, at), advance(panel, at)
+                multiply(
+                    target, stride, queries, _in_chunks(key_size), source, BLOCK_SIZE,
+                    num_rows, key_size, False, advance(ahead, at), keys.itemsize * BLOCK_SIZE,
+                )  # fmt: skip
+
+        for row in range(num_rows):
+            weights = advance(origin, row * stride)
+            stop = (first_row + row) // per_token + 1
+            start = _first_visible(stop - 1, window, chunked)
+            slope = (
+                slopes[group * per_token + (first_row + row) % per_token] if slopes.size else f32(0)
+            )
+            seen = advance(weights, start)
+            top, total = _to_weights(seen, stop - start, f32(scale), f32(softcap), slope)
+            for i in range(first_block * BLOCK_SIZE, start):
+                weights[i] = 0
+            for i in range(stop, _in_chunks(end)):
+                weights[i] = 0
+            if as_pairs:
+                first = advance(scores, row * stride)
+                pair_inputs(first, first, _in_chunks(end) - first_block * BLOCK_SIZE)
+            result = advance(results, row * result_stride)
+            for i in range(value_width):
+                result[i] = 0
+            result[value_width], result[value_width + 1] = top, total
+
+        for index in range(first_block, last_block + 1):
+            if blocks[index] < 0:
+                continue
+            following = blocks[min(index + 1, last_block)]
+            weights = advance(scores, (index - first_block) * BLOCK_SIZE // (2 if as_pairs else 1))
+            panel = advance(
+                address(values), (blocks[index] * groups + group) * BLOCK_SIZE * value_width
+            )
+            ahead = advance(
+                address(values), (following * groups + group) * BLOCK_SIZE * value_width
+            )
+            # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
+            depth = min(BLOCK_SIZE, end - index * BLOCK_SIZE)
+            for at in range(0, value_width, PANEL):
+                target, source = advance(results, at), advance(panel, at)
+                multiply(
+                    target, result_stride, weights, stride, source, value_width,
+                    num_rows, depth, True, advance(ahead, at), values.itemsize * value_width,
+                )  # fmt: skip
+
+    return attend_rows
+
+
+def _attention(pairs_on: Unit | None) -> Any:
+    """With `pairs_on`, that unit multiplies, and both sides of both products are bf16s."""
+    prepare, as_pairs = (pairs_on or VECTORS).prepare, pairs_on is not None
+    attend_rows = _rows_attender(tile_in_pairs(pairs_on) if pairs_on else multiply_tile, as_pairs)
+
+    @kernel
+    def attend(
+        out: Array,  # [tokens, heads * value_size]
+        log_sum_exp: Array,  # [tokens, heads]
+        qkv: Array,
+        keys: Array,
+        values: Array,
+        tiles: Array,
+        blocks: Array,
+        scratch: Array,  # [parts, rows, the longest context + key_size + value_width + 128]
+        slopes: Array,  # [heads], or empty
+        scale: float,
+        softcap: float,
+        window: int,
+        chunked: bool,
+        part: int,
+        num_parts: int,
+    ) -> None:
+        """A part is every `num_parts`-th run of query rows. A row is one head of one token."""
+        prepare()
+        growth = E4M3_SHRINKAGE if keys.itemsize == 1 else 1
+        scoring = scale * growth, softcap, window, chunked
+        _, groups, key_size, _ = keys.shape
+        heads, value_width = log_sum_exp.shape[1], values.shape[3]
+        per_group, value_size = heads // groups, out.shape[1] // heads
+        span = 0
+        for tile in range(len(tiles)):
+            span = max(span, tiles[tile, 1] + min(tiles[tile, 2], scoring[2] or tiles[tile, 2]))
+        # The odd 16 keeps rows from competing for the same cache sets.
+        stride, result_stride = (
+            (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16,
+            value_width + _RESULT_TAIL,
         )
-        ahead = advance(address(values), (following * groups + group) * BLOCK_SIZE * value_width)
-        # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
-        depth = min(BLOCK_SIZE, end - index * BLOCK_SIZE)
-        for at in range(0, value_width, PANEL):
-            target, source = advance(results, at), advance(panel, at)
-            multiply_tile(
-                target, result_stride, weights, stride, source, value_width,
-                num_rows, depth, True, advance(ahead, at), values.itemsize * value_width,
-            )  # fmt: skip
+        _, most_rows, row_size = scratch.shape
+        scores = advance(address(scratch), part * most_rows * row_size)
+        queries = advance(scores, most_rows * stride)
+        results = advance(queries, most_rows * _in_chunks(key_size))
+
+        task = -1
+        for tile in range(len(tiles)):
+            first_token, count, position = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+            table = advance(address(blocks), tiles[tile, 3])
+            for group in range(groups):
+                for first_row in range(0, count * per_group, most_rows):
+                    task += 1
+                    if task % num_parts != part:
+                        continue
+                    num_rows = min(most_rows, count * per_group - first_row)
+                    for row in range(num_rows):
+                        token, head = divmod(first_row + row, per_group)
+                        at = (first_token + token) * qkv.shape[1] + (
+                            group * per_group + head
+                        ) * key_size
+                        query = advance(address(qkv), at)
+                        _copy_query(
+                            advance(queries, row * _in_chunks(key_size)), query, key_size, as_pairs
+                        )
+                    attend_rows(
+                        results,
+                        queries,
+                        (position * per_group + first_row, num_rows, per_group),
+                        scores,
+                        stride,
+                        keys,
+                        values,
+                        table,
+                        group,
+                        slopes,
+                        scoring,
+                    )
+                    for row in range(num_rows):
+                        token, head = divmod(first_row + row, per_group)
+                        at = (first_token + token) * heads + group * per_group + head
+                        result = advance(results, row * result_stride)
+                        top, total = result[value_width], result[value_width + 1]
+                        address(log_sum_exp)[at] = top + log(total) if total else -np.inf
+                        target = advance(address(out), at * value_size)
+                        for i in range(value_size):
+                            target[i] = result[i] / (total / f32(growth) if total else f32(1))
+
+    return attend
 
 
-@kernel
-def attend(
-    out: Array,  # [tokens, heads * value_size]
-    log_sum_exp: Array,  # [tokens, heads]
-    qkv: Array,
-    keys: Array,
-    values: Array,
-    tiles: Array,
-    blocks: Array,
-    scratch: Array,  # [parts, TILE_ROWS * (the longest context + key_size + value_width + 128)]
-    slopes: Array,  # [heads], or empty
-    scale: float,
-    softcap: float,
-    window: int,
-    chunked: bool,
-    part: int,
-    num_parts: int,
-) -> None:
-    """A part is every `num_parts`-th run of query rows, where a row is one head of one token."""
-    growth = E4M3_SHRINKAGE if keys.itemsize == 1 else 1
-    scoring = scale * growth, softcap, window, chunked
-    _, groups, key_size, _ = keys.shape
-    heads, value_width = log_sum_exp.shape[1], values.shape[3]
-    per_group, value_size = heads // groups, out.shape[1] // heads
-    span = 0
-    for tile in range(len(tiles)):
-        span = max(span, tiles[tile, 1] + min(tiles[tile, 2], scoring[2] or tiles[tile, 2]))
-    # The odd 16 keeps rows from competing for the same cache sets.
-    stride, result_stride = (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16, value_width + 2
-    scores = advance(address(scratch), part * scratch.shape[1])
-    queries = advance(scores, TILE_ROWS * stride)
-    results = advance(queries, TILE_ROWS * key_size)
-
-    task = -1
-    for tile in range(len(tiles)):
-        first_token, count, position = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        table = advance(address(blocks), tiles[tile, 3])
-        for group in range(groups):
-            for first_row in range(0, count * per_group, TILE_ROWS):
-                task += 1
-                if task % num_parts != part:
-                    continue
-                num_rows = min(TILE_ROWS, count * per_group - first_row)
-                for row in range(num_rows):
-                    token, head = divmod(first_row + row, per_group)
-                    at = (first_token + token) * qkv.shape[1] + (
-                        group * per_group + head
-                    ) * key_size
-                    query = advance(address(qkv), at)
-                    for i in range(key_size):
-                        queries[row * key_size + i] = query[i]
-                _attend_rows(
-                    results,
-                    queries,
-                    (position * per_group + first_row, num_rows, per_group),
-                    scores,
-                    stride,
-                    keys,
-                    values,
-                    table,
-                    group,
-                    slopes,
-                    scoring,
-                )
-                for row in range(num_rows):
-                    token, head = divmod(first_row + row, per_group)
-                    at = (first_token + token) * heads + group * per_group + head
-                    result = advance(results, row * result_stride)
-                    top, total = result[value_width], result[value_width + 1]
-                    address(log_sum_exp)[at] = top + log(total) if total else -np.inf
-                    target = advance(address(out), at * value_size)
-                    for i in range(value_size):
-                        target[i] = result[i] / (total / f32(growth) if total else f32(1))
+attend_plain, attend_pairs, attend_amx = map(_attention, (None, VECTORS, AMX))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megarun.ops.cpu.launcher import NO_MATRIX, NO_VECTOR, or_absent
 from megarun.ops.cpu.products import CpuProducts
-from megarun.ops.cpu.target import BLOCK_SIZE, PANEL, TILE_ROWS
+from megarun.ops.cpu.target import BLOCK_SIZE, PAIRED_ROWS, PANEL, TILE_ROWS
 from megarun.ops.types import (
     Activation,
     AttentionSpec,
@@ -133,7 +133,7 @@ class CpuOps(CpuProducts):
         ]
 
     def tile_tokens(self, spec: AttentionSpec) -> int:
-        return 4 * TILE_ROWS
+        return PAIRED_ROWS
 
     def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = self._empty(positions.shape[0], 2 * frequencies.shape[0])
@@ -165,10 +165,10 @@ class CpuOps(CpuProducts):
         longest = paging.blocks.shape[-1] * BLOCK_SIZE
         row_size = longest + spec.key_size + cache.values.shape[3] + 128
         self._run(
-            "attention.attend",
+            f"attention.attend_{self.bfloat16_unit or 'pairs' if self.rounds_inputs else 'plain'}",
             num_parts,
             *(out, log_sum_exp, qkv, *cache, paging.tiles, paging.blocks.flatten()),
-            self._empty(num_parts, TILE_ROWS * row_size),
+            self._empty(num_parts, PAIRED_ROWS if self.rounds_inputs else TILE_ROWS, row_size),
             or_absent(slopes, NO_VECTOR),
             *(float(spec.scale), float(spec.softcap), spec.window, spec.chunked),
         )

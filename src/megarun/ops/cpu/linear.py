@@ -20,8 +20,9 @@ from megarun.ops.cpu.jit import (
     stack_floats,
     stack_words,
 )
+from megarun.ops.cpu.pairs import AMX, VECTORS, Unit
 from megarun.ops.cpu.simd import copy_lanes, fma, multiply_tile
-from megarun.ops.cpu.target import LANES, PANEL, TILE_ROWS
+from megarun.ops.cpu.target import CHUNK, LANES, PANEL, TILE_ROWS
 from megarun.ops.cpu.unpacking import FEW_ROWS, PACKINGS, few_rows_multiplier, unpacker
 from megarun.ops.fp8 import MX_BLOCK
 
@@ -106,12 +107,14 @@ def _multiply_fp8(
     return 1
 
 
-def _packed_multiplier(bits: int | str, as_pairs: bool = False) -> Multiplier:
-    """With `as_pairs`, each of `x` is two bf16s, and every batch takes the bf16 instructions."""
-    packing = PACKINGS[bits]
+def _packed_multiplier(bits: int | str, pairs_on: Unit | None = None) -> Multiplier:
+    """With `pairs_on`, each of `x` is two bf16s, and every batch takes that unit."""
+    packing, as_pairs = PACKINGS[bits], pairs_on is not None
     unpack, multiply_few_rows = unpacker(packing, as_pairs), few_rows_multiplier(packing)
+    multiply_unpacked = (pairs_on or VECTORS).multiply
     step_depth = packing.num_inputs // (2 if as_pairs else 1)
     step_words, most_steps = packing.num_vectors * LANES, _UNPACKED_WORDS // (step_depth * PANEL)
+    chunk = CHUNK // packing.num_inputs if as_pairs else 1  # a run is a multiple of these steps
     unpacked_room = stack_words if as_pairs else stack_floats
 
     @scalar
@@ -131,23 +134,15 @@ def _packed_multiplier(bits: int | str, as_pairs: bool = False) -> Multiplier:
             count = 0 if may_take_two and num_rows == 1 else num_rows
             multiply_few_rows(sums, x, count, depth, panel, scales, num_scales, rare)
             return 1 if count else 2
-        unpacked = unpacked_room(_UNPACKED_WORDS)
-        num_tiles, num_runs = -(-num_rows // TILE_ROWS), -(-num_steps // most_steps)
-        share_bytes = -(-4 * step_words // (step_depth * num_tiles))
+        unpacked, num_runs, end = unpacked_room(_UNPACKED_WORDS), -(-num_steps // most_steps), 0
         for run in range(num_runs):
-            start, end = run * num_steps // num_runs, (run + 1) * num_steps // num_runs
+            start, end = end, (run + 1) * (num_steps // chunk) // num_runs * chunk
             unpack(unpacked, panel, scales, rare, start, end)
-            count = (end - start) * step_depth
-            for tile in range(num_tiles):
-                first, last = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
-                out = advance(sums, first * PANEL)
-                inputs = advance(x, first * depth + start * step_depth)
-                # The tiles share the fetching of the next run.
-                ahead = advance(panel, end * step_words + tile * share_bytes * count // 4)
-                multiply_tile(
-                    out, PANEL, inputs,
-                    depth, unpacked, PANEL, last - first, count, run > 0, ahead, share_bytes,
-                )  # fmt: skip
+            multiply_unpacked(
+                sums, PANEL, advance(x, start * step_depth), depth if num_rows > 1 else 0,
+                unpacked, num_rows, (end - start) * step_depth, run > 0,
+                advance(panel, end * step_words), 4 * (end - start) * step_words,
+            )  # fmt: skip
         return 1
 
     return multiply
@@ -172,7 +167,9 @@ def _finish(sums: Pointer, gates: Pointer, num_rows: int, finish: Finish) -> Poi
     return result
 
 
-def _product(multiply: Multiplier) -> Any:
+def _product(multiply: Multiplier, unit: Unit = VECTORS) -> Any:
+    prepare = unit.prepare
+
     @kernel
     def linear(
         y: Array,  # [tokens, outputs]
@@ -190,6 +187,7 @@ def _product(multiply: Multiplier) -> Any:
         num_parts: int,
     ) -> None:
         """A part is a share of the (row block, panel) pairs of every group."""
+        prepare()
         finish = activation, gated, softcap
         room, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
         (num_groups, num_panels, _, _), depth, stored = (
@@ -272,5 +270,5 @@ def _lookup(bits: int) -> Any:
 linear_plain, linear_fp8 = _product(_multiply_plain), _product(_multiply_fp8)
 linear_12, linear_8, linear_4 = (_product(_packed_multiplier(bits)) for bits in (12, 8, 4))
 linear_mxfp4 = _product(_packed_multiplier("mxfp4"))
-linear_pairs = _product(_packed_multiplier(12, as_pairs=True))
+linear_pairs, linear_amx = (_product(_packed_multiplier(12, unit), unit) for unit in (VECTORS, AMX))
 embed_12, embed_8, embed_4 = map(_lookup, (12, 8, 4))

@@ -19,7 +19,15 @@ from megarun.ops.cpu.launcher import (
     or_absent,
 )
 from megarun.ops.cpu.memory import WeightArena
-from megarun.ops.cpu.target import E4M3_SHRINKAGE, HAS_BFLOAT16, LANES, PANEL, RARE
+from megarun.ops.cpu.target import (
+    AMX_ROWS,
+    CHUNK,
+    E4M3_SHRINKAGE,
+    LANES,
+    PANEL,
+    RARE,
+    bfloat16_unit,
+)
 from megarun.ops.types import Epilogue, Fp8, Matrices, Recipe, Scaling
 from megarun.tensors import LazyTensor, common_dtype, in_memory
 
@@ -39,7 +47,10 @@ class Panels(Matrices):
 
 class CpuProducts(CpuLauncher):
     rounds_inputs = False  # to bf16, for every product but those of FP8
-    multiplies_pairs = HAS_BFLOAT16
+
+    @cached_property
+    def bfloat16_unit(self) -> str | None:
+        return bfloat16_unit()
 
     @cached_property
     def _arena(self) -> WeightArena:
@@ -166,8 +177,10 @@ class CpuProducts(CpuLauncher):
         if matrices.scaling:
             inputs, scales = self._quantize(x, matrices.scaling, bounds), matrices.scaling.factors
         elif self.rounds_inputs:
-            form = "pairs" if form == "12" and self.multiplies_pairs else form
-            inputs = self._empty(x.shape[0], matrices.depth // (2 if form == "pairs" else 1))
+            width = matrices.depth
+            if form == "12" and self.bfloat16_unit and width % CHUNK == 0:
+                form, width = self.bfloat16_unit, width // 2
+            inputs = self._empty(x.shape[0] + AMX_ROWS, width)[: x.shape[0]]  # AMX reads on
             self._run("quantize.to_bfloat16", self._parts(x), inputs, x)
         y = self._empty(x.shape[0], matrices.num_outputs)
         # Many rows are cut finer, so that a slow thread holds the others up for less time.

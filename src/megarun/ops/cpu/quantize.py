@@ -14,6 +14,7 @@ from megarun.ops.cpu.jit import (
     share_of,
     stack_words,
 )
+from megarun.ops.cpu.pairs import pair_inputs
 from megarun.ops.cpu.simd import bits_of, float_of
 from megarun.ops.cpu.target import LANES, PANEL, RARE
 from megarun.ops.fp8 import LARGEST
@@ -67,25 +68,19 @@ def quantize(
                 rounded[i] = _nearest_code(values[i] * scale) * factor
 
 
-@scalar
-def _nearest_bfloat16(x: Float) -> Int:
-    bits = bits_of(x)
-    return np.int32((bits + 0x7FFF + (bits >> 16 & 1) if x == x else 0x7FC00000) & ~0xFFFF)
-
-
 @kernel
 def to_bfloat16(out: Array, x: Array, part: int, num_parts: int) -> None:
-    """They stay fp32; or, in an `out` half as wide, each two become one word, the first on top."""
+    """They stay fp32; or, in an `out` half as wide, each two become one word."""
     width = out.shape[1]
     for row in share_of(len(x), part, num_parts):
         values, target = advance(address(x), row * x.shape[1]), advance(address(out), row * width)
-        if width == x.shape[1]:
-            for i in range(width):
-                target[i] = float_of(_nearest_bfloat16(values[i]))
+        if width < x.shape[1]:
+            pair_inputs(target, values, x.shape[1])
             continue
         for i in range(width):
-            low = _nearest_bfloat16(values[2 * i + 1]) >> 16 & 0xFFFF
-            target[i] = float_of(_nearest_bfloat16(values[2 * i]) | low)
+            bits = bits_of(values[i])
+            nearest = float_of(np.int32((bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF))
+            target[i] = nearest if values[i] == values[i] else values[i]
 
 
 @scalar

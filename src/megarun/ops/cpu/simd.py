@@ -9,6 +9,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from megarun.ops.cpu.jit import Pointer, advance, helper
 from megarun.ops.cpu.target import HAS_BFLOAT16, LANES, PANEL, TILE_ROWS
 
 FOLD_LANES = 32  # the same on every machine, because it shapes a sum
@@ -16,7 +17,7 @@ _NEAR_BYTES = 512  # how far ahead a panel is brought into the first cache
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
-FLOATS = types.CPointer(types.float32)
+FLOATS, WORDS = types.CPointer(types.float32), types.CPointer(types.int32)
 
 
 def vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
@@ -36,7 +37,7 @@ def store(builder: Any, value: Any, pointer: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
 
 
@@ -45,25 +46,30 @@ def prefetch(builder: Any, pointer: Any, cache_level: int) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, of_data)
 
 
+def assembly(builder: Any, text: str, registers: str, result: ir.Type, *args: Any) -> Any:
+    binding.initialize_native_asmparser()
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.asm(signature, text, registers, args, side_effect=False)
+
+
 def _opaque(builder: Any, pointer: Any) -> Any:
     """The same address, which LLVM then keeps instead of deriving it anew in each iteration."""
-    binding.initialize_native_asmparser()
-    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
+    return assembly(builder, "", "=r,0", pointer.type, pointer)
 
 
 def splat(builder: Any, value: Any) -> Any:
     single = builder.insert_element(vector(value.type)(ir.Undefined), value, I32(0))
-    return _shuffle(builder, single, single, [0] * LANES)
+    return shuffle(builder, single, single, [0] * LANES)
 
 
 # Numba has no narrow floats, so an array's integer type tells what its bits mean.
-_BFLOAT16, _FLOAT16, _E4M3 = types.uint16, types.int16, types.int8
-_PAIRS = types.int32  # two bf16s, of neighbouring inputs; the first is the high half
+BFLOAT16, _FLOAT16, _E4M3 = types.uint16, types.int16, types.int8
+_PAIRS = types.int32  # two bf16s, of neighbouring inputs
 
 
-def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
+def load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
     """PANEL weights, as two fp32 vectors in the order of `_lane_order`."""
-    if stored_as == _BFLOAT16:
+    if stored_as == BFLOAT16:
         return split_halves(builder, load(builder, pointer, vector(I32)))
     if stored_as == _E4M3:
         # Shifted into place, a code is a float16 whose exponent has a bias of 15 instead of 7.
@@ -72,7 +78,7 @@ def _load_panel_row(builder: Any, pointer: Any, stored_as: Any) -> list[Any]:
         bits = builder.and_(builder.shl(bits, shorts([7] * PANEL)), shorts([~0x4000] * PANEL))
         narrow = builder.bitcast(bits, vector(ir.HalfType(), PANEL))
         wide = builder.fpext(narrow, vector(F32, PANEL))
-        return [_shuffle(builder, wide, wide, range(at, at + LANES)) for at in (0, LANES)]
+        return [shuffle(builder, wide, wide, range(at, at + LANES)) for at in (0, LANES)]
     halves = [builder.gep(pointer, [I64(start)]) for start in (0, LANES)]
     if stored_as == _FLOAT16:
         narrow = [load(builder, half, vector(ir.HalfType())) for half in halves]
@@ -95,29 +101,17 @@ def multiply_add(builder: Any, factor: Any, weight: Any, total: Any) -> Any:
 
 
 def _multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) -> Any:
-    pairs = [builder.bitcast(each, vector(I32)) for each in (factors, weights)]
     if HAS_BFLOAT16:
-        narrow = [builder.bitcast(each, vector(_BrainFloat(), PANEL)) for each in pairs]
-        narrow = narrow if binding.llvm_version_info >= (16,) else pairs  # which took words
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *narrow)
-    (second, first), (low, high) = (split_halves(builder, each) for each in pairs)
-    return multiply_add(builder, second, low, multiply_add(builder, first, high, total))
-
-
-class _BrainFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BrainFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BrainFloat)
+        terms = total, factors, weights
+        return assembly(builder, "vdpbf16ps $3, $2, $0", "=v,0,v,v", total.type, *terms)
+    pairs = (builder.bitcast(each, vector(I32)) for each in (factors, weights))
+    lows, highs = zip(*(split_halves(builder, each) for each in pairs), strict=True)
+    return multiply_add(builder, *lows, multiply_add(builder, *highs, total))
 
 
 def _lane_order(stored_as: Any) -> list[int]:
     """Which output each lane of the two vectors holds."""
-    if stored_as == _BFLOAT16:
+    if stored_as == BFLOAT16:
         return [*range(0, PANEL, 2), *range(1, PANEL, 2)]
     return list(range(PANEL))
 
@@ -159,8 +153,8 @@ def multiply_tile(
         with builder.if_then(accumulate):
             for out_row, (first, second) in zip(out_rows, sums, strict=True):
                 so_far = load(builder, out_row, vector(F32, PANEL))
-                builder.store(_shuffle(builder, so_far, so_far, order[:LANES]), first)
-                builder.store(_shuffle(builder, so_far, so_far, order[LANES:]), second)
+                builder.store(shuffle(builder, so_far, so_far, order[:LANES]), first)
+                builder.store(shuffle(builder, so_far, so_far, order[LANES:]), second)
 
         with cgutils.for_range(builder, depth) as loop:
             k = loop.index
@@ -169,7 +163,7 @@ def multiply_tile(
             weights_at = builder.gep(panel, [builder.mul(k, panel_stride)])
             next_lines = builder.gep(builder.bitcast(weights_at, BYTES), [I64(_NEAR_BYTES)])
             prefetch(builder, next_lines, cache_level=1)
-            weights = _load_panel_row(builder, weights_at, stored_as)
+            weights = load_panel_row(builder, weights_at, stored_as)
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 factor = splat(builder, builder.load(builder.gep(x_row, [k])))
                 for weight, total in zip(weights, row_sums, strict=True):
@@ -179,7 +173,7 @@ def multiply_tile(
         natural = [order.index(output) for output in range(PANEL)]
         for out_row, (first, second) in zip(out_rows, sums, strict=True):
             halves = builder.load(first), builder.load(second)
-            store(builder, _shuffle(builder, *halves, natural), out_row)
+            store(builder, shuffle(builder, *halves, natural), out_row)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # Registers cannot be indexed, so each row count gets a loop of its own.
@@ -197,6 +191,31 @@ def multiply_tile(
     return signature, generate
 
 
+@helper
+def multiply_rows(
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    panel: Pointer,
+    num_rows: int,
+    depth: int,
+    accumulate: bool,
+    ahead: Pointer,  # of words
+    ahead_bytes: int,
+) -> None:
+    """`multiply_tile` for any number of rows. The tiles share the fetching of `ahead`."""
+    num_tiles = -(-num_rows // TILE_ROWS)
+    step = -(-ahead_bytes // (depth * num_tiles))
+    for tile in range(num_tiles):
+        first, end = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+        multiply_tile(
+            advance(out, first * out_stride), out_stride, advance(x, first * x_stride), x_stride,
+            panel, PANEL, end - first, depth, accumulate,
+            advance(ahead, tile * step * depth // 4), step,
+        )  # fmt: skip
+
+
 def _fold(start: float, combine: Any) -> Any:
     """An intrinsic that folds `count` floats: FOLD_LANES running values, then a tree of them."""
 
@@ -212,10 +231,8 @@ def _fold(start: float, combine: Any) -> Any:
                 builder.store(combine(builder, builder.load(running), chunk), running)
             lanes = builder.load(running)
             while (half := lanes.type.count // 2) > 0:
-                low = _shuffle(builder, lanes, lanes, range(half))
-                lanes = combine(
-                    builder, low, _shuffle(builder, lanes, lanes, range(half, 2 * half))
-                )
+                low = shuffle(builder, lanes, lanes, range(half))
+                lanes = combine(builder, low, shuffle(builder, lanes, lanes, range(half, 2 * half)))
             total = cgutils.alloca_once_value(builder, builder.extract_element(lanes, I32(0)))
             with cgutils.for_range_slice(builder, whole, count, I64(1)) as (at, _):
                 value = builder.load(builder.gep(values, [at]))
@@ -259,7 +276,7 @@ def widen(typing_context: Any, weight: Any) -> Any:
     """One stored weight, in fp32."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if weight == _BFLOAT16:
+        if weight == BFLOAT16:
             return builder.bitcast(builder.shl(builder.zext(args[0], I32), I32(16)), F32)
         if weight == _FLOAT16:
             return builder.fpext(builder.bitcast(args[0], ir.HalfType()), F32)

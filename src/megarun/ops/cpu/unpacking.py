@@ -23,6 +23,7 @@ from megarun.ops.cpu.simd import (
     FLOATS,
     I32,
     I64,
+    WORDS,
     load,
     multiply_add,
     prefetch,
@@ -37,7 +38,6 @@ from megarun.ops.integers import BLOCK
 
 FEW_ROWS = 3  # with more, a panel is unpacked once and not for each tile
 _AHEAD_BYTES = 2048
-_WORDS = types.CPointer(types.int32)
 
 # From a step's words, the panel's scales, the rare steps and the step's index: for each of its
 # inputs, two vectors of weights.
@@ -129,7 +129,7 @@ def unpacker(packing: Packing, as_pairs: bool = False) -> Any:
                     bits = [[builder.bitcast(half, vector(I32)) for half in row] for row in rows]
                     rows = [
                         [
-                            builder.or_(a, builder.lshr(b, words(16)))
+                            builder.or_(b, builder.lshr(a, words(16)))
                             for a, b in zip(*two, strict=True)
                         ]
                         for two in zip(bits[0::2], bits[1::2], strict=True)
@@ -139,7 +139,7 @@ def unpacker(packing: Packing, as_pairs: bool = False) -> Any:
                     store(builder, half, builder.gep(out, [builder.add(first, I64(index * LANES))]))
             return context.get_dummy_value()
 
-        return types.void(out, _WORDS, _WORDS, _WORDS, types.int64, types.int64), generate
+        return types.void(out, WORDS, WORDS, WORDS, types.int64, types.int64), generate
 
     return unpack
 
@@ -193,6 +193,6 @@ def few_rows_multiplier(packing: Packing) -> Any:
         rare: Any,
     ) -> Any:
         size = types.int64
-        return types.void(FLOATS, FLOATS, size, size, _WORDS, _WORDS, size, _WORDS), generate
+        return types.void(FLOATS, FLOATS, size, size, WORDS, WORDS, size, WORDS), generate
 
     return multiply
