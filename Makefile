@@ -34,4 +34,5 @@ $(BIN)/pip:
 .venv/.installed-for-tests: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[test]"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/tokenizers-1 tokenizers==1.0.1
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-floor triton==3.6.0
 	touch $@ .venv/.installed

@@ -116,19 +116,26 @@ def multiply(ops, rows, width, recipe=None, groups=1):
         weight, scaling = empty(*weight.shape, dtype=E4M3), Scaling(recipe, factors, empty(groups))
     bounds = empty(groups + 1, dtype=torch.int32) if groups > 1 else None
     matrices = Matrices(weight, None, width, GATED, scaling=scaling)
-    ops.linear(empty(rows, 4096, dtype=ops.dtype), matrices, bounds)
+    x = empty(rows, 4096, dtype=ops.dtype)
+    if bounds is None:
+        ops.linear(x, matrices)
+    else:
+        ops.linear_of_rows(x, empty(rows, dtype=torch.int32), matrices, bounds)
 
 
 def attend(ops, spec, cache_dtype=None, slopes=None):
     stores = [empty(4, *shape, dtype=cache_dtype or ops.dtype) for shape in ops.cache_shapes(spec)]
     qkv = empty(1, (spec.num_heads + 2 * spec.num_groups) * spec.key_size, dtype=ops.dtype)
     paging = Paging(*[empty(4, 4, dtype=torch.int32)] * 4)
-    ops.attend(qkv, empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec, slopes)
+    how = empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec, slopes
+    ops.attend(qkv, *how)
+    ops.norm_and_attend(qkv, Norm(empty(1, spec.key_size), None, 1e-6, False), *how)
 
 
 def launch_what_varies_with_the_type(ops):
     multiply(ops, 1, 4096)
     multiply(ops, 4096, 28672)
+    multiply(ops, 4096, 28672, groups=8)
     multiply(ops, 1, 4096, Recipe.ROWWISE)
     multiply(ops, 4096, 28672, Recipe.ROWWISE)
     shallow = Matrices(empty(1, 64, 16, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
@@ -174,7 +181,7 @@ def launch_the_rest(ops):
 
     logits, indices = empty(4, 128256), empty(4, 8, dtype=torch.int32)
     ops.route(empty(4, 60), None, Routing(4))
-    ops.route(empty(4, 256), empty(256), Routing(8, True, True, 2.5, 8, 4, 2))
+    ops.route_and_sort(empty(4, 256), empty(256), Routing(8, True, True, 2.5, 8, 4, 2), range(64))
     doubles = empty(4, 4, dtype=torch.float64)
     ops.log_sum_exp(logits)
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))

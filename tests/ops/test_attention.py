@@ -8,7 +8,7 @@ import torch
 
 from megarun.execution.cache import Cache
 from megarun.ops.reference import ReferenceOps
-from megarun.ops.types import AttentionSpec, Paging
+from megarun.ops.types import AttentionSpec, Norm, Paging
 from support import backends
 from support.backends import assert_close, randn
 
@@ -34,7 +34,7 @@ def random_qkv(ops, spec, num_tokens):
     return randn(ops, num_tokens, (spec.num_heads + spec.num_groups) * spec.key_size + num_values)
 
 
-def attend(ops, spec, qkv, num_turning, cache, start, blocks):
+def attend(ops, spec, qkv, num_turning, cache, start, blocks, norm=None):
     ints = partial(torch.tensor, dtype=torch.int32, device=ops.device)
     size, step, count = ops.block_size, ops.tile_tokens(spec), len(qkv)
     positions = range(start, start + count)
@@ -43,6 +43,8 @@ def attend(ops, spec, qkv, num_turning, cache, start, blocks):
     paging = Paging(ints(positions), ints(slots), ints(tiles), ints([blocks]))
     frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
     turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
+    if norm:
+        return ops.norm_and_attend(qkv.clone(), norm, turns, cache, paging, spec)
     return ops.attend(qkv.clone(), turns, cache, paging, spec)
 
 
@@ -138,3 +140,37 @@ def test_in_bfloat16_arithmetic(unit, case):
     (out, totals), expected = (attend_in_chunks(o, spec, qkv, 0, [230]) for o in (ops, reference))
     assert_close(ops, totals, expected[1])
     assert 1e-5 < (out - expected[0]).abs().max() < 2**-8 * qkv.abs().max()
+
+
+@pytest.mark.parametrize("backend", backends.ALL)
+@pytest.mark.parametrize("num_turning", [0, 8, 24])
+def test_heads_are_normed_on_the_way(backend, num_turning):
+    ops, results = backends.make_ops(backend), []
+    qkv, norm = (
+        random_qkv(ops, SPEC, 3),
+        Norm(randn(ops, 8, 24, dtype=torch.float32), None, 1e-3, False),
+    )
+    for each in ops, ReferenceOps(ops.device, ops.dtype):
+        cache = Cache(each, [SPEC], 1, 1, 1).layers[0]
+        results.append(attend(each, SPEC, qkv, num_turning, cache, 0, [0], norm))
+    assert_close(ops, *results)
+
+
+@pytest.mark.parametrize("backend", [*backends.INTERPRETED[:1], *backends.ON_GPU])
+@pytest.mark.parametrize("long_context", [100, 250])
+def test_the_longest_request_of_a_crowd_is_split_and_keeps_its_bits(backend, long_context):
+    ops, results = backends.make_ops(backend), []
+    ints = partial(torch.tensor, dtype=torch.int32, device=ops.device)
+    positions, qkv = ints([5, 199, 200, 130, 199]), random_qkv(ops, SPEC, 5)
+    tiles = ints([(0, 1, 5, 0), (1, 2, 199, 0), (3, 1, 130, 0), (4, 1, 199, 0), (0, 0, 0, 0)])
+    paging = Paging(positions, ints([-1] * 5), tiles, ints([[3, 0, 2, 1]]))
+    cache = Cache(ops, [SPEC], 4, 1, 1).layers[0]
+    for stored in cache:
+        stored.normal_()
+    ops.num_attention_programs = 4
+    for ops.long_context in long_context, 1 << 20:
+        results.append(ops.attend(qkv.clone(), None, cache, paging, SPEC))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    expected = ReferenceOps(ops.device, ops.dtype)
+    expected.block_size = ops.block_size
+    assert_close(ops, results[0], expected.attend(qkv, None, cache, paging, SPEC))

@@ -8,11 +8,14 @@ import pytest
 
 from megarun.ops import cuda
 
+OLDEST_TRITON = Path(sys.prefix, "triton-floor")  # the one that the oldest allowed torch pins
+
 
 def compile_for(card):
     """The names of the kernels."""
     command = [sys.executable, Path(__file__).with_name("compile_for_card.py"), str(card)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    assert OLDEST_TRITON.is_dir(), "`make test` installs it"
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(OLDEST_TRITON)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return {line.split()[0] for line in run.stdout.splitlines()}

@@ -124,6 +124,20 @@ def test_route(ops, reference, routing, is_biased):
     )
 
 
+@pytest.mark.parametrize("num_tokens", [1, 3])
+@pytest.mark.parametrize("own", [range(12), range(4, 8)])
+def test_routed_rows_meet_their_experts(ops, reference, num_tokens, own):
+    x, logits = randn(ops, num_tokens, 40), randn(ops, num_tokens, 12, dtype=torch.float32)
+    experts = [in_memory(torch.randn(24, 40) / 6) for _ in own]
+
+    def mixture(ops):
+        _, weights, tokens, bounds, rows = ops.route_and_sort(logits, None, Routing(5), own)
+        matrices = ops.pack(experts, [], Epilogue(), ops.dtype)
+        return ops.combine(ops.linear_of_rows(x, tokens, matrices, bounds), rows, weights)
+
+    assert_close(ops, mixture(ops), mixture(reference))
+
+
 def test_combine(ops, reference):
     outputs, weights = randn(ops, 6, 1100), randn(ops, 3, 2, dtype=torch.float32)
     rows = ints(ops, [[4, 0], [-1, 2], [5, 1]])
@@ -139,13 +153,15 @@ def test_log_sum_exp(ops, reference):
 
 
 @pytest.mark.parametrize("has_ties", [False, True])
-def test_filter_logits(ops, reference, has_ties):
+@pytest.mark.parametrize("size", [300, 17_000])
+def test_filter_logits(ops, reference, has_ties, size):
     rows = [(0, 5, 0.5, 0), (0.7, 0, 1, 0), (1, 7, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1)]
-    rows += [(2, 40, 0.6, 0.05), (1, 1000, 1e-6, 0)]
+    rows += [(2, 40, 0.6, 0.05), (1, 1000, 1e-6, 0), (1, 9000, 1, 0), (1, 20, 0.9, 0)]
     types = torch.float32, torch.int32, torch.float32, torch.float32
     columns = zip(zip(*rows, strict=True), types, strict=True)
     filters = Filters(*(torch.tensor(c, dtype=t, device=ops.device) for c, t in columns))
-    logits = 2 * randn(ops, len(rows), 300, dtype=torch.float32)
+    logits = 2 * randn(ops, len(rows), size, dtype=torch.float32)
+    logits[-1, 9:] = -torch.inf
     logits = logits.round() if has_ties else logits
     expected = logits.clone()
     ops.filter_logits(logits, filters)

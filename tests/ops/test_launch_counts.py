@@ -57,7 +57,7 @@ AS_IN_QWEN3 = replace(
     [
         ((UNROTATED, MLP), 1, 9),  # two norms, four products, and three for attention
         ((UNROTATED, MLP), 8, 13),  # and a gather and one sum for each sublayer
-        ((replace(UNROTATED, qk_norm=True), AS_IN_QWEN3), 1, 15),
+        ((replace(UNROTATED, qk_norm=True), AS_IN_QWEN3), 1, 12),  # and router, route and combine
     ],
 )
 def test_launches_a_layer(layer, tp, count, monkeypatch):

@@ -17,6 +17,7 @@ from megarun.ops.types import Matrices
 _COMPARED = (
     *("linear", "norm", "norm_heads", "attend", "gate", "glu", "convolve", "scan", "route"),
     *("combine", "log_sum_exp", "penalize", "filter_logits", "add_noise", "pick"),
+    *("linear_of_rows", "norm_and_attend", "route_and_sort"),
 )
 _MOST_ROWS = 1024  # of a matrix, since the reference widens it
 _TOLERANCE = 0.05  # of the largest value. It is for faults, and rounding stays far below it.
@@ -36,9 +37,11 @@ class _Comparison:
         if key in self._seen or any(_is_packed(arg) for arg in args):
             return tuned(*args, **keywords)
         self._seen.add(key)
-        copies, keyword_copies = list(map(_copy, args)), {k: _copy(v) for k, v in keywords.items()}
         if name == "linear":
-            return self._compare_product(tuned, *args, **keywords)
+            return self._compare_product(tuned(*args, **keywords), *args, **keywords)
+        if name == "linear_of_rows":
+            return self._compare_product(tuned(*args), args[0][args[1]], *args[2:])
+        copies, keyword_copies = list(map(_copy, args)), {k: _copy(v) for k, v in keywords.items()}
         expected = getattr(self._reference, name)(*copies, **keyword_copies)
         actual = tuned(*args, **keywords)
         if actual is None:  # it works in place
@@ -49,7 +52,7 @@ class _Comparison:
 
     def _compare_product(
         self,
-        tuned: Callable[..., Tensor],
+        actual: Tensor,
         x: Tensor,
         matrices: Matrices,
         bounds: Tensor | None = None,
@@ -67,7 +70,6 @@ class _Comparison:
             scaling=scaling and scaling._replace(factors=cut(scaling.factors)),
         )
         expected = self._reference.linear(x, first_rows, bounds, cut(addend))
-        actual = tuned(x, matrices, bounds, addend)
         rows = slice(None) if bounds is None else slice(int(bounds[0]), int(bounds[-1]))
         self._compare("linear", actual[rows, : expected.shape[1]], expected[rows])
         return actual

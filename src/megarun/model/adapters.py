@@ -54,6 +54,9 @@ class AdaptedOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
+    # In two parts each, so that they pass through this class.
+    linear_of_rows, route_and_sort = Ops.linear_of_rows, Ops.route_and_sort
+
     def read(self, adapters: Sequence[Adapter], model: Refillable[Any]) -> None:
         shapes = {name: shape for name, shape in model.shapes.items() if len(shape) == 2}
         names = list(shapes)

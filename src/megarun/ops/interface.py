@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -140,6 +141,10 @@ class Ops(ABC):
         The result for a row outside the bounds is undefined.
         """
 
+    def linear_of_rows(self, x: Tensor, rows: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+        """This and the other operations that join two are one launch on a GPU."""
+        return self.linear(self.take_rows(x, rows), matrices, bounds)
+
     def result_dtype(self, epilogue: Epilogue) -> torch.dtype:
         return torch.float32 if epilogue.in_float32 else self.dtype
 
@@ -238,6 +243,11 @@ class Ops(ABC):
         that sees no key they are 0 and -inf.
         """
 
+    def norm_and_attend(self, qkv: Tensor, norm: Norm, *others: Any) -> tuple[Tensor, Tensor]:
+        """`others` are the rest of `attend`'s arguments."""
+        self.norm_heads(qkv, norm)
+        return self.attend(qkv, *others)
+
     # Experts
 
     @abstractmethod
@@ -257,6 +267,12 @@ class Ops(ABC):
         [tokens, top_k], which is -1 for another expert. All int32. Outside the bounds, a row has
         any token.
         """
+
+    def route_and_sort(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing, own: range
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        chosen, weights = self.route(logits, choice_bias, routing)
+        return chosen, weights, *self.sort_by_expert(chosen, own)
 
     @abstractmethod
     def combine(

@@ -171,10 +171,13 @@ class Heads:
         self.slopes: Tensor | None = None
         self.minus_sinks: Tensor | None = None
 
-    def attend(self, qkv: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+    def attend(
+        self, qkv: Tensor, step: Step, cache: StepCache | None, norm: Norm | None = None
+    ) -> Tensor:
         assert cache and isinstance(cache.places, Paging)
         rotations = step.rotations[self.rotary] if self.rotary else None
-        own = self.ops.attend(qkv, rotations, cache.blocks, cache.places, self.spec, self.slopes)
+        how = rotations, cache.blocks, cache.places, self.spec, self.slopes
+        own = self.ops.norm_and_attend(qkv, norm, *how) if norm else self.ops.attend(qkv, *how)
         if self.mesh.context.size > 1:
             return self.ops.exchange(self._merge, *own)
         if self.minus_sinks is not None:
@@ -218,16 +221,17 @@ class Attention(Heads):
 
     def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops, config = self.ops, self.config
-        qkv = ops.linear(x, self.qkv)
-        if self.qk_norm:
-            ops.norm_heads(qkv, self.qk_norm)
+        qkv, norm = ops.linear(x, self.qkv), self.qk_norm
         if self.whole_norms:
             qkv = self._norm_across_heads(qkv)
         if strength := config.query_scale_strength:
+            if norm:
+                ops.norm_heads(qkv, norm)
+                norm = None
             period, offset = config.query_scale_period, config.query_scale_offset
             gains = ops.position_gains(step.positions, strength, period, offset)
             ops.gate(qkv[:, : self.spec.num_heads * config.head_size], gains, Activation.NONE)
-        attended = self.attend(qkv, step, cache)
+        attended = self.attend(qkv, step, cache, norm)
         if self.gate:
             ops.gate(attended, ops.linear(x, self.gate), Activation.SIGMOID)
         y = sum_over(ops, self.mesh.tensor, ops.linear(attended, self.output))

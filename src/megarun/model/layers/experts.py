@@ -120,16 +120,17 @@ class MixtureOfExperts:
 
     def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
         ops = self.ops
-        chosen, weights = ops.route(ops.linear(x, self.router), self.choice_bias, self.routing)
+        chosen, weights, tokens, bounds, rows = ops.route_and_sort(
+            ops.linear(x, self.router), self.choice_bias, self.routing, self.own
+        )
         if step.routes is not None:
             step.routes.append(chosen)
-        tokens, bounds, rows = ops.sort_by_expert(chosen, self.own)
         inputs = ops.linear(x, self.latent_in) if self.latent_in else x
         if self.weighs_inputs:
             inputs = ops.join(inputs)
             ops.gate(inputs, weights, Activation.NONE)
             weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
-        y = ops.combine(self.experts(ops.take_rows(inputs, tokens), bounds), rows, weights)
+        y = ops.combine(self.experts.of_rows(inputs, tokens, bounds), rows, weights)
         if self.latent_out:
             y = ops.linear(y, self.latent_out)
         if self.shared:

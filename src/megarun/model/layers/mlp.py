@@ -109,9 +109,14 @@ class Mlps:
         self.inner_norm: Norm | None = None
         self.down = weights.pack([group.affine("down") for group in groups])
 
-    def __call__(self, x: Tensor, bounds: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._finish(self.ops.linear(x, self.up))
+
+    def of_rows(self, x: Tensor, rows: Tensor, bounds: Tensor) -> Tensor:
+        return self._finish(self.ops.linear_of_rows(x, rows, self.up, bounds), bounds)
+
+    def _finish(self, inner: Tensor, bounds: Tensor | None = None) -> Tensor:
         ops, config = self.ops, self.config
-        inner = ops.linear(x, self.up, bounds)
         if self.has_own_glu:
             inner = ops.glu(inner, config.activation, config.glu_limit or 0.0, config.glu_offset)
         if self.inner_norm:

@@ -2,7 +2,8 @@
 
 Keys are folded in segments that absolute position fixes: segment s holds s + 1 blocks, and the last
 holds all the rest. A small step deals the segments out to several programs and folds them later; a
-large one folds as it goes. Both run one compiled kernel with one tile, so their bits agree.
+large one folds as it goes, but for its longest request. Both ways run one compiled kernel with one
+tile, so their bits agree.
 """
 
 import triton
@@ -13,6 +14,7 @@ from megarun.ops.cuda.quantize import _encode, decode
 
 BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens
+MOST_HELPED_TILES = tl.constexpr(512)
 HEADS_AT_ONCE = tl.constexpr(8)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
 
@@ -35,6 +37,8 @@ def rotate_and_store(
     keys: Pointer,  # [blocks, groups, BLOCK_SIZE, key_size]
     values: Pointer,  # the same with value_size, or None if they are part of the keys
     slots: Pointer,
+    gains: Pointer,  # [heads + groups, key_size], to take an RMS norm of each head first; or None
+    epsilon: tl.constexpr,
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
     num_groups: tl.constexpr,
@@ -49,16 +53,22 @@ def rotate_and_store(
     row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))[None, :]
     exists, head_at = heads < num_heads + num_groups, row + heads * key_size
     vectors = tl.load(head_at + dims, mask=exists & (dims < key_size), other=0.0).to(tl.float32)
+    turning = dims < 2 * half
+    is_changed = exists & (turning if gains is None else dims < key_size)
+    if gains is not None:
+        scale = 1 / tl.sqrt_rn(tl.sum(vectors * vectors, 1) / key_size + epsilon)[:, None]
+        vectors *= scale * tl.load(gains + heads * key_size + dims, mask=is_changed, other=0.0)
     if rotations is not None:
-        turning, is_first = dims < 2 * half, dims < half
-        partner_at = head_at + (dims + half) % (2 * half)
-        partners = tl.load(partner_at, mask=exists & turning, other=0.0).to(tl.float32)
+        is_first, others = dims < half, (dims + half) % (2 * half)
+        partners = tl.load(head_at + others, mask=exists & turning, other=0.0).to(tl.float32)
+        if gains is not None:
+            partners *= scale * tl.load(gains + heads * key_size + others, mask=exists, other=0.0)
         angle_at = rotations + token * 2 * half + dims % half
         cos = tl.load(angle_at, mask=turning, other=1.0)
         sin = tl.load(angle_at + half, mask=turning, other=0.0)
         vectors = vectors * cos + tl.where(is_first, -partners, partners) * sin
         tl.debug_barrier()  # every partner is read before any is overwritten
-        tl.store(head_at + dims, vectors, mask=exists & turning)
+    tl.store(head_at + dims, vectors, mask=is_changed)
 
     slot, groups = tl.load(slots + token + 0 * heads).to(tl.int64), heads - num_heads
     is_cached = exists & (groups >= 0) & (slot >= 0)
@@ -80,6 +90,16 @@ def _segment_start(segment: Scalar) -> Scalar:
 @triton.jit
 def _num_segments(end: Scalar) -> Scalar:
     return tl.sum((_segment_start(tl.arange(0, NUM_SEGMENTS)) < end).to(tl.int32))
+
+
+@triton.jit
+def _longest_tile(tiles: Pointer, num_tiles: Scalar, long_context: Scalar) -> Scalar:
+    """The first of those that start the furthest past `long_context`, or else -1."""
+    indices = tl.arange(0, MOST_HELPED_TILES)
+    starts = tl.load(tiles + 4 * indices + 2, mask=indices < num_tiles, other=0)
+    furthest = tl.max(starts)
+    first = tl.min(tl.where(starts == furthest, indices, MOST_HELPED_TILES))
+    return tl.where(furthest >= long_context, first, -1)
 
 
 @triton.jit
@@ -135,7 +155,7 @@ def _load_dims(
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_helpers", "long_context"])
 def attend(
     out: Pointer,  # [tokens, heads, value_size]
     log_sum_exp: Pointer,  # [tokens, heads]
@@ -146,6 +166,8 @@ def attend(
     tiles: Pointer,
     blocks: Pointer,
     slopes: Pointer,  # [heads], or None
+    num_helpers: Scalar,  # programs before the first tile's, which split the longest tile's keys
+    long_context: Scalar,
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
     num_groups: tl.constexpr,
@@ -165,11 +187,25 @@ def attend(
     """Program (tile, group and run of rows, first segment). A row is one head of one token."""
     take_turn()
     per_group: tl.constexpr = num_heads // num_groups
-    tile, group = tiles + 4 * tl.program_id(0), tl.program_id(1) % num_groups
+    index, first_segment, num_splits = (
+        tl.program_id(0) - num_helpers,
+        tl.program_id(2),
+        tl.num_programs(2),
+    )
+    if (num_helpers > 0) & (
+        (index < 0) | (tl.load(tiles + 4 * tl.maximum(index, 0) + 2) >= long_context)
+    ):
+        longest = _longest_tile(tiles, tl.num_programs(0) - num_helpers, long_context)
+        if index < 0:
+            index, first_segment, num_splits = longest, tl.program_id(0), num_helpers
+        elif index == longest:
+            index = -1
+    if index < 0:
+        return
+    tile, group = tiles + 4 * index, tl.program_id(1) % num_groups
     count, first_position = tl.load(tile + 1), tl.load(tile + 2)
     first_row = tl.program_id(1) // num_groups * tile_rows
     end = first_position + count
-    first_segment, num_splits = tl.program_id(2), tl.num_programs(2)
     if (first_row >= count * per_group) | (_segment_start(first_segment) >= end):
         return
 
@@ -225,7 +261,8 @@ def attend(
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
         if num_splits > 1:
-            partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
+            own = at - tl.where(num_helpers > 0, tl.load(tile) * num_heads, 0)
+            partial = partials + (own * NUM_SEGMENTS + segment) * (value_width + 4)
             tl.store(partial[:, None] + tl.arange(0, value_width), mixed, mask=live[:, None])
             tl.store(partial + value_width, top, mask=live)
             tl.store(partial + value_width + 1, total, mask=live)
@@ -236,22 +273,33 @@ def attend(
         _store_result(out, log_sum_exp, at, live, all_top, all_total, all_mixed, value_size)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_helped_tiles", "long_context"])
 def fold_segments(
     out: Pointer,
     log_sum_exp: Pointer,
     partials: Pointer,
     positions: Pointer,
+    tiles: Pointer,
+    num_helped_tiles: Scalar,  # if any, only the longest was split, and tokens count from its first
+    long_context: Scalar,
     value_size: tl.constexpr,
     value_width: tl.constexpr,
 ) -> None:
     """Program (token, head)."""
     take_turn()
-    at = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
+    token = tl.program_id(0)
+    if num_helped_tiles > 0:
+        longest = _longest_tile(tiles, num_helped_tiles, long_context)
+        tile = tiles + 4 * tl.maximum(longest, 0)
+        token = tl.where((longest >= 0) & (token < tl.load(tile + 1)), tl.load(tile) + token, -1)
+    if token < 0:
+        return
+    head = tl.program_id(1) + tl.arange(0, 1)
+    own, at = tl.program_id(0) * tl.num_programs(1) + head, token * tl.num_programs(1) + head
     top, total, mixed = _nothing(1, value_width)
-    end = tl.load(positions + tl.program_id(0)) + 1
+    end = tl.load(positions + token) + 1
     for segment in tl.range(_num_segments(end), num_stages=4):
-        partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
+        partial = partials + (own * NUM_SEGMENTS + segment) * (value_width + 4)
         next_top, next_total = tl.load(partial + value_width), tl.load(partial + value_width + 1)
         next_mixed = tl.load(partial[:, None] + tl.arange(0, value_width))
         top, total, mixed = _fold(top, total, mixed, next_top, next_total, next_mixed)

@@ -1,5 +1,7 @@
 """The operations, on the Triton kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton import cdiv
@@ -94,9 +96,26 @@ class CudaOps(CudaProducts, CudaChoosing):
             // spec.heads_per_group,
         )
 
+    def norm_and_attend(self, qkv: Tensor, norm: Norm, *others: Any) -> tuple[Tensor, Tensor]:
+        if norm.centered or norm.bias is not None:
+            return super().norm_and_attend(qkv, norm, *others)
+        return self._attend(qkv, norm, *others)
+
     def attend(
         self,
         qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        paging: Paging,
+        spec: AttentionSpec,
+        slopes: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(qkv, None, rotations, cache, paging, spec, slopes)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        norm: Norm | None,
         rotations: Tensor | None,
         cache: LayerCache,
         paging: Paging,
@@ -111,6 +130,7 @@ class CudaOps(CudaProducts, CudaChoosing):
             attention.rotate_and_store,
             (num_tokens, cdiv(heads + spec.num_groups, attention.HEADS_AT_ONCE.value)),
             *(qkv, rotations, cache.keys, None if spec.latent else cache.values, paging.slots),
+            *((norm.weight, norm.epsilon) if norm else (None, 0.0)),
             *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
         )
 
@@ -121,21 +141,31 @@ class CudaOps(CudaProducts, CudaChoosing):
         num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
         num_splits = self.num_attention_programs // (num_tokens * num_programs)
         num_splits = min(max(num_splits, 1), num_segments)
+        num_tiles, num_helpers = len(paging.tiles), 0
+        num_split_tokens = num_tokens if num_splits > 1 else 0
+        reach = spec.window or paging.blocks.shape[-1] * self.block_size
+        is_crowd = num_splits == 1 and num_tiles <= attention.MOST_HELPED_TILES.value
+        if is_crowd and reach > self.long_context:
+            num_helpers = min(max(self.num_attention_programs // num_programs, 2), num_segments)
+            num_split_tokens = self.tile_tokens(spec)
         partials = log_sum_exp
-        if num_splits > 1:
-            partials = partials.new_empty(num_tokens, heads, num_segments, tile["value_width"] + 4)
+        if num_split_tokens:
+            shape = num_split_tokens, heads, num_segments, tile["value_width"] + 4
+            partials = partials.new_empty(shape)
         self.launch(
             attention.attend,
-            (len(paging.tiles), num_programs, num_splits),
+            (num_helpers + num_tiles, num_programs, num_splits),
             *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks, slopes),
+            *(num_helpers, self.long_context),
             *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window, spec.chunked),
             **tile,
         )
-        if num_splits > 1:
+        if num_split_tokens:
             self.launch(
                 attention.fold_segments,
-                (num_tokens, heads),
-                *(out, log_sum_exp, partials, paging.positions),
+                (num_split_tokens, heads),
+                *(out, log_sum_exp, partials, paging.positions, paging.tiles),
+                *(num_tiles if num_helpers else 0, self.long_context),
                 *(spec.value_size, tile["value_width"]),
                 num_warps=1,
             )

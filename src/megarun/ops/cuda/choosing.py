@@ -1,5 +1,7 @@
 """The GPU's operations that choose: a token's experts, and the next token."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from triton import cdiv
@@ -13,32 +15,50 @@ from megarun.ops.types import (
     Routing,
 )
 
+_Sorted = tuple[Tensor, Tensor, Tensor]
+
 
 class CudaChoosing(CudaLauncher):
     def route(
         self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        return self._route(logits, choice_bias, routing, (None,) * 3, range(0))
+
+    def sort_by_expert(self, chosen: Tensor, own: range) -> _Sorted:
+        return self._sort(_room_to_sort(chosen, chosen.shape[1], own), chosen, own)
+
+    def route_and_sort(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing, own: range
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        room = _room_to_sort(logits, routing.top_k, own)
+        chosen, weights = self._route(logits, choice_bias, routing, room, own)
+        return chosen, weights, *(room if len(logits) == 1 else self._sort(room, chosen, own))
+
+    def _route(
+        self,
+        logits: Tensor,
+        choice_bias: Tensor | None,
+        routing: Routing,
+        room: tuple[Tensor | None, ...],
+        own: range,
     ) -> tuple[Tensor, Tensor]:
         weights = logits.new_empty(len(logits), routing.top_k)
         chosen = torch.empty_like(weights, dtype=torch.int32)
         self.launch(
             experts.route,
             (len(logits),),
-            *(chosen, weights, logits, choice_bias, logits.shape[1], routing.top_k),
+            *(chosen, weights, logits, choice_bias, *room, own.start, len(own)),
+            *(logits.shape[1], routing.top_k),
             *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, routing.scale),
             *(routing.num_groups, routing.top_groups, routing.group_score_size),
             num_warps=1,
         )
         return chosen, weights
 
-    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
-        results = (
-            chosen.new_empty(chosen.numel()),
-            chosen.new_empty(len(own) + 1),
-            torch.empty_like(chosen),
-        )
+    def _sort(self, room: _Sorted, chosen: Tensor, own: range) -> _Sorted:
         sizes = chosen.numel(), own.start, len(own), chosen.shape[1]
-        self.launch(experts.sort_by_expert, (len(own) + 1,), *results, chosen, *sizes)
-        return results
+        self.launch(experts.sort_by_expert, (len(own) + 1,), *room, chosen, *sizes)
+        return room
 
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         (num_tokens, top_k), size = rows.shape, outputs.shape[1]
@@ -74,8 +94,7 @@ class CudaChoosing(CudaLauncher):
         self.launch(
             sampling.filter_logits,
             (len(logits),),
-            logits,
-            *filters,
+            *(logits, torch.empty_like(logits), *filters),
             **tiles.for_logits(logits.shape[1]),
         )
 
@@ -88,3 +107,8 @@ class CudaChoosing(CudaLauncher):
         out = logits.new_empty(len(logits), dtype=torch.int32)
         self.launch(sampling.pick, (len(logits),), out, logits, **tiles.for_logits(logits.shape[1]))
         return out
+
+
+def _room_to_sort(tokens: Tensor, top_k: int, own: range) -> _Sorted:
+    empty = partial(tokens.new_empty, dtype=torch.int32)
+    return empty(len(tokens) * top_k), empty(len(own) + 1), empty(len(tokens), top_k)

@@ -46,6 +46,11 @@ def route(
     weights: Pointer,  # [tokens, top_k]
     logits: Pointer,  # [tokens, experts]
     choice_bias: Pointer,  # or None
+    tokens: Pointer,  # these three are `sort_by_expert`'s, for a lone token to fill; or None
+    bounds: Pointer,
+    rows: Pointer,
+    first: tl.constexpr,
+    num_own: tl.constexpr,
     num_experts: tl.constexpr,
     top_k: tl.constexpr,
     use_sigmoid: tl.constexpr,
@@ -79,6 +84,15 @@ def route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
     tl.store(chosen + token * top_k + ranks, experts, mask=is_chosen)
     tl.store(weights + token * top_k + ranks, scores * scale, mask=is_chosen)
+    # Not a variant of its own, whose sums could take another order.
+    if bounds is not None:  # noqa: SIM102
+        if tl.num_programs(0) == 1:
+            is_own = (experts >= first) & (experts < first + num_own)
+            ends = tl.cumsum((is_chosen & is_own).to(tl.int32), 0)
+            tl.store(bounds, 0)
+            tl.store(bounds + 1 + experts - first, ends, mask=is_own)
+            tl.store(rows + ranks, tl.where(is_own, ends - 1, -1), mask=is_chosen)
+            tl.store(tokens + ranks, 0, mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["num_choices"])

@@ -27,6 +27,7 @@ class CudaLauncher(TorchOps):
         self.launches_early = self.card.capability >= (9, 0)  # see `take_turn`
         # A small step's keys are split until attention has about this many. Two fit an SM.
         self.num_attention_programs = 2 * self.card.num_sms
+        self.long_context = 8192  # from here on, one request can hold up a crowd
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._graph_pool: Any = None
         self._graph_stream = None

@@ -60,6 +60,7 @@ def linear(
     bias: Pointer,  # [groups, width], or None
     addend: Pointer,  # [rows, width], or None
     bounds: Pointer,  # [groups + 1], or None
+    sources: Pointer,  # for each row, which of `x` it is; or None
     num_rows: Scalar,
     num_row_tiles: Scalar,  # with bounds, as many as there could be
     num_groups: tl.constexpr,
@@ -88,11 +89,14 @@ def linear(
         return
 
     rows = (first + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
+    x_rows = rows
+    if sources is not None:
+        x_rows = tl.load(sources + rows, mask=rows < end, other=0).to(tl.int64)
     columns = column_tile * tile_outputs + tl.arange(0, tile_outputs)[None, :]
     # Columns past the edge wrap around, which needs no mask in the loop. They are not stored.
     weight_rows = group.to(tl.int64) * width + columns % width
     k = tl.arange(0, tile_depth)
-    x_at, weight_at = x + rows * depth + k[None, :], weight + weight_rows * depth + k[:, None]
+    x_at, weight_at = x + x_rows * depth + k[None, :], weight + weight_rows * depth + k[:, None]
     sums = tl.zeros((tile_rows, tile_outputs), tl.float32)
     for start in range(0, depth, tile_depth):
         if scales is not None:
@@ -113,7 +117,9 @@ def linear(
         if num_blocks > 1:
             block = start // tile_depth
             block_sums = tl.dot(inputs, weights)
-            block_sums *= tl.load(x_factors + rows * num_blocks + block, mask=rows < end, other=0.0)
+            block_sums *= tl.load(
+                x_factors + x_rows * num_blocks + block, mask=rows < end, other=0.0
+            )
             sums = tl.fma(
                 block_sums, tl.load(weight_factors + weight_rows * num_blocks + block), sums
             )
@@ -121,7 +127,7 @@ def linear(
             sums = tl.dot(inputs, weights, sums, input_precision="ieee")
 
     if num_blocks == 1:
-        sums *= tl.load(x_factors + rows, mask=rows < end, other=0.0)
+        sums *= tl.load(x_factors + x_rows, mask=rows < end, other=0.0)
         sums *= tl.load(weight_factors + weight_rows)
     if bias is not None:
         # Given a plain addition and a depth that fits one tile, Triton starts the sum from the

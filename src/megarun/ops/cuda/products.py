@@ -15,6 +15,7 @@ from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.types import (
     Epilogue,
     Matrices,
+    Recipe,
     Scaling,
 )
 from megarun.tensors import LazyTensor
@@ -89,9 +90,24 @@ class CudaProducts(CudaLauncher):
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
+        return self._multiply(x, None, matrices, bounds, addend)
+
+    def linear_of_rows(self, x: Tensor, rows: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+        if matrices.scaling and matrices.scaling.recipe in (Recipe.TENSORWISE, Recipe.DELAYED):
+            return super().linear_of_rows(x, rows, matrices, bounds)  # each group has its scale
+        return self._multiply(x, rows, matrices, bounds, None)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        rows: Tensor | None,
+        matrices: Matrices,
+        bounds: Tensor | None,
+        addend: Tensor | None,
+    ) -> Tensor:
         (num_groups, width, _), depth = matrices.weight.shape, x.shape[1]
         rounded = matrices if isinstance(matrices, Rounded) else None
-        num_rows, epilogue = len(x), matrices.epilogue
+        num_rows, epilogue = len(x if rows is None else rows), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
         product = tiles.Product(num_rows, min(num_groups, num_rows), width, self.card.num_sms)
@@ -113,7 +129,7 @@ class CudaProducts(CudaLauncher):
             linear.linear,
             (num_row_tiles * cdiv(width, tile.tile_outputs),),
             *(y, x, weight, x_factors, weight_factors),
-            *(rounded and rounded.scales, matrices.bias, addend, bounds),
+            *(rounded and rounded.scales, matrices.bias, addend, bounds, rows),
             *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
             *(bool(rounded and rounded.bits == 4), bool(rounded and rounded.is_mxfp4)),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),

@@ -7,7 +7,7 @@ from megarun.ops.cuda.functions import Block, Pointer, Scalar, take_turn
 
 
 @triton.jit
-def _load(row: Pointer, start: Scalar, size: tl.constexpr, width: tl.constexpr) -> Block:
+def _load(row: Pointer, start: Scalar, size: Scalar, width: tl.constexpr) -> Block:
     ids = start + tl.arange(0, width)
     return tl.load(row + ids, mask=ids < size, other=float("-inf"))
 
@@ -19,11 +19,16 @@ def _store(row: Pointer, start: Scalar, values: Block, size: tl.constexpr) -> No
 
 
 @triton.jit
-def _max_of(row: Pointer, size: tl.constexpr, width: tl.constexpr) -> Scalar:
+def _max_by_lane(row: Pointer, size: tl.constexpr, width: tl.constexpr) -> Block:
     tops = tl.full((width,), float("-inf"), tl.float32)
     for start in range(0, size, width):
         tops = tl.maximum(tops, _load(row, start, size, width))
-    return tl.max(tops)
+    return tops
+
+
+@triton.jit
+def _max_of(row: Pointer, size: tl.constexpr, width: tl.constexpr) -> Scalar:
+    return tl.max(_max_by_lane(row, size, width))
 
 
 @triton.jit
@@ -124,47 +129,82 @@ def _mass(x: Block, top: Scalar) -> Block:
 
 
 @triton.jit
+def _gather_from(
+    row: Pointer, kept: Pointer, rank: Scalar, size: tl.constexpr, width: tl.constexpr
+) -> Scalar:
+    """Copies the logits of at least that rank, but for -inf, to `kept`. Returns how many."""
+    count = 0
+    tl.debug_barrier()
+    for start in range(0, size, width):
+        x = _load(row, start, size, width)
+        is_kept = ((_rank(x) >= rank) & (x != float("-inf"))).to(tl.int32)
+        tl.store(kept + count + tl.cumsum(is_kept, 0) - 1, x, mask=is_kept > 0)
+        count += tl.sum(is_kept)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
 def _weight_above(
     row: Pointer,
+    size: Scalar,
     rank: Scalar,
     top: Scalar,
     by_mass: tl.constexpr,
-    size: tl.constexpr,
     width: tl.constexpr,
 ) -> Scalar:
     totals = tl.zeros((width,), tl.int64)
     for start in range(0, size, width):
         x = _load(row, start, size, width)
-        totals += tl.where(_rank(x) > rank, _mass(x, top) if by_mass else 1, 0)
+        totals += tl.where(_rank(x) > rank, _mass(x, top) if by_mass else x != float("-inf"), 0)
     return tl.sum(totals)
 
 
 @triton.jit
 def _find_edge(
     row: Pointer,
+    size: Scalar,
     limit: Scalar,
     top: Scalar,
     by_mass: tl.constexpr,
-    size: tl.constexpr,
     width: tl.constexpr,
 ) -> Scalar:
     """The lowest rank with at most `limit` weight above it. Bisection needs no sort."""
     low, high = tl.full((), -(2**31), tl.int64), tl.full((), 2**31 - 1, tl.int64)
     for _ in range(32):
         middle = (low + high) >> 1
-        fits = _weight_above(row, middle.to(tl.int32), top, by_mass, size, width) <= limit
+        fits = _weight_above(row, size, middle.to(tl.int32), top, by_mass, width) <= limit
         low, high = tl.where(fits, low, middle + 1), tl.where(fits, middle, high)
     return high.to(tl.int32)
 
 
 @triton.jit
-def _keep_top_p(
-    row: Pointer, top: Scalar, top_p: Scalar, size: tl.constexpr, width: tl.constexpr
+def _keep_top_k(
+    row: Pointer, kept: Pointer, top_k: Scalar, size: tl.constexpr, width: tl.constexpr
 ) -> None:
-    total = _weight_above(row, -(2**31), top, True, size, width)
+    # The k-th largest of some logits is no more than that of all, and each lane's best come close.
+    _store(kept, 0, _max_by_lane(row, size, width), size)
+    tl.debug_barrier()
+    floor = _find_edge(kept, min(size, width), top_k - 1, 0.0, False, width)
+    count = _gather_from(row, kept, floor, size, width)
+    edge = _find_edge(kept, count, top_k - 1, 0.0, False, width)
+    for start in range(0, size, width):
+        x = _load(row, start, size, width)
+        _store(row, start, tl.where(_rank(x) < edge, float("-inf"), x), size)
+
+
+@triton.jit
+def _keep_top_p(
+    row: Pointer, kept: Pointer, top_p: Scalar, size: tl.constexpr, width: tl.constexpr
+) -> None:
+    top = _max_of(row, size, width)
+    total = _weight_above(row, size, -(2**31), top, True, width)
     limit = (top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
-    edge = _find_edge(row, limit, top, True, size, width)
-    before = _weight_above(row, edge, top, True, size, width)
+    # Logits below this hold, all together, less than the mass that will be dropped.
+    floor = top + tl.log((total - limit).to(tl.float32) / (2.0**40 * size)) - 0.5
+    count = _gather_from(row, kept, _rank(floor), size, width)
+    edge = _find_edge(kept, count, limit, top, True, width)
+    before = _weight_above(kept, count, edge, top, True, width)
     for start in range(0, size, width):
         x = _load(row, start, size, width)
         tied = tl.where(_rank(x) == edge, _mass(x, top), 0)
@@ -177,6 +217,7 @@ def _keep_top_p(
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
 def filter_logits(
     logits: Pointer,
+    scratch: Pointer,  # like `logits`: for the few near the edge, which is then sought among them
     temperatures: Pointer,
     top_ks: Pointer,
     top_ps: Pointer,
@@ -190,19 +231,17 @@ def filter_logits(
     row, temperature = logits + index.to(tl.int64) * size, tl.load(temperatures + index)
     if temperature == 0:
         return
+    kept = scratch + index.to(tl.int64) * size
     top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
     if temperature != 1:
         for start in range(0, size, width):
             _store(row, start, tl.div_rn(_load(row, start, size, width), temperature), size)
         tl.debug_barrier()
     if (top_k > 0) & (top_k < size):
-        edge = _find_edge(row, top_k - 1, 0.0, False, size, width)
-        for start in range(0, size, width):
-            x = _load(row, start, size, width)
-            _store(row, start, tl.where(_rank(x) < edge, float("-inf"), x), size)
+        _keep_top_k(row, kept, top_k, size, width)
         tl.debug_barrier()
     if top_p < 1:
-        _keep_top_p(row, _max_of(row, size, width), top_p, size, width)
+        _keep_top_p(row, kept, top_p, size, width)
         tl.debug_barrier()
     if min_p > 0:
         top = _max_of(row, size, width)
