@@ -1,7 +1,8 @@
-"""What beams and penalties cost, and how much memory scoring and batch files take.
+"""What beams, penalties and scheduling cost, and how much memory scoring and batch files take.
 
 python benchmarks/decoding.py beams
 python benchmarks/decoding.py penalty
+python benchmarks/decoding.py host
 python benchmarks/decoding.py memory
 python benchmarks/decoding.py rows
 """
@@ -16,12 +17,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 from safetensors.torch import save_file
 
 import megarun
+from megarun.execution.runner import Runner
 from megarun.jobs.bench.shapes import load_shape
 from megarun.settings import Settings
 
@@ -59,6 +62,33 @@ def penalty(args: argparse.Namespace) -> None:
             )
             ratios.append(penalized / plain)
     print(f"{statistics.median(ratios[1:]):.2f}x as long with a repetition penalty")
+
+
+def host(args: argparse.Namespace) -> None:
+    """With the model's own work taken out, as on a card that takes no time."""
+
+    def draw_at_random(runner, start, inputs, routes):
+        return torch.randint(512, inputs.draw_rows.shape)
+
+    prompts = torch.randint(512, (args.requests, 1000)).tolist()
+    settings = Settings(max_length=1200, cache_tokens=1 << 19, max_step_tokens=8192, graphs=False)
+    with (
+        load_shape("tiny", settings) as llm,
+        mock.patch.object(Runner, "_forward_and_draw", draw_at_random),
+    ):
+        step, times = llm.driver.step, []
+
+        def timed_step():
+            start = time.thread_time()
+            step()
+            if llm.stats.num_running == args.requests:
+                times.append(time.thread_time() - start)
+
+        llm.driver.step = timed_step
+        for options in {"temperature": 0}, {"top_p": 0.9}:
+            times.clear()
+            llm.generate(prompts, max_tokens=150, ignore_eos=True, **options)
+            print(f"{1e3 * statistics.median(times):.2f} ms a step with {options}")
 
 
 def write_wide_model(folder: Path, vocab_size: int, context_length: int) -> None:
@@ -145,6 +175,9 @@ def main() -> None:
     command.set_defaults(run=penalty)
     command.add_argument("--prompt-tokens", type=int, default=4000)
     command.add_argument("--repeats", type=int, default=3)
+    command = commands.add_parser("host")
+    command.set_defaults(run=host)
+    command.add_argument("--requests", type=int, default=256)
     command = commands.add_parser("memory")
     command.set_defaults(run=memory)
     command.add_argument("--tokens", type=int, default=8000)

@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from megarun.errors import CheckpointError
 from megarun.util.fields import invalid
@@ -36,6 +37,7 @@ class Repository:
         self.name = name
         self.failure: CheckpointError | None = None  # once the cache has had to stand in
         self._revision = revision or "main"
+        self._about: Any = None
 
     def cached(self, patterns: Sequence[str]) -> Path | None:
         """The folder of the files that match, if the cache is known to have them all."""
@@ -51,23 +53,13 @@ class Repository:
 
         With `is_newest`, the hub is asked even if the cache has them all.
         """
-        from huggingface_hub import HfApi, snapshot_download
-
         wanted, fallback = [*patterns, *optional], self._in_cache(patterns)
         timeout = _TIMEOUT_IF_CACHED_SECONDS if fallback else _TIMEOUT_SECONDS
-
-        def fetch() -> Path:
-            # The download's own first request has no time limit, and hides why it failed.
-            HfApi().repo_info(self.name, revision=self._revision, timeout=timeout)
-            with _bars_only_on_a_terminal():
-                found = snapshot_download(self.name, revision=self._revision, allow_patterns=wanted)
-            return Path(found)
-
         try:
             if self.failure:
                 raise self.failure
             known = None if is_newest else self.cached(wanted)
-            folder = known or self._ask(fetch, may_retry_silence=not fallback)
+            folder = known or self._ask(partial(self._fetch, wanted, timeout), not fallback)
         except CheckpointError as error:
             if not fallback:
                 raise
@@ -75,19 +67,20 @@ class Repository:
         self._revision = folder.name
         return folder
 
-    @cached_property
-    def sizes(self) -> dict[str, int]:
-        """Of each file, in bytes."""
-        from huggingface_hub import HfApi
+    @property
+    def names(self) -> list[str]:
+        return list(self._ask(self._list_files))
 
-        def list_files() -> dict[str, int]:
-            # Not `list_repo_tree`, which has slow retries of its own and no time limit.
-            about = HfApi().model_info(
-                self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
-            )
-            return {file.rfilename: file.size or 0 for file in about.siblings or ()}
+    def size_of(self, file: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        return self._ask(list_files)
+        url = hf_hub_url(self.name, file, revision=self._revision)
+        listed = self._ask(self._list_files)[file]
+        return (
+            listed
+            or self._ask(partial(get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS)).size
+            or 0
+        )
 
     def read(self, file: str, start: int, size: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url
@@ -104,6 +97,34 @@ class Repository:
             )
 
         return self._ask(fetch) if size else b""
+
+    def _list_files(self, timeout: float = _TIMEOUT_SECONDS) -> dict[str, int | None]:
+        """With their sizes, which a mirror may leave out."""
+        from huggingface_hub import HfApi
+
+        # Not `list_repo_tree`, which has slow retries of its own and no time limit.
+        self._about = self._about or HfApi().model_info(
+            self.name, revision=self._revision, timeout=timeout, files_metadata=True
+        )
+        return {file.rfilename: file.size for file in self._about.siblings or ()}
+
+    def _fetch(self, patterns: list[str], timeout: float) -> Path:
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        # The download's own first request has no time limit, and hides why it failed.
+        names = [n for n in self._list_files(timeout) if any(fnmatch(n, p) for p in patterns)]
+        with _bars_only_on_a_terminal():
+            # From a mirror that cannot list a commit, this gives an error or a partial folder.
+            with suppress(*[LocalEntryNotFoundError] * bool(names)):
+                found = snapshot_download(
+                    self.name, revision=self._revision, allow_patterns=patterns
+                )
+                folder = Path(found)
+            for name in names:
+                file = hf_hub_download(self.name, name, revision=self._about.sha)
+                folder = Path(file).parents[name.count("/")]
+        return folder
 
     def _in_cache(self, patterns: Sequence[str]) -> Path | None:
         from huggingface_hub import snapshot_download

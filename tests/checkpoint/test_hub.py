@@ -94,3 +94,12 @@ def test_a_revision_is_asked_for_and_is_refused_for_a_path(hub):
     assert not any(path.endswith("/main") for path in hub.requests)
     with pytest.raises(megarun.OptionError, match="revision"):
         megarun.load(hub.folder, revision="main")
+
+
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_mirror_that_lists_no_commit_and_no_size(hub, is_begun):
+    hub.is_mirror = True
+    if is_begun:
+        assert run_megarun("inspect", NAME).status == 0
+        assert hub.bytes_sent["model.safetensors"] < 4000
+    assert_gives_logits(NAME, QWEN3)

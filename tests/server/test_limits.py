@@ -82,8 +82,10 @@ def test_waiting_connections_make_room_for_new_ones(start_server, kind):
     server, client = start_server(max_connections=40, stall_seconds=600)
     begin = connect if kind == "idle" else lambda port: half_send(port, 1, 2)
     with ExitStack() as stack:
-        connections = [stack.enter_context(begin(server.port)) for _ in range(100)]
-        assert client.get("/health").status_code == 200
+        connections = []
+        for _ in range(100):
+            connections.append(stack.enter_context(begin(server.port)))
+            assert client.get("/health").status_code == 200  # by when the server has read it
         client.ask(COMPLETIONS, **SHORT_ANSWER)
         assert client.metric("megarun_connections") <= 40
         assert is_closed(connections[0])

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = None
         self.failures = []  # for the next requests: a status, "silence" or "gated"
+        self.is_mirror = False  # which lists only branches, and without sizes
         self.requests = []
         self.bytes_sent = {}
         self.closing = threading.Event()
@@ -34,6 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
         elif failure:
             self._reply(failure, b"")
+        elif hub.is_mirror and path.startswith("/api/") and COMMIT in path:
+            self._reply(404, b"")
         elif "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
@@ -41,7 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._reply(200, json.dumps(listing).encode())
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            sizes = {name: None if hub.is_mirror else len(data) for name, data in files.items()}
+            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
             about = {"id": "org/tiny", "sha": COMMIT, "siblings": siblings}
             self._reply(200, json.dumps(about).encode())
         else:

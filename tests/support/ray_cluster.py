@@ -52,6 +52,8 @@ def ray_cluster(*cpus_of_nodes):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {
             "HOME": home,
+            # A worker that a test freezes while it compiles would keep the others waiting.
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
             "RAY_TMPDIR": home,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),

@@ -6,11 +6,12 @@ import socket
 import huggingface_hub
 import pytest
 
+from megarun.checkpoint.opening import open_checkpoint
 from megarun.errors import CheckpointError
 from megarun.text.files import find_tokenizer, load_tokenizer
 from megarun.text.spec import TokenizerSpec
 from support.commands import run_megarun
-from support.fixtures import ROOT, SMOLLM2
+from support.fixtures import GPT2, ROOT
 
 CHAT = ROOT / "nemo2-llama32-tp2/checkpoint/context/nemo_tokenizer"
 COMMIT = "0" * 40
@@ -24,7 +25,7 @@ def unplug(monkeypatch):
         attempts.append(args)
         raise OSError("the network is unreachable")
 
-    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", fail)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", fail)
     monkeypatch.setattr(socket, "getaddrinfo", fail)
     return attempts
 
@@ -54,9 +55,9 @@ def test_a_name_that_cannot_be_fetched_is_among_the_places_tried(cache):
 
 @pytest.mark.slow
 def test_a_cached_model_opens_offline_and_in_silence(monkeypatch, capfd):
-    assert run_megarun("inspect", SMOLLM2).status == 0
+    open_checkpoint(GPT2)
     capfd.readouterr()
     attempts = unplug(monkeypatch)
-    run = run_megarun("inspect", SMOLLM2)
+    run = run_megarun("inspect", GPT2)
     assert (run.status, run.stderr, capfd.readouterr().err, attempts) == (0, "", "", [])
     assert "Hugging Face safetensors" in run.stdout

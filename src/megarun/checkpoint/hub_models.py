@@ -58,7 +58,7 @@ def _model_in(folder: Path, pattern: str) -> Path:
 
 
 def _weights_pattern(repository: Repository, folder: Path) -> str:
-    names = DiskFolder(folder).names() if repository.failure else list(repository.sizes)
+    names = DiskFolder(folder).names() if repository.failure else repository.names
     for pattern in _WEIGHTS[0 if "config.json" in names else -1 :]:
         found = [name for name in names if fnmatch(name, pattern) and "/" not in name]
         if pattern == _ARCHIVES and len(found) > 1:
@@ -84,12 +84,12 @@ class _HubFolder(Folder):
     repository: Repository
 
     def names(self) -> list[str]:
-        return sorted(name for name in self.repository.sizes if "/" not in name)
+        return sorted(name for name in self.repository.names if "/" not in name)
 
     def blob(self, name: str) -> Blob:
         if name not in self:
             raise IncompleteError(f"{self}/{name} is missing")
-        size = self.repository.sizes[name]
+        size = self.repository.size_of(name)
         return _HubBlob(f"{self}/{name}", Path(name), 0, size, self.repository)
 
     def __truediv__(self, name: str) -> Folder:

@@ -66,37 +66,42 @@ class _Draft:
         self._num_decoded = self._num_shown = 0  # characters
         self._token_ids: list[int] = []
         self._readings: list[Reading] = []
-        self._texts: dict[str, list[str]] = {"text": [], "content": [], "reasoning": []}
+        self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
         self._tool_calls: list[ToolCall] = []
-        self._ending: dict[str, Any] = {}
+        self._finish_reason: Any = None
+        self._stop_reason: str | int | None = None
         self._score: float | None = None
 
     def extend(self, update: Update) -> Delta:
         self._token_ids += update.token_ids
         self._readings += update.readings
-        last_ids = self._token_ids[-1:] if update.finish_reason == "stop" else []
-        stop_id = next((i for i in last_ids if i in self._request.stop_ids), None)
+        stop_id = None
+        if update.finish_reason == "stop":
+            stop_id = next((i for i in self._token_ids[-1:] if i in self._request.stop_ids), None)
         text = self._new_text(update, stop_id is not None)
-        finish_reason = "stop" if self._stops.has_stopped else update.finish_reason
-        stop_reason = self._stops.matched or stop_id
-        parts: dict[str, Any] = {"text": text, "content": text, "reasoning": ""}
+        self._finish_reason = "stop" if self._stops.has_stopped else update.finish_reason
+        self._stop_reason, self._score = self._stops.matched or stop_id, update.score
         if self._parser:
-            parts |= vars(self._parser.add(self._with_markers(text), bool(finish_reason)))
-            self._tool_calls += parts["tool_calls"]
-        for name, texts in self._texts.items():
-            texts.append(parts[name])
-        self._ending = {"finish_reason": finish_reason, "stop_reason": stop_reason}
-        self._score = update.score
+            parts = self._parser.add(self._with_markers(text), bool(self._finish_reason))
+            content, reasoning, calls = parts.content, parts.reasoning, parts.tool_calls
+            self._tool_calls += calls
+        else:
+            content, reasoning, calls = text, "", []
+        self._texts.append((text, content, reasoning))
         return Delta(
             update.choice,
-            token_ids=update.token_ids,
-            **self._ending,
-            **parts,
+            text,
+            update.token_ids,
+            finish_reason=self._finish_reason,
+            content=content,
+            reasoning=reasoning,
+            tool_calls=calls,
+            stop_reason=self._stop_reason,
             **self._reported(update.readings),
         )
 
     def to_choice(self, index: int, expert_routes: list[list[list[int]]] | None) -> Choice:
-        text, content, reasoning = map("".join, self._texts.values())
+        text, content, reasoning = map("".join, zip(*self._texts, strict=True))
         return Choice(
             index,
             text,
@@ -106,7 +111,8 @@ class _Draft:
             expert_routes=expert_routes,
             tool_calls=self._tool_calls,
             score=self._score,
-            **self._ending,
+            finish_reason=self._finish_reason,
+            stop_reason=self._stop_reason,
             **self._reported(self._readings),
         )
 

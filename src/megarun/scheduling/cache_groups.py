@@ -252,9 +252,22 @@ class CacheGroups:
             group.publish(sequence)
         return blocks
 
+    def take_in_place(self, sequence: Sequence) -> list[list[int]] | None:
+        """`take` for one token, if it needs only what the last did. Most tokens do."""
+        group = self._groups[0]
+        index, offset = divmod(sequence.num_computed, group.size)
+        if len(self._groups) > 1 or not 0 < offset < group.size - 1:
+            return None
+        block = sequence.holdings[0].blocks[index]
+        if self._tables.get(sequence.table) is not sequence or group.pool.num_users(block) > 1:
+            return None
+        self._tables.move_to_end(sequence.table)
+        sequence.num_computed += 1
+        return [[block]]
+
     def trim(self, sequence: Sequence) -> None:
         """Only once the whole step is planned, or it could overwrite a block that it reads."""
-        for group in self._groups:
+        for group in self._groups[1:]:  # the first keeps everything
             group.trim(sequence)
 
     def settle_drafts(self, sequence: Sequence, num_accepted: int) -> None:

@@ -17,30 +17,34 @@ def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
     """For the token after `length` others: one; or, straight after the prompt, one a choice."""
     request, options = sequence.request, sequence.request.options
     position, is_beam = length - len(request.prompt), options.num_beams > 1
-    draw = Draw(row, penalty=_penalty(sequence, length), report=request.report)
-    if (num_drafts := length - sequence.num_tokens) < len(sequence.masks):
-        draw = draw._replace(mask=sequence.masks[num_drafts])
-    if is_beam:
-        # Enough that all the next beams can come from this one, even if every stop ranks first.
-        draw = draw._replace(num_candidates=options.num_beams + len(request.stop_ids))
-    if options.sampled_logprobs and request.report:
-        draw = draw._replace(reports_sampled=True)
-        if options.is_greedy and not is_beam:  # which draws from its likeliest token alone
-            draw = draw._replace(temperature=1.0, top_k=1)
-    if not options.is_greedy:
+    num_drafts, is_greedy = length - sequence.num_tokens, options.is_greedy
+    reports_sampled = bool(options.sampled_logprobs and request.report)
+    if not is_greedy:
         top_p = options.top_p or 1.0
         if position:
             top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
-        top_k = min(options.top_k, 2**31 - 1)
-        draw = draw._replace(
-            temperature=options.temperature, top_k=top_k, top_p=top_p, min_p=options.min_p
-        )
-    choices = range(options.n) if position == 0 and not is_beam else [sequence.choice]
-    if options.is_greedy or (is_beam and not options.sample_beams):
-        return [draw for _ in choices]
-    positions = range(position, position + 1 + sequence.num_guesses)
-    all_keys = ([derive_seed(request.seed, c, at) for at in positions] for c in choices)
-    return [draw._replace(noise_key=keys[0], later_keys=tuple(keys[1:])) for keys in all_keys]
+        filters = options.temperature, min(options.top_k, 2**31 - 1), top_p, options.min_p
+    elif reports_sampled and not is_beam:  # which draws from its likeliest token alone
+        filters = 1.0, 1, 1.0, 0.0
+    else:
+        filters = 0.0, 0, 1.0, 0.0
+    others = (
+        _penalty(sequence, length),
+        request.report,
+        # Enough that all the next beams can come from this one, even if every stop ranks first.
+        options.num_beams + len(request.stop_ids) if is_beam else 0,
+        sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None,
+        reports_sampled,
+    )
+    choices = range(options.n) if position == 0 and not is_beam else (sequence.choice,)
+    if is_greedy or (is_beam and not options.sample_beams):
+        return [Draw(row, *filters, 0, *others)] * len(choices)
+    draws, later = [], range(position + 1, position + 1 + sequence.num_guesses)
+    for choice in choices:
+        key = derive_seed(request.seed, choice, position)
+        later_keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
+        draws.append(Draw(row, *filters, key, *others, later_keys))
+    return draws
 
 
 def _penalty(sequence: Sequence, end: int) -> Penalty | None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field, replace
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 from megarun.errors import OptionError
@@ -161,10 +161,11 @@ class StepLoop:
 
     def _commit(self, step: PlannedStep, result: PlanResult) -> list[Update]:
         updates: list[Update] = []
-        all_draws, all_readings = iter(result.draws), iter(result.readings)
+        num_draws = num_readings = 0
         for sequence, scheduled in step.sequences.items():
-            draws = list(islice(all_draws, scheduled.num_draws))
-            readings = list(islice(all_readings, scheduled.num_readings))
+            draws = result.draws[num_draws : (num_draws := num_draws + scheduled.num_draws)]
+            readings = result.readings[num_readings : num_readings + scheduled.num_readings]
+            num_readings += scheduled.num_readings
             if sequence.is_finished:
                 continue
             family = self._families[sequence.request.id]
@@ -235,6 +236,8 @@ class StepLoop:
         if family.beams:
             is_complete = family.beams.offer(sequence, draws[0])
             return self._advance_beams(family, family.beams) if is_complete else []
+        if len(draws) == 1:
+            return [self._extend(sequence, draws[0])]
         forks = [self._fork(sequence, choice) for choice in range(1, len(draws))]
         return list(map(self._extend, [sequence, *forks], draws))
 

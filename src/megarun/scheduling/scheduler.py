@@ -116,11 +116,11 @@ class Scheduler:
     def _in_order(self, ready: list[Sequence]) -> list[Sequence]:
         """Decoding comes first. Prompts go by turns, and at every other step by their length."""
         by_length = self.turns.is_shared and self.stats.num_steps % 2
-        owed, self._owed = self._owed, None
+        owed, self._owed, block_size = self._owed, None, self._groups[0].block_size
 
         def place(sequence: Sequence) -> tuple[bool, int, bool, int]:
             is_decoding = bool(sequence.holdings) and sequence.num_new_tokens > 0
-            is_prompt = not (is_decoding and sequence.num_pending <= self._groups[0].block_size)
+            is_prompt = not (is_decoding and sequence.num_pending <= block_size)
             length = sequence.num_pending if is_prompt and by_length else 0
             return sequence is not owed, sequence.request.options.priority, is_prompt, length
 
@@ -137,6 +137,8 @@ class Scheduler:
             if step.plan.num_tokens == self.policy.max_step_tokens:
                 return
             if was_running:
+                if self._decode_in_place(sequence, step):
+                    continue
                 if sequence.holdings and not self._try(sequence, step, self._to_grow):
                     is_full = True
                 is_full |= self.stats.num_preemptions > num_preemptions
@@ -148,6 +150,14 @@ class Scheduler:
             if not self._try(sequence, step, partial(self.turns.yielding_to, is_modest=is_modest)):
                 is_full, may_overtake = True, may_overtake and not is_modest
                 self._blocked = self._blocked or {sequence: now}
+
+    def _decode_in_place(self, sequence: Sequence, step: PlannedStep) -> bool:
+        start = sequence.num_computed
+        if sequence.drafts or not sequence.holdings or sequence.num_pending != 1:
+            return False
+        if blocks := self.cache.take_in_place(sequence):
+            self._plan(sequence, start, start + 1, blocks, step)
+        return bool(blocks)
 
     def _to_grow(self, sequence: Sequence) -> Sequence | None:
         """The least entitled waits with its blocks, until another needs them or frees its own."""
@@ -190,7 +200,8 @@ class Scheduler:
         if end == sequence.num_computed:  # a draft model's, whose drafts found no room
             sequence.next = Next.AWAITED
         else:
-            self._plan(sequence, end, step)
+            start = sequence.num_computed
+            self._plan(sequence, start, end, self.cache.take(sequence, end, step.plan), step)
         return True
 
     def _preempt(self, victim: Sequence) -> None:
@@ -201,13 +212,14 @@ class Scheduler:
         self.turns.refile(victim)
         self.stats.num_preemptions += 1
 
-    def _plan(self, sequence: Sequence, end: int, step: PlannedStep) -> None:
+    def _plan(
+        self, sequence: Sequence, start: int, end: int, blocks: list[list[int]], step: PlannedStep
+    ) -> None:
         plan, request, drafts = step.plan, sequence.request, sequence.drafts
-        start, num_tokens, first_row = sequence.num_computed, sequence.num_tokens, plan.num_tokens
+        num_tokens, first_row = sequence.num_tokens, plan.num_tokens
         token_ids = sequence.token_ids[start:end]
         if sequence.num_drawing:
             token_ids.append(token_in_flight(sequence.draw_index))
-        blocks = self.cache.take(sequence, end, plan)
         following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
         plan.chunks.append(
             Chunk(start, token_ids + drafts, sequence.table, blocks, request.adapter, following)

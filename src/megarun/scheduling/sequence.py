@@ -69,7 +69,7 @@ class Sequence:
 
     @property
     def num_new_tokens(self) -> int:
-        return self.num_tokens - len(self.request.prompt)
+        return len(self.token_ids) + self.num_drawing - len(self.request.prompt)
 
     @property
     def num_pending(self) -> int:

@@ -19,12 +19,14 @@ class StopMatcher:
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         """Take one token's text, and return the text that can now be shown."""
+        if not self._stops:
+            return piece
         text = self._held + piece
         if may_stop and (matches := self._find_matches(text, len(self._held))):
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        cut = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 

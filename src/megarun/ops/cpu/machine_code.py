@@ -85,28 +85,34 @@ def _load(kernel: str, kinds: Kinds) -> tuple[int, struct.Struct, Callable[..., 
 
 
 def _read_or_compile(kernel: str, kinds: Kinds) -> bytes:
-    """A file starts with a digest of the rest, so a damaged one is compiled again."""
     source, target = _digest("cpu." + kernel.partition(".")[0]), (sys.platform, CPU_NAME, FEATURES)
-    key = hashlib.sha256(repr((source, llvmlite.__version__, target, kinds)).encode()).hexdigest()[
-        :24
-    ]
-    path = cache_folder() / f"{kernel}-{key}"
+    key = hashlib.sha256(repr((source, llvmlite.__version__, target, kinds)).encode())
+    path = cache_folder() / f"{kernel}-{key.hexdigest()[:24]}"
+    if code := _read_code(path):
+        return code
     with ExitStack() as locked:
         with suppress(OSError):  # With nowhere to write, each process compiles for itself.
             path.parent.mkdir(parents=True, exist_ok=True)
             # Ranks that start together wait for the first to compile.
             fcntl.flock(locked.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        with suppress(OSError):
-            stored = path.read_bytes()
-            if stored[:32] == hashlib.sha256(stored[32:]).digest():
-                return stored[32:]
+        if code := _read_code(path):
+            return code
         _explain_the_wait()
         from megarun.ops.cpu.jit import compile_kernel
 
-        code: bytes = compile_kernel(kernel, kinds)
+        code = compile_kernel(kernel, kinds)
         with suppress(OSError):
             path.write_bytes(hashlib.sha256(code).digest() + code)
         return code
+
+
+def _read_code(path: Path) -> bytes:
+    """A file starts with a digest of the rest, so a damaged one is compiled again."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    return b""
 
 
 def cache_folder() -> Path:
