@@ -279,7 +279,6 @@ def _attention(pairs_on: Unit | None) -> Any:
         num_parts: int,
     ) -> None:
         """A part is every `num_parts`-th run of query rows. A row is one head of one token."""
-        prepare()
         growth = E4M3_SHRINKAGE if keys.itemsize == 1 else 1
         scoring = scale * growth, softcap, window, chunked
         _, groups, key_size, _ = keys.shape
@@ -308,6 +307,7 @@ def _attention(pairs_on: Unit | None) -> Any:
                     if task % num_parts != part:
                         continue
                     num_rows = min(most_rows, count * per_group - first_row)
+                    prepare(num_rows)
                     for row in range(num_rows):
                         token, head = divmod(first_row + row, per_group)
                         at = (first_token + token) * qkv.shape[1] + (

@@ -139,7 +139,7 @@ def _packed_multiplier(bits: int | str, pairs_on: Unit | None = None) -> Multipl
             start, end = end, (run + 1) * (num_steps // chunk) // num_runs * chunk
             unpack(unpacked, panel, scales, rare, start, end)
             multiply_unpacked(
-                sums, PANEL, advance(x, start * step_depth), depth if num_rows > 1 else 0,
+                sums, PANEL, advance(x, start * step_depth), depth,
                 unpacked, num_rows, (end - start) * step_depth, run > 0,
                 advance(panel, end * step_words), 4 * (end - start) * step_words,
             )  # fmt: skip
@@ -187,7 +187,6 @@ def _product(multiply: Multiplier, unit: Unit = VECTORS) -> Any:
         num_parts: int,
     ) -> None:
         """A part is a share of the (row block, panel) pairs of every group."""
-        prepare()
         finish = activation, gated, softcap
         room, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
         (num_groups, num_panels, _, _), depth, stored = (
@@ -200,6 +199,8 @@ def _product(multiply: Multiplier, unit: Unit = VECTORS) -> Any:
         for group in range(num_groups):
             start, end = (bounds[group], bounds[group + 1]) if len(bounds) else (0, len(x))
             num_blocks = -(-(end - start) // block_rows)
+            if num_blocks:
+                prepare(end - start)
             own, num_ready = share_of(num_blocks * num_panels, part, num_parts), 0
             for pair in own:
                 block, panel = divmod(pair, num_panels)

@@ -37,6 +37,7 @@ _I8, _I16 = ir.IntType(8), ir.IntType(16)
 _ROW_BYTES = 2 * CHUNK
 # Palette 1, and then for each of 8 tiles its bytes a row and its rows.
 _TILE_SHAPES = [1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[AMX_ROWS] * 8, *[0] * 8]
+_ROWS_AT = 48
 _RUN = 4 * CHUNK  # the inputs of a panel that are paired at once
 _PAIRED_WORDS = _RUN * LANES
 _INPUT_TILES, _WEIGHT_TILES = (4, 5), (6, 7)  # the first four hold sums
@@ -108,15 +109,17 @@ def _amx(builder: Any, name: str, *args: Any) -> None:
 
 
 @intrinsic
-def _claim_tiles(typing_context: Any) -> Any:
-    """Each thread must, before it multiplies."""
-
+def _shape_tiles(typing_context: Any, most_rows: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shapes = context.insert_const_bytes(builder.module, bytes(_TILE_SHAPES))
-        _amx(builder, "ldtilecfg", builder.bitcast(shapes, BYTES))
+        shapes = cgutils.alloca_once_value(builder, vector(_I8, 64)(_TILE_SHAPES))
+        shapes = builder.bitcast(shapes, BYTES)
+        rows = builder.trunc(call(builder, "llvm.smin.i64", I64, args[0], I64(AMX_ROWS)), _I8)
+        for tile in range(_WEIGHT_TILES[0]):
+            builder.store(rows, builder.gep(shapes, [I64(_ROWS_AT + tile)]))
+        _amx(builder, "ldtilecfg", shapes)
         return context.get_dummy_value()
 
-    return types.void(), generate
+    return types.void(types.int64), generate
 
 
 @intrinsic
@@ -153,7 +156,9 @@ def _multiply_with_amx(
                     _amx(builder, "tilezero", tile)
         with cgutils.for_range_slice(builder, I64(0), depth, I64(CHUNK // 2)) as (k, _):
             for i, row in enumerate(rows):
-                _amx(builder, "tileloaddt164", _INPUT_TILES[i], *place(x, x_stride, row, k))
+                # Many rows are read past the first cache, so that the panel stays in it.
+                read = "tileloaddt164" if height > 1 else "tileloadd64"
+                _amx(builder, read, _INPUT_TILES[i], *place(x, x_stride, row, k))
                 for j, weights in enumerate(_WEIGHT_TILES):
                     if i == 0:
                         where = place(panel, I64(PANEL), k, I64(j * LANES))
@@ -190,18 +195,18 @@ def _multiply_with_amx(
 
 
 @scalar
-def _nothing() -> None:
+def _nothing(most_rows: int) -> None:
     pass
 
 
 class Unit(NamedTuple):
     """The instructions that multiply."""
 
-    prepare: Callable[[], None]  # at the start of a kernel
+    prepare: Callable[[int], None]  # for products of up to so many rows, and at least one
     multiply: Callable[..., None]
 
 
-VECTORS, AMX = Unit(_nothing, multiply_rows), Unit(_claim_tiles, _multiply_with_amx)
+VECTORS, AMX = Unit(_nothing, multiply_rows), Unit(_shape_tiles, _multiply_with_amx)
 
 
 def tile_in_pairs(unit: Unit) -> Callable[..., None]:

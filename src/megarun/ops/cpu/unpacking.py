@@ -91,14 +91,24 @@ def _integers(bits: int, is_mxfp4: bool = False) -> Packing:
         block = builder.mul(builder.udiv(step, I64(BLOCK // 8)), I64(LANES))
         factors = split_halves(builder, load(builder, builder.gep(scales, [block]), vector(I32)))
 
-        def weight(codes: Any, lowest_bit: int, factor: Any) -> Any:
-            code = builder.ashr(builder.shl(codes, words(32 - bits - lowest_bit)), words(32 - bits))
-            code = _mxfp4_values(builder, code) if is_mxfp4 else code
-            return builder.fmul(builder.sitofp(code, vector(F32)), factor)
+        def weight(codes: Any, byte: int, bit: int, factor: Any) -> Any:
+            if is_mxfp4:
+                code = builder.shl(codes, words(32 - bits - 8 * byte - bit))
+                code = _mxfp4_values(builder, builder.ashr(code, words(32 - bits)))
+                return builder.fmul(builder.sitofp(code, vector(F32)), factor)
+            # In the fraction of a float whose bit there is worth 1, it needs no conversion. The
+            # product then has an excess, which is as exact as the product itself.
+            shift, place, sign = (builder.lshr if byte else builder.shl), 8 + bit, 1 << bits - 1
+            code = builder.and_(
+                shift(codes, words(8 * abs(byte - 1))), words(2 * sign - 1 << place)
+            )
+            code = builder.xor(code, words(127 + 23 - place << 23 | sign << place))
+            excess = builder.fmul(factor, vector(F32)([-(2.0 ** (23 - place) + sign)] * LANES))
+            return multiply_add(builder, builder.bitcast(code, vector(F32)), factor, excess)
 
         for codes in _vectors(builder, at, bits // 2):
-            for bit in range(0, 32, 2 * bits):
-                yield [weight(codes, bit, factors[0]), weight(codes, bit + bits, factors[1])]
+            for first in range(0, 32, 2 * bits):
+                yield [weight(codes, *divmod(first + i * bits, 8), factors[i]) for i in (0, 1)]
 
     return Packing(8, bits // 2, decode)
 
