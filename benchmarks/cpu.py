@@ -36,6 +36,9 @@ def parse_arguments():
     parser.add_argument(
         "--gguf", nargs="+", default=[], type=Path, help="the same model, as NAME-TYPE.gguf"
     )
+    parser.add_argument(
+        "--no-repack", action="store_true", help="for a llama.cpp whose AMX code crashes on Q types"
+    )
     parser.add_argument("--transformers", action="store_true", help="time it too")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -54,8 +57,9 @@ def entrants(args, checkpoint):
     }
     for file in args.gguf:
         kind = file.stem.rpartition("-")[2]
+        repack = not (args.no_repack and kind.startswith("q"))
         peer = partial(start, model=file, python=args.peer_python, num_threads=args.threads)
-        found[f"llama.cpp {kind}"] = partial(peer, "LlamaCpp")
+        found[f"llama.cpp {kind}"] = partial(peer, "LlamaCpp", repack=repack)
         for precision in ["f32", *["bf16"] * HAS_BFLOAT16] * (kind == "f16"):
             found[f"OpenVINO {precision}"] = partial(peer, "OpenVino", precision=precision)
     if args.transformers:

@@ -88,12 +88,14 @@ class LlamaCpp:
 
     MAX_TOKENS, MAX_SEQUENCES = 2048, 16
 
-    def __init__(self, model, num_threads):
+    def __init__(self, model, num_threads, repack):
         import llama_cpp
 
         self.api = api = llama_cpp
         api.llama_backend_init()
-        weights = api.llama_model_load_from_file(model.encode(), api.llama_model_default_params())
+        loading = api.llama_model_default_params()
+        loading.use_extra_bufts = repack
+        weights = api.llama_model_load_from_file(model.encode(), loading)
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
         options = api.llama_context_default_params()
         options.n_threads = options.n_threads_batch = num_threads

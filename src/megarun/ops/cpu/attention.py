@@ -28,8 +28,8 @@ from megarun.ops.cpu.jit import (
     share_of,
 )
 from megarun.ops.cpu.pairs import AMX, VECTORS, Unit, pair_inputs, tile_in_pairs
-from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of
-from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, PANEL
+from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of, use_whole_vectors
+from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, LANES, PANEL
 from megarun.ops.fp8 import LARGEST as E4M3_LARGEST
 
 Scoring = tuple[float, float, int, bool]  # an AttentionSpec's scale, softcap, window and chunked
@@ -131,6 +131,7 @@ def _to_weights(
     scores: Pointer, count: int, scale: Float, softcap: Float, slope: Float
 ) -> tuple[Float, Float]:
     """Turn scores into unnormalised softmax weights. Returns the top score and their sum."""
+    use_whole_vectors()
     if softcap:
         for i in range(count):
             capped = soft_cap(scores[i] * scale, softcap)
@@ -141,7 +142,7 @@ def _to_weights(
             scores[i] = scores[i] * scale - slope * f32(count - 1 - i)
         scale = f32(1)
     top = max(max_of(scores, count) * scale, f32(-1e30))
-    for i in range(count):
+    for i in range(-(-count // LANES) * LANES):  # what follows is cleared, and a tail is slow
         scores[i] = exp(scores[i] * scale - top)
     return top, sum_of(scores, count)
 

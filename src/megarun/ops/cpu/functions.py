@@ -9,7 +9,7 @@ import math
 from numpy import float32 as f32
 
 from megarun.ops.cpu.jit import Float, Pointer, helper, scalar
-from megarun.ops.cpu.simd import bits_of, float_of, fma
+from megarun.ops.cpu.simd import bits_of, float_of, fma, use_whole_vectors
 from megarun.ops.types import Activation
 
 _LOG_2 = math.log(2)
@@ -84,6 +84,7 @@ def _normal_cdf(x: Float) -> Float:
 
 @helper
 def activate(x: Pointer, count: int, activation: int) -> None:
+    use_whole_vectors()
     if activation == Activation.SILU.value:
         for i in range(count):
             x[i] *= sigmoid(x[i])

@@ -56,7 +56,7 @@ class CpuLauncher(Ops):
         if num_parts == 1:
             call.run()
         else:
-            self._threads.prepare([(call, num_parts)])()
+            self._threads.run(call, num_parts)
         if self._recording:
             self._recording.add_call((call, num_parts), args)
 

@@ -21,8 +21,8 @@ from megarun.ops.cpu.jit import (
     stack_words,
 )
 from megarun.ops.cpu.pairs import AMX, VECTORS, Unit
-from megarun.ops.cpu.simd import copy_lanes, fma, multiply_tile
-from megarun.ops.cpu.target import CHUNK, LANES, PANEL, TILE_ROWS
+from megarun.ops.cpu.simd import copy_lanes, fetch_early, fma, multiply_tile, split_alternate
+from megarun.ops.cpu.target import AMX_ROWS, CHUNK, LANES, PANEL, TILE_ROWS
 from megarun.ops.cpu.unpacking import FEW_ROWS, PACKINGS, few_rows_multiplier, unpacker
 from megarun.ops.fp8 import MX_BLOCK
 
@@ -134,14 +134,17 @@ def _packed_multiplier(bits: int | str, pairs_on: Unit | None = None) -> Multipl
             count = 0 if may_take_two and num_rows == 1 else num_rows
             multiply_few_rows(sums, x, count, depth, panel, scales, num_scales, rare)
             return 1 if count else 2
-        unpacked, num_runs, end = unpacked_room(_UNPACKED_WORDS), -(-num_steps // most_steps), 0
+        # So few rows take no time on pairs, and short runs keep the memory busy.
+        is_brief = as_pairs and num_rows <= AMX_ROWS
+        num_runs = -(-num_steps // (2 * chunk if is_brief else most_steps))
+        unpacked, end = unpacked_room(_UNPACKED_WORDS), 0
         for run in range(num_runs):
             start, end = end, (run + 1) * (num_steps // chunk) // num_runs * chunk
             unpack(unpacked, panel, scales, rare, start, end)
             multiply_unpacked(
                 sums, PANEL, advance(x, start * step_depth), depth,
                 unpacked, num_rows, (end - start) * step_depth, run > 0,
-                advance(panel, end * step_words), 4 * (end - start) * step_words,
+                advance(panel, end * step_words), 0 if is_brief else 4 * (end - start) * step_words,
             )  # fmt: skip
         return 1
 
@@ -155,12 +158,12 @@ def _finish(sums: Pointer, gates: Pointer, num_rows: int, finish: Finish) -> Poi
     result, count = sums, num_rows * PANEL
     if gated:
         result, count = gates, num_rows * LANES
-        for i in range(count):
-            gates[i] = sums[2 * i]
+        for at in range(0, count, LANES):
+            split_alternate(advance(gates, at), advance(sums, at), advance(sums, 2 * at))
     activate(result, count, activation)
     if gated:
         for i in range(count):
-            gates[i] *= sums[2 * i + 1]
+            gates[i] *= sums[i]
     if softcap:
         for i in range(count):
             result[i] = soft_cap(result[i], f32(softcap))
@@ -231,6 +234,7 @@ def _product(multiply: Multiplier, unit: Unit = VECTORS) -> Any:
                     out, values = advance(target, row * num_outputs), advance(result, row * width)
                     for column in range(0, count - LANES + 1, LANES):
                         copy_lanes(advance(out, column), advance(values, column))
+                        fetch_early(advance(out, width + column))  # for the next panel
                     for column in range(count - count % LANES, count):
                         out[column] = values[column]
 

@@ -4,13 +4,17 @@ Weights stream through the caches and push the interpreter out, so in decoding e
 around each call cost a quarter of the step.
 """
 
+import ctypes
 import math
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megarun.ops.cpu.machine_code import Call, bind
@@ -26,6 +30,19 @@ class Threads:
         self._count = count
         self._shared = torch.zeros(64, dtype=torch.int64)
         self._alarms: list[threading.Event] = []
+
+    def run(self, call: Call, num_parts: int) -> None:
+        """As `prepare` and a call of its result, in a fraction of the time."""
+        row, lead = self._lone_row
+        arguments = ctypes.cast(ctypes.c_char_p(call.arguments), ctypes.c_void_p)
+        row[0] = call.address, arguments.value, num_parts
+        self._wake()
+        lead.run()
+
+    @cached_property
+    def _lone_row(self) -> tuple[NDArray[np.int64], Call]:
+        table = torch.empty(1, 3, dtype=torch.int64)
+        return table.numpy(), bind("driver.work", self._shared, table, table.data_ptr())
 
     def prepare(self, rows: Sequence[Row]) -> Callable[[], None]:
         """Something that runs the rows in order."""

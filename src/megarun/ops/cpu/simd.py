@@ -262,6 +262,40 @@ def copy_lanes(typing_context: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def split_alternate(typing_context: Any, evens: Any, odds: Any, source: Any) -> Any:
+    """Of PANEL floats. LLVM would gather them."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = load_panel_row(builder, args[2], types.float32)
+        for first in 0, 1:
+            store(builder, shuffle(builder, *halves, range(first, PANEL, 2)), args[first])
+        return context.get_dummy_value()
+
+    return types.void(FLOATS, FLOATS, FLOATS), generate
+
+
+@intrinsic
+def use_whole_vectors(typing_context: Any) -> Any:
+    """In the calling function's loops. On Intel's CPUs, LLVM would keep to 256 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # llvmlite's own `add` takes only the attributes that it knows.
+        set.add(builder.function.attributes, f'"prefer-vector-width"="{32 * LANES}"')
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+@intrinsic
+def fetch_early(typing_context: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        prefetch(builder, builder.bitcast(args[0], BYTES), cache_level=2)
+        return context.get_dummy_value()
+
+    return types.void(pointer), generate
+
+
+@intrinsic
 def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` in fp32, rounded once."""
 
