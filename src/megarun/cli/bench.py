@@ -15,10 +15,10 @@ from megarun.settings import Settings
 if TYPE_CHECKING:
     from megarun.llm import LLM
 
-_RANDOM_HELP = "Take MODEL as a shape: llama3-1b, llama3-8b, qwen3-30b-a3b or tiny."
+_RANDOM_HELP = "Take MODEL as a shape, such as llama3-1b, llama3-8b, qwen3-30b-a3b or tiny."
 _WORKLOAD_HELP = (
     "single, batch16 or prompt (the default on a CPU); request, crowd or scoring (on a GPU). "
-    "copying is the only one with speculation. May be repeated."
+    "long has 4,096 tokens of context, and copying alone has speculation. May be repeated."
 )
 
 
@@ -67,16 +67,19 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     gpu_note = f", and {on_gpu / 1e9:.1f} GB on the GPU with its cache" if on_gpu else ""
     yield f"Peak memory       {report['peak_host_bytes'] / 1e9:.2f} GB{gpu_note}"
 
-    row = "{:9} {:33} {:>9} {:>11} {:>6} {:>12}".format
-    yield "\n" + row("Workload", "Requests", "Tokens/s", "Limit", "Share", "First token")
+    row = "{:9} {:33} {:>9} {:>11} {:>6} {:>9} {:>12}".format
+    yield "\n" + row(
+        "Workload", "Requests", "Tokens/s", "Limit", "Share", "Decoding", "First token"
+    )
     for name, result in report["workloads"].items():
-        first = result["first_token_seconds"]
+        first, decoding = result["first_token_seconds"], result["decoding_share_of_limit"]
         yield row(
             name,
             result["requests"],
             f"{result['tokens_per_second']:,.1f}",
             f"{result['limit_tokens_per_second']:,.1f}",
             f"{result['share_of_limit']:.0%}",
+            "" if decoding is None else f"{decoding:.0%}",
             "" if first is None else f"{1000 * first:,.0f} ms",
         ).rstrip()
     if copying := report["workloads"].get("copying"):

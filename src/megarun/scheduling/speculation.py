@@ -20,7 +20,7 @@ _MOST_ASKED_OF_NAMED = 0.8
 _PROBE_TOKENS = 32  # how often a sequence that has backed off tries a model's guesses again
 # The chance that a guess is right, until a sequence's own record says otherwise. The first is for
 # a model's; the others are by the bit length of the match that an n-gram's continues.
-_FIRST_CHANCES = (0.7, 0.1, 0.25, 0.5, 0.8, 0.93)
+_FIRST_CHANCES = (0.7, 0.1, 0.12, 0.5, 0.8, 0.93)
 _LEARNING_RATE = 0.125
 
 

@@ -1,14 +1,18 @@
-"""How fast a device moves bytes and multiplies, measured with PyTorch's own kernels."""
+"""How fast a device moves bytes and multiplies."""
 
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from megarun.execution.devices import free_bytes
+from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.fp8 import E4M3
+from megarun.ops.types import Epilogue
+from megarun.tensors import in_memory
 
 _BUFFER_BYTES = 1 << 29  # well beyond any cache
 
@@ -33,12 +37,21 @@ def measure_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
 
 
 def _bandwidth(device: torch.device) -> float:
-    source = torch.rand(min(_BUFFER_BYTES, free_bytes(device) // 4) // 4, device=device)
+    count = min(_BUFFER_BYTES, free_bytes(device) // 4) // 4
     if device.type == "cpu":
-        # A CPU's copy also reads each line that it writes, so its best rate is that of a sum.
-        return source.nbytes / _seconds(source.sum, device, 0.3)
+        return max(_reading_rates(count))
+    source = torch.rand(count, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / _seconds(lambda: target.copy_(source), device, 0.3)
+
+
+def _reading_rates(count: int) -> Iterator[float]:
+    """Of PyTorch's sum and of our own product. A CPU's copy would also read what it writes."""
+    ops, x = CpuOps(), torch.ones(1, 1024)
+    weight = in_memory(x.expand(count // 1024, -1))
+    matrices = ops.pack([weight], [], Epilogue(), torch.float32)
+    for work in matrices.weight.sum, partial(ops.linear, x, matrices):
+        yield matrices.weight.nbytes / _seconds(work, ops.device, 0.5)
 
 
 def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -18,6 +18,7 @@ from megarun.jobs.bench.workloads import COPYING, USUAL_WORKLOADS, WORKLOADS, Wo
 from megarun.llm import LLM
 from megarun.model.quantization import integer_types
 from megarun.model.sublayer import Weight
+from megarun.ops.cpu.target import bfloat16_unit
 from megarun.ops.fp8 import E4M3
 from megarun.ops.integers import bytes_a_weight
 from megarun.ops.interface import Ops
@@ -90,11 +91,17 @@ def _time(llm: LLM, name: str, repeats: int) -> _Timing:
 def _speeds(timing: _Timing, costs: Costs, hardware: Hardware) -> dict[str, Any]:
     workload = timing.workload
     least_seconds = costs.least_seconds(workload, hardware)
+    decoding_share = None
+    if (first := timing.first_token_seconds) and first < timing.seconds:
+        prompts = Workload([request._replace(num_out=1) for request in workload.requests])
+        least_decoding = least_seconds - costs.least_seconds(prompts, hardware)
+        decoding_share = least_decoding / (timing.seconds - first)
     return {
         "requests": workload.description,
         "tokens_per_second": workload.num_tokens / timing.seconds,
         "limit_tokens_per_second": workload.num_tokens / least_seconds,
         "share_of_limit": least_seconds / timing.seconds,
+        "decoding_share_of_limit": decoding_share,
         "first_token_seconds": timing.first_token_seconds,
         "drafted_tokens": timing.num_drafted_tokens,
         "accepted_tokens": timing.num_accepted_tokens,
@@ -104,7 +111,8 @@ def _speeds(timing: _Timing, costs: Costs, hardware: Hardware) -> dict[str, Any]
 def _measure_devices(settings: Settings, ops: Ops) -> Hardware:
     """Ranks on a CPU share it. GPUs are taken to be alike, and their rates add up."""
     if ops.device.type == "cpu":
-        return measure_hardware(ops.device, ops.dtype)
+        in_bfloat16 = settings.arithmetic == "bfloat16" and bfloat16_unit()
+        return measure_hardware(ops.device, torch.bfloat16 if in_bfloat16 else ops.dtype)
     one = measure_hardware(ops.device, E4M3 if settings.fp8 and ops.has_fp8_units else ops.dtype)
     count = Layout.of(settings).num_ranks
     return replace(

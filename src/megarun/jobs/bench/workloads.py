@@ -71,6 +71,7 @@ WORKLOADS = {
     "single": Workload([Lengths(32, 96)]),
     "batch16": Workload([Lengths(32, 32)] * 16),
     "prompt": Workload([Lengths(512, 1)]),
+    "long": Workload([Lengths(4096, 257)]),
     COPYING: Workload([Lengths(64, 128)], is_copying=True),
     "request": Workload([Lengths(128, 256)]),
     "crowd": _crowd(256, 100, 1024),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megarun.errors import MegarunError
+from megarun.jobs.batch.record import replacing
 
 FORMAT_VERSION = 1
 JUMP = 0.02  # a rise of the loss by this share, from one save to the next
@@ -146,15 +147,8 @@ def label_of(row: Row) -> str:
 
 
 def replace_file(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8", errors="replace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise MegarunError(f"cannot write {path}: {error.strerror}") from error
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 @contextmanager
