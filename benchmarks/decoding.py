@@ -38,7 +38,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 def beams(args: argparse.Namespace) -> None:
     options = megarun.Options(max_tokens=args.tokens, temperature=0, ignore_eos=True)
     pairs = []
-    with megarun.load(args.model) as llm:
+    with megarun.load(args.model, speculate="off") as llm:
         for _ in range(1 + args.repeats):  # the first warms up
             # A new prompt each time. The greedy requests share theirs through the prefix cache.
             first, second = torch.randint(llm.vocab_size, (2, args.prompt_tokens)).tolist()

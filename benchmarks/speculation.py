@@ -9,6 +9,7 @@ import inspect
 import statistics
 import textwrap
 import time
+from unittest import mock
 
 import megarun
 from megarun import LLM, Options
@@ -18,7 +19,6 @@ _TOPICS = ("a lighthouse", "the first winter on Mars", "a lost key", "two rival 
 
 
 def cases(num_tokens: int, repeat: int) -> dict[str, tuple[list[str], Options]]:
-    """A new first line each time keeps the prefix cache out of it."""
     copying = f"# Version {repeat}\n{_CODE}\n# The same code again, unchanged\n{_CODE[:120]}"
     stories = [f"Story {repeat}.{i}, about {_TOPICS[i % 4]}. Once upon a time" for i in range(64)]
     options = Options(max_tokens=num_tokens, ignore_eos=True, seed=repeat)
@@ -41,16 +41,17 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--speculate", default="auto")
     parser.add_argument("--tokens", type=int, default=192)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    plain = megarun.load(args.model, speculate="off", progress=False)
-    drafting = megarun.load(args.model, speculate=args.speculate, progress=False)
-    with plain, drafting:
+    # One engine for both, since two copies of a model differ in speed by where their memory lies.
+    with megarun.load(args.model, speculate=args.speculate, prefix_cache=False) as drafting:
         for name in cases(args.tokens, 0):
             ratios, before = [], drafting.stats
             for repeat in range(1 + args.repeats):  # the first warms up
                 case = cases(args.tokens, repeat)[name]
-                (off, expected), (on, actual) = timed(plain, *case), timed(drafting, *case)
+                with mock.patch.object(drafting.driver.engine, "speculator", None):
+                    off, expected = timed(drafting, *case)
+                on, actual = timed(drafting, *case)
                 assert actual == expected
                 ratios.append(off / on)
             drafted = drafting.stats.num_drafted_tokens - before.num_drafted_tokens

@@ -65,3 +65,13 @@ def test_machine_code_is_cached_and_survives_damage(tmp_path):
     stored.write_bytes(stored.read_bytes()[:200])
     assert run_a_kernel(**variables) == b"[1, 2] 1 True\n"
     assert run_a_kernel(**variables | {"NUMBA_CACHE_DIR": str(stored)}) == b"[1, 2] 1 True\n"
+
+
+@pytest.mark.slow
+def test_a_program_may_end_just_as_its_threads_do():
+    program = (
+        "import torch; from megarun.ops.cpu.backend import CpuOps;"
+        "x = torch.ones(64, 4096); CpuOps(32).add(x, x)"
+    )
+    for _ in range(3):
+        assert subprocess.run([sys.executable, "-c", program]).returncode == 0

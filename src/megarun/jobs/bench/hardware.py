@@ -47,11 +47,11 @@ def _bandwidth(device: torch.device) -> float:
 
 def _reading_rates(count: int) -> Iterator[float]:
     """Of PyTorch's sum and of our own product. A CPU's copy would also read what it writes."""
-    ops, x = CpuOps(), torch.ones(1, 1024)
-    weight = in_memory(x.expand(count // 1024, -1))
-    matrices = ops.pack([weight], [], Epilogue(), torch.float32)
-    for work in matrices.weight.sum, partial(ops.linear, x, matrices):
-        yield matrices.weight.nbytes / _seconds(work, ops.device, 0.5)
+    ops, x, source = CpuOps(), torch.ones(1, 1024), torch.ones(count)
+    yield source.nbytes / _seconds(source.sum, ops.device, 0.3)
+    del source
+    matrices = ops.pack([in_memory(x.bfloat16().expand(count // 512, -1))], [], Epilogue(), None)
+    yield matrices.weight.nbytes / _seconds(partial(ops.linear, x, matrices), ops.device, 1.0)
 
 
 def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -21,6 +21,7 @@ from megarun.ops.cpu.machine_code import Call, bind
 from megarun.tensors import Shape
 
 Row = tuple[Call, int]  # and into how many parts its work is cut
+_NO_ROWS = torch.empty(0, 3, dtype=torch.int64)
 
 
 class Threads:
@@ -28,7 +29,8 @@ class Threads:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._shared = torch.zeros(64, dtype=torch.int64)
+        self._memory = np.zeros(64, np.int64)
+        self._shared = torch.from_numpy(self._memory)
         self._alarms: list[threading.Event] = []
 
     def run(self, call: Call, num_parts: int) -> None:
@@ -73,15 +75,17 @@ class Threads:
 
     def _start(self) -> None:
         self._alarms = [threading.Event() for _ in range(1, self._count)]
-        is_over = threading.Event()
+        is_over, follow = threading.Event(), bind("driver.work", self._shared, _NO_ROWS, 0)
         for alarm in self._alarms:
-            arguments = self._shared, alarm, is_over
+            arguments = follow, self._memory, alarm, is_over
             threading.Thread(target=_help, args=arguments, name="megarun-cpu", daemon=True).start()
         weakref.finalize(self, _set_all, [is_over, *self._alarms])
 
 
-def _help(shared: Tensor, alarm: threading.Event, is_over: threading.Event) -> None:
-    follow = bind("driver.work", shared, shared[:0].view(0, 3), 0)
+def _help(
+    follow: Call, kept_alive: object, alarm: threading.Event, is_over: threading.Event
+) -> None:
+    """Touches no tensor: a thread that is inside PyTorch as Python exits aborts the process."""
     while not is_over.is_set() and alarm.wait():
         follow.run(part=1)
         alarm.clear()
