@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import checkpoint as distributed_checkpoint
 
-BAR = 1.2
+MOST_RATIO = 1.2
 LOAD = "megarun.load(sys.argv[1], device='cpu').generate([[1, 2]], max_tokens=1)"
 EXPORT = "export_checkpoint(open_checkpoint(sys.argv[1]), Path(sys.argv[2]))"
 PROGRAM = """
@@ -222,7 +222,7 @@ def main() -> None:
         ratios.append((load - idle) / model.num_bytes)
         row = f"{(load - idle) / 1e6:.0f} | {ratios[-1]:.2f} | {(export - idle_export) / 1e6:.0f}"
         print(f"| {name} | {row} |", flush=True)
-    sys.exit(max(ratios) > BAR)
+    sys.exit(max(ratios) > MOST_RATIO)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
     position, is_beam = length - len(request.prompt), options.num_beams > 1
     num_drafts, is_greedy = length - sequence.num_tokens, options.is_greedy
     reports_sampled = bool(options.sampled_logprobs and request.report)
+    filters: tuple[float, int, float, float]
     if not is_greedy:
         top_p = options.top_p or 1.0
         if position:
@@ -28,22 +29,18 @@ def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
         filters = 1.0, 1, 1.0, 0.0
     else:
         filters = 0.0, 0, 1.0, 0.0
-    others = (
-        _penalty(sequence, length),
-        request.report,
-        # Enough that all the next beams can come from this one, even if every stop ranks first.
-        options.num_beams + len(request.stop_ids) if is_beam else 0,
-        sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None,
-        reports_sampled,
-    )
-    choices = range(options.n) if position == 0 and not is_beam else (sequence.choice,)
-    if is_greedy or (is_beam and not options.sample_beams):
-        return [Draw(row, *filters, 0, *others)] * len(choices)
-    draws, later = [], range(position + 1, position + 1 + sequence.num_guesses)
-    for choice in choices:
-        key = derive_seed(request.seed, choice, position)
-        later_keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
-        draws.append(Draw(row, *filters, key, *others, later_keys))
+    penalty, report = _penalty(sequence, length), request.report
+    # Enough that all the next beams can come from this one, even if every stop ranks first.
+    num_candidates = options.num_beams + len(request.stop_ids) if is_beam else 0
+    mask = sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None
+    is_noisy = not is_greedy and (options.sample_beams or not is_beam)
+    draws, later = [], range(position + 1, position + 1 + sequence.num_guesses * is_noisy)
+    for choice in range(options.n) if position == 0 and not is_beam else (sequence.choice,):
+        key = derive_seed(request.seed, choice, position) if is_noisy else 0
+        keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
+        draws.append(
+            Draw(row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, keys)
+        )
     return draws
 
 

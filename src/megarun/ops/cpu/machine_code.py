@@ -100,7 +100,7 @@ def _read_or_compile(kernel: str, kinds: Kinds) -> bytes:
         _explain_the_wait()
         from megarun.ops.cpu.jit import compile_kernel
 
-        code = compile_kernel(kernel, kinds)
+        code = bytes(compile_kernel(kernel, kinds))
         with suppress(OSError):
             path.write_bytes(hashlib.sha256(code).digest() + code)
         return code

@@ -55,7 +55,7 @@ def _rounded(builder: Any, first: Any, second: Any) -> Any:
         bits = builder.lshr(builder.add(bits, builder.add(tie, words(0x7FFF))), words(16))
         bits = builder.select(builder.fcmp_unordered("uno", values, values), words(0x7FC0), bits)
         halves.append(builder.trunc(bits, vector(_I16)))
-    return shuffle(builder, *halves, range(PANEL))
+    return shuffle(builder, halves[0], halves[1], range(PANEL))
 
 
 @intrinsic

@@ -37,7 +37,7 @@ class Threads:
         """As `prepare` and a call of its result, in a fraction of the time."""
         row, lead = self._lone_row
         arguments = ctypes.cast(ctypes.c_char_p(call.arguments), ctypes.c_void_p)
-        row[0] = call.address, arguments.value, num_parts
+        row[0] = call.address, arguments.value or 0, num_parts
         self._wake()
         lead.run()
 

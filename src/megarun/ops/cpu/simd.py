@@ -105,8 +105,8 @@ def _multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) ->
         terms = total, factors, weights
         return assembly(builder, "vdpbf16ps $3, $2, $0", "=v,0,v,v", total.type, *terms)
     pairs = (builder.bitcast(each, vector(I32)) for each in (factors, weights))
-    lows, highs = zip(*(split_halves(builder, each) for each in pairs), strict=True)
-    return multiply_add(builder, *lows, multiply_add(builder, *highs, total))
+    (first, second), (low, high) = (split_halves(builder, each) for each in pairs)
+    return multiply_add(builder, first, low, multiply_add(builder, second, high, total))
 
 
 def _lane_order(stored_as: Any) -> list[int]:
@@ -266,9 +266,9 @@ def split_alternate(typing_context: Any, evens: Any, odds: Any, source: Any) -> 
     """Of PANEL floats. LLVM would gather them."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = load_panel_row(builder, args[2], types.float32)
+        low, high = load_panel_row(builder, args[2], types.float32)
         for first in 0, 1:
-            store(builder, shuffle(builder, *halves, range(first, PANEL, 2)), args[first])
+            store(builder, shuffle(builder, low, high, range(first, PANEL, 2)), args[first])
         return context.get_dummy_value()
 
     return types.void(FLOATS, FLOATS, FLOATS), generate
