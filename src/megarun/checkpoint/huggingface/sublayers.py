@@ -1,7 +1,7 @@
 """Each kind of sublayer, as a config.json describes it."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
-from megarun.model.layers.mlp import MlpConfig
+from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.ops.types import Routing
 
@@ -147,9 +147,8 @@ class Sublayers:
 
     @cached_property
     def experts(self) -> ExpertsConfig:
-        settings, shared = self._settings, dict(vars(self.mlp))
-        dense_size = shared.pop("mlp_size")
-        del shared["inner_norms"]
+        settings, dense_size = self._settings, self.mlp.mlp_size
+        shared = {each.name: getattr(self.mlp, each.name) for each in fields(FeedForwardConfig)}
         size = settings.get(int, "moe_intermediate_size") or dense_size
         shared_size = settings.get(int, "shared_expert_intermediate_size")
         scale = settings.get(float, "routed_scaling_factor")
