@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from megarun.errors import CheckpointError
 from megarun.util.fields import invalid
@@ -37,7 +37,8 @@ class Repository:
         self.name = name
         self.failure: CheckpointError | None = None  # once the cache has had to stand in
         self._revision = revision or "main"
-        self._about: Any = None
+        self._listed_as: str | None = None  # a mirror may know a branch, but not its commit
+        self._sizes: dict[str, int | None] = {}
 
     def cached(self, patterns: Sequence[str]) -> Path | None:
         """The folder of the files that match, if the cache is known to have them all."""
@@ -69,13 +70,13 @@ class Repository:
 
     @property
     def names(self) -> list[str]:
-        return list(self._ask(self._list_files))
+        return list(self._sizes or self._ask(self._list_files))
 
     def size_of(self, file: str) -> int:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self.name, file, revision=self._revision)
-        listed = self._ask(self._list_files)[file]
+        listed = (self._sizes or self._ask(self._list_files))[file]
         return (
             listed
             or self._ask(partial(get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS)).size
@@ -103,10 +104,12 @@ class Repository:
         from huggingface_hub import HfApi
 
         # Not `list_repo_tree`, which has slow retries of its own and no time limit.
-        self._about = self._about or HfApi().model_info(
-            self.name, revision=self._revision, timeout=timeout, files_metadata=True
+        self._listed_as = self._listed_as or self._revision
+        about = HfApi().model_info(
+            self.name, revision=self._listed_as, timeout=timeout, files_metadata=True
         )
-        return {file.rfilename: file.size for file in self._about.siblings or ()}
+        self._sizes = self._sizes or {file.rfilename: file.size for file in about.siblings or ()}
+        return self._sizes
 
     def _fetch(self, patterns: list[str], timeout: float) -> Path:
         from huggingface_hub import hf_hub_download, snapshot_download
@@ -114,16 +117,18 @@ class Repository:
 
         # The download's own first request has no time limit, and hides why it failed.
         names = [n for n in self._list_files(timeout) if any(fnmatch(n, p) for p in patterns)]
+        revision = self._revision
         with _bars_only_on_a_terminal():
             # From a mirror that cannot list a commit, this gives an error or a partial folder.
             with suppress(*[LocalEntryNotFoundError] * bool(names)):
-                found = snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=patterns
+                folder = Path(
+                    snapshot_download(self.name, revision=revision, allow_patterns=patterns)
                 )
-                folder = Path(found)
+                revision = folder.name
             for name in names:
-                file = hf_hub_download(self.name, name, revision=self._about.sha)
+                file = hf_hub_download(self.name, name, revision=revision)
                 folder = Path(file).parents[name.count("/")]
+                revision = folder.name
         return folder
 
     def _in_cache(self, patterns: Sequence[str]) -> Path | None:

@@ -7,6 +7,7 @@ import pytest
 
 import megarun
 from megarun.checkpoint.opening import open_checkpoint
+from megarun.hub import Repository
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture
 from support.hub import COMMIT, mock_hub
@@ -103,3 +104,14 @@ def test_a_mirror_that_lists_no_commit_and_no_size(hub, is_begun):
         assert run_megarun("inspect", NAME).status == 0
         assert hub.bytes_sent["model.safetensors"] < 4000
     assert_gives_logits(NAME, QWEN3)
+    hub.failures = [503] * 99
+    assert_gives_logits(NAME, QWEN3)
+
+
+def test_a_hub_that_fails_between_two_downloads_is_asked_four_times(hub):
+    repository = Repository(NAME)
+    repository.download(["config.json"])
+    hub.failures, hub.requests = [503] * 99, []
+    with pytest.raises(megarun.CheckpointError, match="HTTP 503"):
+        repository.download(["model.safetensors"])
+    assert len(hub.requests) == 4

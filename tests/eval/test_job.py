@@ -125,6 +125,15 @@ def test_an_edited_config_is_measured_again(tmp_path):
     assert losses[0] < losses[1]
 
 
+def test_an_edited_tokenizer_folder_is_measured_again(tmp_path):
+    folder = shutil.copytree(STORIES / "tokenizer", tmp_path / "tokenizer")
+    words = STORIES / "checkpoint", *DATA, "--iterations", 400, "--tokenizer", folder
+    (before,) = evaluate(tmp_path / "out", *words)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    (after,) = evaluate(tmp_path / "out", *words)
+    assert before["inputs"] != after["inputs"]
+
+
 def test_damaged_and_deleted_saves_get_error_rows(tmp_path):
     run, out = copy_run(tmp_path / "run", 100, 200, 300, 400), tmp_path / "out"
     (run / "iter_0000200/__0_0.distcp").write_bytes(b"short")

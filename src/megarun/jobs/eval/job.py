@@ -27,6 +27,7 @@ from megarun.jobs.eval.samples import draw_samples
 from megarun.jobs.eval.training import Packing, consumed_tokens, packing_of
 from megarun.llm import LLM
 from megarun.loading import load
+from megarun.text.files import OPTIONAL_FILES, TOKENIZER_FILES
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 from megarun.util.progress import progress_bar
 
@@ -75,8 +76,11 @@ class EvalSpec:
 def _with_contents(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_with_contents, value))
-    with suppress(OSError, TypeError):  # it is no file, but a folder, a name or the thing itself
-        return hashlib.sha256(Path(value).expanduser().read_bytes()).hexdigest()
+    with suppress(OSError, TypeError, RuntimeError):  # it is a name, or the thing itself
+        path = Path(value).expanduser()
+        names = *TOKENIZER_FILES, *OPTIONAL_FILES
+        files = sorted(f for name in names for f in path.glob(name)) if path.is_dir() else [path]
+        return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     return value
 
 

@@ -189,8 +189,12 @@ def _rearrange_positions(positions: Ids | None, runner: Runner) -> None:
     order[: len(positions)] = torch.from_numpy(positions)
     rows = in_memory(ops.embed(order.to(ops.device), original).cpu())
     with ops.packing_briefly():
-        decoder.positions = ops.pack([rows], [], original.epilogue, ops.dtype)
-    runner.forget_graphs()
+        table = ops.pack([rows], [], original.epilogue, ops.dtype)
+    if decoder.positions is original:  # which may be packed in a form that cannot be overwritten
+        decoder.positions = table
+        runner.forget_graphs()
+    else:
+        decoder.positions.weight.copy_(table.weight)
 
 
 def conversation_loss(llm: LLM, data: DataSet, advance: Advance) -> dict[str, Any]:
