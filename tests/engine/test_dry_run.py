@@ -83,11 +83,11 @@ def start(architecture, fp8=None):
 )
 def test_no_batch_size_compiles_a_kernel_anew(architecture, fp8):
     llm, ops = start(architecture, fp8)
-    llm.generate([0], max_tokens=2)
-    for_one_token = set(ops.variants)
+    llm.generate([0, 1], max_tokens=2)  # a lone token needs no sorting by expert
+    at_first = set(ops.variants)
     llm.generate(random_prompts(3, 300, 300), max_tokens=2)
     llm.generate(random_prompts(*[1] * 37), max_tokens=1)
-    assert ops.variants == for_one_token
+    assert ops.variants == at_first
 
 
 def test_no_option_makes_the_host_wait():

@@ -223,6 +223,8 @@ def attend(
         oldest = first_position // window * window // tile_keys * tile_keys
 
     at = tokens * num_heads + heads  # 32 bits spare registers, and only small steps are split
+    if (num_helpers > 0) & (num_splits > 1):
+        at -= tl.load(tile) * num_heads
     all_top, all_total, all_mixed = _nothing(tile_rows, value_width)
     for segment in range(first_segment, _num_segments(end), num_splits):
         top, total, mixed = _nothing(tile_rows, value_width)
@@ -261,8 +263,7 @@ def attend(
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
         if num_splits > 1:
-            own = at - tl.where(num_helpers > 0, tl.load(tile) * num_heads, 0)
-            partial = partials + (own * NUM_SEGMENTS + segment) * (value_width + 4)
+            partial = partials + (at * NUM_SEGMENTS + segment) * (value_width + 4)
             tl.store(partial[:, None] + tl.arange(0, value_width), mixed, mask=live[:, None])
             tl.store(partial + value_width, top, mask=live)
             tl.store(partial + value_width + 1, total, mask=live)

@@ -89,7 +89,7 @@ def for_attention(spec: AttentionSpec, itemsize: int, card: Card) -> dict[str, i
     num_rows = 64 if head_bytes <= 256 and itemsize < 4 else 16
     widest_for_64_keys = 512 if card.shared_bytes >= HOPPER.shared_bytes else 128
     fits_two_stages = head_bytes <= 1152 or card.shared_bytes > 128 * 1024
-    would_spill = head_bytes > 512 if itemsize == 4 else card.capability >= (10, 0)
+    would_spill = head_bytes > 512 if itemsize == 4 else card.capability != HOPPER.capability
     return {
         "key_width": key_width,
         "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
