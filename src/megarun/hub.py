@@ -69,19 +69,17 @@ class Repository:
         return folder
 
     @property
-    def names(self) -> list[str]:
-        return list(self._sizes or self._ask(self._list_files))
+    def listed_sizes(self) -> dict[str, int | None]:
+        """Of each file, in bytes. A mirror may leave them out."""
+        return self._sizes or self._ask(self._list_files)
 
     def size_of(self, file: str) -> int:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
+        if size := self.listed_sizes[file]:
+            return size
         url = hf_hub_url(self.name, file, revision=self._revision)
-        listed = (self._sizes or self._ask(self._list_files))[file]
-        return (
-            listed
-            or self._ask(partial(get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS)).size
-            or 0
-        )
+        return self._ask(partial(get_hf_file_metadata, url, timeout=_TIMEOUT_SECONDS)).size or 0
 
     def read(self, file: str, start: int, size: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url
@@ -100,7 +98,7 @@ class Repository:
         return self._ask(fetch) if size else b""
 
     def _list_files(self, timeout: float = _TIMEOUT_SECONDS) -> dict[str, int | None]:
-        """With their sizes, which a mirror may leave out."""
+        """Asks every time, to find out whether the hub answers, but keeps the first listing."""
         from huggingface_hub import HfApi
 
         # Not `list_repo_tree`, which has slow retries of its own and no time limit.
@@ -120,11 +118,14 @@ class Repository:
         revision = self._revision
         with _bars_only_on_a_terminal():
             # From a mirror that cannot list a commit, this gives an error or a partial folder.
-            with suppress(*[LocalEntryNotFoundError] * bool(names)):
+            try:
                 folder = Path(
                     snapshot_download(self.name, revision=revision, allow_patterns=patterns)
                 )
                 revision = folder.name
+            except LocalEntryNotFoundError:
+                if not names:
+                    raise
             for name in names:
                 file = hf_hub_download(self.name, name, revision=revision)
                 folder = Path(file).parents[name.count("/")]

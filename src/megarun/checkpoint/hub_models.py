@@ -58,7 +58,7 @@ def _model_in(folder: Path, pattern: str) -> Path:
 
 
 def _weights_pattern(repository: Repository, folder: Path) -> str:
-    names = DiskFolder(folder).names() if repository.failure else repository.names
+    names = DiskFolder(folder).names() if repository.failure else list(repository.listed_sizes)
     for pattern in _WEIGHTS[0 if "config.json" in names else -1 :]:
         found = [name for name in names if fnmatch(name, pattern) and "/" not in name]
         if pattern == _ARCHIVES and len(found) > 1:
@@ -84,7 +84,7 @@ class _HubFolder(Folder):
     repository: Repository
 
     def names(self) -> list[str]:
-        return sorted(name for name in self.repository.names if "/" not in name)
+        return sorted(name for name in self.repository.listed_sizes if "/" not in name)
 
     def blob(self, name: str) -> Blob:
         if name not in self:
