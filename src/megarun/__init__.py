@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from megarun.llm import LLM
     from megarun.loading import follow, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "LLM",
     "CheckpointError",

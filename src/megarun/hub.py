@@ -18,6 +18,13 @@ T = TypeVar("T")
 _PAUSES_SECONDS = (0.5, 1, 2)  # before each retry
 _TIMEOUT_SECONDS = 10
 _TIMEOUT_IF_CACHED_SECONDS = 3
+_USUAL_FOLDER = re.compile(
+    r"(hf[_-])?(assets|cache|checkpoint|ckpt|config|data|dataset|experiment|file|hf|output|out"
+    r"|model|pretrained|resource|result|run|save|tmp|tokenizer|vocab|weight|workspace)s?([_-]hf)?"
+    r"|(iter_|checkpoint-|(global_)?step_)\d+|.*\.(json|model|txt)",
+    re.IGNORECASE,
+)
+_OWNERLESS_MODEL = re.compile(r"(distil)?(gpt2|bert|roberta)|t5-|xlm-|openai-gpt")
 
 
 class HubOutageError(CheckpointError):
@@ -26,6 +33,26 @@ class HubOutageError(CheckpointError):
 
 def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+
+
+def is_saved_hub_id(name: str) -> bool:
+    """For a name that a trainer saved, which is as often a relative path on another machine."""
+    owner, _, own_name = name.rpartition("/")
+    if not is_hub_id(name) or _USUAL_FOLDER.fullmatch(own_name):
+        return False
+    if not owner:
+        return bool(_OWNERLESS_MODEL.match(own_name))
+    return not (_USUAL_FOLDER.fullmatch(owner) or Path(owner).is_dir())
+
+
+def is_other_revision(folder: Path, name: str, revision: str) -> bool:
+    """Whether `folder` is the cache's copy of another commit of that repository."""
+    cache = folder.parent.parent
+    if cache.name != f"models--{name.replace('/', '--')}":
+        return False
+    reference = cache / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return not folder.name.startswith(commit)
 
 
 class Repository:

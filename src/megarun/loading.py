@@ -28,7 +28,15 @@ from megarun.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_OPENING = ("tokenizer", "config", "base", "chat_template", "model_defaults", "revision")
+_OPENING = (
+    "tokenizer",
+    "config",
+    "base",
+    "chat_template",
+    "model_defaults",
+    "revision",
+    "ignore_settings",
+)
 
 
 def load(
@@ -40,6 +48,7 @@ def load(
     chat_template: PathLike | None = None,
     model_defaults: bool = False,
     revision: str | None = None,
+    ignore_settings: str | Sequence[str] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> LLM:
@@ -49,7 +58,8 @@ def load(
     or mapping of model settings that overrule the saved ones, or a list of them. `base` is the
     model under a LoRA adapter. `chat_template` is a file, or a template's text. `model_defaults`
     samples as generation_config.json says, where a request does not. `revision` is a branch, tag or
-    commit on the hub. `progress` allows bars on a terminal. The other keywords, such as `device`,
+    commit on the hub. `ignore_settings` names saved settings that are known to leave the maths
+    alone. `progress` allows bars on a terminal. The other keywords, such as `device`,
     `dtype`, `tp` and `max_length`, are the fields of `megarun.settings.Settings`.
 
     Under torchrun or Slurm, every process makes the same calls and gets the same results.
@@ -59,6 +69,7 @@ def load(
         "config": config,
         "base": base,
         "revision": revision,
+        "ignore_settings": ignore_settings,
     }
     opening |= {"chat_template": chat_template, "model_defaults": model_defaults}
     return _load(model, False, progress, **opening, **settings)
@@ -90,11 +101,9 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
     is_leader = job is None or job.rank == 0
     if is_leader and isinstance(checkpoint.tokenizer, MissingTokenizer):
         logger.warning(
-            "Results will have no text, since there is %s. Nor is it known which of the %d ids are "
-            "padding rows, so any may be sampled and count in log-probs; --set vocab_size=N says.",
-            checkpoint.tokenizer.problem,
-            checkpoint.config.vocab_size,
+            "Results will have no text, since there is %s.", checkpoint.tokenizer.problem
         )
+
     if job and job.size == 1:
         join(job)  # for the default process group; any further ranks start here
         job = None
@@ -119,7 +128,9 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
         return llm
 
     is_checked = chosen.self_check and uses_gpu(chosen) and not uses_plain_kernels(chosen)
-    return load_proven(start, chosen) if is_checked else start(chosen)
+    llm = load_proven(start, chosen) if is_checked else start(chosen)
+    llm.frontend.may_sample_padding = checkpoint.may_have_padding
+    return llm
 
 
 def _say_what_was_chosen(llm: LLM, settings: Settings) -> None:

@@ -158,6 +158,9 @@ class Options(CheckedFields):
     )
     bad_words: tuple[str, ...] = checked((), _strings, "Never draw the tokens of these words.")
 
+    thinking_token_budget: int | None = checked(
+        None, integer(0), "In a chat, close the reasoning after this many tokens of it."
+    )
     clamp_max_tokens: bool = checked(
         False, flag, "Lower max_tokens to what the context leaves, instead of refusing."
     )
@@ -200,6 +203,12 @@ class Options(CheckedFields):
                 raise OptionError(
                     f"{name} has {size:,} characters, and the most is {MAX_CONSTRAINT_CHARACTERS:,}"
                 )
+
+    def unlimited_by_default(self) -> "Options":
+        """For an answer that is useless when cut short: it may take the whole context."""
+        if self.max_tokens is not None:
+            return self
+        return self.replace(max_tokens=2**62, clamp_max_tokens=True)
 
     @property
     def constraint_name(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,10 @@ class Updater:
                 f"not a {type(source).__name__}"
             )
         is_stream = not isinstance(pairs, Collection)
-        parts: Iterator[Parts] = self._canonical(pairs, is_stream)
+        naming = Naming(
+            self._checkpoint, [*map(str, source)] if isinstance(source, Mapping) else ()
+        )
+        parts: Iterator[Parts] = self._canonical(naming, pairs, is_stream)
         checked = [next(parts)] if is_stream else list(parts)
         self._set(is_broken=True)
         self._run(updates.begin)
@@ -131,7 +134,7 @@ class Updater:
         self._run(partial(updates.take, updates.Batch(batch)))
         self._run(updates.finish)
 
-    def _canonical(self, pairs: Iterable[Any], is_stream: bool) -> Iterator[Parts]:
+    def _canonical(self, naming: Naming, pairs: Iterable[Any], is_stream: bool) -> Iterator[Parts]:
         """Raises at the end unless they made a whole model."""
         config, name = self._checkpoint.config, ""
         given: dict[str, str] = {}
@@ -142,7 +145,7 @@ class Updater:
             if not isinstance(pair[1], Tensor) and is_training_only(unwrapped(pair[0])):
                 continue
             name = pair[0]
-            parts = self._naming.canonical(name, _as_lazy(name, pair[1], is_stream))
+            parts = naming.canonical(name, _as_lazy(name, pair[1], is_stream))
             for canonical in parts:
                 if canonical in given:
                     raise CheckpointError(f"{name} was given already, as {given[canonical]}")
@@ -158,12 +161,8 @@ class Updater:
         if not given:
             raise CheckpointError("the new weights hold none of the model's tensors")
         if missing := [weight.name for weight in config.weights() if weight.name not in given]:
-            names = self._naming.usual_names(missing, like=next(iter(given.values())))
+            names = naming.usual_names(missing, like=next(iter(given.values())))
             raise CheckpointError(f"the new weights lack {summarize(names)}")
-
-    @cached_property
-    def _naming(self) -> Naming:
-        return Naming(self._checkpoint)
 
     def _run(self, work: Callable[..., None]) -> None:
         self._driver.control(

@@ -51,12 +51,12 @@ def test_a_row_with_tools_gets_its_calls(batch):
     assert (plain["tool_calls"], plain["content"]) == ([], plain["text"])
 
 
-def test_reasoning_is_split_out_only_when_asked(batch):
+def test_reasoning_is_split_out_unless_declined(batch):
     flags = ["--chat-template={{ messages[0].content }}<think>\n", "--max-tokens=4", "--chat"]
     rows = [{"prompt": "Why", "reasoning": "a reference"}]
-    _, (whole,) = batch(rows, *flags)
-    assert list(whole) == ["prompt", "reasoning", "index", "text"]
-    _, (split,) = batch(rows, *flags, "--reasoning", "--overwrite")
+    _, (whole,) = batch(rows, *flags, "--no-reasoning")
+    assert list(whole) == ["prompt", "reasoning", "index", "text", "finish_reason"]
+    _, (split,) = batch(rows, *flags, "--overwrite")
     assert (split["input_reasoning"], split["text"]) == ("a reference", whole["text"])
     assert (split["reasoning"].strip(), split["content"]) == (whole["text"].strip(), "")
 

@@ -41,7 +41,8 @@ def test_greedy_rows_are_what_megatron_generates(batch, reference_tokenizer):
     run, rows = batch([{"prompt": IDS[:8], "tag": [1.5, None]}], *flags)
     text = reference_tokenizer.decode(greedy, skip_special_tokens=True)
     assert (run.status, run.stdout) == (0, "")
-    assert rows == [{"prompt": IDS[:8], "tag": [1.5, None], "index": 0, "text": text}]
+    answer = {"index": 0, "text": text, "finish_reason": "length"}
+    assert rows == [{"prompt": IDS[:8], "tag": [1.5, None], **answer}]
     _, (row,) = batch([{"prompt": IDS[:8]}], *flags, "--details")
     assert (row["token_ids"], row["finish_reason"]) == (greedy, "length")
 
@@ -50,7 +51,7 @@ def test_one_bad_row_does_not_end_the_job(batch):
     prompts = ["The baker", "yellow boats " * 40, "Why"]
     run, rows = batch([{"prompt": prompt} for prompt in prompts], *SHORT, model=GPT3.path)
     assert [(row["index"], row["prompt"]) for row in rows] == list(enumerate(prompts))
-    assert [list(row)[2:] for row in rows] == [["text"], ["error"], ["text"]]
+    assert [list(row)[2] for row in rows] == ["text", "error", "text"]
     assert "the context holds 64" in rows[1]["error"]
     assert run.status == 1
     assert "3 rows" in run.stderr
@@ -143,8 +144,6 @@ def test_conversations_go_through_the_template(batch, tmp_path, reference_tokeni
     row = {"messages": [{"role": "user", "content": "Why"}], "tools": [{}, {}]}
     _, (answer,) = batch([row], *SHORT, "--details", "--tokenizer", folder)
     assert answer["prompt_token_ids"] == reference_tokenizer.encode("2user: Why\nbot:")
-    _, (score,) = batch([row], "--task=score", "--tokenizer", folder)
-    assert score["token_ids"] == reference_tokenizer.encode("2user: Why\n")
     rows = [row | {"prompt": None}, row | {"prompt": ""}, {"prompt": None, "text": "A reference"}]
     _, (*mixed, blank) = batch(rows, *SHORT, "--details", "--tokenizer", folder)
     assert [each["prompt_token_ids"] for each in mixed] == [answer["prompt_token_ids"]] * 2

@@ -4,7 +4,7 @@ from dataclasses import replace
 import torch
 
 from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.batch.fingerprint import fingerprint
+from megarun.jobs.stored import fingerprint
 from megarun.tensors import Derived, in_memory
 from support.fixtures import LLAMA3
 from support.models import random_checkpoint

@@ -102,13 +102,15 @@ def test_a_fault_in_the_command_is_named(batch, tmp_path, flags, name, cause):
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
-def test_a_field_is_used_or_warned_of(batch):
-    rows = [{"prompt": "a", "options": {"max_tokens": 5.0}}, {"prompt": "a", "max_tokens": 1}]
-    rows.append({"text": "a", "instruction": "b"})
-    run, output = batch(rows, *SHORT, "--ignore-eos", "--details")
-    assert [len(row["token_ids"]) for row in read_jsonl(output)] == [5, 3, 3]
-    assert "'max_tokens' is copied but not used; to make it an option" in run.stderr
-    assert "'instruction' is copied but not used; the prompt is 'text' alone" in run.stderr
+def test_a_rows_own_options_may_be_typed_as_floats(batch):
+    rows = [{"prompt": "a", "options": {"max_tokens": 5.0}}, {"text": "a"}]
+    _, output = batch(rows, *SHORT, "--ignore-eos", "--details")
+    assert [len(row["token_ids"]) for row in read_jsonl(output)] == [5, 3]
+
+
+def test_an_instruction_that_would_be_left_out_is_refused(batch):
+    run, output = batch([{"text": "a", "instruction": "b"}], *SHORT)
+    assert (run.status, "'instruction'" in run.stderr, output.exists()) == (2, True, False)
 
 
 def write_csv(path, rows):

@@ -67,6 +67,12 @@ def job(first_run, tmp_path):
     return Halfway(shutil.copytree(first_run, tmp_path / "moved"))
 
 
+def as_version_1(record):
+    stored = json.loads((STORED / "version-1/out.jsonl.resume.json").read_text())
+    del record["settings"]
+    return record | {"version": 1, "model": stored["model"]}
+
+
 def test_a_cut_at_any_byte_resumes_to_the_same_file(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     rows = [{"prompt": "Café", "index": float("nan")}, {"prompt": 7}, {"text": "Why"}]
@@ -74,8 +80,8 @@ def test_a_cut_at_any_byte_resumes_to_the_same_file(tmp_path, monkeypatch):
     source = Source(write_jsonl(tmp_path / "in.jsonl", rows), None, job)
     with megarun.load(LLAMA3.path) as llm:
         answerer = LocalAnswerer(llm, Settings())
-        origin = answerer.origin()
-        answerer.origin = lambda: origin
+        origin = answerer.origin(3)
+        answerer.origin = lambda version: origin
         running.run_batch(job, source, output, nullcontext(answerer))
         whole = output.read_bytes()
         for length in range(len(whole) + 1):
@@ -174,9 +180,10 @@ def test_a_job_goes_on_with_the_save_that_began_it(job, tmp_path, names_the_save
     other = next(LLAMA2.path.glob("iter_*"))
     shutil.copytree(other, run_folder / "iter_0000099")
     (run_folder / "latest_checkpointed_iteration.txt").write_text("99")
-    record = json.loads(job.record.read_text()) | {"version": 1}
-    for key in ("settings",) if names_the_save else ("settings", "save"):
-        del record[key]
+    record = json.loads(job.record.read_text())
+    if not names_the_save:  # as version 1 did not
+        record = as_version_1(record)
+        del record["save"]
     job.record.write_text(json.dumps(record))
     run = job.resume(model=run_folder)
     assert (run.status, job.output.read_bytes()) == (0, job.whole)
@@ -224,10 +231,8 @@ def test_another_model_is_refused(job):
     job.assert_refused("another model", model=LLAMA2.path)
 
 
-def test_another_precision_gets_a_warning(job):
-    run = job.resume("--dtype=float32")
-    assert (run.status, count_lines(job.output)) == (0, 5)
-    assert 'dtype was "bfloat16" and is now "float32"' in run.stderr
+def test_another_precision_is_refused(job):
+    job.assert_refused("dtype", "--dtype=float32")
 
 
 @pytest.mark.parametrize(
@@ -235,7 +240,7 @@ def test_another_precision_gets_a_warning(job):
     [
         (lambda text: text[:40], "damaged"),
         (lambda text: "[]", "not a resume record"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "has version 3"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "has version 4"),
         (lambda text: text.replace('"seed"', '"sown"'), "no seed"),
     ],
 )
@@ -311,16 +316,17 @@ def test_version_1_goes_on_as_it_began(tmp_path):
     source, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.parquet"
     run_batch(source, tmp_path / "whole", *FLAGS, "--field=input")
     output.write_bytes((tmp_path / "whole").read_bytes()[:-9])
-    record = json.loads((tmp_path / "whole.resume.json").read_text()) | {"version": 1}
-    del record["options"]["prompt_field"], record["settings"]
+    record = as_version_1(json.loads((tmp_path / "whole.resume.json").read_text()))
+    del record["options"]["prompt_field"]
     (tmp_path / "out.parquet.resume.json").write_text(json.dumps(record))
-    assert "'instruction' is copied but not used" in run_batch(source, output, *FLAGS).stderr
+    assert run_batch(source, output, *FLAGS).status == 0
     assert output.read_bytes() == (tmp_path / "whole").read_bytes()
 
 
-def test_an_output_of_record_version_2_still_resumes(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_parquet_job_of_each_record_version_still_resumes(version, tmp_path):
     """Never rewrite these files. Row 1's line is damaged, and row 4's is cut short."""
-    folder = shutil.copytree(STORED / "version-2", tmp_path / "job")
+    folder = shutil.copytree(STORED / f"version-{version}", tmp_path / "job")
     kept = (folder / "out.parquet.jsonl").read_bytes().splitlines()
     flags = ["--max-tokens=6", "--ignore-eos", "--temperature=0", "--details"]
     run = run_batch(folder / "in.json", folder / "out.parquet", *flags)

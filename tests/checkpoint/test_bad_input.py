@@ -44,6 +44,8 @@ def test_an_unfinished_iteration_is_refused_or_skipped(fixture, file, damage, tm
     damage(shutil.copytree(whole, run / "iter_0000020") / file)
     (run / TRACKER).write_text("20")
     assert_refused(run / "iter_0000020", re.escape(file.split("/")[0]))
+    assert_refused(run, "names iter_0000020")
+    (run / TRACKER).unlink()
     assert open_checkpoint(run).path == whole
     assert "Skipped iter_0000020" in caplog.text
 
@@ -81,8 +83,8 @@ def test_an_iteration_newer_than_the_tracker_is_not_used(tmp_path, caplog):
     assert_refused(run / "iter_0000020", "has no metadata.json")
 
 
-@pytest.mark.parametrize("text", [b"10\r\n", b"\xef\xbb\xbf10", b" 0000010 ", b"", b"30", None])
-def test_a_tracker_that_is_typed_stale_or_lost(text, tmp_path):
+@pytest.mark.parametrize("text", [b"10\r\n", b"\xef\xbb\xbf10", b" 0000010 ", b"", None])
+def test_a_tracker_that_is_typed_or_lost(text, tmp_path):
     run = saves.copy_run(LLAMA3, tmp_path)
     (run / TRACKER).unlink() if text is None else (run / TRACKER).write_bytes(text)
     assert open_checkpoint(run).path.name == "iter_0000010"
@@ -236,7 +238,7 @@ def test_a_git_lfs_pointer(tmp_path):
 
 def test_without_its_tokenizer_a_save_takes_ids_and_says_where_it_looked(tmp_path):
     run = shutil.copytree(PRECORE.path, tmp_path / "moved" / "run")
-    with megarun.load(run) as llm:
+    with megarun.load(run, config={"vocab_size": 512}) as llm:
         assert len(llm.generate([5, 6], max_tokens=2)[0].token_ids) == 2
         with pytest.raises(megarun.MegarunError, match="moved/tokenizer/vocab.json.*--tokenizer"):
             llm.generate("text")

@@ -119,25 +119,3 @@ def test_zarr_with_an_optimizer_and_its_lock_files(tmp_path):
 )
 def test_any_part_stands_for_the_whole_save(fixture, part):
     assert_gives_logits(fixture.path / part, fixture)
-
-
-@pytest.mark.parametrize(
-    ("changes", "advice"),
-    [
-        ({"rope_scaling_factor": 32.0}, "--set rope_scaling_factor=8"),
-        (
-            {"use_rope_scaling": False, "rotary_seq_len_interpolation_factor": 32},
-            "--set seq_len_interpolation_factor=1",
-        ),
-    ],
-)
-def test_scaling_that_the_stock_script_dropped_is_used_with_a_warning(
-    changes, advice, tmp_path, caplog
-):
-    run = saves.copy_run(LLAMA3, tmp_path)
-    saves.edit_args(run, **changes)
-    assert open_checkpoint(run).config.layers[0][0].rotary.scaling.factor == 32
-    assert advice in caplog.text
-    name, value = advice.removeprefix("--set ").split("=")
-    changed = open_checkpoint(run, config={name: int(value)})
-    assert changed.config.layers[0][0].rotary.scaling.factor == int(value)

@@ -56,7 +56,7 @@ def test_an_outage_is_not_taken_for_a_missing_tokenizer(hub, tmp_path, caplog):
     assert (failed.status, "tokenizer" in failed.stderr, "HTTP 503" in failed.stderr) == (2, 1, 1)
     hub.failures = [404] * 99
     megarun.load(run).close()
-    assert "padding rows" in caplog.text
+    assert "there is no tokenizer" in caplog.text
 
 
 def test_inspect_leaves_the_weights_on_the_hub(hub):

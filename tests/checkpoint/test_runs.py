@@ -88,6 +88,8 @@ def test_an_unfinished_step_is_skipped_unless_it_is_named(layout, tmp_path, capl
     older, step = (LAYOUTS[layout](tmp_path, number) for number in (9, 50))
     for file in [*step.rglob("*.distcp"), *step.rglob("*.safetensors")]:
         os.truncate(file, 5000)
+    for tracker in tmp_path.glob("latest_checkpointed_iteration.txt"):
+        tracker.unlink()
     assert open_checkpoint(tmp_path).version == older.name
     assert f"Skipped {step.name}" in caplog.text
     assert [save.complete for save in megarun.saves(tmp_path)] == [True, False]
@@ -216,10 +218,3 @@ def test_a_lora_step_stands_for_its_merged_copy_and_fsdp_is_refused_by_name(tmp_
     (actor / "model_world_size_2_rank_0.pt").touch()
     with pytest.raises(megarun.CheckpointError, match="FSDP"):
         open_checkpoint(actor.parent)
-
-
-def test_what_verl_trained_with_is_compared_with_its_config(tmp_path, caplog):
-    step = LAYOUTS["verl"](tmp_path, 5)
-    (step / "actor/transformer_config.json").write_text('{"softmax_scale": 0.5}')
-    open_checkpoint(step)
-    assert "transformer_config.json has softmax_scale=0.5" in caplog.text

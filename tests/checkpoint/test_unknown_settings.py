@@ -68,43 +68,37 @@ def in_nemo1(folder, **values):
 @pytest.mark.parametrize("place", [in_args, in_run_config, in_config_json, in_nemo2, in_nemo1])
 def test_a_setting_that_nobody_knows_is_named_once_and_in_inspect(place, tmp_path):
     run = run_megarun("inspect", place(tmp_path, attention_wobble_scale=0.25, unset=None), "--json")
-    (warning,) = run.stderr.splitlines()
-    assert "attention_wobble_scale=0.25" in warning
+    (refusal,) = json.loads(run.stdout)["refusals"]
+    assert "attention_wobble_scale=0.25" in refusal
     assert json.loads(run.stdout)["unknown_settings"] == {"attention_wobble_scale": 0.25}
 
 
-def test_the_warning_stays_short_and_starts_with_what_is_on(tmp_path, caplog):
-    open_checkpoint(in_args(tmp_path, **{f"flag_{i}": False for i in range(300)}, wobble=True))
-    (warning,) = caplog.messages
-    assert "know: wobble=True, flag_0=False" in warning
-    assert len(warning) < 300
+def test_the_refusal_names_only_what_is_on(tmp_path):
+    run = in_args(tmp_path, **{f"flag_{i}": False for i in range(300)}, wobble=True)
+    with pytest.raises(megarun.CheckpointError, match=r"know them: wobble=True\."):
+        open_checkpoint(run)
 
 
 def test_a_setting_that_is_harmless_at_one_value_is_named_at_another(tmp_path):
     run = in_args(tmp_path, task_type="seq_cls", train_type="full")
-    assert open_checkpoint(run).settings.unknown() == {"task_type": "seq_cls"}
+    with pytest.raises(megarun.CheckpointError, match="them: task_type='seq_cls'\\."):
+        open_checkpoint(run)
 
 
 def test_an_unknown_rotary_parameter_is_named(tmp_path):
     folder = in_config_json(tmp_path, rope_parameters={"rope_theta": 1e4, "wobble": 2})
-    assert open_checkpoint(folder).settings.unknown() == {"rope_parameters.wobble": 2}
+    with pytest.raises(megarun.CheckpointError, match="rope_parameters.wobble=2"):
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize(
     ("name", "assumed"), [("rotary_base", 1e4), ("layernorm_epsilon", 1e-5), ("window_size", None)]
 )
-def test_an_absent_setting_is_announced_until_it_is_given(name, assumed, tmp_path, caplog):
+def test_an_absent_setting_is_refused_until_it_is_given(name, assumed, tmp_path):
     edit_model(run := copy_run(BRIDGE, tmp_path), lambda model: model.pop(name))
-    assert open_checkpoint(run).settings.assumed == {name: assumed}
-    assert f"Assuming {name}={assumed}" in caplog.text
+    with pytest.raises(megarun.CheckpointError, match=f"--set {name}={json.dumps(assumed)}"):
+        open_checkpoint(run)
     assert not open_checkpoint(run, config={name: assumed}).settings.assumed
-
-
-def test_an_absent_argument_is_announced(tmp_path):
-    edit_states(
-        run := copy_run(LLAMA3, tmp_path), lambda state: delattr(state["args"], "rotary_base")
-    )
-    assert open_checkpoint(run).settings.assumed == {"rotary_base": 1e4}
 
 
 def test_the_rotary_scaling_that_ms_swift_writes(tmp_path, caplog):
@@ -149,6 +143,7 @@ def test_bridge_moved_the_windows_of_gemma_2(fields, windowed, tmp_path):
     implied = ("window_attn", "post_norm", "apply_embedding", "tokenizer", "config")
     model = {name: value for name, (value, _) in origins.items() if not name.startswith(implied)}
     model |= {"_target_": "megatron.bridge.models.gemma.Gemma2ModelProvider", **fields}
+    model |= {"rope_scaling": False, "seq_len_interpolation_factor": None, "no_rope_freq": None}
     iteration = (run / "weights").rename(tmp_path / "iter_0000000")
     torch.save({}, iteration / "common.pt")
     (iteration / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))

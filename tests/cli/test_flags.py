@@ -32,10 +32,8 @@ def test_a_schema_is_json_or_a_file(tmp_path):
 
 def test_one_flag_defines_adapters_and_picks_one():
     defined = ["--adapter", "a=runs/a", "--adapter", "b=runs/lr=3"]
-    keywords, options, notes = received(*defined, "--adapter", "b")
+    keywords, options, _ = received(*defined, "--adapter", "b")
     assert (keywords["adapters"], options.adapter) == ({"a": "runs/a", "b": "runs/lr=3"}, "b")
-    assert "base model answers" not in notes
-    assert "base model answers" in received(*defined)[2]
 
 
 @pytest.mark.parametrize(

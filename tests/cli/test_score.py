@@ -65,7 +65,7 @@ def test_a_pipe_from_the_shell_is_read_as_a_file():
 
 def test_a_mistyped_file_name_is_not_scored_in_silence():
     run = run_megarun("score", "model", "bok.txt", "It is.")
-    assert run.stderr == "There is no file bok.txt, so the name itself is scored.\n"
+    assert (run.status, "there is no file bok.txt" in run.stderr) == (2, True)
 
 
 def test_a_terminal_gets_coloured_tokens():

@@ -192,6 +192,7 @@ def test_the_manual_lists_every_option_and_setting():
         "base",
         "progress",
         "revision",
+        "ignore_settings",
         "model_defaults",
         "chat_template",
     }

@@ -1,12 +1,12 @@
 """Whole models in FP8."""
 
-import logging
 from dataclasses import replace
 
 import pytest
 import torch
 
 from megarun import Options
+from megarun.errors import CheckpointError
 from megarun.ops.reference import ReferenceOps
 from megarun.settings import FP8_RECIPES
 from support import backends
@@ -95,12 +95,9 @@ def test_graphs_and_their_padding_change_nothing(backend, recipe, graph_sizes, m
         (lambda plain: with_scales(plain, leave_out="layers.1.mlp.down.weight"), "1.mlp.down"),
     ],
 )
-def test_delayed_without_scales_is_tensorwise_and_says_so(change, message, caplog):
-    checkpoint, (prompt,) = change(random_checkpoint()), random_prompts(9)
-    with caplog.at_level(logging.WARNING):
-        delayed = logits(checkpoint, prompt, fp8="delayed")
-    assert message in caplog.text
-    assert torch.equal(delayed, logits(checkpoint, prompt, fp8="tensorwise"))
+def test_delayed_without_scales_is_refused(change, message):
+    with pytest.raises(CheckpointError, match=message):
+        logits(change(random_checkpoint()), *random_prompts(9), fp8="delayed")
 
 
 def test_delayed_gives_each_saved_scale_to_its_own_side():

@@ -128,7 +128,7 @@ def test_bad_rows_are_named_and_skipped(run, tmp_path):
         "temperature must be": good | {"temperature": "hot"},
     }
     done = audit(run, tmp_path, [good, *bad.values()], "--json")
-    assert (done.status, json.loads(done.stdout)["tokens"]) == (0, 12)
+    assert (done.status, json.loads(done.stdout)["tokens"]) == (1, 12)
     notice, *lines = done.stderr.splitlines()
     assert notice.startswith("megarun: Running")
     for number, (problem, line) in enumerate(zip(bad, lines, strict=True), 2):

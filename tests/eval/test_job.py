@@ -239,7 +239,20 @@ def test_results_of_version_1_open_and_resume(tmp_path, measured):
     (out / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in moved))
     assert Results(out).rows() == moved
     stamps = {row["path"]: row["stamp"] for row in moved}
+    reviewed = [row | {"megarun": megarun.__version__} for row in moved]
     with mock.patch.object(job, "stamp_of", lambda path: stamps[str(path)]):
-        assert evaluate(out, run, *DATA, "--prompts", STORIES / "prompts.txt") == moved
+        assert evaluate(out, run, *DATA, "--prompts", STORIES / "prompts.txt") == reviewed
     assert not measured
     assert stored[0]["samples"][0]["prompt"] in (out / "report.html").read_text()
+
+
+def test_a_stored_measurement_that_was_replaced_comes_back(tmp_path, measured):
+    row = json.loads((STORED / "results-v1-earlier.jsonl").read_text())
+    run, out = copy_run(tmp_path / "run", 100), tmp_path / "out"
+    out.mkdir()
+    row |= {"run": str(run), "path": str(run / "iter_0000100")}
+    (out / "results.jsonl").write_text(json.dumps(row) + "\n")
+    with mock.patch.object(job, "stamp_of", lambda path: row["stamp"]):
+        (again,) = evaluate(out, run, *DATA, "--seq-length", 32)
+    assert again["data"][VALID]["loss"] == 0.5069446950441315
+    assert not measured

@@ -158,6 +158,8 @@ def test_text_and_conversations_against_transformers(tmp_path):
         "tokens": len(ids),
         "perplexity": approx(math.exp(loss), rel=1e-4),
         "bits_per_byte": approx(loss * len(ids) / math.log(2) / num_bytes),
+        **dict.fromkeys(("reset_position_ids", "reset_attention_mask"), False),
+        **dict.fromkeys(("eod_mask_loss", "inter_document_masking"), False),
         "seq_length": len(ids),
     }
     chat = reference.chat_ids([question, answer], add_generation_prompt=False)

@@ -106,6 +106,7 @@ def test_an_incomplete_save_is_reported(tmp_path):
     assert (run.status, summary["complete"]) == (2, False)
     assert "__2_0.distcp" in summary["problem"]
 
+    (run_folder / "latest_checkpointed_iteration.txt").unlink()
     summary = summary_of(run_folder)
     assert summary["path"].endswith("iter_0000010")
     assert "iter_0000020" in summary["skipped"][0]

@@ -76,11 +76,13 @@ def test_scaling_that_matters_only_at_long_positions_shows_in_the_outputs():
     assert report["layers"][0]["last_position"] == 131071
 
 
-@pytest.mark.parametrize("scale", [1.01, float("nan")])
-def test_one_changed_value_is_found(copy, scale):
+@pytest.mark.parametrize(
+    ("scale", "problem"), [(1.01, "differs in 1 of"), (float("nan"), "has values that")]
+)
+def test_one_changed_value_is_found(copy, scale, problem):
     edit_tensors(copy, lambda tensors: tensors["lm_head.weight"][7, 3].mul_(scale))
     (gap,) = verify(LLAMA3.path, copy)["tensors"]
-    assert (gap["name"], gap["problem"][:15]) == ("output.weight", "differs in 1 of")
+    assert (gap["name"], gap["problem"][:15]) == ("output.weight", problem)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -159,7 +161,7 @@ def test_an_unreadable_checkpoint_is_an_error_and_not_a_difference(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_token_that_transformers_made_up_and_saved_is_a_note(tmp_path):
+def test_a_token_that_transformers_made_up_and_saved_is_a_difference(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     twins.build("qwen2", vocab_size=448).save_pretrained(first)
     saved = Path(__file__).parents[1] / "checkpoints/bridge-qwen3-v08"
@@ -168,5 +170,5 @@ def test_a_token_that_transformers_made_up_and_saved_is_a_note(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(first)
     tokenizer.save_pretrained(second)
     report = compare_checkpoints(open_checkpoint(first), open_checkpoint(second))
-    assert report.is_same
-    assert report.notes[0].startswith(f"rows from {tokenizer.unk_token_id} are not compared")
+    assert not report.is_same
+    assert report.tokenizers[0] == f"A has {len(tokenizer) - 1} tokens and B has {len(tokenizer)}"

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.jobs.batch.fingerprint import fingerprint
+from megarun.jobs.stored import fingerprint
 from support.fixtures import ALL_FIXTURES, MIXES, Fixture
 
 RECORD = Path(__file__).with_name("pinned.json")
@@ -48,7 +48,7 @@ def measure(fixture):
             "logits": digest(logits.numpy().tobytes()),
             "draws": digest(json.dumps(draws).encode()),
         }
-        return {"bits": bits, "record": fingerprint(llm.checkpoint)}
+        return {"bits": bits, "record": fingerprint(llm.checkpoint, 2)}
 
 
 @pytest.fixture(scope="module", params=PINNED["fixtures"])

@@ -174,7 +174,7 @@ def test_openai_structured_answer(gpt):
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
-def test_reasoning_is_split_only_when_asked(gpt, start_server, scripted):
+def test_reasoning_is_split_unless_the_server_is_told_not_to(gpt, start_server, scripted):
     def parts(**fields):
         fields = {"model": "m", "messages": QUESTION, "extra_body": fields}
         message = gpt.chat.completions.create(**fields).choices[0].message
@@ -184,13 +184,17 @@ def test_reasoning_is_split_only_when_asked(gpt, start_server, scripted):
         assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == reasoning
         return reasoning, message.content
 
-    assert parts() == ("", f"<think>{THOUGHT}</think>{ANSWER}")
-    assert parts(include_reasoning=True) == parts(reasoning_effort="high") == (THOUGHT, ANSWER)
+    assert (
+        parts()
+        == parts(include_reasoning=True)
+        == parts(reasoning_effort="high")
+        == (THOUGHT, ANSWER)
+    )
     assert parts(include_reasoning=False) == ("", ANSWER)
     assert parts(reasoning_effort="none") == ("", REPORT)
-    _, client = start_server(scripted, split_reasoning=True)
+    _, client = start_server(scripted, split_reasoning=False)
     (choice,) = client.ask("/v1/chat/completions", messages=QUESTION)["choices"]
-    assert (choice["message"]["reasoning"], choice["message"]["content"]) == (THOUGHT, ANSWER)
+    assert choice["message"]["content"] == f"<think>{THOUGHT}</think>{ANSWER}"
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

@@ -9,6 +9,7 @@ from pytest import approx
 from megarun.cli.vllm_flags import from_vllm
 from megarun.errors import OptionError
 from megarun.protocols.openai_replies import start_reply
+from megarun.protocols.replies import Served
 from support.serving import CONTEXT, NAME, PROMPT, QUESTION, TRITON_GENERATE, events
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -131,7 +132,7 @@ def test_cached_tokens_and_their_salt(client):
 
 
 def test_a_line_of_a_batch_file_needs_no_server(llm, reference):
-    reply = start_reply(llm, "m", CHAT, {"messages": MESSAGES, **GREEDY})
+    reply = start_reply(Served(llm, "m"), CHAT, {"messages": MESSAGES, **GREEDY})
     list(llm.driver.run(reply.tasks))
     expected = reference.text(reference.chat_ids(MESSAGES), 8)
     assert reply.whole()["choices"][0]["message"]["content"] == expected

@@ -207,7 +207,7 @@ def test_an_adapter_is_a_model_name(start_server, reference, tmp_path):
 
         def adapter_in_batch(name):
             row = {"body": {"model": name, "prompt": PROMPT, "max_tokens": 1}}
-            return start_request(llm, row, megarun.Options()).tasks[0].request.options.adapter
+            return start_request(llm, row, megarun.Options(), True).tasks[0].request.options.adapter
 
         names = "pirate", None, f"org/{reference.folder.name}"
         assert list(map(adapter_in_batch, names)) == ["pirate", None, None]

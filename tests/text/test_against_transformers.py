@@ -1,4 +1,5 @@
-"""Prompts equal transformers' for the same folder, over the fields of its side files."""
+"""A folder gives the ids that training saw: its tokenizer.json's, or those of transformers 5 if
+that wrote it."""
 
 import json
 import os
@@ -12,11 +13,13 @@ from pathlib import Path
 
 import pytest
 import transformers
+from tokenizers import Tokenizer
 
+from megarun.hub import Repository
 from megarun.jobs.export.tokenizer import tokenizer_files
 from megarun.text.chat import render_chat
-from megarun.text.files import load_tokenizer
-from support.fixtures import GPT3, LLAMA2, LLAMA3
+from megarun.text.files import TOKENIZER_FILES, load_tokenizer
+from support.fixtures import GPT3, LLAMA2, LLAMA3, SMOLLM2
 
 TEXTS = [
     "",
@@ -125,7 +128,7 @@ def write_side_files(folder, class_names, model_types, rng):
         additional_special_tokens=[["<|z|>", "<|y|>"], []],
         added_tokens_decoder=[listed | dict(enumerate(added, size))],
     )
-    settings["tokenizer_class"] = rng.choice(class_names)
+    settings["tokenizer_class"], settings["backend"] = rng.choice(class_names), "tokenizers"
     settings["chat_template"] = rng.choice([template("inline"), named])
     files = some(
         **{
@@ -166,6 +169,47 @@ def test_ids_equal_those_of_transformers(kind, tmp_path, monkeypatch):
             prompts = {"add_generation_prompt": "continue_final_message" not in variables}
             expected = theirs.apply_chat_template(MESSAGES, **variables, **prompts)["input_ids"]
             assert ours.encode(render_chat(ours, MESSAGES, **variables)) == expected, str(case)
+
+
+def seeded_corpus(count):
+    rng = random.Random(0)
+    parts = [
+        *TEXTS[1].split(),
+        "\n",
+        "\n\n",
+        " ",
+        "    ",
+        "\t",
+        "1",
+        "23",
+        ". ",
+        "'s",
+        "e\u0301",
+        "你好",
+    ]
+    return ["".join(rng.choices(parts, k=rng.randrange(1, 30))) for _ in range(count)]
+
+
+def assert_is_as_written(folder):
+    ours, plain = load_tokenizer(str(folder)), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert ours.vocab_size == plain.get_vocab_size()
+    for text in seeded_corpus(500):
+        assert ours.encode(text, add_special_tokens=True) == plain.encode(text).ids, repr(text)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "JSON" in kind])
+def test_no_class_changes_the_ids_of_an_older_folder(kind, tmp_path):
+    put_main_files, class_names, model_types = KINDS[kind]
+    put_main_files(tmp_path)
+    for class_name, model_type in zip(class_names, model_types, strict=False):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": class_name}))
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        assert_is_as_written(tmp_path)
+
+
+@pytest.mark.slow
+def test_smollm2_has_the_ids_of_the_plain_library():
+    assert_is_as_written(Repository(SMOLLM2).download(TOKENIZER_FILES))
 
 
 @pytest.mark.slow

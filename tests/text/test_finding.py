@@ -42,11 +42,10 @@ def test_the_working_folder_does_not_beat_the_save(save, tmp_path, monkeypatch):
     assert found.source == str(save.parent / "tokenizer.model")
 
 
-def test_a_folder_whose_files_were_copied_beside_the_save(save, caplog):
+def test_a_folder_whose_files_were_copied_beside_the_save(save):
     shutil.copytree(CHAT, save.parent, dirs_exist_ok=True)
     found = find_tokenizer(TokenizerSpec(path="/gone/Llama-3", may_be_hub_id=True), save)
     assert found.source == str(save.parent / "tokenizer.json")
-    assert "/gone/Llama-3" in caplog.text
 
 
 def test_gpt2_files_keep_their_saved_names(save):

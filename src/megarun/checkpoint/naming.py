@@ -1,7 +1,7 @@
 """Tensors that come alone, with no settings of their own, as parts of a model that is loaded."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,6 +11,10 @@ from megarun.checkpoint.huggingface.config import find_family
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.twin import twin_of
 from megarun.checkpoint.megatron import to_checkpoint as megatron
+from megarun.checkpoint.megatron.settings.finding import (
+    megatron_conventions,
+)
+from megarun.checkpoint.megatron.settings.spellings import describes_huggingface_model
 from megarun.checkpoint.megatron.tensors.canonical_names import usual_saved_name
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.types import Checkpoint
@@ -33,8 +37,9 @@ def is_megatrons(name: str) -> bool:
 class Naming:
     """Knows Hugging Face's names and Megatron's, whichever the model was saved under."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, names: Collection[str] = ()) -> None:
+        """`names` are all that will come, if that is known."""
+        self._checkpoint, self._names = checkpoint, names
         self._config = config = replace(checkpoint.config, tied_output=False)
         self._shapes = {w.name: w.shape for w in (*config.weights(), *config.predictor_weights())}
         self._was_huggingface = "Hugging Face" in checkpoint.format
@@ -66,9 +71,12 @@ class Naming:
     @cached_property
     def family(self) -> FamilySettings:
         saved = self._checkpoint.settings
-        if self._was_huggingface:
+        if self._was_huggingface or any(map(describes_huggingface_model, saved.layers)):
             return FamilySettings(find_family(saved), saved)
-        return twin_of(self._checkpoint)
+        # Only names are wanted, which an epsilon that no family can state does not change.
+        config = self._checkpoint.config
+        config = replace(config, post_norm_epsilon=config.post_norm_epsilon and config.norm_epsilon)
+        return twin_of(replace(self._checkpoint, config=config))
 
     @cached_property
     def _read_huggingface(self) -> Reader:
@@ -78,6 +86,9 @@ class Naming:
     def _read_megatron(self) -> Reader:
         settings = self._checkpoint.settings
         if self._was_huggingface:
-            values = {"layernorm_zero_centered_gamma": self.family.is_on("zero_centered_norms")}
-            settings = SavedSettings([SettingsSource("config.json", values)])
+            settings = SavedSettings([megatron_conventions(self.family)])
+            # Megatron's hybrid model numbers each mixer and each MLP as a layer of its own.
+            if any(f"decoder.layers.{self._config.num_layers}." in name for name in self._names):
+                pattern = SettingsSource("the tensors' names", {"hybrid_override_pattern": "GE"})
+                settings.layers = [*settings.layers, pattern]
         return megatron.canonical_reader(self._config, settings)

@@ -1,9 +1,8 @@
 """Finds out what is at a path, and hands it to the reader of that family."""
 
 import logging
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.megatron import save as megatron
 from megarun.checkpoint.nemo import locating
 from megarun.checkpoint.nemo import save as nemo
-from megarun.checkpoint.saved_settings import SettingsSource
+from megarun.checkpoint.saved_settings import Origin, SettingError, SettingsSource
 from megarun.checkpoint.storage.files import Blob, IncompleteError, check_unchanged, stamping
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, OptionError, summarize
@@ -25,7 +24,7 @@ from megarun.model.description import describe
 from megarun.text.chat_formats import ChatFormat, read_chat_template, use_format
 from megarun.text.files import UNWANTED, holds_tokenizer
 from megarun.text.generation_config import adopt_generation_config, default_options
-from megarun.util.fields import flag
+from megarun.util.fields import flag, invalid
 from megarun.util.gc_pause import collector_paused
 
 logger = logging.getLogger(__name__)
@@ -63,16 +62,20 @@ def open_checkpoint(
     chat_template: PathLike | None = None,
     model_defaults: bool = False,
     revision: str | None = None,
+    ignore_settings: str | Iterable[str] | None = None,
     download: bool = True,
+    is_strict: bool = True,
 ) -> Checkpoint:
     """Reads metadata only. Of several `config` sources, the last wins.
 
-    Without `download`, the weights of a model on the hub stay there.
+    Without `download`, the weights of a model on the hub stay there. Unless it `is_strict`, it
+    opens a save whose maths is in doubt, and says why in `refusals`.
     """
     overrides = Overrides(
         None if tokenizer is None else os.fspath(tokenizer),
         [_as_layer(source) for source in reversed(_as_list(config))],
         None if base is None else os.fspath(base),
+        _ignored_settings(ignore_settings),
     )
     template = None if chat_template is None else read_chat_template(chat_template)
     try:
@@ -87,14 +90,32 @@ def open_checkpoint(
     adopt_generation_config(found, [*base_folders, *run, path / "context/artifacts", path])
     if template is not None:
         use_format(found, ChatFormat(template))
-    _compare_with_verls_config(checkpoint)
     for warning in checkpoint.settings.warnings():
         logger.warning("%s", warning)
-    defaults = default_options(found) if flag("model_defaults", model_defaults) else {}
-    version = runs.step_of(path).path.name
-    return replace(
-        checkpoint, version=version, stamps=stamps, default_options=defaults, overrides=overrides
-    )
+    defaults = {}
+    if flag("model_defaults", model_defaults):
+        defaults = default_options(found, overrides.ignored_settings)
+    checkpoint = replace(checkpoint, stamps=stamps, default_options=defaults)
+    return _settled(checkpoint, overrides, is_strict)
+
+
+def _settled(checkpoint: Checkpoint, overrides: Overrides, is_strict: bool = True) -> Checkpoint:
+    _compare_with_verls_config(checkpoint)
+    refusals = checkpoint.settings.refusals(overrides.ignored_settings)
+    if refusals and is_strict:
+        raise SettingError(
+            "\n".join([f"cannot tell how {checkpoint.path} was trained.", *refusals])
+        )
+    version = runs.step_of(checkpoint.path).path.name
+    return replace(checkpoint, version=version, overrides=overrides, refusals=refusals)
+
+
+def _ignored_settings(given: object) -> frozenset[str]:
+    texts = [given or ""] if isinstance(given, str | None) else given
+    if not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
+        raise invalid("ignore_settings", given, "a list of names")
+    names = ",".join([*texts, os.environ.get("MEGARUN_IGNORE_SETTINGS", "")]).split(",")
+    return frozenset(filter(None, map(str.strip, names)))
 
 
 @collector_paused()
@@ -107,7 +128,7 @@ def open_local(path: Path, overrides: Overrides) -> Checkpoint:
             checkpoint = _read_path(found, overrides)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
-    return replace(checkpoint, version=runs.step_of(checkpoint.path).path.name, stamps=stamps)
+    return _settled(replace(checkpoint, stamps=stamps), overrides)
 
 
 def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
@@ -119,10 +140,9 @@ def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
             saved, own = trained.get(theirs), used.get(ours)
             if not (isinstance(saved, int | float) and isinstance(own, int | float)):
                 continue
-            if not math.isclose(saved, own, rel_tol=1e-6):
-                checkpoint.settings.notes.append(
-                    f"{file.name} has {theirs}={saved}, but config.json gives {own}. That is used."
-                )
+            if not checkpoint.settings.is_overridden(theirs):
+                origins = Origin(saved, file.name), Origin(own, "config.json")
+                checkpoint.settings.doubt_unless_equal(theirs, *origins)
 
 
 @collector_paused()
@@ -211,13 +231,13 @@ def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
     return _family_of(path)(path, overrides)
 
 
-def _read_base(model: PathLike, overrides: Overrides) -> Checkpoint:
-    return _read_named(model, None, True, overrides)
+def _read_base(model: PathLike, revision: str | None, overrides: Overrides) -> Checkpoint:
+    return _read_named(model, None if _local_path(model) else revision, True, overrides)
 
 
 def _read_step(path: Path, overrides: Overrides, is_inner: bool) -> Checkpoint:
     if not path.is_dir():
-        raise IncompleteError(f"{path} is missing, though {runs.TRACKER} names it")
+        raise IncompleteError(f"{path} is missing")
     return _family_of(path)(path, overrides) if is_inner else _read_path(path, overrides)
 
 
@@ -235,12 +255,17 @@ def _family_of(path: Path) -> Reader:
 def _read_newest(steps: Sequence[runs.RunStep], read: Reader, overrides: Overrides) -> Checkpoint:
     skipped: list[str] = []
     failures: list[IncompleteError] = []
-    for path, _, problem in steps:
+    for path, _, problem, is_tracked in steps:
         if not problem:
             try:
                 checkpoint = read(path, overrides)
                 return replace(checkpoint, skipped=[*skipped, *checkpoint.skipped])
             except IncompleteError as error:
+                if is_tracked:
+                    raise IncompleteError(
+                        f"{error}. {runs.TRACKER} names {path.name}, so it was once whole; to use "
+                        "an older save, give that one's path"
+                    ) from error
                 failures.append(error)
                 problem = f"unfinished, since {error}"
         skipped.append(f"{path.name}: {problem}")

@@ -20,6 +20,7 @@ from megarun.text.files import holds_tokenizer
 TRACKER = "latest_checkpointed_iteration.txt"
 ITERATION = re.compile(r"iter_[0-9]{1,18}|release")
 _STEP = re.compile(r"(iter_|checkpoint-|global_step_|(?:tmp_)?step_)([0-9]{1,18})(-merged)?")
+_NEMO_STEP = re.compile(r"step=\d+")
 _SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
 _PART = re.compile(
     r"actor|policy|weights|model|consolidated|dist_ckpt|huggingface|hf_config_and_tokenizer"
@@ -33,6 +34,7 @@ class RunStep(NamedTuple):
     path: Path
     iteration: int | None = None
     problem: str | None = None  # why it is not to be used, where the run itself says so
+    is_tracked: bool = False  # the trainer vouched for it, so no older one may stand in
 
 
 class Parts(NamedTuple):
@@ -95,7 +97,8 @@ def _follow_tracker(run: Path, steps: list[RunStep]) -> list[RunStep]:
     """Trainers update it last. A release is where training started, so any step is newer."""
     latest = (run / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
     if latest == "release":
-        return [RunStep(run / latest, 0), *(step for step in steps if step.path.name != latest)]
+        release = RunStep(run / latest, 0, is_tracked=True)
+        return [release, *(step for step in steps if step.path.name != latest)]
     if not latest and not steps:
         raise IncompleteError(f"{run / TRACKER} is empty")
     if not latest:
@@ -108,7 +111,7 @@ def _follow_tracker(run: Path, steps: list[RunStep]) -> list[RunStep]:
     problem = f"unfinished or set aside, since {TRACKER} names {tracked.path.name}"
     newer = [step._replace(problem=problem) for step in steps if (step.iteration or 0) > number]
     older = [step for step in steps if (step.iteration or 0) <= number and step != tracked]
-    return [*newer, tracked, *older]
+    return [*newer, tracked._replace(is_tracked=True), *older]
 
 
 def find_parts(path: Path) -> Parts | None:
@@ -191,3 +194,9 @@ def _holds_weights(folder: Path) -> bool:
 
 def is_step(path: Path) -> bool:
     return path.is_dir() and bool(_STEP.fullmatch(path.name))
+
+
+def names_another_save(name: str, version: str) -> bool:
+    """Whether a client's name for the model is that of a step, and not of the one at hand."""
+    steps = [part for part in name.split("/") if _STEP.fullmatch(part) or _NEMO_STEP.search(part)]
+    return bool(steps) and version not in (name, *steps)

@@ -1,8 +1,11 @@
 """A checkpoint's settings, read by name from several sources that overrule one another."""
 
+import json
+import math
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import translate
 from functools import cache
@@ -13,6 +16,30 @@ from megarun.errors import CheckpointError, OptionError, summarize
 
 T = TypeVar("T")
 Default = TypeVar("Default")
+
+
+# A name with one of these is about training, whatever else it says.
+_TRAINING_WORDS = frozenset(
+    """adam checkpoint checkpointing ckpt comet dataloader dataset datasets ddp debug disagg
+    distillation dropout dump fsdp grad gradient gradients init logger logging loss lr metrics
+    mlflow muon nccl nvtx offload offloading optim optimizer otel profile profiler profiling
+    recompute sgd swanlab telemetry tensorboard timer timers timing trace verbose wandb
+    warmup""".split()
+)
+# A name with one of these is too, unless it also names a part of the model.
+_PLUMBING_WORDS = frozenset(
+    """allreduce async backend batch bucket buffer cache comm communication cp cpu cuda data device
+    dir dp epoch epochs eval exit fused fusion gather gpu graph host impl interval iters kernel load
+    log memory overlap path port prefetch rank ranks report resume rl sample samples save schedule
+    scheduler seed shard sharding shards shuffle steps sync teacher threads timeout train training
+    transport url valid validation workers""".split()
+)
+_MATHS_WORDS = frozenset(
+    """activation alibi attention attn bias clamp clip decay embed embedding embeddings expert
+    experts ffn gate head heads hidden kv layer layernorm layers logit logits lora mlp moe
+    multiplier norm position positions qk residual rmsnorm rope rotary router scale scaling softcap
+    softmax theta window""".split()
+)
 
 
 class SettingsSource(NamedTuple):
@@ -39,6 +66,33 @@ class Origin(NamedTuple):
     source: str
 
 
+class Doubt(NamedTuple):
+    """A question about the maths that the save leaves open."""
+
+    name: str  # of the setting, as `--ignore-settings` takes it
+    problem: str
+    choices: Sequence[str]  # each a flag, with when it is the right one
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.problem}. Add one of:", *self.choices])
+
+
+class SettingError(CheckpointError):
+    """The model cannot be run as one of its settings says, or it lacks one."""
+
+    def __init__(self, message: str, settings: "SavedSettings | None" = None) -> None:
+        super().__init__(message)
+        self.settings = settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
+
+
+def set_flag(name: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return f"--set {shlex.quote(f'{name}={text}')}"
+
+
 class SavedSettings:
     """Earlier layers win. A null counts as absent, and hides the layers below it."""
 
@@ -46,7 +100,8 @@ class SavedSettings:
         self.layers = layers
         self.origins: dict[str, Origin] = {}  # of the settings that have been read
         self.assumed: dict[str, Any] = {}  # absent, though the writer always saves them
-        self.notes: list[str] = []  # warnings, given once the checkpoint has opened
+        self.notes: list[str] = []  # warnings, for what leaves every answer right
+        self.doubts: list[Doubt] = []
         self._asked: set[str] = set()
 
     @overload
@@ -68,9 +123,10 @@ class SavedSettings:
     def require(self, kind: type[T], *names: str) -> T:
         value = self.get(kind, *names)
         if value is None:
-            raise CheckpointError(
+            raise SettingError(
                 f"the checkpoint does not say its {names[0]}; "
-                f"give a --config file, or --set {names[0]}=VALUE"
+                f"give a --config file, or --set {names[0]}=VALUE",
+                self,
             )
         return value
 
@@ -95,7 +151,7 @@ class SavedSettings:
         layer, _ = self._find([name]) or (SettingsSource("the defaults", {}), name)
         written = layer.written_as.get(name, name)
         value = reprlib.repr(layer.values.get(written))
-        return CheckpointError(f"{written}={value} in {layer.source} {reason}")
+        return SettingError(f"{written}={value} in {layer.source} {reason}", self)
 
     def overrule_saved(self, layer: SettingsSource) -> None:
         """Add a layer that beats what was saved, but not what the user said."""
@@ -114,34 +170,53 @@ class SavedSettings:
         stated = [layer for layer in self.layers if layer.source != "default"]
         for name in names:
             if name in self._asked and not any(name in layer.values for layer in stated):
-                self.assumed[name] = self.origins[name].value if name in self.origins else None
+                usual = self.origins[name].value if name in self.origins else None
+                self.assumed[name] = usual
+                choices = [
+                    f"{set_flag(name, usual)}  if it was trained with the default",
+                    f"--set {name}=VALUE  if not",
+                ]
+                self.doubts.append(Doubt(name, f"The save lacks its {name}", choices))
+
+    def expect_agreement(self, names: Iterable[str]) -> None:
+        """After reading: the files that the trainer wrote must give each of `names` one value."""
+        for name in names:
+            saved = [it for it in self.layers if it.writers and it.values.get(name) is not None]
+            if name not in self._asked or self.is_overridden(name):
+                continue
+            for other in saved[1:]:
+                first, second = (Origin(it.values[name], it.source) for it in (saved[0], other))
+                self.doubt_unless_equal(name, first, second)
+
+    def doubt_unless_equal(self, name: str, first: Origin, second: Origin) -> None:
+        values = first.value, second.value
+        are_numbers = all(isinstance(value, int | float) for value in values)
+        if math.isclose(*values, rel_tol=1e-6) if are_numbers else values[0] == values[1]:
+            return
+        problem = f"{name} is {values[0]} in {first.source}, but {values[1]} in {second.source}"
+        choices = [f"{set_flag(name, it.value)}  to follow {it.source}" for it in (first, second)]
+        self.doubts.append(Doubt(name, problem, choices))
 
     def unknown(self) -> dict[str, Any]:
-        """Saved, set, and neither read nor known to be harmless. Those that are on come first."""
+        """Saved, switched on, and neither read nor known to be harmless."""
         found: dict[str, Any] = {}
         for layer in self.layers:
             used = self._used_in(layer)
             for name, value in layer.values.items() if layer.writers else ():
-                is_unset = value is None or (isinstance(value, str | list | dict) and not value)
                 is_read = name in used or name in layer.written_as
-                if not (is_unset or is_read or is_known(layer.writers, str(name), value)):
+                if not (is_read or is_off(value) or is_known(layer.writers, str(name), value)):
                     found.setdefault(str(name), value)
-        return dict(sorted(found.items(), key=lambda item: item[1] is False))
+        return found
+
+    def refusals(self, ignored: Collection[str]) -> list[str]:
+        """After reading: why the model may not be the one that was trained."""
+        lines = [str(doubt) for doubt in self.doubts if doubt.name not in ignored]
+        unknown = {name: value for name, value in self.unknown().items() if name not in ignored}
+        return list(dict.fromkeys([*lines, *([describe_unknown(unknown)] if unknown else [])]))
 
     def warnings(self) -> list[str]:
-        """After reading. Nothing that was saved or that the user said is dropped in silence."""
-        lines = [*dict.fromkeys(self.notes), *self._unused_overrides()]
-        if unknown := self.unknown():
-            lines.append(
-                f"Ignoring saved settings that megarun does not know: {_listed(unknown)}. "
-                "If one changes the model's maths, results are wrong."
-            )
-        if self.assumed:
-            lines.append(
-                f"The save lacks settings that change the maths. Assuming {_listed(self.assumed)}; "
-                "correct that with --set KEY=VALUE."
-            )
-        return lines
+        """After reading. Nothing that the user said is dropped in silence."""
+        return [*dict.fromkeys(self.notes), *self._unused_overrides()]
 
     def _used_in(self, layer: SettingsSource) -> set[str]:
         return {layer.written_as.get(name, name) for name in self._asked} | self._asked
@@ -179,7 +254,30 @@ def is_known(writers: tuple[str, ...], name: str, value: Any) -> bool:
     """Each known_settings.txt lists names, in which `*` is any text, and `name=value` pairs."""
     names, pattern = _known_settings(writers)
     pair = f"{name}={value}" if isinstance(value, str | bool) else name
-    return name in names or pair in names or bool(pattern.match(name))
+    is_listed = name in names or pair in names or bool(pattern.match(name))
+    return is_listed or is_about_training(name)
+
+
+def is_about_training(name: str) -> bool:
+    """By its words alone, so that the arguments of a new release or a fork need no list."""
+    words = set(re.split(r"[\W_]+", name.lower()))
+    if words & _TRAINING_WORDS or name.startswith("log_"):
+        return True
+    return bool(words & _PLUMBING_WORDS) and not words & _MATHS_WORDS
+
+
+def is_off(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.lower() in ("", "none", "null", "off", "false", "disabled")
+    return value is None or (isinstance(value, int | float | list | tuple | dict) and not value)
+
+
+def describe_unknown(values: Mapping[str, Any]) -> str:
+    shown = summarize(f"{name[:80]}={reprlib.repr(value)}" for name, value in values.items())
+    return (
+        f"These saved settings are switched on, and megarun does not know them: {shown}. If they "
+        f"leave the model's maths alone, add:\n  --ignore-settings {shlex.quote(','.join(values))}"
+    )
 
 
 @cache
@@ -187,10 +285,6 @@ def _known_settings(writers: tuple[str, ...]) -> tuple[set[str], re.Pattern[str]
     files = (Path(__file__).parent / writer / "known_settings.txt" for writer in writers)
     words = {word for file in files for word in re.sub("#.*", "", file.read_text()).split()}
     return words, re.compile("|".join(translate(word) for word in words if "*" in word))
-
-
-def _listed(values: Mapping[str, Any]) -> str:
-    return summarize(f"{name[:80]}={reprlib.repr(value)}" for name, value in values.items())
 
 
 def _as_kind(kind: type, value: Any, what: str) -> Any:

@@ -22,6 +22,7 @@ class Overrides:
     tokenizer: str | None = None
     settings: Sequence[SettingsSource] = ()  # the first wins
     base: str | None = None  # the model under a LoRA adapter
+    ignored_settings: frozenset[str] = frozenset()  # that the user vouches for
     loaded_base: Path | None = None  # `base`, should the save prove to be an adapter
     beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 
@@ -40,6 +41,10 @@ class Checkpoint:
     base: Path | None = None  # the model that it was merged with, if it is an adapter
     saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference
+    # Of a multimodal release, the parts that megarun does not run, under their saved names.
+    other_towers: Mapping[str, LazyTensor] = field(default_factory=dict)
+    may_have_padding: bool = False  # nothing says where the vocabulary's real rows end
+    refusals: Sequence[str] = ()  # of its settings; only `inspect` opens a save that has any
     skipped: Sequence[str] = ()  # newer iterations that were passed over, each with the reason
     stamps: Mapping[Path, Stamp] = field(default_factory=dict)  # of the files that were opened
     default_options: Mapping[str, Any] = field(default_factory=dict)  # with `model_defaults`

@@ -1,7 +1,9 @@
 """The `megarun` command. Each subcommand imports what is heavy only when it runs."""
 
+import re
 import sys
-from itertools import pairwise
+from difflib import get_close_matches
+from itertools import pairwise, takewhile
 
 import typer
 
@@ -22,7 +24,27 @@ from megarun.cli import (
 from megarun.cli.eval import evaluate
 from megarun.cli.running import run_program
 from megarun.cli.vllm_flags import TakesVllmFlags
+from megarun.errors import OptionError
 from megarun.settings import FP8_RECIPES
+
+_TRUTH_VALUES = (
+    "true",
+    "false",
+    "True",
+    "False",
+    "TRUE",
+    "FALSE",
+    "yes",
+    "no",
+    "on",
+    "off",
+    "0",
+    "1",
+)
+_LIKE_AN_FP8_RECIPE = re.compile(
+    rf"\S*(wise|fp[48]|e\dm\d)|per.?\w+|hybrid|dynamic|static|block|current|auto|none"
+    rf"|{'|'.join(_TRUTH_VALUES)}",
+)
 
 app = typer.Typer(
     help="Generate, score and serve from Megatron-LM and NeMo checkpoints, as training left them.",
@@ -70,5 +92,32 @@ def _with_fp8_recipe(arguments: list[str]) -> list[str]:
     ]
 
 
+def _refuse_stray_values(arguments: list[str]) -> None:
+    """After a flag that takes no such value, it would be read as a prompt or a path."""
+    command = getattr(typer.main.get_command(app), "commands", {}).get(next(iter(arguments), ""))
+    switches = {
+        spelling
+        for parameter in (command.params if command else ())
+        if getattr(parameter, "is_flag", False)
+        for spelling in (*parameter.opts, *parameter.secondary_opts)
+    }
+    for word, following in pairwise(takewhile("--".__ne__, arguments)):
+        as_prompt = "if that is a prompt, put it before the flag"
+        if word in switches and following in _TRUTH_VALUES:
+            raise OptionError(f"{word} takes no value, and {following!r} follows it; {as_prompt}")
+        is_recipe_like = _LIKE_AN_FP8_RECIPE.fullmatch(following) or get_close_matches(
+            following, FP8_RECIPES
+        )
+        if word == "--fp8" and following not in FP8_RECIPES and is_recipe_like:
+            recipes = ", ".join(FP8_RECIPES)
+            raise OptionError(f"--fp8 takes one of {recipes}, not {following!r}; {as_prompt}")
+
+
+def _run(arguments: list[str]) -> None:
+    if any(word in _TRUTH_VALUES or word == "--fp8" for word in arguments):
+        _refuse_stray_values(arguments)
+    app(_with_fp8_recipe(arguments), prog_name="megarun")
+
+
 def main() -> None:
-    run_program(lambda: app(_with_fp8_recipe(sys.argv[1:]), prog_name="megarun"))
+    run_program(lambda: _run(sys.argv[1:]))

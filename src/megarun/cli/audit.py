@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 import megarun
-from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.flags import Model, ModelFlags, output_path, with_shared_flags
 from megarun.cli.terminal import inert, note, write, write_json
-from megarun.errors import MegarunError
+from megarun.errors import MegarunError, OptionError
 from megarun.util.fields import number
 from megarun.util.progress import progress_bar
 
@@ -52,6 +52,8 @@ def audit(
     number(1, 1e300)("--threshold", threshold)
     if temperature is not None:
         number(0, 1e6)("--temperature", temperature)
+    if flags.settings.adapters:
+        raise OptionError("audit takes no --adapter; give the adapter's path as the model")
     if not rollouts.is_file():
         raise MegarunError(f"there is no file {rollouts}")
 
@@ -68,7 +70,7 @@ def audit(
     with ExitStack() as stack:
         keywords: dict[str, Any] = {"max_step_tokens": _STEP_TOKENS} | flags.keywords
         llm = stack.enter_context(megarun.load(model, **keywords))
-        file, version = gaps and stack.enter_context(_create(gaps)), llm.version
+        file, version = gaps and stack.enter_context(_create(output_path(gaps))), llm.version
         advance = stack.enter_context(progress_bar("Scoring", None, done=0))
         report = auditing.audit(llm, rollouts, threshold, temperature, other_saves, on_scored)
     for each in report.skipped[:_MOST_NAMED_ROWS]:

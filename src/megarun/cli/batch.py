@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megarun.cli.flags import Model, ModelFlags, text_or_file, with_shared_flags
+from megarun.cli.flags import Model, ModelFlags, output_path, text_or_file, with_shared_flags
 from megarun.cli.terminal import note
 from megarun.jobs.batch.containers import container_of, lines_path
 from megarun.jobs.batch.readers import Format
-from megarun.jobs.batch.record import Record, ResumeError
+from megarun.jobs.batch.record import RECORD_VERSION, Record, ResumeError
 from megarun.jobs.batch.source import Source
 from megarun.jobs.batch.spec import BatchSpec, TaskName
 from megarun.options import Options
@@ -60,10 +60,10 @@ def batch(
         str | None, typer.Option(help="A system message for rows that have none. Implies --chat.")
     ] = None,
     reasoning: Annotated[
-        bool, typer.Option("--reasoning", help="Write a chat's reasoning and content apart too.")
-    ] = False,
+        bool | None, typer.Option(help="Write a chat's reasoning and content apart. Default: yes.")
+    ] = None,
     options_field: Annotated[
-        str, typer.Option(help="The field of a row's own options; '' if there is none.")
+        str, typer.Option(help="The field of a row's options: . for the row itself, '' for none.")
     ] = "options",
     context_field: Annotated[
         str | None, typer.Option(help="To score: the field of the text that precedes the prompt.")
@@ -75,9 +75,7 @@ def batch(
             "--reward-tokens", "--reward-token", help="For rewards: repeat it, the good one first."
         ),
     ] = None,
-    details: Annotated[
-        bool, typer.Option("--details", help="Write token ids and finish reasons too.")
-    ] = False,
+    details: Annotated[bool, typer.Option("--details", help="Write token ids too.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start again instead of resuming.")
     ] = False,
@@ -92,11 +90,12 @@ def batch(
     from megarun.jobs.batch.first_save import first_save
     from megarun.jobs.batch.run import run_batch
 
-    output = output_file.expanduser()
+    output = output_path(output_file)
     record = None if overwrite else _record_beside(output)
     # Version 1 wrote JSON Lines under any name, and knew no data set's shape.
     is_version_1 = record is not None and record.version == 1 and _has_rows(output)
     container = None if is_version_1 else container_of(output)
+    resumed = record if _has_rows(lines_path(output, container)) else None
     job = BatchSpec(
         task=task,
         options=options,
@@ -111,21 +110,29 @@ def batch(
         reward_tokens=tuple(reward_tokens or ()),
         details=details,
         max_length=flags.settings.max_length,
-        knows_data_sets=not is_version_1,
+        record_version=resumed.version if resumed else RECORD_VERSION,
     )
     if ray is not None:
         check_cluster(ray, flags.settings)
     start = time.perf_counter()
     source = Source(input_file.expanduser(), file_format, job)
-    if record and _has_rows(lines_path(output, container)) and not flags.checkpoint.revision:
-        model = first_save(model, record, flags.checkpoint.open)
+    if not (source.names_adapter or resumed):
+        flags.require_picked_adapter(options.adapter)
+    if resumed and not flags.checkpoint.revision:
+        model = first_save(model, resumed, flags.checkpoint.open)
     if ray is None:
         answerer = _load_here(model, flags)
     else:
         # Unlike the settings, the flag tells one replica from no preference.
         num_replicas = context.params["dp"]
         answerer = on_cluster(
-            ray, model, vars(flags.checkpoint), flags.settings, num_replicas, source.num_rows
+            ray,
+            model,
+            vars(flags.checkpoint),
+            flags.settings,
+            num_replicas,
+            source.num_rows,
+            job.record_version,
         )
     tally = run_batch(job, source, output, answerer, overwrite=overwrite, container=container)
     _summarize(tally, output_file, time.perf_counter() - start)
@@ -155,6 +162,9 @@ def _load_here(model: str, flags: ModelFlags) -> Iterator["Answerer"]:
 def _summarize(tally: "Tally", path: Path, seconds: float) -> None:
     kept = f", {tally.num_kept} of them from an earlier run" if tally.num_kept else ""
     note(f"{path}: {_count(tally.num_rows, 'row')}{kept}, in {seconds:.1f} s")
+    if tally.num_cut:
+        cut = _count(tally.num_cut, "answer")
+        note(f'{cut} cut at --max-tokens or the context\'s end, with finish_reason "length".')
     if tally.first_error:
         index, message = tally.first_error
         failed = _count(tally.num_errors, "row")

@@ -35,7 +35,7 @@ def chat(
 
     if options.n > 1:
         raise OptionError("a conversation goes on from one answer; for --n, use generate --chat")
-    flags.note_unpicked_adapters(options.adapter)
+    flags.require_picked_adapter(options.adapter)
     with flags.load(model) as llm:
         template_of(llm.tokenizer)
         as_json = as_json or options.asks_for_logprobs or options.expert_routes
@@ -91,7 +91,7 @@ class _Session:
         while True:
             messages = self._opening + turns
             if len(turns) == 1 or len(encode(render_chat(llm.tokenizer, messages))) <= longest:
-                return llm.frontend.chat(messages, options), turns
+                return llm.frontend.chat(messages, options.unlimited_by_default()), turns
             turns = turns[2:]
 
     def _stream(self, task: "Generation") -> tuple[str, int]:

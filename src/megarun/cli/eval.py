@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarun.cli.flags import ModelFlags, with_shared_flags
+from megarun.cli.flags import ModelFlags, output_path, with_shared_flags
 from megarun.cli.terminal import inert, note, write
 from megarun.errors import OptionError
 from megarun.options import Options
@@ -90,9 +90,10 @@ def evaluate(
     if not (paths and (sets or prompts or names)):
         raise OptionError("give a run, and what to measure: --data, --prompts or --tasks")
     _refuse_unused("--data", sets, packing | _given(max_tokens_per_set=max_tokens_per_set))
-    _refuse_unused("--prompts", prompts, options.changed())
+    _refuse_unused("--prompts", prompts, options.replace(adapter=None).changed())
+    flags.require_picked_adapter(options.adapter)
     _refuse_unused("--tasks", names, choices | _given(include_path=include_path))
-    out = out.expanduser()
+    out = output_path(out)
     if inside := next((path for path in paths if out.resolve().is_relative_to(path)), None):
         raise OptionError(f"--out must lie outside {inside}, since eval never writes into a run")
     if tensorboard:
@@ -106,6 +107,7 @@ def evaluate(
         Benchmarks(names, include_path, **choices) if names else None,
         vars(flags.checkpoint),
         flags.settings.changed(),
+        options.adapter,
     )
     raise typer.Exit(_run(spec, out, poll_seconds if watch else None, tensorboard))
 
@@ -122,7 +124,7 @@ def _refuse_unused(flag: str, value: object, dependent: dict[str, Any]) -> None:
 def _run(spec: "EvalSpec", out: Path, poll_seconds: float | None, tensorboard: bool) -> int:
     from megarun.jobs.eval.events import write_events
     from megarun.jobs.eval.job import Evaluation
-    from megarun.jobs.eval.report import write_report
+    from megarun.jobs.eval.report import check_replaceable, write_report
     from megarun.jobs.eval.results import Results, locked
 
     inputs = spec.inputs()
@@ -137,6 +139,7 @@ def _run(spec: "EvalSpec", out: Path, poll_seconds: float | None, tensorboard: b
         return rows
 
     with locked(out), TemporaryDirectory(prefix="megarun-eval-") as scratch:
+        check_replaceable(out / "report.html")
         results = Results(out)
         with closing(Evaluation(spec, results, Path(scratch), publish)) as evaluation:
             if poll_seconds is None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from megarun.cli.flags import CheckpointFlags, Model, with_shared_flags
+from megarun.cli.flags import CheckpointFlags, Model, output_path, with_shared_flags
 from megarun.cli.terminal import note
 from megarun.settings import Settings
 from megarun.util.fields import number
@@ -31,6 +31,7 @@ def export(
 
     chosen = chosen_dtype(Settings(dtype=dtype))
     max_shard_bytes = int(number(1e-9, 1e9)("max_shard_gb", max_shard_gb) * 1e9)
+    out_dir = output_path(out_dir)
     checkpoint = flags.open(model)
     # A scheduler or a closed terminal would otherwise leave the draft on the disk.
     previous = {
@@ -46,4 +47,4 @@ def export(
     finally:
         for each, handler in previous.items():
             signal.signal(each, handler)
-    note(f"Wrote a {architecture} to {out_dir}")
+    note(f"Wrote {checkpoint.version} as a {architecture} to {out_dir}")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 import typer
 
 import megarun
-from megarun.cli.terminal import note, read_text
+from megarun.cli.terminal import read_text
 from megarun.errors import OptionError
 from megarun.options import Options
 from megarun.settings import Settings
@@ -50,11 +50,12 @@ class CheckpointFlags:
     chat_template: str | None = None
     model_defaults: bool = False
     revision: str | None = None
+    ignore_settings: list[str] | None = None
 
-    def open(self, model: str, download: bool = True) -> "Checkpoint":
+    def open(self, model: str, download: bool = True, is_strict: bool = True) -> "Checkpoint":
         from megarun.checkpoint.opening import open_checkpoint
 
-        return open_checkpoint(model, **vars(self), download=download)
+        return open_checkpoint(model, **vars(self), download=download, is_strict=is_strict)
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,14 @@ class ModelFlags:
         """For `megarun.load`."""
         return vars(self.checkpoint) | self.settings.changed()
 
-    def note_unpicked_adapters(self, picked: str | None) -> None:
-        """For a command in which nothing but a flag can pick one."""
+    def require_picked_adapter(self, picked: str | None) -> None:
+        """For a command in which nothing else picks one, so that the base would answer."""
         if self.settings.adapters and picked is None:
             name = next(iter(self.settings.adapters))
-            note(f"No adapter is picked, so the base model answers. Add --adapter {name}.")
+            raise OptionError(
+                f"an adapter is loaded, but none is picked. To answer with it, add "
+                f"--adapter {name}; for the base model, leave out --adapter {name}=..."
+            )
 
     def load(self, model: str) -> "LLM":
         return megarun.load(model, **self.keywords)
@@ -116,6 +120,14 @@ def text_or_file(flag: str, value: str) -> str:
     return value
 
 
+def output_path(path: Path) -> Path:
+    """A URL would otherwise become a local folder named after its scheme."""
+    if path.parts and re.fullmatch(r"[A-Za-z][\w+.-]+:", path.parts[0]):
+        scheme, *rest = path.parts
+        raise OptionError(f"{scheme}//{'/'.join(rest)} is a URL; the output must be a local path")
+    return path.expanduser()
+
+
 def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     values = {}
     for pair in pairs or []:
@@ -137,7 +149,8 @@ def _parse_value(text: str) -> Any:
 
 def _to_checkpoint_flags(values: dict[str, Any]) -> CheckpointFlags:
     sources = [values["config"], parse_pairs("--set", values["set"])]
-    plain = {name: values[name] for name in ("tokenizer", "base", "chat_template", "revision")}
+    names = "tokenizer", "base", "chat_template", "revision", "ignore_settings"
+    plain = {name: values[name] for name in names}
     config = list(filter(None, sources))
     return CheckpointFlags(**plain, config=config, model_defaults=bool(values["model_defaults"]))
 
@@ -190,6 +203,12 @@ _CHECKPOINT_FLAGS = [
         "--model-defaults",
     ),
     _flag("revision", str | None, "Model", "A branch, tag or commit on the hub."),
+    _flag(
+        "ignore_settings",
+        list[str] | None,
+        "Model",
+        "Saved settings that leave the maths alone, as A,B. Also MEGARUN_IGNORE_SETTINGS.",
+    ),
 ]
 _ADAPTER_FLAG = _flag(
     "adapters",

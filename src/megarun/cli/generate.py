@@ -43,7 +43,9 @@ def generate(
     if chat and as_ids:
         raise OptionError("--ids does not work with --chat or --system, which take text")
     texts = [read_text("-") if text == "-" else text for text in prompts or ["-"]]
-    flags.note_unpicked_adapters(options.adapter)
+    flags.require_picked_adapter(options.adapter)
+    if chat or options.constraint_name:
+        options = options.unlimited_by_default()
     with flags.load(model) as llm:
 
         def make_task(text: str) -> "Generation":
@@ -64,7 +66,10 @@ def generate(
             for text, result in zip(texts, _finished(llm, tasks), strict=True):
                 _show(llm, f"{text}\n" if chat or as_ids else text, result)
         seconds = time.perf_counter() - start
-    note(speed(sum(len(c.token_ids) for task in tasks for c in task.result().choices), seconds))
+    choices = [choice for task in tasks for choice in task.result().choices]
+    note(speed(sum(len(choice.token_ids) for choice in choices), seconds))
+    if options.max_tokens is None and any(choice.finish_reason == "length" for choice in choices):
+        note("The text was stopped at the default length; --max-tokens allows more.")
 
 
 def _finished(llm: "LLM", tasks: Sequence["Generation"]) -> Iterator[Result]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,20 +23,25 @@ def inspect(
 ) -> None:
     """Describe a checkpoint without reading its weights."""
     from megarun.checkpoint.opening import saves
+    from megarun.checkpoint.saved_settings import SettingError
     from megarun.checkpoint.storage.files import IncompleteError
-    from megarun.jobs.inspect import summarize_checkpoint
+    from megarun.jobs.inspect import summarize_checkpoint, summarize_refusal
 
     def show(summary: dict[str, Any], lines: Iterator[str]) -> None:
         write((json.dumps(summary) if as_json else inert("\n".join(lines))) + "\n")
 
     try:
-        checkpoint = flags.open(model, download=False)
+        checkpoint = flags.open(model, download=False, is_strict=False)
         run = saves(model) if Path(model).expanduser().is_dir() else []
         summary = summarize_checkpoint(checkpoint, run)
     except IncompleteError as error:
         summary = {"path": model, "complete": False, "problem": str(error)}
         show(summary, _table({"Path": model, "Complete": "no"}))
         raise
+    except SettingError as error:
+        summary = summarize_refusal(model, error)
+        show(summary, chain(_table({"Path": model}), _sections(_settings_sections(summary))))
+        return
     show(summary, _report(summary))
 
 
@@ -70,17 +75,29 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
             if len(summary["saves"]) > 1
         },
         "Skipped": dict.fromkeys(summary["skipped"], ""),
-        "Settings that megarun does not know, and ignores": summary["unknown_settings"],
-        "Settings that the save lacks, and their assumed values": summary["assumed_settings"],
         "Notes": dict.fromkeys(summary["notes"], ""),
         "Tokenizer": summary["tokenizer"],
         "Architecture": summary["architecture"],
+        **_settings_sections(summary),
+        "Tensors ignored": patterns,
+    }
+    yield from _sections(sections)
+
+
+def _settings_sections(summary: dict[str, Any]) -> dict[str, Mapping[str, Any]]:
+    refusals = [line for refusal in summary["refusals"] for line in refusal.splitlines()]
+    return {
         "Settings read, and where from": {
             name: f"{_show(origin['value'])}  ({origin['source']})"
             for name, origin in summary["settings"].items()
         },
-        "Tensors ignored": patterns,
+        "Settings that megarun does not know": summary["unknown_settings"],
+        "Settings that the save lacks, and their defaults": summary["assumed_settings"],
+        "Why it will not run as it is": dict.fromkeys(refusals, ""),
     }
+
+
+def _sections(sections: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for title, rows in sections.items():
         if rows:
             yield f"\n{title}"

@@ -93,7 +93,7 @@ def score(
     if marker is not None and (asks_for_logprobs or (context, stride, adapter) != (None,) * 3):
         raise OptionError("--marker does not work with --context, --stride, --adapter or log-probs")
     sources = _read_sources(texts or [], files or [])
-    flags.note_unpicked_adapters(adapter)
+    flags.require_picked_adapter(adapter)
     with flags.load(model) as llm:
         sources = [source._replace(version=llm.version) for source in sources]
         prompts = [to_prompt(source.text, as_ids, llm.tokenizer) for source in sources]
@@ -150,7 +150,7 @@ def _read_argument(text: str) -> _Source:
             f"saves, use megarun eval. {as_text}"
         )
     if _LIKE_A_FILE_NAME.fullmatch(text):
-        note(f"There is no file {text}, so the name itself is scored.")
+        raise PromptError(f"there is no file {text}. {as_text}")
     return _Source(text)
 
 

@@ -53,8 +53,8 @@ def serve(
         float, Option(help="How long a client may go without reading its reply.")
     ] = ServerSettings.unread_seconds,
     split_reasoning: Annotated[
-        bool, Option("--split-reasoning", help="Give a chat's reasoning apart from its content.")
-    ] = False,
+        bool, Option(help="Give a chat's reasoning apart from its content.")
+    ] = True,
     allow_updates: Annotated[
         str | None, Option(metavar="DIR", help="Let POST /v1/weights load from under this folder.")
     ] = None,

@@ -37,7 +37,9 @@ def verify(
     from megarun.jobs.verify.report import compare_checkpoints
 
     sources = list(filter(None, [config_b, parse_pairs("--set-b", set_b)]))
-    flags_b = CheckpointFlags(tokenizer_b, sources, base_b, revision=revision_b)
+    flags_b = CheckpointFlags(
+        tokenizer_b, sources, base_b, revision=revision_b, ignore_settings=flags.ignore_settings
+    )
     a, b = flags.open(model_a), flags_b.open(model_b)
     with progress_bar("Comparing", 2 * a.num_parameters) as advance:
         report = compare_checkpoints(a, b, advance)
@@ -77,7 +79,12 @@ def _lines(report: "Report") -> Iterator[str]:
     for title, findings in sections.items():
         for index, finding in enumerate(findings):
             yield f"{'' if index else title:12}{finding}"
-    yield "They are the same model." if report.is_same else "They differ."
+    if not report.is_same:
+        yield "They differ."
+    elif report.tokenizers is None:
+        yield "They are the same model on token ids."
+    else:
+        yield "They are the same model."
 
 
 def _describe_outputs(report: "Report") -> str:

@@ -20,7 +20,7 @@ from megarun.compat.nemo2.inference import (
     run_requests,
     to_options,
 )
-from megarun.compat.shared.hardware import load_on
+from megarun.compat.shared.hardware import load_on, preview
 from megarun.compat.shared.lightning import (
     MegatronMixedPrecision,
     MegatronStrategy,
@@ -33,6 +33,7 @@ from megarun.compat.shared.scripts import MEGATRON_SEED, new_parser, seed_stream
 from megarun.errors import OptionError, PromptError
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.record import writing
+from megarun.model.quantization import are_trained
 
 __all__ = [
     "CommonInferenceParams",
@@ -91,7 +92,10 @@ def generate(
             output.open("a").close()
 
     hardware = replace(hardware_of(trainer), dtype=params_dtype)
-    with load_on(hardware, path, fp8=fp8_recipe_of(trainer), max_batch_size=max_batch_size) as llm:
+    fp8 = fp8_recipe_of(trainer)
+    if fp8 == "delayed" and not are_trained(preview(path).fp8_scales()):
+        fp8 = "tensorwise"  # Transformer Engine then takes its scales from the inputs too
+    with load_on(hardware, path, fp8=fp8, max_batch_size=max_batch_size) as llm:
         seeds, fits_context = seed_stream(random_seed), inference_params is None
         requests = run_requests(
             llm, prompts, params, seeds, add_bos=add_BOS, fits_context=fits_context

@@ -34,7 +34,7 @@ __all__ = [
 
 logger = logging.getLogger("megarun.compat.triton_deploy")  # also when it is __main__
 
-_ADDRESS, _HTTP_PORT, _GRPC_PORT = "0.0.0.0", 8000, 8001
+_ADDRESS, _HTTP_PORT, _GRPC_PORT = "127.0.0.1", 8000, 8001
 
 
 class DeployPyTriton:

@@ -38,7 +38,7 @@ def open_draft(
     if name in _PROPOSERS:
         return None
     try:
-        draft = open_checkpoint(name)
+        draft = open_checkpoint(name, is_strict=False)  # a draft changes no answer
     except CheckpointError as error:
         raise OptionError(
             f"speculate={name!r} is not {', '.join(_PROPOSERS)} or a draft model: {error}"

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from megarun.checkpoint.storage.files import check_unchanged
 from megarun.checkpoint.types import Checkpoint
-from megarun.errors import CheckpointError
 from megarun.execution.offloading import offload
 from megarun.execution.runner import Runner
 from megarun.model.quantization import Quantization, choose_quantization
@@ -49,8 +48,6 @@ def prepare_save(save: OpenedSave, runner: Runner) -> None:
     fp8 = model.parts[0].weights.fp8
     if fp8 and fp8.recipe == Recipe.DELAYED:
         fp8 = choose_quantization("delayed", model.config, checkpoint.fp8_scales)
-        if not fp8 or fp8.recipe != Recipe.DELAYED:
-            raise CheckpointError(f"fp8='delayed' needs scales, which {checkpoint.path} lacks")
 
     def read() -> None:
         _begin(runner, fp8)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 from megarun.errors import CheckpointError, OptionError
@@ -12,7 +13,7 @@ from megarun.options import MAX_CONSTRAINT_CHARACTERS, Options
 from megarun.scheduling.messages import ConstraintRecipe
 from megarun.text.constraints.calls import CallGrammar
 from megarun.text.constraints.grammars import GrammarWriter
-from megarun.text.constraints.masks import Grammar, MaskRecipe
+from megarun.text.constraints.masks import Grammar, MaskRecipe, ThinkingBudget
 from megarun.text.constraints.vocabulary import Vocabulary
 from megarun.text.replies import families
 from megarun.text.replies.families import Family, Reasoning
@@ -47,6 +48,8 @@ class Reply:
     regions: Sequence[Region] = ()
     prefill: str = ""
     markers: Mapping[int, str] = field(default_factory=dict)  # the special tokens of the regions
+    reasoning: Reasoning | None = None  # in a chat, how it is marked
+    is_reasoning: bool = False  # the prompt ends inside the reasoning
 
     def parser(self) -> ReplyParser | None:
         return ReplyParser(self.regions, self.prefill) if self.regions else None
@@ -68,7 +71,8 @@ class Replies:
 
     def of_turn(self, turn: Turn, options: Options) -> Reply:
         tools, choice = _offered_tools(turn)
-        if not (tools or options.constraint_name or turn.splits_reasoning):
+        has_budget = options.thinking_token_budget is not None
+        if not (tools or options.constraint_name or turn.splits_reasoning or has_budget):
             return Reply()
         family, declared = families.family_of(turn.template), self._response_template
         reasoning = families.reasoning_of(turn.template) or (
@@ -91,6 +95,7 @@ class Replies:
             grammar = self._turn_grammar(
                 turn, options, family, enforced, choice, reasoning, prefill
             )
+        is_reasoning = bool(prefill)
         if declared and not grammar and (declared.calls or not tools):
             regions = declared.text_regions + ([declared.call_region(tools)] if tools else [])
             prefill = declared.prefill(turn.prompt)
@@ -101,12 +106,15 @@ class Replies:
             regions += [call_region(family, tools)] if family and tools else []
             regions += [Region("content", family.ignored, "")] if family and family.ignored else []
         patterns = " ".join(f"{each.open} {each.close}" for each in regions)
-        return Reply(grammar, regions, prefill, self._special.within(patterns.replace("\\", "")))
+        markers = self._special.within(patterns.replace("\\", ""))
+        return Reply(grammar, regions, prefill, markers, reasoning or families.THINK, is_reasoning)
 
     def constraint(
-        self, reply: Reply, options: Options, stop_ids: frozenset[int]
+        self, reply: Reply, options: Options, stop_ids: frozenset[int], max_tokens: int
     ) -> ConstraintRecipe | None:
         lists = [name for name in ("allowed_token_ids", "bad_words") if getattr(options, name)]
+        thinking = self._thinking_budget(reply, options.thinking_token_budget, max_tokens)
+        lists += ["thinking_token_budget"] if thinking else []
         if not (names := [reply.grammar.name] if reply.grammar else lists):
             return None
         if options.num_beams > 1:
@@ -119,7 +127,24 @@ class Replies:
                 if token_ids and token_ids[-1] < self._vocab_size:
                     banned_after.setdefault(tuple(token_ids[:-1]), set()).add(token_ids[-1])
         allowed = options.allowed_token_ids
-        return MaskRecipe(self._vocab_size, stop_ids, reply.grammar, allowed, banned_after)
+        return MaskRecipe(
+            self._vocab_size, stop_ids, reply.grammar, allowed, banned_after, thinking
+        )
+
+    def _thinking_budget(
+        self, reply: Reply, budget: int | None, max_tokens: int
+    ) -> ThinkingBudget | None:
+        if budget is None or budget >= max_tokens or not (marks := reply.reasoning):
+            return None
+        opening, closing = marks.open.encode(), marks.close.encode()
+        # SentencePiece may start any text with a lone space.
+        closing_ids = dropwhile(
+            lambda token_id: self._tokenizer.token_bytes(token_id).isspace(),
+            self._tokenizer.encode(marks.close),
+        )
+        return ThinkingBudget(
+            budget, opening, closing, tuple(closing_ids), reply.is_reasoning, self._vocabulary
+        )
 
     def _turn_grammar(
         self,

@@ -49,6 +49,7 @@ class Frontend:
         self._default_options = default_options
         self.tokenizer = tokenizer
         self.limits = limits
+        self.may_sample_padding = False
         self._ids = itertools.count()
 
     @property
@@ -57,6 +58,8 @@ class Frontend:
 
     def generate(self, prompt: Prompt, options: Options) -> Generation:
         options = self._completed(options)
+        if options.thinking_token_budget is not None:
+            raise OptionError("thinking_token_budget is for a chat, and this prompt is plain text")
         token_ids = self._prompt_ids(prompt, options, options.add_bos)
         has_mask = options.constraint_name or options.allowed_token_ids or options.bad_words
         return self._generation(
@@ -215,15 +218,23 @@ class Frontend:
         self, token_ids: list[int], options: Options, reply: "Reply | None"
     ) -> Generation:
         self._check_options(options)
+        if self.may_sample_padding and options.max_tokens != 0 and not options.allowed_token_ids:
+            size = self.limits.vocab_size
+            raise OptionError(
+                f"without its tokenizer, nothing says which of the model's {size} ids are padding, "
+                "which must never be sampled. Add one of:\n  --tokenizer PATH\n"
+                f"  --set vocab_size=N  with the number of real tokens, or {size} if all are"
+            )
         stop_ids = self._stop_ids(options)
         is_reported = (
             options.logprobs is not None or options.full_logprobs or options.sampled_logprobs
         )
+        max_tokens = self._max_tokens(len(token_ids), options)
         request = Request(
             next(self._ids),
             token_ids,
             options,
-            self._max_tokens(len(token_ids), options),
+            max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stop_ids=stop_ids,
             never_after=self._colon_and_newline() if options.no_newline_after_colon else None,
@@ -231,7 +242,9 @@ class Frontend:
             prompt_rows=() if options.prompt_logprobs is None else range(len(token_ids) - 1),
             prompt_report=_report(options.prompt_logprobs, options),
             salt=_salt(options),
-            constraint=self._replies.constraint(reply, options, stop_ids) if reply else None,
+            constraint=self._replies.constraint(reply, options, stop_ids, max_tokens)
+            if reply
+            else None,
             adapter=self._adapter_number(options),
         )
         return Generation(request, self.tokenizer, reply)

@@ -8,6 +8,7 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.twin import NoTwinError, twin_of
 from megarun.checkpoint.opening import Save
+from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.description import describe
 from megarun.ops.types import AttentionSpec, StateSpec
@@ -34,14 +35,28 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
         "exports_as": _name_twin(checkpoint),
         "prediction_depth": len(config.predictors),
         "architecture": describe(config),
+        **_describe_settings(checkpoint.settings),
+        "refusals": list(checkpoint.refusals),
+        "ignored_tensors": list(checkpoint.ignored),
+    }
+
+
+def summarize_refusal(path: str, error: SettingError) -> dict[str, Any]:
+    """What was read before a setting that megarun cannot follow."""
+    described = _describe_settings(error.settings or SavedSettings([]))
+    # The reader stopped early, so an unread setting is not an unknown one.
+    return {"path": path, **described, "unknown_settings": {}, "refusals": [str(error)]}
+
+
+def _describe_settings(settings: SavedSettings) -> dict[str, Any]:
+    return {
         "settings": {
             name: {"value": _plain(value), "source": source}
-            for name, (value, source) in checkpoint.settings.origins.items()
+            for name, (value, source) in settings.origins.items()
         },
-        "unknown_settings": {n: _plain(v) for n, v in checkpoint.settings.unknown().items()},
-        "assumed_settings": checkpoint.settings.assumed,
-        "notes": list(dict.fromkeys(checkpoint.settings.notes)),
-        "ignored_tensors": list(checkpoint.ignored),
+        "unknown_settings": {name: _plain(value) for name, value in settings.unknown().items()},
+        "assumed_settings": settings.assumed,
+        "notes": list(dict.fromkeys(settings.notes)),
     }
 
 

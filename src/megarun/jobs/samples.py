@@ -8,6 +8,7 @@ _TEXTS = (
     " two  spaces,\ta tab,\r\na new line\n\n\nand a trailing space ",
     "def f(x):\n        return {'a': x ** 2}  # camelCase/snake_case",
     "Café déjà vu: Ａ ﬁne 你好, мир 🙂",
+    "Steps:\n\n1. Mix.\n\n2. Bake.\n    31  42\ne\u0301 नमस्ते",
 )
 
 

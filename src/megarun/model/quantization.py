@@ -1,16 +1,14 @@
 """Which of a model's matrices run in FP8, with which scales, and which are rounded to integers."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.ops.types import Fp8, Recipe
-
-logger = logging.getLogger(__name__)
 
 # The input's scale and the weight's, by the weight's canonical name.
 SavedScales = Mapping[str, tuple[float, float]]
@@ -44,8 +42,10 @@ def choose_quantization(
         return Quantization(recipe, frozenset(names))
     saved = read_scales()
     if problem := _find_problem(saved, names):
-        logger.warning("fp8='delayed' runs as 'tensorwise', since the checkpoint %s.", problem)
-        return Quantization(Recipe.TENSORWISE, frozenset(names))
+        raise CheckpointError(
+            f"fp8='delayed' needs saved scales, but the checkpoint {problem}; --fp8 rowwise and "
+            "--fp8 tensorwise compute their own"
+        )
     return Quantization(recipe, frozenset(names), saved)
 
 
@@ -58,9 +58,13 @@ def integer_types(quantize: str | None, config: ModelConfig) -> dict[str, torch.
     return types | dict.fromkeys(("embedding.weight", "output.weight"), torch.int8)
 
 
+def are_trained(saved: SavedScales) -> bool:
+    """Scales start at 1, and stay there unless training ran in FP8."""
+    return any(scale != 1 for pair in saved.values() for scale in pair)
+
+
 def _find_problem(saved: SavedScales, names: Sequence[str]) -> str | None:
-    # Scales start at 1, and stay there unless training ran in FP8.
-    if all(scale == 1 for pair in saved.values() for scale in pair):
+    if not are_trained(saved):
         return "has no trained FP8 scales"
     for name in names:
         if name not in saved or not all(0 < scale < math.inf for scale in saved[name]):

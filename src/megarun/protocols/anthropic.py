@@ -15,7 +15,7 @@ from megarun.protocols.wire import Wire, without_idle_fields
 
 _BOOKKEEPING = ("metadata", "service_tier", "cache_control", "inference_geo", "context_management")
 _ONLY_WHEN_OFF = {"container": (), "mcp_servers": ([],), "n": (1,), "logprobs": (False,)}
-_FIELD_NAMES = {"stop": "stop_sequences"}
+_FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "budget_tokens"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -59,7 +59,7 @@ class OutputFormat(Wire):
 
 class Thinking(Wire):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, description="Only max_tokens ends the reasoning.")
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class MessagesRequest(Wire):
@@ -100,6 +100,7 @@ class MessagesRequest(Wire):
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "json_schema": OutputFormat.parse(chosen_format).schema_ if chosen_format else None,
             "include_reasoning": True,
+            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
         }
         variables = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         if effort := self.output_config.get("effort"):

@@ -36,7 +36,6 @@ _ONLY_WHEN_OFF: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "truncation_side": ("left",),
-    "thinking_token_budget": (-1,),
     "routed_experts_prompt_start": (0,),
     **dict.fromkeys(("early_stopping", "watermarking", "return_prompt_text"), (False,)),
     **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([],)),
@@ -94,6 +93,8 @@ class GenerationRequest(VllmFields):
         refuse_unknown("field", [n[:64] for n in given], [*type(self).model_fields, *_OPTIONS])
         if given.get("top_k") == -1:  # how vLLM's clients turn it off
             given["top_k"] = 0
+        if given.get("thinking_token_budget") == -1:
+            del given["thinking_token_budget"]
         if given.get("stop") in ("", []):
             del given["stop"]
         if self.use_beam_search:
@@ -192,7 +193,7 @@ class ChatRequest(ChatFields, GenerationRequest):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool | None = Field(
-        None, description="Take the reasoning out of content: into its own field, or nowhere."
+        None, description="False leaves the reasoning out of the reply."
     )
     echo: bool = Field(False, description="Repeat the last message, if it is the assistant's.")
 
@@ -205,15 +206,14 @@ class ChatRequest(ChatFields, GenerationRequest):
             or self.include_reasoning is not None
             or self.reasoning_effort
             or options.constraint_name
+            or options.thinking_token_budget is not None
         )
-        if not (asks_for_parts or served.splits_reasoning):
-            options = options.replace(add_bos=bool(options.add_bos))
-            return [frontend.generate(self._render(tokenizer), options)]
         for name in self.chat_template_kwargs.keys() & _CHAT_ARGUMENTS:
             raise OptionError(f"{name} belongs beside messages, not in chat_template_kwargs")
         task = frontend.chat(
             self._conversation(),
             options,
+            split_reasoning=bool(asks_for_parts or served.splits_reasoning),
             tools=self.tools or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from megarun.errors import OptionError, refuse_unknown
 from megarun.frontend.generation import Generation
-from megarun.llm import LLM
 from megarun.protocols.errors import Problem
 from megarun.protocols.openai import ChatRequest, CompletionRequest, GenerationRequest
 from megarun.protocols.replies import Event, Json, Reply, Served, arguments_text, new_call_id
@@ -21,10 +20,9 @@ from megarun.text.tokenizer import Tokenizer
 _DONE = Event(None, "[DONE]")
 
 
-def start_reply(llm: LLM, model_name: str, route: str, body: Any) -> Reply:
+def start_reply(served: Served, route: str, body: Any) -> Reply:
     """For a line of a batch file. Run its `tasks`, then take its `whole()`."""
     refuse_unknown("route", [route], ("/v1/chat/completions", "/v1/completions"))
-    served = Served(llm, model_name)
     reply: Reply = (
         CompletionReply(served, CompletionRequest.parse(body))
         if route == "/v1/completions"

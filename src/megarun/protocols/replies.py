@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from megarun.checkpoint.runs import names_another_save
 from megarun.errors import summarize
 from megarun.frontend.generation import Generation
 from megarun.llm import LLM
@@ -31,17 +32,21 @@ class Served:
 
     llm: LLM
     name: str
-    splits_reasoning: bool = False  # for chats that do not say
+    splits_reasoning: bool = True  # for chats that do not say
 
     @property
     def adapters(self) -> Collection[str]:
         return self.llm.frontend.adapters
 
     def adapter_named(self, model: str) -> str | None:
-        """Any name stands for the model itself, unless it could be an adapter's, misspelt."""
+        """Any name stands for the model itself, but another save's or a misspelt adapter's."""
         if model in self.adapters:
             return model
-        if self.adapters and model not in ("", self.name):
+        if model in ("", self.name, self.llm.version):
+            return None
+        if names_another_save(model, self.llm.version):
+            raise Refusal(404, f"{model[:64]!r} is not served; the save here is {self.llm.version}")
+        if self.adapters:
             names = summarize(map(repr, (self.name, *self.adapters)), limit=16)
             raise Refusal(404, f"the model {model[:64]!r} does not exist; this server has {names}")
         return None

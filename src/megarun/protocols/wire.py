@@ -1,6 +1,7 @@
 """Request bodies, checked field by field."""
 
 import logging
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -21,6 +22,13 @@ _FOREIGN_OPTIONS = (
     *("end_strings", "greedy", "max_length", "max_new_tokens", "min_tokens_to_generate"),
     *("no_repeat_ngram_size", "random_seed", "stop_on_eol", "stop_words_list", "stream"),
     *("typical_p", "prevent_newline_after_colon", "top_p_bound"),
+)
+
+
+_LIKE_AN_OPTION = re.compile(
+    r"beam|bias|constrain|decod|eos|format|grammar|guided|length|logit|logprob|lora|penalt|prob"
+    r"|prompt|reason|regex|repeat|sampl|schema|seed|stop|struct|temp|think|tokens|tool|top_|words",
+    re.IGNORECASE,
 )
 
 
@@ -49,7 +57,8 @@ class Wire(BaseModel):
     def _check_unknown(cls, names: list[str]) -> None:
         options = (*cls.model_fields, *_FOREIGN_OPTIONS)
         for index, name in enumerate(names):
-            is_stranger = index < 32 and not get_close_matches(name, options, cutoff=0.8)
+            is_option = _LIKE_AN_OPTION.search(name) or get_close_matches(name, options, cutoff=0.8)
+            is_stranger = index < 32 and not is_option
             if not (cls.ignores_strangers and is_stranger):
                 refuse_unknown("field", [name], cls.model_fields)
         if names:

@@ -83,7 +83,7 @@ class ServerSettings:
     stall_seconds: float = 30  # that a request may take to begin, or may pause in its body
     unread_seconds: float = 600  # that a client may go without reading its reply
     shutdown_seconds: float = 30
-    split_reasoning: bool = False
+    split_reasoning: bool = True
     access_log: bool = True  # through the logger `megarun.access`
     allow_updates: str | os.PathLike[str] | None = None  # the folder that new weights may be in
     follow: str | os.PathLike[str] | None = None  # a run whose new saves are taken

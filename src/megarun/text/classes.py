@@ -1,10 +1,12 @@
-"""What transformers 5's tokenizer classes make of a folder's files.
+"""What transformers' tokenizer classes add to a folder's files.
 
-Those named here keep only a tokenizer.json's vocabulary and merges, and bring their own way of
-splitting text. For any other, megarun takes the file as it is.
+Under transformers 5, those named here keep only a tokenizer.json's vocabulary and merges, and
+bring their own way of splitting text. A model that was trained earlier never saw those ids, so
+`rebuilt` is for folders that transformers 5 itself wrote, and for files that hold no rules.
 """
 
 import json
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -98,3 +100,15 @@ def rebuilt(definition: Definition, name: str, saved: Companions) -> Definition:
         steps["normalizer"], steps["pre_tokenizer"] = definitions.replacing(" ", SPACE), None
         steps["decoder"] = definitions.piece_decoder(strips_space=False)
     return definition | steps | {"model": definitions.bpe(model["vocab"], model["merges"], **flags)}
+
+
+def with_roles_of_class(saved: Companions, name: str, vocabulary: Container[str]) -> Companions:
+    """The class says which token ends a text where the files do not, but adds none."""
+    usual = {r: text for r, text in _DEFAULT_TOKENS.get(name, {}).items() if text in vocabulary}
+    return replace(saved, settings={**usual, **saved.settings})
+
+
+def states_own_ends(saved: Companions) -> bool:
+    """Under transformers 4, these classes put `add_bos_token` before the file's own rule."""
+    is_stated = "add_bos_token" in saved.settings or "add_eos_token" in saved.settings
+    return is_stated and saved.class_name in (LLAMA, GEMMA, "CodeLlamaTokenizer")

@@ -54,6 +54,10 @@ class Companions:
         return cls(settings, model)
 
     @property
+    def is_from_transformers_5(self) -> bool:
+        return "backend" in self.settings
+
+    @property
     def class_name(self) -> str:
         name = self.settings.get("tokenizer_class") or self.model.get("tokenizer_class") or ""
         return str(name).removesuffix("Fast")

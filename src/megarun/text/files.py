@@ -1,19 +1,17 @@
 """Finding a tokenizer's files, which have usually moved since training."""
 
-import logging
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from megarun.errors import CheckpointError
-from megarun.hub import HubOutageError, Repository, is_hub_id
+from megarun.hub import HubOutageError, Repository, is_hub_id, is_saved_hub_id
 from megarun.text.companions import COMPANION_FILES, TOOL_TEMPLATE, Companions
 from megarun.text.generation_config import FILE_NAME, adopt_generation_config
 from megarun.text.reading import read_tokenizer
 from megarun.text.spec import TokenizerSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
-
-logger = logging.getLogger(__name__)
 
 # In order of preference: any one of these makes a folder a tokenizer.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -27,28 +25,49 @@ def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None)
     """The user's, or the one that `spec` describes. `near` is the checkpoint's file or folder."""
     if override is not None:
         return load_tokenizer(override, spec)
-    places = places_near(near, spec.path) if spec.path else []
-    if found := next(filter(_is_tokenizer, places), None):
-        merges = [place for place in places_near(near, spec.merges or "") if _is_file(place)]
-        return _load(found, spec, merges[0] if spec.merges and merges else None)
 
+    places = places_near(near, spec.path) if spec.path else []
     # A folder's files are often copied beside the save, which loses the name that was recorded.
-    if spec.path is None or spec.may_be_hub_id:
-        beside = [near, near.parent / "tokenizer", near.parent]
-        if found := next(filter(holds_tokenizer, [near / "tokenizer", *beside]), None):
-            if spec.path:
-                logger.warning("Using the tokenizer in %s for %r.", found, spec.path)
-            return _load(found, spec)
-        places += beside
-    tried = [str(place) for place in places if not _is_file(near) or near not in place.parents]
-    if spec.path and spec.may_be_hub_id and is_hub_id(spec.path):
+    beside = [near / "tokenizer", near, near.parent / "tokenizer", near.parent]
+    beside = beside if spec.path is None or spec.may_be_hub_id else []
+    merges = filter(_is_file, places_near(near, spec.merges)) if spec.merges else iter(())
+    merges_file = next(merges, None)
+
+    misfits: list[str] = []
+    for place in dict.fromkeys([*filter(_is_tokenizer, places), *filter(holds_tokenizer, beside)]):
+        tokenizer = _load(place, spec, merges_file)
+        is_certain = place.is_relative_to(near) or str(place) == spec.path == str(place.absolute())
+        if is_certain or _fits(tokenizer, spec):
+            return tokenizer
+        misfits.append(_describe_misfit(str(place), tokenizer, spec))
+
+    tried = [str(p) for p in places + beside if not _is_file(near) or near not in p.parents]
+    if spec.path and spec.may_be_hub_id and is_saved_hub_id(spec.path):
         try:
-            return _load(Repository(spec.path).download(TOKENIZER_FILES, OPTIONAL_FILES), spec)
+            tokenizer = _load(Repository(spec.path).download(TOKENIZER_FILES, OPTIONAL_FILES), spec)
+            if not spec.sizes or tokenizer.real_rows(2**31) < spec.sizes.stop:
+                return tokenizer  # a release often has spare rows of its own
+            misfits.append(_describe_misfit(spec.path, tokenizer, spec))
         except HubOutageError as error:
             raise HubOutageError(f"cannot fetch the tokenizer: {error}") from error
         except CheckpointError as error:
             tried.append(f"{spec.path} on the Hugging Face hub ({error})")
-    return MissingTokenizer.not_found(tried)
+    return MissingTokenizer(misfits[0]) if misfits else MissingTokenizer.not_found(tried)
+
+
+def _fits(tokenizer: Tokenizer, spec: TokenizerSpec) -> bool:
+    if spec.sizes is None:
+        return True
+    return tokenizer.vocab_size in spec.sizes or tokenizer.real_rows(2**31) in spec.sizes
+
+
+def _describe_misfit(name: str, tokenizer: Tokenizer, spec: TokenizerSpec) -> str:
+    assert spec.sizes is not None
+    return (
+        f"the one at {name} has {tokenizer.vocab_size} tokens, where the save's embedding was made "
+        f"for {spec.sizes.start} to {spec.sizes.stop - 1}. If it is the right one, add "
+        f"--tokenizer {shlex.quote(name)}"
+    )
 
 
 def load_tokenizer(name: str, spec: TokenizerSpec | None = None) -> Tokenizer:

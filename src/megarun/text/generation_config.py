@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,14 @@ logger = logging.getLogger(__name__)
 
 FILE_NAME = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_BOOKKEEPING = ("do_sample", "transformers_version", "use_cache", "cache_implementation")
+# The lengths are limits, which each request sets for itself.
+_BOOKKEEPING = (
+    *("do_sample", "transformers_version", "use_cache", "cache_implementation"),
+    *("max_length", "max_new_tokens", "chat_format", "max_window_size", "trust_remote_code"),
+)
+_NEUTRAL = dict.fromkeys(
+    ("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"), 1
+)
 
 
 def adopt_generation_config(tokenizer: Tokenizer, folders: Sequence[Path]) -> None:
@@ -32,19 +39,25 @@ def as_token_ids(value: object) -> frozenset[int]:
     return frozenset(i for i in (value if isinstance(value, list) else [value]) if type(i) is int)
 
 
-def default_options(tokenizer: Tokenizer) -> dict[str, Any]:
+def default_options(tokenizer: Tokenizer, ignored: Collection[str]) -> dict[str, Any]:
     saved = {name: v for name, v in tokenizer.generation_config.items() if v is not None}
     chosen = {name: saved[name] for name in _SAMPLING if name in saved}
     if saved.get("do_sample") is False:
         chosen["temperature"] = 0.0
     if not chosen:
         logger.warning("model_defaults has no effect: no %s says how to sample.", FILE_NAME)
-    if unused := [
+    unused = [
         name
-        for name in saved
-        if name not in (*_SAMPLING, *_BOOKKEEPING) and name[:1] != "_" and name[-9:] != "_token_id"
-    ]:
-        logger.warning("model_defaults leaves out %s in %s.", summarize(unused), FILE_NAME)
+        for name, value in saved.items()
+        if name not in (*_SAMPLING, *_BOOKKEEPING, *ignored)
+        if value and value != _NEUTRAL.get(name)
+        if not (name.startswith(("_", "output_", "return_")) or name.endswith("_token_id"))
+    ]
+    if unused:
+        raise OptionError(
+            f"model_defaults cannot follow {summarize(unused)} in {FILE_NAME}. To sample without, "
+            f"add:\n  --ignore-settings {','.join(unused)}"
+        )
     try:
         return Options(**chosen).given()
     except OptionError as error:

@@ -1,8 +1,9 @@
-"""Tokenizers that run on the `tokenizers` library, set up as transformers sets them up."""
+"""Tokenizers that run on the `tokenizers` library, set up as they were in training."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -38,7 +39,7 @@ class Backend:
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    written: Callable[[], Tokenizer] | None = None
+    rebuild: Callable[[], Tokenizer] | None = None
 
     def __init__(
         self,
@@ -96,8 +97,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def real_rows(self, num_rows: int) -> int:
         return min(num_rows, self._num_trained)
 
-    def as_written(self) -> Tokenizer:
-        return self.written() if self.written else self
+    def under_transformers_5(self) -> Tokenizer:
+        return self.rebuild() if self.rebuild else self
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._backend.encode(text, add_special_tokens)
@@ -142,15 +143,22 @@ class _AddedTokens:
 
 
 def read_tokenizer_json(data: bytes, spec: TokenizerSpec, saved: Companions) -> Tokenizer:
-    def as_written() -> Tokenizer:
-        return HuggingFaceTokenizer(json.loads(data), "Hugging Face", spec, saved)
+    def rebuild() -> Tokenizer:
+        full = classes.with_default_tokens(saved, name)
+        rebuilt = classes.rebuilt(json.loads(data), name, full)
+        return HuggingFaceTokenizer(rebuilt, "Hugging Face", spec, full)
 
     definition = json.loads(data)
     name = classes.choose_class(saved, definition)
-    full = classes.with_default_tokens(saved, name)
-    rebuilt = classes.rebuilt(definition, name, full)
-    tokenizer = HuggingFaceTokenizer(rebuilt, "Hugging Face", spec, full)
-    tokenizer.written = None if rebuilt is definition else as_written
+    if saved.is_from_transformers_5:
+        return rebuild()
+
+    named = classes.with_roles_of_class(saved, name, _AddedTokens(definition).ids)
+    has_own_ends = not classes.states_own_ends(saved)
+    if not has_own_ends:
+        named = replace(named, settings={"add_bos_token": True, **named.settings})
+    tokenizer = HuggingFaceTokenizer(definition, "Hugging Face", spec, named, has_own_ends)
+    tokenizer.rebuild = rebuild
     return tokenizer
 
 
@@ -164,39 +172,60 @@ def read_gpt2_bpe(
     name = saved.class_name if name == classes.PLAIN else name
     if name not in ("", classes.GPT2, classes.QWEN2):
         raise ValueError(f"{name} is supported only with its tokenizer.json")
-    saved = classes.with_default_tokens(saved, name)
-    bare = definitions.definition_of(definitions.bpe(json.loads(vocabulary), pairs))
+    ids = json.loads(vocabulary)
+    if saved.is_from_transformers_5:
+        saved = classes.with_default_tokens(saved, name)
+    else:
+        saved = classes.with_roles_of_class(saved, name, ids)
+    bare = definitions.definition_of(definitions.bpe(ids, pairs))
     definition = classes.rebuilt(bare, name or classes.GPT2, saved)
     return HuggingFaceTokenizer(definition, "GPT-2 BPE", spec, saved, has_own_ends=False)
 
 
 def read_sentencepiece(model: bytes, spec: TokenizerSpec, saved: Companions) -> Tokenizer:
-    """transformers converts the model, which then treats spaces as its class says."""
+    """With a class of transformers beside it, the model treats spaces as that class says."""
     from megarun.text.sentencepiece import SentencePieceTokenizer, parse_model
-
-    def as_written() -> Tokenizer:
-        return SentencePieceTokenizer(model, spec, saved)
 
     name = classes.choose_class(saved)
     if name not in (classes.LLAMA, classes.GEMMA, classes.PLAIN, "PreTrainedTokenizer"):
-        return as_written()
+        return SentencePieceTokenizer(model, spec, saved)
+
     proto = parse_model(model)
+    if saved.is_from_transformers_5:
+        return _convert_sentencepiece(proto, name, spec, saved, may_rebuild=True)
+
+    named = saved
+    if name in (classes.LLAMA, classes.GEMMA):  # transformers 4's default
+        named = replace(saved, settings={"add_bos_token": True, **saved.settings})
+    tokenizer = _convert_sentencepiece(proto, name, spec, named, may_rebuild=False)
+    tokenizer.rebuild = partial(_convert_sentencepiece, proto, name, spec, saved, may_rebuild=True)
+    return tokenizer
+
+
+def _convert_sentencepiece(
+    proto: Any, name: str, spec: TokenizerSpec, saved: Companions, may_rebuild: bool
+) -> HuggingFaceTokenizer:
     definition = definitions.from_sentencepiece(proto, saved.settings.get("legacy", True))
-    is_rebuilt = name in (classes.LLAMA, classes.GEMMA) and "merges" in definition["model"]
+    has_own_rules = name in (classes.LLAMA, classes.GEMMA) and "merges" in definition["model"]
+    is_rebuilt = may_rebuild and has_own_rules
+
     kinds = (definitions.CONTROL, *([definitions.USER_DEFINED] if is_rebuilt else []))
     if "extra_special_tokens" not in saved.settings:  # a list of its own takes their place
         definition["added_tokens"] = _pieces_of(proto, kinds)
+
+    roles_class = name if has_own_rules else classes.LLAMA
+    if may_rebuild:
+        saved = classes.with_default_tokens(saved, roles_class)
+    else:
+        saved = classes.with_roles_of_class(saved, roles_class, {p.piece for p in proto.pieces})
+
     if is_rebuilt:
-        model_part = definition["model"]
-        model_part["merges"] = definitions.derive_merges(model_part["vocab"])
-    full = classes.with_default_tokens(saved, name if is_rebuilt else classes.LLAMA)
-    if not is_rebuilt:
-        plain = {i: token | {"normalized": False} for i, token in full.added_tokens.items()}
-        full = replace(full, settings={**full.settings, "added_tokens_decoder": plain})
-    definition = classes.rebuilt(definition, name, full)
-    tokenizer = HuggingFaceTokenizer(definition, "SentencePiece", spec, full, has_own_ends=False)
-    tokenizer.written = as_written
-    return tokenizer
+        definition["model"]["merges"] = definitions.derive_merges(definition["model"]["vocab"])
+        definition = classes.rebuilt(definition, name, saved)
+    else:
+        plain = {i: token | {"normalized": False} for i, token in saved.added_tokens.items()}
+        saved = replace(saved, settings={**saved.settings, "added_tokens_decoder": plain})
+    return HuggingFaceTokenizer(definition, "SentencePiece", spec, saved, has_own_ends=False)
 
 
 def _pieces_of(proto: Any, kinds: Sequence[int]) -> list[AddedToken]:

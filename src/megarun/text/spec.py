@@ -17,6 +17,7 @@ class TokenizerSpec:
     path: str | None = None  # on the training machine
     merges: str | None = None  # GPT-2 BPE's second file
     may_be_hub_id: bool = False  # `path` names a folder or a repository, not a file
+    sizes: range | None = None  # those that the save's embedding allows, for one that has moved
     adds_bos: bool | None = None  # None leaves it to the files
     added_tokens: Sequence[str] = ()  # each takes the next id, unless it already has one
     roles: Mapping[str, str] = field(default_factory=dict)  # `eos_token` and the like; added first

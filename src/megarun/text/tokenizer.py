@@ -25,6 +25,7 @@ class Tokenizer(ABC):
     vocab_size: int  # with added tokens
     bos_id: int | None = None
     eos_id: int | None = None
+    pad_id: int | None = None
     end_ids: frozenset[int] = frozenset()  # every token that ends an answer
     special_ids: frozenset[int] = frozenset()
     adds_bos: bool | None = None  # None leaves it to the tokenizer's own rules
@@ -58,8 +59,13 @@ class Tokenizer(ABC):
         """What a token adds in the middle of a text, which may be part of a character."""
         return self._bytes(self._checked(token_id))
 
-    def as_written(self) -> "Tokenizer":
-        """What the main file alone says, before a class in transformers rebuilds it."""
+    @property
+    def has_own_bos(self) -> bool:
+        """Whether its files add one, whatever `adds_bos` says."""
+        return self._encode("", True)[:1] == [self.bos_id]
+
+    def under_transformers_5(self) -> "Tokenizer":
+        """What that makes of the same files, which may be other ids than training saw."""
         return self
 
     def real_rows(self, num_rows: int) -> int:
@@ -70,6 +76,7 @@ class Tokenizer(ABC):
         """Takes the id of `bos_token`, `eos_token` and so on, where there is one."""
         self.bos_id = token_ids.get("bos_token", token_ids.get("cls_token"))
         self.eos_id = token_ids.get("eos_token", token_ids.get("sep_token"))
+        self.pad_id = token_ids.get("pad_token")
         self.end_ids = frozenset() if self.eos_id is None else frozenset([self.eos_id])
         self.special_ids |= frozenset(token_ids.values())
         self.template_tokens = {role: self._piece(i) for role, i in token_ids.items()}

@@ -34,7 +34,7 @@ NAMED_FLAGS = {
     "LLAMA": f"{SHAPE} --hidden-size 32 --ffn-hidden-size 64 --num-layers 2 --swiglu --lr 1e-2 "
     "--normalization RMSNorm --disable-bias-linear --position-embedding-type rope",
     "MASKED": f"{SHAPE} --hidden-size 16 --ffn-hidden-size 32 --num-layers 1 --lr 1e-2 "
-    "--reset-position-ids --reset-attention-mask --eod-mask-loss",
+    "--reset-position-ids --reset-attention-mask --eod-mask-loss --transformer-impl local",
 }
 MASKS = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
 CARGOES = {

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from megarun.checkpoint import runs
 from megarun.checkpoint.adapters import megatron, nemo1, peft
-from megarun.checkpoint.adapters.saved import SavedAdapter, warn_of_other_base
+from megarun.checkpoint.adapters.saved import SavedAdapter
 from megarun.checkpoint.naming import EMBEDDING, Naming
 from megarun.checkpoint.nemo import locating, nemo2
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint, Overrides
 from megarun.errors import CheckpointError, summarize
-from megarun.hub import is_hub_id
+from megarun.hub import is_saved_hub_id
 from megarun.model.low_rank import Adapter
 from megarun.tensors import LazyTensor
 from megarun.text.files import holds_tokenizer
 
 
 def read_merged(
-    path: Path, overrides: Overrides, open_base: Callable[[str, Overrides], Checkpoint]
+    path: Path, overrides: Overrides, open_base: Callable[[str, str | None, Overrides], Checkpoint]
 ) -> Checkpoint | None:
     """None if `path` is left to the readers of whole models, of which NeMo 2's merges its own."""
     given = overrides.base or overrides.loaded_base
@@ -30,9 +30,12 @@ def read_merged(
     if _read(Path(name).expanduser()):
         raise CheckpointError(f"the base model {name} is itself an adapter")
     tokenizer = overrides.tokenizer or (str(path) if holds_tokenizer(path) else None)
-    base = open_base(name, replace(overrides, base=None, loaded_base=None, tokenizer=tokenizer))
+    adapter.check_settings(overrides.ignored_settings)
+    revision = adapter.base_revision if name == adapter.base else None
+    of_base = replace(overrides, base=None, loaded_base=None, tokenizer=tokenizer)
+    base = open_base(name, revision, of_base)
     if given:
-        warn_of_other_base(adapter.path, adapter.base, base.path)
+        adapter.check_base(base.path)
     return adapter.merged_into(base)
 
 
@@ -66,7 +69,8 @@ def _read_unmerged(path: Path, base: Checkpoint, naming: Naming) -> Adapter:
             f"it changes more than the layers' matrices ({summarize(others)}), so it cannot share "
             "a model; load it alone, with this model as its base"
         )
-    warn_of_other_base(adapter.path, adapter.base, base.path)
+    adapter.check_settings(base.overrides.ignored_settings)
+    adapter.check_base(base.path)
     return changes
 
 
@@ -99,7 +103,7 @@ def _find_base(adapter: SavedAdapter) -> str:
         return str(
             Path(adapter.base) if Path(adapter.base).exists() else adapter.path / adapter.base
         )
-    if adapter.base and is_hub_id(adapter.base):
+    if adapter.base and is_saved_hub_id(adapter.base):
         return adapter.base
     where = f"there is no model at {adapter.base}" if adapter.base else "it names no base model"
     raise CheckpointError(f"{adapter.path} is a LoRA adapter, and {where}; name one with --base")

@@ -1,18 +1,20 @@
 """A folder that Hugging Face's PEFT saved."""
 
-import logging
 import re
 from pathlib import Path
 
 from megarun.checkpoint.adapters.saved import SavedAdapter, read_pair
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import (
+    SavedSettings,
+    SettingsSource,
+    is_about_training,
+    is_off,
+)
 from megarun.checkpoint.storage.files import DiskFolder, IncompleteError, parsing
 from megarun.checkpoint.storage.safetensors import read_safetensors
 from megarun.checkpoint.storage.torch_save import read_torch_save
-from megarun.errors import CheckpointError, summarize
+from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor
-
-logger = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
@@ -47,12 +49,14 @@ def read(path: Path) -> SavedAdapter:
     settings.refuse(*_REFUSED)
     settings.refuse("init_lora_weights", harmless=_PLAIN_STARTS)
     known = {*_READ, *_REFUSED, "base_model_name_or_path"}
-    if unknown := [
-        k for k, v in values.items() if v and not (k in known or _IRRELEVANT.fullmatch(k))
-    ]:
-        # Each of PEFT's variants of LoRA is switched on by a setting of one of these forms.
-        settings.refuse(*(k for k in unknown if k.startswith("use_") or k.endswith("_config")))
-        logger.warning("Not understood in %s, and ignored: %s.", path / CONFIG, summarize(unknown))
+    unknown = {
+        name: value
+        for name, value in values.items()
+        if not (is_off(value) or name in known or _IRRELEVANT.fullmatch(name))
+    }
+    # Each of PEFT's variants of LoRA is switched on by a setting of one of these forms.
+    settings.refuse(*(k for k in unknown if k.startswith("use_") or k.endswith("_config")))
+    unknown = {name: value for name, value in unknown.items() if not is_about_training(name)}
 
     left, changes = _read_tensors(folder), {}
     for match in [*filter(None, map(_DOWN.fullmatch, left))]:
@@ -65,7 +69,10 @@ def read(path: Path) -> SavedAdapter:
         raise CheckpointError(f"{path} holds no LoRA matrices")
     replaced = {name.replace(".base_layer.", "."): tensor for name, tensor in left.items()}
     base = settings.get(str, "base_model_name_or_path")
-    return SavedAdapter(path, "PEFT LoRA", changes, replaced, base or None)
+    revision = settings.get(str, "revision")
+    return SavedAdapter(
+        path, "PEFT LoRA", changes, replaced, base or None, revision or None, unknown
+    )
 
 
 def _alpha(module: str, settings: SavedSettings) -> float:

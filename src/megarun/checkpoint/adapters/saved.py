@@ -2,17 +2,19 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from megarun.checkpoint.canonical import check_shape
 from megarun.checkpoint.naming import EMBEDDING, OUTPUT, Naming
+from megarun.checkpoint.saved_settings import SettingError, describe_unknown
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError
+from megarun.hub import is_other_revision
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.low_rank import LowRank, Rearrangement, filled, join_rows, numbered
 from megarun.tensors import LazyTensor
@@ -37,6 +39,27 @@ class SavedAdapter:
     changes: Mapping[str, LowRank | Unfused]  # by the saved name of the weight; [outputs, inputs]
     replaced: Mapping[str, LazyTensor] = field(default_factory=dict)  # trained whole
     base: str | None = None  # as the trainer named it
+    base_revision: str | None = None
+    unknown_settings: Mapping[str, Any] = field(default_factory=dict)  # that are switched on
+
+    def check_settings(self, ignored: Collection[str]) -> None:
+        if unknown := {k: v for k, v in self.unknown_settings.items() if k not in ignored}:
+            raise SettingError(
+                f"cannot tell how {self.path} was trained.\n{describe_unknown(unknown)}"
+            )
+
+    def check_base(self, used: Path) -> None:
+        """For a base that the user chose."""
+        warn_of_other_base(self.path, self.base, used)
+        if (
+            self.base
+            and self.base_revision
+            and is_other_revision(used, self.base, self.base_revision)
+        ):
+            raise CheckpointError(
+                f"{self.path} was trained on revision {self.base_revision} of {self.base}, and "
+                f"{used} is another; load that model with --revision {self.base_revision}"
+            )
 
     def canonical_changes(self, base: Checkpoint, naming: Naming) -> dict[str, LowRank]:
         changes = {}

@@ -8,7 +8,7 @@ from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.huggingface.family import Family, FamilySettings
 from megarun.checkpoint.huggingface.quantized import refuse_other_methods
 from megarun.checkpoint.huggingface.sublayers import Sublayers
-from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.saved_settings import Doubt, SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.text.tokenizer import Tokenizer
@@ -61,6 +61,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
             )
     else:
         layers = tuple(_read_pairs(settings, sublayers, num_layers))
+    post_norm_epsilon = settings.saved.get(float, "post_norm_epsilon") or norm_epsilon
     config = ModelConfig(
         layers=layers,
         vocab_size=vocab_size,
@@ -73,7 +74,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         logit_softcap=settings.get(float, "final_logit_softcapping"),
         layer_norm=settings.is_on("layer_norm"),
         norm_epsilon=norm_epsilon,
-        post_norm_epsilon=norm_epsilon if settings.is_on("post_norms") else None,
+        post_norm_epsilon=post_norm_epsilon if settings.is_on("post_norms") else None,
         no_input_norms=settings.is_on("no_input_norms"),
         residual_from_norm=settings.is_on("residual_from_norm"),
         parallel_sublayers=settings.is_on("parallel_attn"),
@@ -93,11 +94,25 @@ def _refuse_other_maths(settings: FamilySettings) -> None:
     saved = settings.saved
     saved.refuse(*_REFUSED)
     refuse_other_methods(saved)
+    _doubt_custom_code(settings)
     for name in ("is_causal", *settings.family.required):
         if saved.get(bool, name) is False:
             raise saved.unsupported(name)
     for name, harmless in settings.family.refused.items():
         saved.refuse(name, harmless=harmless)
+
+
+def _doubt_custom_code(settings: FamilySettings) -> None:
+    """A release often ships its family's own class. A class of another name is other code."""
+    saved, classes = settings.saved, settings.saved.peek("auto_map")
+    own = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+    if not own:
+        return
+    names = str(own).rpartition(".")[2], settings.family.architecture
+    if len({name.replace("_", "").lower() for name in names}) > 1:
+        problem = f"The model's auto_map names code of its own, {own!s:.200}, which is never run"
+        choices = [f"--ignore-settings auto_map  if that computes what {names[1]} does"]
+        saved.doubts.append(Doubt("auto_map", problem, choices))
 
 
 def _read_pattern(settings: FamilySettings, sublayers: Sublayers, name: str) -> tuple[Layer, ...]:

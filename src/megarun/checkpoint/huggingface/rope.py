@@ -40,7 +40,7 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     result = read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
     if strength := with_rope.get(float, _QUERY_SCALE):
         result = result._replace(query_scale=(strength, rope.require(int, _ORIGINAL_LENGTH)))
-    if "rope_local_base_freq" in settings.family.settings:  # its length is the stretched one
+    if "rope_local_base_freq" in settings.family.settings:  # Gemma 3's is always the stretched one
         result = result._replace(context_length=length)
     for name, origin in rope.origins.items():
         settings.saved.get(object, name)  # so that it can be given with --set
@@ -103,7 +103,9 @@ def read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) ->
     if kind == "linear":
         factor = rope.require(float, "factor")
         rotary = Rotary(num_dims, base, LinearScaling(factor))
-        return Rope(rotary, max(length, int(length * factor)), _all_dims(rope, factor) ** 2)
+        # Most configs state the stretched length, and only this field marks one that does not.
+        stretched = int((rope.get(int, _ORIGINAL_LENGTH) or 0) * factor)
+        return Rope(rotary, max(length, stretched), _all_dims(rope, factor) ** 2)
     original = rope.get(int, _ORIGINAL_LENGTH) or length
     if kind == "llama3":
         names = ("factor", "low_freq_factor", "high_freq_factor")

@@ -63,6 +63,9 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     settings = read_settings(folder, overrides)
     saved_settings = settings.saved
     storage, saved = _read_tensors(weights or folder)
+    other_towers = {
+        n: t for n, t in saved.items() if settings.is_multimodal and not language_name(n)
+    }
     saved, ignored = _language_model(saved, settings)
     saved, formats = dequantize(saved, saved_settings)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
@@ -85,6 +88,7 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
         tokenizer=tokenizer,
         settings=saved_settings,
         ignored=ignored + unused,
+        other_towers=other_towers,
     )
 
 

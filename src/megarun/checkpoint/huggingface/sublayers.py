@@ -175,6 +175,8 @@ class Sublayers:
 
     def _attention_scale(self) -> float | None:
         settings = self._settings
+        if settings.saved.is_overridden("softmax_scale"):  # Megatron's, which no family has
+            return settings.saved.get(float, "softmax_scale")
         if not settings.is_on("scale_attn_weights"):
             return 1.0
         if (scalar := settings.get(float, "query_pre_attn_scalar")) is not None:

@@ -77,7 +77,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
         raise CheckpointError(f"{path} has no args or config.json. {_HOW_TO_DESCRIBE}")
     writer, settings, is_huggingface = description
     saved = from_sharded(contents) if contents else from_rank_files(path, files, settings)
-    tokenizer = read_tokenizer(settings, folder.path, overrides.tokenizer)
+    tokenizer = read_tokenizer(settings, folder.path, overrides.tokenizer, saved.num_embedding_rows)
     config = None
     if is_huggingface:
         tokenizer.end_ids |= as_token_ids(settings.get(object, "eos_token_id"))

@@ -79,6 +79,12 @@ _LAYOUT = {
     "etp": "expert_tensor_parallel_size",
 }
 _SAMPLED_ROWS = 16
+# Two files could disagree on these, and no shape would show which is right.
+_UNSEEN_IN_TENSORS = """
+    layernorm_epsilon layernorm_zero_centered_gamma moe_router_pre_softmax moe_router_topk
+    moe_router_score_function moe_router_topk_scaling_factor rope_scaling rotary_base
+    rotary_interleaved rotary_percent seq_len_interpolation_factor softmax_scale
+""".split()
 
 
 def assemble(
@@ -102,8 +108,11 @@ def assemble(
         _observe_pattern(settings, layers)
         _check_depth(count_layers(settings), layers)
         config = read_config(settings, vocab_size, len(depths))
+        settings.expect_agreement(_UNSEEN_IN_TENSORS)
     else:
-        _check_depth(config.num_layers, layers)
+        if len(layers) == 2 * config.num_layers:  # Bridge saves Qwen3.5 one sublayer a layer
+            _observe_pattern(settings, layers, is_hybrid=True)
+        _check_depth(config.num_layers * _per_layer(settings), layers)
         config = replace(config, vocab_size=vocab_size)
 
     tensors = {name: tensor for name, tensor in saved.tensors.items() if name not in ahead}
@@ -133,6 +142,7 @@ def assemble(
         settings=settings,
         saved_layout={**_stated_layout(settings), **saved.layout},
         ignored=ignored,
+        may_have_padding=_may_have_padding(settings, tokenizer),
         fp8_scales=partial(read_fp8_scales, saved.extra_states, weights),
     )
 
@@ -207,6 +217,15 @@ def _count_tokens(saved: SavedModel, settings: SavedSettings, tokenizer: Tokeniz
     return count
 
 
+def _may_have_padding(settings: SavedSettings, tokenizer: Tokenizer) -> bool:
+    if not isinstance(tokenizer, MissingTokenizer) or (settings.get(int, "vocab_size") or 0) > 0:
+        return False
+    is_unpadded = settings.peek("make_vocab_size_divisible_by") == 1 and (
+        settings.peek("tensor_model_parallel_size") == 1
+    )
+    return not (is_unpadded or settings.get(bool, "keep_padding_rows"))
+
+
 def _names_by_layer(saved: SavedModel) -> dict[int, list[str]]:
     layers: dict[int, list[str]] = {}
     for match in filter(None, map(_LAYER.fullmatch, saved.tensors)):
@@ -244,7 +263,9 @@ def _observe(saved: SavedModel, layers: Mapping[int, list[str]]) -> dict[str, An
     return facts
 
 
-def _observe_pattern(settings: SavedSettings, layers: Mapping[int, list[str]]) -> None:
+def _observe_pattern(
+    settings: SavedSettings, layers: Mapping[int, list[str]], is_hybrid: bool = False
+) -> None:
     """Early Mamba saves have only the ratios from which their pattern was made."""
     pattern = "".join(
         next(
@@ -252,7 +273,7 @@ def _observe_pattern(settings: SavedSettings, layers: Mapping[int, list[str]]) -
         )
         for names in layers.values()
     )
-    if "M" in pattern and not any(map(settings.peek, PATTERNS)):
+    if (is_hybrid or "M" in pattern) and not any(map(settings.peek, PATTERNS)):
         settings.overrule_saved(SettingsSource("the tensors", {PATTERNS[0]: pattern}))
 
 

@@ -1,8 +1,11 @@
 """NeMo 1: a `.nemo` archive or its members, or a checkpoint of a Lightning run."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from megarun.checkpoint.megatron.tensors.merging_ranks import from_ranks
+from megarun.checkpoint.megatron.tensors.saved_model import SavedModel
 from megarun.checkpoint.megatron.to_checkpoint import assemble
 from megarun.checkpoint.nemo.archive import open_archive
 from megarun.checkpoint.nemo.chat import add_chat_layout
@@ -37,7 +40,7 @@ def read_packed(path: Path, overrides: Overrides, archive: Blob | None = None) -
     saved = SettingsSource(CONFIG, folder.blob(CONFIG).read_settings())
     settings = read_settings([saved], overrides.settings)
     weights = folder / _SHARDED if _SHARDED in folder else read_rank_files(folder, _PER_RANK)
-    tokenizer = nemo1_tokenizer(settings, path, folder, overrides.tokenizer)
+    tokenizer = partial(nemo1_tokenizer, settings, path, folder, overrides.tokenizer)
     return _assemble(path, "NeMo 1", weights, settings, tokenizer)
 
 
@@ -56,7 +59,7 @@ def read_lightning(path: Path, overrides: Overrides) -> Checkpoint:
     with parsing(path):
         saved.append(SettingsSource(_PICKLED, dict(from_omegaconf(common.get(_PICKLED, {})))))
     settings = read_settings(saved, overrides.settings)
-    tokenizer = nemo1_tokenizer(settings, path.parent, None, overrides.tokenizer)
+    tokenizer = partial(nemo1_tokenizer, settings, path.parent, None, overrides.tokenizer)
     return _assemble(path, "NeMo 1 Lightning", weights, settings, tokenizer)
 
 
@@ -65,19 +68,22 @@ def _assemble(
     writer: str,
     weights: Folder | RankFiles,
     settings: SavedSettings,
-    tokenizer: Tokenizer,
+    find_tokenizer: Callable[[int], Tokenizer],
 ) -> Checkpoint:
-    add_chat_layout(tokenizer, settings)
+    def finish(model: SavedModel, backend: str) -> Checkpoint:
+        tokenizer = find_tokenizer(model.num_embedding_rows)
+        add_chat_layout(tokenizer, settings)
+        return assemble(model, settings, tokenizer, path=path, format=f"{writer} {backend}")
+
     if isinstance(weights, Folder):
         model, backend = read_sharded(weights)
         refuse_nemo1_adapter(model.tensors)
-        return assemble(model, settings, tokenizer, path=path, format=f"{writer} {backend}")
+        return finish(model, backend)
 
     states = {rank: state_dicts(file) for rank, file in weights.items()}
     version = 0 if settings.get(bool, "megatron_legacy") else 3
     try:
-        model = from_ranks(states, settings, version)
-        return assemble(model, settings, tokenizer, path=path, format=f"{writer} torch")
+        return finish(from_ranks(states, settings, version), "torch")
     except CheckpointError as error:
         # A stale config may miscount the ranks, so it is believed only once the tensors fail.
         tp, pp = (

@@ -51,7 +51,9 @@ def read(path: Path, overrides: Overrides) -> Checkpoint:
     model = replace(model, tensors=merge_adapters(model.tensors, settings))
     _correct_head_size(settings, model)
 
-    tokenizer = nemo2_tokenizer(settings, path / "context", overrides.tokenizer)
+    tokenizer = nemo2_tokenizer(
+        settings, path / "context", overrides.tokenizer, model.num_embedding_rows
+    )
     checkpoint = assemble(model, settings, tokenizer, path=path, format=format)
     checkpoint = replace(checkpoint, base=base_path)
     if has_gemma3_layers(settings):

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from megarun.checkpoint.megatron.settings.config import last_name
+from megarun.checkpoint.megatron.tokenizer import fitting_sizes
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import Blob, Folder
 from megarun.text.companions import ROLES
@@ -21,7 +22,7 @@ _ARTIFACT_PREFIX = re.compile(r"^(nemo:)?([0-9a-f]{32}_)?")
 
 
 def nemo1_tokenizer(
-    settings: SavedSettings, near: Path, packed: Folder | None, override: str | None
+    settings: SavedSettings, near: Path, packed: Folder | None, override: str | None, num_rows: int
 ) -> Tokenizer:
     """`packed` holds the files that were saved with the model, if any were."""
     if settings.get(str, "tokenizer.library") == "null" and override is None:
@@ -37,17 +38,19 @@ def nemo1_tokenizer(
                 main.read(), main.name, spec, lambda: (merges or packed.blob(lacking)).read()
             )
     moved = replace(spec, path=_without_prefix(spec.path), merges=_without_prefix(spec.merges))
-    return find_tokenizer(moved, near, override)
+    return find_tokenizer(replace(moved, sizes=fitting_sizes(settings, num_rows)), near, override)
 
 
-def nemo2_tokenizer(settings: SavedSettings, context: Path, override: str | None) -> Tokenizer:
+def nemo2_tokenizer(
+    settings: SavedSettings, context: Path, override: str | None, num_rows: int
+) -> Tokenizer:
     kind = last_name(settings.get(str, "tokenizer._target_", default="AutoTokenizer"))
     if kind == "NullTokenizer" and override is None:
         return _null_tokenizer(settings)
     spec = _describe_nemo2(kind, settings)
     if isinstance(spec, str):
         return _unsupported(settings, spec, override)
-    return find_tokenizer(spec, context, override)
+    return find_tokenizer(replace(spec, sizes=fitting_sizes(settings, num_rows)), context, override)
 
 
 def _null_tokenizer(settings: SavedSettings) -> Tokenizer:

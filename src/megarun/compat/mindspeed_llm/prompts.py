@@ -26,8 +26,8 @@ class TransformersView:
 
     @cached_property
     def _ids_by_piece(self) -> dict[str, int]:
-        written = self._tokenizer.as_written()
-        return {written.piece(token_id): token_id for token_id in range(written.vocab_size)}
+        tokenizer = self._tokenizer
+        return {tokenizer.piece(token_id): token_id for token_id in range(tokenizer.vocab_size)}
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens)

@@ -79,6 +79,9 @@ def audit(
     report.worst = [_describe(llm.tokenizer, scored, -place) for _, _, place, scored in worst]
     if report.error > threshold:
         _find_cause(llm, report, _within_budget([r for *_, r in suspects], llm), other_saves)
+    elif count := len(report.skipped):
+        report.cause = "skipped_rows"
+        report.detail = f"{count:,} of {count + report.rows:,} rollouts could not be compared"
     return report
 
 

@@ -10,16 +10,16 @@ import torch
 
 from megarun import __version__
 from megarun.checkpoint.adapters.opening import read_adapters
-from megarun.errors import MegarunError, PromptError
+from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.frontend.prompts import bounded_token_ids
 from megarun.frontend.requests import Frontend
 from megarun.frontend.tasks import Task
-from megarun.jobs.batch.fingerprint import fingerprint
 from megarun.jobs.batch.lines import Line, to_line, to_reply_line
 from megarun.jobs.batch.openai_rows import start_request
 from megarun.jobs.batch.rows import Fields, Row, size_of
 from megarun.jobs.batch.shapes import is_conversation
 from megarun.jobs.batch.spec import BatchSpec, Question
+from megarun.jobs.stored import fingerprint, had_other_ids_in_0_2
 from megarun.llm import LLM
 from megarun.protocols.limits import count_sequences
 from megarun.results import Result, Score
@@ -46,10 +46,12 @@ class Origin:
     runtime: dict[str, Any]  # what can change an answer's last bits, and so a sample
     save: dict[str, str]  # its version and path
     settings: dict[str, Any]  # those that change answers outright
+    default_options: dict[str, Any]  # the model's own
+    had_other_ids: bool  # in the version that began the job
 
 
 class Answerer(Protocol):
-    def origin(self) -> Origin: ...
+    def origin(self, record_version: int) -> Origin: ...
 
     def check(self, job: BatchSpec) -> None:
         """Raises if the job's own options do not suit the model, whatever the row."""
@@ -70,7 +72,7 @@ class LocalAnswerer:
         self._llm = llm
         self._settings = settings
 
-    def origin(self) -> Origin:
+    def origin(self, record_version: int) -> Origin:
         settings, checkpoint = self._settings, self._llm.checkpoint
         on_gpu = settings.device != "cpu" and torch.cuda.is_available()
         saved_dtype = str(checkpoint.dtype).removeprefix("torch.")
@@ -87,12 +89,20 @@ class LocalAnswerer:
         if paths := settings.adapters:
             digests = map(_digest_adapter, read_adapters(paths, checkpoint))
             changed["adapters"] = dict(zip(paths, digests, strict=True))
-        return Origin(fingerprint(checkpoint), runtime, save, changed)
+        return Origin(
+            fingerprint(checkpoint, record_version),
+            runtime,
+            save,
+            changed,
+            dict(checkpoint.default_options),
+            record_version == 2 and had_other_ids_in_0_2(checkpoint.tokenizer),
+        )
 
     def check(self, job: BatchSpec) -> None:
         if job.chat or job.system is not None:
             template_of(self._llm.tokenizer)
-        _make_task(self._llm.frontend, job, Question([0], job.options))
+        plain = job.options.replace(thinking_token_budget=None)
+        _make_task(self._llm.frontend, job, Question([0], plain))
 
     def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         driver, limits = self._llm.driver, self._llm.frontend.limits
@@ -140,7 +150,8 @@ class LocalAnswerer:
     def _tasks(self, job: BatchSpec, row: Row) -> tuple[Sequence[Task[Any]], Callable[[], Fields]]:
         """And what makes the answer of them."""
         if job.is_request(row):
-            reply = start_request(self._llm, row.fields, job.request_options(row))
+            options = job.request_options(row)
+            reply = start_request(self._llm, row.fields, options, job.reasoning is not False)
             return reply.tasks, reply.whole
         question = job.question(row, self._llm.tokenizer.chat_template is not None)
         task = _make_task(self._llm.frontend, job, question)
@@ -150,7 +161,8 @@ class LocalAnswerer:
         if not isinstance(result, Result):
             return result.to_json() if isinstance(result, Score) else {"rewards": result}
         has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
-        is_split = job.reasoning or (bool(question.tools) and job.knows_data_sets)
+        is_chat = is_conversation(question.prompt)
+        is_split = is_chat and (job.reasoning is not False or bool(question.tools))
         return _generated(result, job.details or not has_text, is_split)
 
 
@@ -176,15 +188,22 @@ def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[A
     prompt, options, context, tools, tool_choice = question
     if prompt == "" and not options.add_bos:
         raise PromptError("the prompt is empty; give some text, or set add_bos")
-    if is_conversation(prompt):
-        if job.task == "generate":
-            return frontend.chat(
-                prompt,
-                options,
-                tools=tools,
-                tool_choice=tool_choice,
-                split_reasoning=job.reasoning,
-            )
+    is_chat = is_conversation(prompt)
+    if job.task == "generate" and job.record_version >= 3 and (is_chat or options.constraint_name):
+        options = options.unlimited_by_default()
+    if is_chat and job.task == "generate":
+        return frontend.chat(
+            prompt,
+            options,
+            tools=tools,
+            tool_choice=tool_choice,
+            split_reasoning=job.reasoning is not False,
+        )
+    if is_chat and job.task == "score":
+        if context is not None:
+            raise OptionError("--context-field does not work with a conversation")
+        return frontend.score_chat(prompt, options, tools=tools)
+    if is_chat:
         text = render_chat(frontend.tokenizer, prompt, tools=tools, add_generation_prompt=False)
         prompt = bounded_token_ids(frontend.tokenizer, text, False, frontend.limits.max_length)
     match job.task:
@@ -198,14 +217,14 @@ def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[A
 
 
 def _generated(result: Result, details: bool, is_split: bool) -> Fields:
-    """The text alone, unless the options ask for more."""
+    """The text and why it ended, unless the options ask for more."""
     choice = result.choices[0]
     extras = choice.logprobs, choice.expert_routes, result.prompt_score
     if details or len(result.choices) > 1 or any(extra is not None for extra in extras):
         # The record names the save, once. A row is the same whichever copy of a model made it.
         fields = replace(result, version=None).to_json()
     else:
-        fields = {"text": result.text}
+        fields = {"text": result.text, "finish_reason": result.finish_reason}
     if not is_split:
         return {name: value for name, value in fields.items() if name not in _PARTS}
     # Every row has all three, so that a reader need not test for them.

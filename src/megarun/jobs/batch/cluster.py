@@ -58,6 +58,7 @@ def on_cluster(
     settings: Settings,
     num_replicas: int | None,
     num_rows: int,
+    record_version: int,
 ) -> Iterator[Answerer]:
     """`keywords` are those of `open_checkpoint`. With no `num_replicas`, it fills the cluster."""
     import ray
@@ -87,7 +88,9 @@ def on_cluster(
         if settings.speculate not in ("auto", "off", "ngram", "mtp"):
             settings = settings.replace(speculate=_absolute(settings.speculate))
         keywords = {name: _absolute(value) for name, value in keywords.items()}
-        replicas = [actor.remote(_absolute(model), keywords, settings) for _ in range(count)]
+        replicas = [
+            actor.remote(_absolute(model), keywords, settings, record_version) for _ in range(count)
+        ]
         share = math.ceil(num_rows / (count * CHUNKS_AT_ONCE))
         with redirect_stdout(sys.stderr):  # where Ray's news of lost workers belongs
             yield ClusterAnswerer(replicas, max(1, min(settings.max_batch_size, share)))

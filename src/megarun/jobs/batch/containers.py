@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,9 +41,11 @@ def lines_path(output: Path, container: Container | None) -> Path:
     return output.with_name(f"{output.name}.jsonl") if container else output
 
 
-def write_container(output: Path, container: Container, source: Source) -> None:
+def write_container(output: Path, container: Container, source: Source, mode: int | None) -> None:
     lines = lines_path(output, container)
     with replacing(output) as file:
+        if mode is not None:
+            os.fchmod(file.fileno(), mode)
         if container == "gzip":
             # With no name or time in its header, the same rows make the same file.
             with lines.open("rb") as plain, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:

@@ -8,8 +8,8 @@ from pathlib import Path
 from megarun.checkpoint.opening import saves
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError
-from megarun.jobs.batch.fingerprint import fingerprint
 from megarun.jobs.batch.record import Record
+from megarun.jobs.stored import fingerprint
 
 logger = logging.getLogger(__name__)
 

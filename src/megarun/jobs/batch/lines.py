@@ -16,6 +16,7 @@ class Line(NamedTuple):
     position: int
     data: bytes  # with its newline
     error: str | None
+    is_cut: bool
 
 
 def to_line(row: Row, answer: Fields) -> Line:
@@ -30,7 +31,7 @@ def to_reply_line(row: Row, answer: Fields) -> Line:
 
 def _line_of(fields: Fields) -> Line:
     text = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(fields))
-    return Line(fields["index"], f"{text}\n".encode(), error_of(fields))
+    return Line(fields["index"], f"{text}\n".encode(), error_of(fields), is_cut(fields))
 
 
 def parse_line(data: bytes) -> Fields | None:
@@ -45,6 +46,15 @@ def parse_line(data: bytes) -> Fields | None:
 def error_of(fields: Fields) -> str | None:
     error: Any = fields.get("error")
     return str(error.get("message")) if isinstance(error, dict) else error
+
+
+def is_cut(fields: Fields) -> bool:
+    """A field of the input that has one of these names comes before `index`."""
+    names = list(fields)
+    answer = {name: fields[name] for name in names[names.index("index") :]}
+    if isinstance(response := answer.get("response"), dict):
+        answer = response.get("body") or {}
+    return any(each.get("finish_reason") == "length" for each in answer.get("choices") or [answer])
 
 
 def answers_row(fields: Fields, row: Row) -> bool:

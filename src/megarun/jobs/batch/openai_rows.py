@@ -25,9 +25,10 @@ def is_request(fields: Fields) -> bool:
     return is_like_one and not find_field(fields, PROMPT_FIELDS)
 
 
-def start_request(llm: "LLM", fields: Fields, defaults: Options) -> "Reply":
+def start_request(llm: "LLM", fields: Fields, defaults: Options, splits_reasoning: bool) -> "Reply":
     """`defaults` hold where the body is silent."""
     from megarun.protocols.openai_replies import start_reply
+    from megarun.protocols.replies import Served
 
     body = structured(fields, "body")
     if not isinstance(body, dict):
@@ -46,11 +47,17 @@ def start_request(llm: "LLM", fields: Fields, defaults: Options) -> "Reply":
     model = str(body.get("model", "model"))
     if "model" in body:
         _check_model(llm, model)
-    return start_reply(llm, model, route, json.loads(json.dumps(unsaid)) | body)
+    return start_reply(
+        Served(llm, model, splits_reasoning), route, json.loads(json.dumps(unsaid)) | body
+    )
 
 
 def _check_model(llm: "LLM", name: str) -> None:
-    """Any name will do, unless it could be an adapter's, misspelt."""
+    """Any name will do, but another save's or a misspelt adapter's."""
+    from megarun.checkpoint.runs import names_another_save
+
+    if name not in llm.frontend.adapters and names_another_save(name, llm.version):
+        raise OptionError(f"model is {name[:64]!r}, but the save that answers is {llm.version}")
     adapters, folders = llm.frontend.adapters, llm.checkpoint.path.parts
     is_own = name.rpartition("/")[2] in folders or f"models--{name.replace('/', '--')}" in folders
     if adapters and name and name not in adapters and not is_own:

@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import shutil
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from megarun.errors import MegarunError, summarize
-from megarun.jobs.batch.lines import Line, answers_row, error_of, parse_line
+from megarun.jobs.batch.lines import Line, answers_row, error_of, is_cut, parse_line
 from megarun.jobs.batch.record import ResumeError, replacing, writing
 from megarun.jobs.batch.rows import Row
 
@@ -25,10 +24,12 @@ class Tally:
     num_rows: int = 0
     num_kept: int = 0  # of those, from an earlier run
     num_errors: int = 0
+    num_cut: int = 0  # whose answer reached a limit on its length
     first_error: tuple[int, str] | None = None  # a row's index, and its message
 
-    def add(self, position: int, error: str | None) -> None:
+    def add(self, position: int, error: str | None, is_cut: bool) -> None:
         self.num_rows += 1
+        self.num_cut += is_cut
         if error is not None:
             self.num_errors += 1
             self.first_error = min(self.first_error or (position, error), (position, error))
@@ -74,7 +75,7 @@ class Output:
                 continue
             fields = parse_line(self._line_at(offset)) or {}
             if answers_row(fields, row):
-                self.tally.add(row.position, error_of(fields))
+                self.tally.add(row.position, error_of(fields), is_cut(fields))
             elif error_of(fields) is not None:  # the row has been put right since
                 self._offsets[row.position], self._has_spoilt_lines = _MISSING, True
             else:
@@ -84,6 +85,12 @@ class Output:
                     "answer that row. Restore the row, or delete the line to answer it again",
                 )
         self.tally.num_kept = self.tally.num_rows
+
+    def answered(self, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes]]:
+        """Those that were kept, each with its line."""
+        for row, offset in zip(rows, self._offsets, strict=False):
+            if offset != _MISSING:
+                yield row, self._line_at(offset)
 
     def unanswered(self, rows: Iterable[Row]) -> Iterator[Row]:
         kept = self._offsets
@@ -104,7 +111,7 @@ class Output:
             self._file.write(line.data)
             self._file.flush()
         self._note_line(line.position, line.data)
-        self.tally.add(line.position, line.error)
+        self.tally.add(line.position, line.error, line.is_cut)
 
     def finish(self) -> None:
         self._check_in_place()
@@ -168,7 +175,6 @@ class Output:
                 if offset != _MISSING:
                     draft.write(data := self._line_at(offset))
                     self._note_line(position, data)
-            shutil.copymode(self.path, draft.name)
         self._file.close()
         self._file = self._locked(self.path)
 

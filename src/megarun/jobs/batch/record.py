@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
@@ -11,7 +12,7 @@ from typing import Any, BinaryIO, Self
 from megarun.errors import MegarunError
 
 _FORMAT = "megarun-batch"
-_VERSION = 2
+RECORD_VERSION = 3
 
 
 class ResumeError(MegarunError):
@@ -39,11 +40,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A kill leaves the old file or the new one, never a part."""
-    draft = path.with_name(f"{path.name}.tmp")
+    """A kill leaves the old file or the new one, never a part. The new one gets the old mode."""
+    draft = path.with_name(f".{path.name}.megarun-draft")
     with writing(path):
         try:
             with draft.open("wb") as file:
+                if path.exists():
+                    shutil.copymode(path, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -61,7 +64,8 @@ class Record:
     runtime: dict[str, Any]
     save: dict[str, Any] = field(default_factory=dict)  # version 1 may lack it
     settings: dict[str, Any] = field(default_factory=dict)  # version 1 had none of them
-    version: int = _VERSION
+    container: dict[str, Any] = field(default_factory=dict)  # its sha256, once it is written
+    version: int = RECORD_VERSION
 
     @classmethod
     def read(cls, output: Path) -> Self:
@@ -74,11 +78,15 @@ class Record:
             raise ResumeError(output, f"{path.name} is damaged ({error})") from error
         if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
             raise ResumeError(output, f"{path.name} is not a resume record")
-        if (version := saved.get("version")) not in range(1, _VERSION + 1):
-            cause = f"{path.name} has version {version}, and this megarun reads up to {_VERSION}"
+        if (version := saved.get("version")) not in range(1, RECORD_VERSION + 1):
+            cause = (
+                f"{path.name} has version {version}, and this megarun reads up to {RECORD_VERSION}"
+            )
             raise ResumeError(output, cause)
         if version == 1:
             saved = {"save": {}, "settings": {}} | saved
+        if version in (1, 2):
+            saved = {"container": {}} | saved
         values: dict[str, Any] = {each.name: saved.get(each.name) for each in fields(cls)}
         for name, value in values.items():
             if type(value) is not (int if name in ("seed", "version") else dict):

@@ -27,13 +27,15 @@ _CHUNK_CHARACTERS = 1 << 23
 class Replica:
     """A Ray actor. After a restart it loads the model again."""
 
-    def __init__(self, model: str, keywords: dict[str, Any], settings: Settings) -> None:
+    def __init__(
+        self, model: str, keywords: dict[str, Any], settings: Settings, record_version: int
+    ) -> None:
         os.environ[STANDALONE] = "1"  # Ray's nodes are often the tasks of a Slurm job
         self._answerer: LocalAnswerer | MegarunError
         try:
             llm = load(model, progress=False, **keywords | settings.changed())
             self._answerer = LocalAnswerer(llm, settings)
-            self._origin = self._answerer.origin()
+            self._origin = self._answerer.origin(record_version)
         except MegarunError as error:
             self._answerer = error  # raised from here, it would only make Ray try again
 
@@ -71,7 +73,8 @@ class ClusterAnswerer:
         self._first_replica = self._loading[first]
         self._origin: Origin = _get(first)
 
-    def origin(self) -> Origin:
+    def origin(self, record_version: int) -> Origin:
+        """The replicas were told the version as they started."""
         return self._origin
 
     def check(self, job: BatchSpec) -> None:

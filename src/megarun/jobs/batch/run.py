@@ -1,5 +1,6 @@
 """One run of a batch job, from the start or from where the last one stopped."""
 
+import hashlib
 import logging
 import secrets
 from contextlib import AbstractContextManager, closing
@@ -10,13 +11,18 @@ from typing import Any
 from megarun.errors import MegarunError
 from megarun.jobs.batch.answers import Answerer, Origin
 from megarun.jobs.batch.containers import Container, lines_path, write_container
+from megarun.jobs.batch.lines import error_of, parse_line
 from megarun.jobs.batch.output import Output, Tally
 from megarun.jobs.batch.record import Record, ResumeError, as_recorded, differences, record_path
+from megarun.jobs.batch.shapes import is_conversation
 from megarun.jobs.batch.source import Source
 from megarun.jobs.batch.spec import BatchSpec
+from megarun.text.replies.families import REASONINGS
 from megarun.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
+
+_PRECISION = ("dtype", "fp8")
 
 
 def run_batch(
@@ -45,23 +51,36 @@ def run_batch(
             with closing(source.rows()) as rows:
                 output.keep_finished(rows, source.num_rows)
         num_kept = output.tally.num_kept
+        has_work = num_kept < source.num_rows or not resumed
+        if resumed and has_work:
+            _check_same_meaning(path, resumed, job, output, source)
+            if container and path.exists() and resumed.container != _describe_file(path):
+                raise MegarunError(
+                    f"{path} may have been edited since it was written, and more rows would "
+                    f"replace it. Move it away: it is then made again from {lines.name}"
+                )
+        mode = path.stat().st_mode if container and path.exists() else None
 
         with model as answerer:
             answerer.check(job)
-            origin = answerer.origin()
+            origin = answerer.origin(job.record_version)
+            origin = replace(origin, settings=origin.settings | _overruled_defaults(job, origin))
             if resumed:
-                _check_same_model(path, resumed, origin)
+                _check_same_model(path, resumed, origin, has_work)
             # In this order, a kill never leaves old lines beside a new record.
-            if container and (num_kept < source.num_rows or not resumed):
+            if container and has_work:
                 path.unlink(missing_ok=True)
             output.start()
-            if not resumed:
-                _record_of(job, source, origin).write(path)
-            elif resumed.input != _describe_input(source):
-                logger.info("The input has changed, but not in any row that was answered.")
-                replace(resumed, input=_describe_input(source)).write(path)
-            if resumed and num_kept < source.num_rows:
+            current = _record_of(job, source, origin)
+            if resumed:
+                current = replace(resumed, input=current.input)
+                if current != resumed:
+                    logger.info("The input has changed, but not in any row that was answered.")
+            if current != resumed:
+                current.write(path)
+            if resumed and has_work:
                 _announce_resuming(resumed, origin, output.first_unanswered)
+
             with (
                 progress_bar("Rows", source.num_rows, done=num_kept) as advance,
                 closing(source.rows()) as rows,
@@ -71,9 +90,25 @@ def run_batch(
                     output.append(line)
                     advance(1)
         output.finish()
-        if container:
-            write_container(path, container, source)
+        if container and not path.exists():
+            write_container(path, container, source, mode)
+            replace(current, container=_describe_file(path)).write(path)
     return output.tally
+
+
+def _describe_file(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _overruled_defaults(job: BatchSpec, origin: Origin) -> dict[str, Any]:
+    """A job's choices leave out megarun's own defaults, which matter where the model has others."""
+    changed = job.options.changed()
+    return {
+        name: value
+        for name, value in job.options.given().items()
+        if name not in changed and origin.default_options.get(name, value) != value
+    }
 
 
 def _earlier_record(path: Path, output: Output) -> Record | None:
@@ -108,18 +143,55 @@ def _describe_input(source: Source) -> dict[str, Any]:
 
 
 def _check_same_job(path: Path, record: Record, job: BatchSpec) -> None:
-    if changed := differences(record.options | {"seed": record.seed}, as_recorded(job.choices())):
+    before, now = record.options | {"seed": record.seed}, as_recorded(job.choices())
+    if record.version < 3:  # when this only added fields
+        before, now = (each | {"reasoning": None} for each in (before, now))
+    if changed := differences(before, now):
         raise ResumeError(path, f"it was made with other options: {changed}")
 
 
-def _check_same_model(path: Path, record: Record, origin: Origin) -> None:
+def _check_same_meaning(
+    path: Path, record: Record, job: BatchSpec, output: Output, source: Source
+) -> None:
+    """The rows that an earlier version wrote must be what this one would have."""
+    if record.version >= 3:
+        return
+    closings = [each.close.encode() for each in REASONINGS.values()]
+    with closing(source.rows()) as rows:
+        for row, line in output.answered(rows):
+            if error_of(parse_line(line) or {}):
+                continue
+            if job.is_request(row):
+                if job.reasoning is not False and any(mark in line for mark in closings):
+                    cause = (
+                        "left reasoning in each reply's content; to go on so, add --no-reasoning"
+                    )
+                    raise ResumeError(path, f"megarun 0.2 {cause}")
+            elif job.task == "score" and is_conversation(job.prompt_of(row)):
+                cause = "scored whole conversations, and now only the assistant's turns count"
+                raise ResumeError(path, f"megarun 0.2 {cause}")
+
+
+def _check_same_model(path: Path, record: Record, origin: Origin, has_work: bool) -> None:
+    if origin.had_other_ids:
+        if not has_work:
+            return
+        raise ResumeError(
+            path,
+            "megarun 0.2.0 gave this model's text other token ids than it was trained on, so the "
+            "finished rows would not match the rest",
+        )
     parts = [p for p in origin.model | record.model if record.model.get(p) != origin.model.get(p)]
     if parts:
         cause = f"it was made by another model, with other {' and '.join(parts)}"
         if "weights" in parts and record.save:
             cause += f". To go on, name the save that began it, which was {record.save.get('path')}"
         raise ResumeError(path, cause)
-    if changed := differences(record.settings, origin.settings):
+    before, now = (
+        each.settings | {name: each.runtime.get(name) for name in _PRECISION}
+        for each in (record, origin)
+    )
+    if changed := differences(before, now):
         raise ResumeError(path, f"it was made with other settings: {changed}")
 
 
@@ -127,7 +199,7 @@ def _announce_resuming(record: Record, origin: Origin, position: int) -> None:
     logger.info("Resuming at row %d.", position)
     if changed := differences(record.runtime, origin.runtime):
         logger.warning(
-            "Warning: the device, precision or layout differs (%s), so the remaining rows may not "
-            "be what the first run would have written.",
+            "The device, layout or version differs (%s), so the last bits of the remaining rows "
+            "may not be what the first run would have written.",
             changed,
         )

@@ -2,19 +2,14 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
-from megarun.errors import MegarunError, PromptError
+from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.jobs.batch.readers import Format, is_parquet, read_rows
 from megarun.jobs.batch.rows import Row
 from megarun.jobs.batch.spec import BatchSpec
-
-logger = logging.getLogger(__name__)
-
-_MAX_LAYOUTS = 4096  # sets of field names that are looked at for a misplaced option
 
 
 class Source:
@@ -32,16 +27,15 @@ class Source:
         self._stamp = _stamp(path)
         self.is_parquet = is_parquet(path)
         self.num_rows = 0
-        digest, layouts, unused = hashlib.sha256(), set[int](), dict[str, str]()
+        self.names_adapter = False  # in any row's own options
+        digest = hashlib.sha256()
         for row in self.rows():
             self.num_rows += 1
             digest.update(f"{json.dumps(row.fields)}\n".encode())
-            if (layout := hash(tuple(row.fields))) not in layouts and len(layouts) < _MAX_LAYOUTS:
-                layouts.add(layout)
-                unused |= dict(job.unused_fields(row))
+            if doubt := next(job.unused_fields(row), None):
+                raise OptionError(f"in row {row.position} of {path}, {doubt}")
+            self.names_adapter = self.names_adapter or job.names_adapter(row)
         self.digest = digest.hexdigest()
-        for name, advice in unused.items():
-            logger.warning("Warning: the field %r is copied but not used; %s.", name, advice)
 
     def rows(self) -> Generator[Row]:
         self._check_unchanged()

@@ -1,12 +1,15 @@
 """What to do with each row: everything but the model and the input that decides the output."""
 
+import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from megarun.errors import OptionError, PromptError, summarize
+from megarun.errors import MegarunError, OptionError, PromptError, summarize
 from megarun.jobs.batch import shapes
 from megarun.jobs.batch.openai_rows import is_request
+from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.jobs.batch.rows import (
     DATA_SET_FIELDS,
     PROMPT_FIELDS,
@@ -21,6 +24,8 @@ from megarun.jobs.batch.shapes import is_conversation
 from megarun.options import CONSTRAINTS, Options
 
 TaskName = Literal["generate", "score", "reward"]
+
+WHOLE_ROW = "."  # as `options_field`
 
 # Nothing is drawn in these tasks, so a seed is harmless; other options would be ignored.
 _READING_OPTIONS = {
@@ -55,15 +60,14 @@ class BatchSpec:
     template: str | None = None  # makes the prompt from several fields
     chat: bool = False
     system: str | None = None
-    reasoning: bool = False
+    reasoning: bool | None = None  # None splits it out of any conversation
     options_field: str = "options"  # empty if rows have none
     context_field: str | None = None
     marker: str | None = None
     reward_tokens: tuple[str, ...] = ()
     details: bool = False
     max_length: int | None = None  # the engine's, which decides what fits and where answers end
-    # A job that began with a record of version 1 reads its remaining rows as it did the first.
-    knows_data_sets: bool = True
+    record_version: int = RECORD_VERSION  # a job reads its remaining rows as it did its first
 
     def __post_init__(self) -> None:
         self._check_options(self.options)
@@ -83,6 +87,10 @@ class BatchSpec:
             shapes.template_columns(self.template)
 
     @property
+    def knows_data_sets(self) -> bool:
+        return self.record_version > 1
+
+    @property
     def prompt_fields(self) -> tuple[str, ...]:
         if self.template is not None:
             return shapes.template_columns(self.template)
@@ -94,7 +102,7 @@ class BatchSpec:
         """What differs from the defaults, so that a choice added later changes no old job."""
         defaults = vars(BatchSpec())
         changed = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        ignored = ("options", "knows_data_sets", *_SCHEDULING_OPTIONS)
+        ignored = ("options", "record_version", *_SCHEDULING_OPTIONS)
         changed |= self.options.changed()
         return {name: value for name, value in changed.items() if name not in ignored}
 
@@ -103,7 +111,11 @@ class BatchSpec:
         return self._finds_prompts and is_request(row.fields)
 
     def request_options(self, row: Row) -> Options:
-        if unused := self.choices().keys() - self.options.changed().keys() - {"max_length"}:
+        if (
+            unused := self.choices().keys()
+            - self.options.changed().keys()
+            - {"max_length", "reasoning"}
+        ):
             raise OptionError(
                 f"a request in OpenAI's batch format says what it asks for, so it does not go with "
                 f"--{min(unused).replace('_', '-')}"
@@ -147,20 +159,62 @@ class BatchSpec:
             return shapes.from_sharegpt(fields, name, with_answer)
         return structured(fields, name) if kind == "messages" else value
 
-    def unused_fields(self, row: Row) -> Iterator[tuple[str, str]]:
-        """Those that look as if they were meant to change the answer, each with advice."""
+    def unused_fields(self, row: Row) -> Iterator[str]:
+        """For each that looks as if it were meant to change the answer, what would settle it."""
+        if self.record_version < 3 or self.is_request(row):
+            return
+        if self.options_field not in ("", WHOLE_ROW):
+            for name in self.loose_options(row):
+                yield (
+                    f"the field {name!r} is named like an option. Add one of:\n"
+                    f"  --options-field {WHOLE_ROW}  to take options from the row itself\n"
+                    "  --options-field ''  if it is data\n"
+                    f"Or move it into {self.options_field!r}"
+                )
+        if self.prompt_field is not None or self.template is not None:
+            return
+        for name in filter(
+            None, (find_field(row.fields, [it]) for it in ("instruction", "system"))
+        ):
+            with suppress(PromptError):
+                source = self._prompt_name(row.fields)
+                if row.fields[name] and source.strip().casefold() not in DATA_SET_FIELDS:
+                    yield (
+                        f"the field {name!r} would play no part in the prompt. Add one of:\n"
+                        f"  --template '{{{name}}} {{{source}}}'  to put both in it\n"
+                        f"  --field {shlex.quote(source)}  if it is data"
+                    )
+
+    def names_adapter(self, row: Row) -> bool:
+        with suppress(MegarunError):
+            if self.is_request(row):
+                return "model" in (structured(row.fields, "body") or ())
+            return bool(self._own_options(row).get("adapter"))
+        return False
+
+    def loose_options(self, row: Row) -> Fields:
+        """The row's own fields that this task would accept as options."""
         chosen = {name.casefold() for name in (*self.prompt_fields, self.context_field or "")}
-        for name in row.fields:
+        known = _READING_OPTIONS.get(self.task, Options.__dataclass_fields__)
+        idle = (*chosen, *_SCHEDULING_OPTIONS, *(() if self.task == "generate" else ["seed"]))
+        found = {}
+        for name, value in given_values(row.fields).items():
             word = name.strip().casefold()
-            if word in Options.__dataclass_fields__ and word not in chosen and self.options_field:
-                yield name, f"to make it an option, move it into {self.options_field!r}"
-            elif word in ("instruction", "system") and self.prompt_field is self.template is None:
-                try:
-                    source = self._prompt_name(row.fields)
-                except PromptError:
-                    continue
-                if source.strip().casefold() not in DATA_SET_FIELDS:
-                    yield name, f"the prompt is {source!r} alone; see --template and --system"
+            if word not in known or word in idle or value == "":
+                continue
+            candidates = [value]
+            with suppress(PromptError):  # a table's cell is always text
+                candidates += [structured(row.fields, name)]
+            for candidate in reversed(candidates):
+                with suppress(OptionError):
+                    Options.__dataclass_fields__[word].metadata["check"](word, candidate)
+                    found[word] = candidate
+                    break
+            else:
+                # Text or a list may well be data, such as an earlier job's log-probs.
+                if self.options_field == WHOLE_ROW or isinstance(value, int | float):
+                    found[word] = value
+        return found
 
     @property
     def _finds_prompts(self) -> bool:
@@ -184,17 +238,21 @@ class BatchSpec:
 
     def _options_of(self, row: Row) -> Options:
         """The row's own options beat the job's, and that includes a seed."""
-        name = find_field(row.fields, [self.options_field]) if self.options_field else None
+        options = self._seeded(row, self._own_options(row))
+        self._check_options(options)
+        return options
+
+    def _own_options(self, row: Row) -> Fields:
+        loose = self.loose_options(row) if self.options_field == WHOLE_ROW else {}
+        wanted = "options" if self.options_field == WHOLE_ROW else self.options_field
+        name = find_field(row.fields, [wanted]) if wanted else None
         own = structured(row.fields, name) if name else None
         if not isinstance(own, dict | None):
             raise OptionError(
                 f"{name!r} must be an object of decoding options; if it is data, "
                 "pass --options-field ''"
             )
-        given = given_values(own or {})
-        options = self._seeded(row, given)
-        self._check_options(options)
-        return options
+        return loose | given_values(own or {})
 
     def _seeded(self, row: Row, own: Fields) -> Options:
         assert self.options.seed is not None

@@ -1,5 +1,6 @@
 """Runs tasks of lm-evaluation-harness on a model that is already loaded."""
 
+import hashlib
 import logging
 import os
 import random
@@ -16,6 +17,7 @@ from megarun.errors import EngineError, MegarunError, OptionError
 from megarun.llm import LLM
 
 _SEED, _FEWSHOT_SEED = 0, 1234  # the harness's defaults
+_DOCUMENTS_AT_ONCE = 1024
 
 
 def require_harness() -> None:
@@ -50,7 +52,9 @@ class Benchmarks:
                 self._tasks[name] = manager.load([name])
         self.recipes = {name: _recipe_of(loaded) for name, loaded in self._tasks.items()}
 
-    def run(self, llm: LLM, name: str, padding_ids: range) -> dict[str, dict[str, float]]:
+    def run(
+        self, llm: LLM, name: str, padding_ids: range, adapter: str | None
+    ) -> dict[str, dict[str, float]]:
         """The metrics of the task, or of a group and each of its tasks."""
         from lm_eval import evaluate
 
@@ -65,7 +69,7 @@ class Benchmarks:
         is_chat = bool(self.choices.get("apply_chat_template"))
         with _blamed_on(name):
             found = evaluate(
-                HarnessModel(llm, padding_ids=padding_ids, progress=False),
+                HarnessModel(llm, adapter=adapter, padding_ids=padding_ids, progress=False),
                 self._tasks[name],
                 limit=self.choices.get("limit"),
                 apply_chat_template=is_chat,
@@ -84,13 +88,18 @@ class Benchmarks:
 
 
 def _recipe_of(loaded: dict[str, Any]) -> str:
-    """What the tasks' files say, so that an edited task is measured again."""
+    """What the tasks' files and data say, so that an edited task is measured again."""
+    digest = hashlib.sha256()
+    for task in loaded["tasks"].values():
+        for split in (getattr(task, "dataset", None) or {}).values():
+            for start in range(0, len(split), _DOCUMENTS_AT_ONCE):
+                digest.update(ascii(split[start : start + _DOCUMENTS_AT_ONCE]).encode())
     configs = {
         name: {key: value for key, value in task.dump_config().items() if key != "metadata"}
         for name, task in loaded["tasks"].items()
     }
     # A function that the harness cannot show as source has an address, which varies between runs.
-    return re.sub(r" at 0x\w+", "", pformat(configs))
+    return re.sub(r" at 0x\w+", "", pformat(configs)) + digest.hexdigest()
 
 
 @contextmanager

@@ -47,6 +47,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         prefix_token_id: int | None = None,
         think_end_token: str | None = None,
         enable_thinking: bool | None = None,
+        adapter: str | None = None,
         padding_ids: range = range(0),
         progress: bool = True,
         batch_size: object = None,  # the engine makes its own batches
@@ -56,7 +57,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         if (model := path or pretrained) is None:
             raise OptionError("name the checkpoint with --model_args path=MODEL")
         self.llm = model if isinstance(model, LLM) else load(str(model), **keywords)
-        self.max_length = self.llm.max_length
+        if self.llm.frontend.adapters and adapter is None:
+            raise OptionError("adapters are loaded, but none is picked with adapter=NAME")
+        self.max_length, self._adapter = self.llm.max_length, adapter
         self._tokenizer, self._padding_ids = self.llm.tokenizer, padding_ids
         self._adds_special_tokens = add_bos_token is not False
         self._forces_bos, self._prefix_id = bool(add_bos_token), prefix_token_id
@@ -176,7 +179,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         *inputs, last = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :]
         rows = range(len(inputs) - len(continuation), len(inputs))
         report = ReadingSpec(num_top, token_ids=(last, *self._padding_ids))
-        request = self.llm.frontend.reading(inputs, rows, report)
+        request = self.llm.frontend.reading(inputs, rows, report, Options(adapter=self._adapter))
         return ReadingTask(request, partial(self._summed, continuation))
 
     def _summed(self, targets: list[int], readings: list[Reading]) -> tuple[float, bool | None]:
@@ -201,7 +204,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         given["temperature"] = float(given.get("temperature", 1.0)) if is_sampled else 0.0
         # The harness seeds Python's generator, so its --seed decides ours.
         given = {"seed": random.getrandbits(63)} | given
-        options = Options(**given, max_tokens=max_tokens, stop=stops)
+        options = Options(**given, max_tokens=max_tokens, stop=stops, adapter=self._adapter)
         prompt = self.tok_encode(context)[max_tokens - self.max_length :]
         options = without_padding(options, self._padding_ids)
         return self.llm.frontend.generate(prompt or [self.prefix_token_id], options)

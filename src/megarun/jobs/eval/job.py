@@ -6,12 +6,14 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from megarun import __version__
 from megarun.checkpoint import runs
 from megarun.checkpoint.opening import open_checkpoint
 from megarun.checkpoint.storage.files import IncompleteError
@@ -22,11 +24,13 @@ from megarun.jobs.eval import loss
 from megarun.jobs.eval.data import DataSet
 from megarun.jobs.eval.finding import Selection, modified_at, stamp_of, steps_of
 from megarun.jobs.eval.indexed import TokenFile
-from megarun.jobs.eval.results import Results, Row, new_row
+from megarun.jobs.eval.results import Results, Row, new_row, put_measurement, set_aside, take_back
 from megarun.jobs.eval.samples import draw_samples
-from megarun.jobs.eval.training import Packing, consumed_tokens, packing_of
+from megarun.jobs.eval.training import Packing, consumed_tokens, ignores_attention_mask, packing_of
+from megarun.jobs.stored import changes_since_0_2
 from megarun.llm import LLM
 from megarun.loading import load
+from megarun.options import Options
 from megarun.text.files import OPTIONAL_FILES, TOKENIZER_FILES
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 from megarun.util.progress import progress_bar
@@ -39,7 +43,8 @@ logger = logging.getLogger(__name__)
 # These change a result's last bits at most, so a job may resume with others.
 _HOW_IT_RUNS = (
     "device tp pp ep cp dp rank_timeout max_batch_size max_step_tokens cache_tokens "
-    "memory_fraction prefix_cache speculate kernels graphs dependent_launch self_check"
+    "memory_fraction prefix_cache speculate kernels graphs dependent_launch self_check "
+    "ignore_settings"
 ).split()
 _MAY_NAME_FILES = "config", "chat_template", "tokenizer"
 
@@ -54,6 +59,7 @@ class EvalSpec:
     benchmarks: "Benchmarks | None" = None
     opening: Mapping[str, Any] = field(default_factory=dict)  # for `open_checkpoint`
     settings: Mapping[str, Any] = field(default_factory=dict)
+    adapter: str | None = None
 
     def inputs(self) -> dict[str, str]:
         """For each column of the results, a digest of all that decides it besides the save."""
@@ -61,12 +67,16 @@ class EvalSpec:
             f"data/{data.name}": (data.digest, data.max_tokens, self.packing) for data in self.sets
         }
         if self.questions:
-            columns["samples"] = [(q.prompt, q.tools, q.options.changed()) for q in self.questions]
+            # Against the model's own defaults, even an option at megarun's default counts.
+            values = Options.given if self.opening.get("model_defaults") else Options.changed
+            columns["samples"] = [(q.prompt, q.tools, values(q.options)) for q in self.questions]
         if tasks := self.benchmarks:
             columns |= {f"tasks/{name}": (tasks.choices, it) for name, it in tasks.recipes.items()}
         given = {**self.opening, **self.settings}
         model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
         model |= {name: _with_contents(model[name]) for name in _MAY_NAME_FILES if name in model}
+        if paths := self.settings.get("adapters"):
+            model["adapters"] = self.adapter, {name: stamp_of(Path(paths[name])) for name in paths}
         texts = {
             key: json.dumps([model, v], sort_keys=True, default=str) for key, v in columns.items()
         }
@@ -158,6 +168,7 @@ class Evaluation:
             stamp, row = stamp_of(step.path), self._results.get(step.path)
             is_current = bool(row and (row.get("stamp") == stamp or not folder_time))
             pending = _Pending(owner, step, stamp, may_wait and newest in ([step], []))
+            is_current = is_current and bool(row and ("megarun" in row or not folder_time))
             if row and is_current and not self._missing(row) and "error" not in row:
                 self._done_at[step.path] = folder_time
             elif pending not in self._tried:
@@ -185,10 +196,16 @@ class Evaluation:
                 return
 
     def _measure(self, pending: _Pending, title: str) -> None:
-        run, (path, iteration, _), stamp, may_be_growing = pending
+        run, step, stamp, may_be_growing = pending
+        path, iteration = step.path, step.iteration
         row = self._results.get(path)
-        if row is None or (row.get("stamp") != stamp and path.exists()):
+        if row is None:
             row = new_row(run, path, iteration, stamp)
+        elif row.get("stamp") != stamp and path.exists():
+            row = deepcopy(row)
+            for key in list(row["inputs"]):
+                set_aside(row, key)
+            row |= {"stamp": stamp, "megarun": __version__}
         row = {name: value for name, value in row.items() if name != "error"}
         self.failed.discard(path)
         try:
@@ -197,12 +214,17 @@ class Evaluation:
                 return  # it was listed half written, and the next poll lists it as it is now
             row["consumed_tokens"] = consumed_tokens(checkpoint)
             packing, files = self._prepare(run, checkpoint)
-            llm = self._model_of(run, path, checkpoint)
-            padding_ids = range(checkpoint.config.vocab_size, llm.vocab_size)
+            if "megarun" not in row:
+                self._review_old_rows(row, checkpoint, packing, files)
+            llm = None
             for key in self._missing(row):
-                bar = partial(progress_bar, f"{title}: {key}".replace("[", "\\["))
-                self._fill(row, key, llm, padding_ids, packing, files, bar)
-                row["inputs"][key] = self._inputs[key]
+                if not take_back(row, key, self._inputs[key]):
+                    llm = llm or self._model_of(run, path, checkpoint)
+                    padding_ids = range(checkpoint.config.vocab_size, llm.vocab_size)
+                    llm.frontend.may_sample_padding = checkpoint.may_have_padding
+                    bar = partial(progress_bar, f"{title}: {key}".replace("[", "\\["))
+                    value = self._measure_one(key, llm, padding_ids, packing, files, bar)
+                    put_measurement(row, key, self._inputs[key], value)
                 self._results.put(row)
         except (CheckpointError, EngineError, OSError) as error:
             if not isinstance(error, IncompleteError):
@@ -215,33 +237,55 @@ class Evaluation:
         self._results.put(row)
         self._on_row(row)
 
-    def _fill(
+    def _review_old_rows(
+        self, row: Row, checkpoint: Checkpoint, packing: Packing, files: Mapping[str, TokenFile]
+    ) -> None:
+        """Sets aside what 0.2.0 measured in another way, in all the rows of this run."""
+        changed = changes_since_0_2(checkpoint)
+        indexed = {f"data/{data.name}" for data in self._spec.sets if data.indexed}
+        is_masked = self._spec.packing.get("reset_attention_mask") is not None
+
+        def is_outdated(old: Row, key: str) -> bool:
+            name = key.removeprefix("data/")
+            was_masked = bool(old["data"].get(name, {}).get("reset_attention_mask"))
+            lost_mask = was_masked and not is_masked and ignores_attention_mask(checkpoint)
+            has_pads = name in files and loss.holds_token(files[name], packing.pad_id)
+            has_other_ids = changed["ids"] and key not in indexed
+            return changed["maths"] or has_other_ids or lost_mask or has_pads
+
+        others = [it for it in self._results.rows() if it["path"] != row["path"]]
+        for old in (row, *(it for it in others if it["run"] == row["run"] and "megarun" not in it)):
+            for key in [key for key in old["inputs"] if is_outdated(old, key)]:
+                old["inputs"][key] += " in 0.2.0"
+                set_aside(old, key)
+                if old is row:
+                    logger.info("Measuring %s again, since 0.2.0 did not follow training.", key)
+            old["megarun"] = __version__
+
+    def _measure_one(
         self,
-        row: Row,
         key: str,
         llm: LLM,
         padding_ids: range,
         packing: Packing,
         files: Mapping[str, TokenFile],
         bar: Callable[..., Any],
-    ) -> None:
+    ) -> Any:
         spec, (section, _, name) = self._spec, key.partition("/")
         if section == "samples":
             with bar(len(spec.questions)) as advance:
-                row["samples"] = draw_samples(llm, spec.questions, padding_ids, advance)
-        elif section == "tasks":
+                return draw_samples(llm, spec.questions, padding_ids, advance)
+        if section == "tasks":
             assert spec.benchmarks
             with bar(None):
-                scores = spec.benchmarks.run(llm, name, padding_ids)
-            row["tasks"] |= {task: _finite(values) for task, values in scores.items()}
-            row.setdefault("members", {})[key] = list(scores)
-        elif name in files:
+                scores = spec.benchmarks.run(llm, name, padding_ids, spec.adapter)
+            return {task: _finite(values) for task, values in scores.items()}
+        if name in files:
             with bar(loss.count_samples(files[name], packing) * packing.seq_length) as advance:
-                row["data"][name] = loss.packed_loss(llm, name, files[name], packing, advance)
-        else:
-            (data,) = (data for data in spec.sets if data.name == name)
-            with bar(data.max_tokens) as advance:
-                row["data"][name] = loss.conversation_loss(llm, data, advance)
+                return loss.packed_loss(llm, name, files[name], packing, spec.adapter, advance)
+        (data,) = (data for data in spec.sets if data.name == name)
+        with bar(data.max_tokens) as advance:
+            return loss.conversation_loss(llm, data, spec.adapter, advance)
 
     def _prepare(self, run: Path, checkpoint: Checkpoint) -> tuple[Packing, dict[str, TokenFile]]:
         spec, tokenizer = self._spec, checkpoint.tokenizer

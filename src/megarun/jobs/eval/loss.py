@@ -18,7 +18,7 @@ from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
 from megarun.execution.runner import Runner
 from megarun.frontend.tasks import ReadingTask, Task
 from megarun.jobs.eval.data import DataSet
-from megarun.jobs.eval.indexed import TokenFile
+from megarun.jobs.eval.indexed import WINDOW, TokenFile
 from megarun.jobs.eval.training import Packing
 from megarun.llm import LLM
 from megarun.ops.types import Matrices, StateSpec
@@ -78,6 +78,11 @@ def count_samples(file: TokenFile, packing: Packing) -> int:
     return max(0, file.ids.size - 1) // packing.seq_length
 
 
+def holds_token(file: TokenFile, token_id: int | None) -> bool:
+    starts = range(0, file.ids.size, WINDOW) if token_id is not None else ()
+    return any((file.ids.read(start, start + WINDOW) == token_id).any() for start in starts)
+
+
 def check_packing(data: DataSet, file: TokenFile, packing: Packing, checkpoint: Checkpoint) -> None:
     """All that can be known before the model loads."""
     config, length = checkpoint.config, packing.seq_length
@@ -105,7 +110,7 @@ def check_packing(data: DataSet, file: TokenFile, packing: Packing, checkpoint: 
 
 
 def packed_loss(
-    llm: LLM, name: str, file: TokenFile, packing: Packing, advance: Advance
+    llm: LLM, name: str, file: TokenFile, packing: Packing, adapter: str | None, advance: Advance
 ) -> dict[str, Any]:
     """`llm` should have kept its padding rows. `advance` is told of tokens."""
     totals, length = _Totals(llm.tokenizer, llm.vocab_size), packing.seq_length
@@ -114,10 +119,12 @@ def packed_loss(
     starts = iter(range(0, count_samples(file, packing) * length, length))
     while batch := list(islice(starts, max(1, _TOKENS_IN_HAND // length))):
         spans = [span for start in batch for span in _spans(llm, file, start, packing)]
-        for span, logprobs in _score(llm, spans):
+        for span, logprobs in _score(llm, spans, Options(adapter=adapter)):
             totals.add(span.ids[1:][span.is_counted], np.array(logprobs)[span.is_counted])
             advance(len(logprobs))
-    return totals.result(name) | {key: value for key, value in asdict(packing).items() if value}
+    how = asdict(packing)
+    del how["pad_id"]
+    return totals.result(name) | how
 
 
 def _spans(llm: LLM, file: TokenFile, start: int, packing: Packing) -> Iterator[_Span]:
@@ -132,6 +139,9 @@ def _spans(llm: LLM, file: TokenFile, start: int, packing: Packing) -> Iterator[
         cuts = file.document_starts(start, start + length) if file.byte_offsets else after_ends
         restarts = cuts
     is_counted = ~is_end if packing.eod_mask_loss else np.ones(length, bool)
+    if packing.pad_id is not None:
+        is_counted &= ids[1:] != packing.pad_id
+        ids[ids == packing.pad_id] = 0  # as Megatron feeds it
     # Megatron's rotary positions pay no heed to position ids.
     positions = None
     if llm.checkpoint.config.learned_positions:
@@ -142,27 +152,29 @@ def _spans(llm: LLM, file: TokenFile, start: int, packing: Packing) -> Iterator[
         yield _Span(ids[a : b + 1], is_counted[a:b], own)
 
 
-def _score(llm: LLM, spans: Sequence[_Span]) -> Iterator[tuple[_Span, list[float]]]:
+def _score(
+    llm: LLM, spans: Sequence[_Span], options: Options
+) -> Iterator[tuple[_Span, list[float]]]:
     usual = [span for span in spans if span.positions is None]
-    with closing(llm.driver.run(_to_task(llm, span) for span in usual)) as finished:
+    with closing(llm.driver.run(_to_task(llm, span, options) for span in usual)) as finished:
         yield from ((span, task.result()) for span, task in zip(usual, finished, strict=True))
     # The engine counts positions from 0, so each of the others runs alone, on a rearranged table.
     moved = [span for span in spans if span.positions is not None]
     try:
         for span in moved:
             llm.driver.control(Command(partial(_rearrange_positions, span.positions)))
-            (task,) = llm.driver.run([_to_task(llm, span)])
+            (task,) = llm.driver.run([_to_task(llm, span, options)])
             yield span, task.result()
     finally:
         if moved:
             llm.driver.control(Command(partial(_rearrange_positions, None)))
 
 
-def _to_task(llm: LLM, span: _Span) -> Task[list[float]]:
+def _to_task(llm: LLM, span: _Span, options: Options) -> Task[list[float]]:
     """The last target is read from the last row, so it needs no place in the context."""
     *inputs, last_target = span.ids.tolist()
     report = ReadingSpec(token_ids=(last_target,))
-    request = llm.frontend.reading(inputs, range(len(inputs)), report)
+    request = llm.frontend.reading(inputs, range(len(inputs)), report, options)
     if span.positions is not None:
         request = replace(request, salt=span.positions.tobytes())
     return ReadingTask(request, _target_logprobs)
@@ -197,11 +209,13 @@ def _rearrange_positions(positions: Ids | None, runner: Runner) -> None:
         decoder.positions.weight.copy_(table.weight)
 
 
-def conversation_loss(llm: LLM, data: DataSet, advance: Advance) -> dict[str, Any]:
+def conversation_loss(
+    llm: LLM, data: DataSet, adapter: str | None, advance: Advance
+) -> dict[str, Any]:
     """Whole conversations, until the data's `max_tokens` have gone through the model."""
 
     def tasks() -> Iterator[Task[Score]]:
-        count, options = 0, Options(prompt_logprobs=0)
+        count, options = 0, Options(prompt_logprobs=0, adapter=adapter)
         for where, messages, tools in data.conversations():
             try:
                 task = llm.frontend.score_chat(messages, options, tools=tools)

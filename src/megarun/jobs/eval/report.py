@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from megarun.errors import MegarunError
 from megarun.jobs.eval.results import (
     JUMP,
     Metric,
@@ -21,6 +22,7 @@ from megarun.jobs.eval.results import (
 
 _AXES = {"iteration": "iteration", "consumed_tokens": "consumed tokens"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 404, 20, 204  # of the plot, in the SVG's own units
+_SIGNATURE = " · megarun eval</title>".encode()
 _FIELD_NAMES = {"bits_per_byte": "bits a byte"}
 
 
@@ -62,6 +64,11 @@ def write_report(path: Path, rows: list[Row]) -> None:
         box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
     )
     replace_file(path, text)
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()):
+        raise MegarunError(f"{path} is not a report of eval's; move it, or use another --out")
 
 
 def show_number(value: float | None) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarun import __version__
 from megarun.errors import MegarunError
 from megarun.jobs.batch.record import replacing
 
@@ -42,7 +43,49 @@ def new_row(run: Path, path: Path, iteration: int | None, stamp: str) -> Row:
         "tasks": {},
         "stamp": stamp,
         "inputs": {},
+        "megarun": __version__,
     }
+
+
+def set_aside(row: Row, key: str) -> None:
+    """Moves a measurement to `earlier`, where it stays until its inputs come back."""
+    if key not in row["inputs"]:
+        return
+    section, _, name = key.partition("/")
+    if section == "samples":
+        value, row["samples"] = row["samples"], []
+    elif section == "tasks":
+        members = row.get("members", {})
+        value = {task: row["tasks"].get(task) for task in members.pop(key, ())}
+        shared = {task for tasks in members.values() for task in tasks}  # with another group
+        row["tasks"] = {t: v for t, v in row["tasks"].items() if t not in value or t in shared}
+    else:
+        value = row["data"].pop(name, None)
+    entry = {"key": key, "inputs": row["inputs"].pop(key), "stamp": row.get("stamp")}
+    row.setdefault("earlier", []).append(entry | {"value": value})
+
+
+def take_back(row: Row, key: str, digest: str) -> bool:
+    """Whether `set_aside` had kept this very measurement."""
+    for entry in row.get("earlier", ()):
+        if (entry["key"], entry["inputs"], entry["stamp"]) == (key, digest, row.get("stamp")):
+            row["earlier"].remove(entry)
+            put_measurement(row, key, digest, entry["value"])
+            return True
+    return False
+
+
+def put_measurement(row: Row, key: str, digest: str, value: Any) -> None:
+    set_aside(row, key)
+    section, _, name = key.partition("/")
+    if section == "samples":
+        row["samples"] = value
+    elif section == "tasks":
+        row["tasks"] |= value
+        row.setdefault("members", {})[key] = list(value)
+    else:
+        row["data"][name] = value
+    row["inputs"][key] = digest
 
 
 class Results:

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from megarun.errors import MegarunError, OptionError, PromptError
+from megarun.errors import MegarunError, OptionError, PromptError, summarize
 from megarun.frontend.tasks import Task
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.shapes import is_conversation
@@ -22,6 +22,8 @@ def read_prompts(path: Path, options: Options) -> list[Question]:
     spec, questions = BatchSpec(options=options.replace(seed=options.seed or 0)), []
     for row in read_rows(path):
         try:
+            if loose := spec.loose_options(row):
+                raise OptionError(f"move {summarize(loose)} into the row's `options`")
             questions.append(question := spec.question(row))
             if question.options.n > 1:
                 raise OptionError("n is not for samples; repeat the prompt instead")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG
+from megarun.checkpoint.megatron.tokenizer import has_old_tokenizers
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.torch_save import read_torch_save
 from megarun.checkpoint.types import Checkpoint
@@ -30,17 +31,46 @@ class Packing:
     reset_attention_mask: bool = False
     eod_mask_loss: bool = False
     inter_document_masking: bool = False
+    pad_id: int | None = None  # a target that is this does not count
 
 
 def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Packing:
     saved = _SavedValues(checkpoint)
     values = {each.name: saved.get(each.name) for each in fields(Packing)}
-    if saved.get("create_attention_mask") is False:
+    if saved.get("create_attention_mask") is False or ignores_attention_mask(checkpoint):
         values["reset_attention_mask"] = False  # no mask reached the model
     values["seq_length"] = values["seq_length"] or min(
         checkpoint.config.context_length, _USUAL_LENGTH
     )
-    return Packing(**{name: value or False for name, value in (values | {**overrides}).items()})
+    values = {name: value or False for name, value in (values | {**overrides}).items()}
+    values["pad_id"] = _pad_id(checkpoint)
+    return Packing(**values)
+
+
+def ignores_attention_mask(checkpoint: Checkpoint) -> bool:
+    """Transformer Engine's causal attention and FlashAttention never read the mask."""
+    peek = checkpoint.settings.peek
+    is_te = peek("transformer_impl") == "transformer_engine" or peek("transformer_engine")
+    is_fused = is_te or any(map(peek, ("mcore_gpt", "use_flash_attn", "use_flash_attention")))
+    return bool(is_fused and not peek("use_arbitrary_attention_mask"))
+
+
+def _pad_id(checkpoint: Checkpoint) -> int | None:
+    """As Megatron's GPTDataset finds it."""
+    settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
+    kind = settings.peek("tokenizer_type")
+    if checkpoint.format.startswith("NeMo") or tokenizer.pad_id is None or tokenizer.pad_id < 0:
+        return None
+    # Of the older classes, only these two name a pad token.
+    has_old_class = kind is not None and has_old_tokenizers(settings)
+    if has_old_class and kind not in ("SentencePieceTokenizer", "GPTSentencePieceTokenizer"):
+        return None
+    is_ambiguous = tokenizer.pad_id == tokenizer.eos_id
+    return (
+        None
+        if is_ambiguous and not settings.peek("allow_ambiguous_pad_tokens")
+        else tokenizer.pad_id
+    )
 
 
 def consumed_tokens(checkpoint: Checkpoint) -> int | None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarun import __version__
 from megarun.checkpoint.huggingface.names import from_canonical
 from megarun.checkpoint.huggingface.twin import twin_of
 from megarun.checkpoint.storage.safetensors import write_safetensors
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Of the ignored tensors: Megatron's, and transformers' layers past the last.
 _PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp[._]|model\.layers\.\d+\.eh_proj")
+_SOURCE_FILE = "megarun_export.json"
 _CHOICE_BIASES = ("correction_bias", "expert_bias")  # rounding them changes routes
 
 
@@ -68,14 +70,19 @@ def export_checkpoint(
     else:
         texts = tokenizer_files(checkpoint.tokenizer, twin.family.model_type) | texts
 
-    dropped = [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]
-    dropped = [f"depth {k + 1}" for k in range(twin.num_predictors, len(predictors))] or (
-        [] if predictors else dropped
-    )
-    if dropped:
-        logger.warning(
-            "The export lacks the multi-token prediction layers: %s.", summarize(dropped, 2)
-        )
+    left_out = _left_out(checkpoint, twin.num_predictors)
+    for part in left_out:
+        logger.warning("The export lacks %s.", part)
+    source = {
+        "megarun": __version__,
+        # Without the folders above, since exports get published.
+        "source": "/".join(checkpoint.path.parts[-2:]),
+        "version": checkpoint.version,
+        "format": checkpoint.format,
+        "left_out": left_out,
+    }
+    texts = {_SOURCE_FILE: json.dumps(source, indent=2)} | texts
+
     with _appearing_whole(folder, total_bytes) as draft:
         for name, shard in shards.items():
             with (draft / name).open("wb") as file:
@@ -84,6 +91,18 @@ def export_checkpoint(
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8")
     return twin.family.architecture
+
+
+def _left_out(checkpoint: Checkpoint, num_predictors: int) -> list[str]:
+    depth = len(checkpoint.config.predictors)
+    dropped = [f"depth {index + 1}" for index in range(num_predictors, depth)]
+    if not depth:
+        dropped = [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]
+    parts = {
+        "the multi-token prediction layers": dropped,
+        "all but the language model": list(checkpoint.other_towers),
+    }
+    return [f"{part}: {summarize(names, 2)}" for part, names in parts.items() if names]
 
 
 @contextmanager

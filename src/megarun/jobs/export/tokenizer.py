@@ -1,9 +1,9 @@
 """Any tokenizer as the tokenizer.json that gives the same ids in transformers."""
 
 import json
-import logging
 from collections.abc import Iterable
 
+from megarun.errors import CheckpointError
 from megarun.jobs.samples import sample_texts
 from megarun.text import definitions
 from megarun.text.classes import QWEN2, QWEN3_5, rebuilt
@@ -14,8 +14,6 @@ from megarun.text.null import NullTokenizer
 from megarun.text.sentencepiece import SentencePieceTokenizer, parse_model
 from megarun.text.tiktoken import TiktokenTokenizer
 from megarun.text.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 # For these models, transformers 5 splits text as Qwen does, whatever tokenizer.json says, unless
@@ -40,10 +38,11 @@ def tokenizer_files(tokenizer: Tokenizer, model_type: str) -> dict[str, str]:
     backend = Backend(files["tokenizer.json"], splits)
     for text in sample_texts(tokenizer):
         if backend.encode(text, True) != tokenizer.encode(text, add_special_tokens=True):
-            logger.warning(
-                "The exported tokenizer gives other ids for some text, such as %r.", text
+            raise CheckpointError(
+                f"{tokenizer.source} has no exact form as a tokenizer.json: the ids would differ "
+                f"for {text!r}. Name one that is to be exported with --tokenizer"
             )
-            break
+
     optional = {
         "chat_template": _chat_templates(tokenizer),
         "split_special_tokens": splits,

@@ -28,6 +28,7 @@ def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[
         first, second = {**first, **a.predictor_weights}, {**second, **b.predictor_weights}
     if a.config.tied_output != b.config.tied_output:
         first, second = _with_output(first), _with_output(second)
+    first, second = {**first, **a.other_towers}, {**second, **b.other_towers}
     usual_types = (a.dtype, b.dtype)
     has_guessed = False
     for name in {**first, **second}:
@@ -67,6 +68,8 @@ def _find_source(
 def _compare_values(
     name: str, x: LazyTensor, y: LazyTensor, usual_types: tuple[torch.dtype, torch.dtype]
 ) -> str | None:
+    if not (x.shape and x.dtype.is_floating_point and y.dtype.is_floating_point):
+        return None if torch.equal(x.read(), y.read()) else "differs"
     types = [(x.dtype, y.dtype), usual_types]
     rounding = coarsest_change(types)
     # fp16 rounds tiny values coarsely, and a norm may have been rounded as `scale - 1`.
@@ -74,15 +77,19 @@ def _compare_values(
         torch.finfo(dtype).tiny * torch.finfo(dtype).eps for pair in types for dtype in pair
     )
     floor += rounding.eps if name.endswith("_norm.weight") else 0
-    num_different, largest = 0, 0.0
+    num_different, largest, num_not_finite = 0, 0.0, {"A": 0, "B": 0}
     for (_, first), (_, second) in zip(x.slabs(), y.slabs(), strict=True):
         first, second = first.float(), second.float()
-        if torch.equal(first, second):
+        if torch.equal(first, second) and first.sum().isfinite():
             continue
-        differs = ~first.isclose(second, rtol=rounding.eps, atol=floor, equal_nan=True)
+        for side, values in zip(num_not_finite, (first, second), strict=True):
+            num_not_finite[side] += int((~values.isfinite()).sum())
+        differs = ~first.isclose(second, rtol=rounding.eps, atol=floor)
         gaps = (first - second).abs().nan_to_num(torch.inf, torch.inf).where(differs, 0)
         num_different += int(differs.sum())
         largest = max(largest, float(gaps.max()))
+    if counts := [f"{count:,} in {side}" for side, count in num_not_finite.items() if count]:
+        return f"has values that are not finite: {' and '.join(counts)}"
     if not num_different:
         return None
     return f"differs in {num_different:,} of {x.numel:,} values, by up to {largest:.3g}"

@@ -10,6 +10,7 @@ import logging
 import marshal
 import os
 import re
+import stat
 import struct
 import sys
 import threading
@@ -17,7 +18,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import llvmlite
 from llvmlite import binding
@@ -33,6 +34,7 @@ Kinds = tuple[Any, ...]
 # As Numba calls a function: room for a result and for an error, then its own arguments.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
 _ROOM = ctypes.create_string_buffer(16)
+_CACHE_FORMAT = 2
 _LOCK = threading.Lock()
 _ENGINES: list[binding.ExecutionEngine] = []  # they own the code
 
@@ -86,33 +88,56 @@ def _load(kernel: str, kinds: Kinds) -> tuple[int, struct.Struct, Callable[..., 
 
 def _read_or_compile(kernel: str, kinds: Kinds) -> bytes:
     source, target = _digest("cpu." + kernel.partition(".")[0]), (sys.platform, CPU_NAME, FEATURES)
-    key = hashlib.sha256(repr((source, llvmlite.__version__, target, kinds)).encode())
+    key = hashlib.sha256(
+        repr((_CACHE_FORMAT, source, llvmlite.__version__, target, kinds)).encode()
+    )
     path = cache_folder() / f"{kernel}-{key.hexdigest()[:24]}"
     if code := _read_code(path):
         return code
     with ExitStack() as locked:
+        file = None
         with suppress(OSError):  # With nowhere to write, each process compiles for itself.
             path.parent.mkdir(parents=True, exist_ok=True)
+            file = locked.enter_context(_open_own(path, os.O_RDWR | os.O_CREAT))
             # Ranks that start together wait for the first to compile.
-            fcntl.flock(locked.enter_context(path.open("ab")), fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_EX)
         if code := _read_code(path):
             return code
+
         _explain_the_wait()
         from megarun.ops.cpu.jit import compile_kernel
 
         code = bytes(compile_kernel(kernel, kinds))
         with suppress(OSError):
-            path.write_bytes(hashlib.sha256(code).digest() + code)
+            if file:
+                file.truncate()
+                file.write(_seal(path, code) + code)
         return code
 
 
 def _read_code(path: Path) -> bytes:
     """A file starts with a digest of the rest, so a damaged one is compiled again."""
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+    with suppress(OSError), _open_own(path, os.O_RDONLY) as file:
+        stored = file.read()
+        if stored[:32] == _seal(path, stored[32:]):
             return stored[32:]
     return b""
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    """With the name, since whoever can write to the folder could swap two of our files."""
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _open_own(path: Path, flags: int) -> BinaryIO:
+    """Raises for a file that another user could have written, since its content will be run."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+    status = os.fstat(descriptor)
+    is_own = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+    if not (is_own and stat.S_ISREG(status.st_mode)):
+        os.close(descriptor)
+        raise PermissionError(path)
+    return os.fdopen(descriptor, "r+b" if flags & os.O_RDWR else "rb", buffering=0)
 
 
 def cache_folder() -> Path:

@@ -74,7 +74,7 @@ class GrammarWriter:
         if options.json_schema:
             return self.json("json_schema", json.loads(options.json_schema))
         if options.regex:
-            return self._part(lark_grammar=f"start: /{regex_to_lark(options.regex)}/")
+            return self._part(lark_grammar=f"start: /{regex_to_lark(options.regex, 'd')}/")
         return self._lark(options.grammar) if options.grammar else self.one_of(options.one_of)
 
     def _lark(self, grammar: str) -> str:

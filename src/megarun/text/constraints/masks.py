@@ -59,6 +59,45 @@ def _compiled(grammar: Grammar) -> LLMatcher:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """Once the reasoning has `max_tokens`, only `closing_ids` may follow, in order."""
+
+    max_tokens: int
+    opening: bytes
+    closing: bytes
+    closing_ids: tuple[int, ...]
+    starts_open: bool  # the prompt opened it
+    vocabulary: Vocabulary
+
+
+class _Thinking:
+    """How far one answer is through its budget. Markers are found in bytes, however spelt."""
+
+    def __init__(self, budget: ThinkingBudget) -> None:
+        self._budget = budget
+        self._is_open, self._is_over = budget.starts_open, False
+        self._num_tokens = self._num_forced = 0
+        self._tail = b""
+
+    @property
+    def forced_id(self) -> int | None:
+        budget = self._budget
+        is_spent = self._is_open and self._num_tokens >= budget.max_tokens
+        return budget.closing_ids[self._num_forced] if is_spent else None
+
+    def accept(self, token_id: int) -> None:
+        if self._is_over:
+            return
+        budget = self._budget
+        self._num_forced += token_id == self.forced_id
+        self._num_tokens += self._is_open
+        marker = budget.closing if self._is_open else budget.opening
+        self._tail = self._tail[-len(marker) :] + budget.vocabulary.bytes_of(token_id)
+        if marker in self._tail or self._num_forced == len(budget.closing_ids):
+            self._is_open, self._is_over, self._tail = not self._is_open, self._is_open, b""
+
+
+@dataclass(frozen=True)
 class MaskRecipe:
     vocab_size: int
     stop_ids: frozenset[int]
@@ -66,6 +105,7 @@ class MaskRecipe:
     allowed_ids: tuple[int, ...] = ()  # empty allows all
     # For the tokens that a bad word starts with, those that would complete it.
     banned_after: Mapping[tuple[int, ...], set[int]] = field(default_factory=dict)
+    thinking: ThinkingBudget | None = None
 
     def start(self) -> "Masks":
         return Masks(self)
@@ -80,6 +120,7 @@ class Masks:
         self._stops = self._bits(recipe.stop_ids)
         self._allowed = self._bits(recipe.allowed_ids or slice(recipe.vocab_size))
         self._ban_lengths = sorted(set(map(len, recipe.banned_after)))
+        self._thinking = _Thinking(recipe.thinking) if recipe.thinking else None
         self._recent: tuple[int, ...] = ()
         self._next: tuple[bytes, bool] | None = None
 
@@ -96,10 +137,13 @@ class Masks:
             self._recent = (*self._recent, token_id)[-longest:]
         if self._matcher:
             self._matcher.consume_token(token_id)
+        if self._thinking:
+            self._thinking.accept(token_id)
 
     def fork(self) -> "Masks":
         other = copy(self)
         other._matcher = self._matcher and self._matcher.deep_copy()
+        other._thinking = copy(self._thinking)
         return other
 
     def _look_ahead(self) -> tuple[bytes, bool]:
@@ -112,6 +156,10 @@ class Masks:
                 before = self._recent[-length:] if length else ()
                 for token_id in self._recipe.banned_after.get(before, ()):
                     bits[token_id >> 3] &= 0xFF ^ 1 << (token_id & 7)
+            forced = self._thinking.forced_id if self._thinking else None
+            # A grammar refuses it in the middle of a character, and it then waits a token.
+            if forced is not None and bits[forced >> 3] >> (forced & 7) & 1:
+                bits = self._bits([forced])
             self._next = bits.tobytes(), is_complete
         return self._next
 

@@ -31,10 +31,19 @@ class Vocabulary:
         return _interned(cls(size, packed, hashlib.sha256(packed).digest()))
 
     @cached_property
+    def tokens(self) -> list[bytes]:
+        """A special token's bytes follow a marker."""
+        return list(pickle.loads(zlib.decompress(self._packed)))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        token = self.tokens[token_id]
+        return token.removeprefix(_SPECIAL) if len(token) > 1 else token
+
+    @cached_property
     def for_matching(self) -> LLTokenizer:
         """Its end token is an extra one, `size`: the real ones differ by request."""
-        tokens = pickle.loads(zlib.decompress(self._packed))
-        return LLTokenizer(TokenizerWrapper(_Tokens([*tokens, _SPECIAL + b"<end of the answer>"])))
+        tokens = [*self.tokens, _SPECIAL + b"<end of the answer>"]
+        return LLTokenizer(TokenizerWrapper(_Tokens(tokens)))
 
     def __hash__(self) -> int:
         return hash(self._digest)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from megarun.checkpoint.huggingface.family import Family, Saved
+from megarun.checkpoint.huggingface.family import Family, FamilySettings, Saved
 
 
 def like(
@@ -46,6 +46,12 @@ def fused(slot: str, theirs: str, *parts: str) -> dict[str, str]:
 
 def biases(saved: Saved, *names: str) -> dict[str, Saved]:
     return dict.fromkeys(("qkv_bias", "attention_output_bias", *names), saved)
+
+
+def share_of_rotary_dim(settings: FamilySettings) -> float:
+    """For families whose releases give either that or a `partial_rotary_factor`."""
+    head_dim = max(1, settings.require(int, "head_dim"))
+    return (settings.get(int, "rotary_dim") or head_dim) / head_dim
 
 
 PREDICTOR_COUNT = ("num_nextn_predict_layers", "num_mtp_layers")

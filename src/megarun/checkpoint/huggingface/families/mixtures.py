@@ -7,6 +7,7 @@ from megarun.checkpoint.huggingface.families.base import (
     in_layer,
     like,
     mlp_modules,
+    share_of_rotary_dim,
 )
 from megarun.checkpoint.huggingface.families.deepseek import EXPERT_COUNT, OTHER_ROUTING
 from megarun.checkpoint.huggingface.families.dense import (
@@ -84,6 +85,7 @@ QWEN3_MOE = like(
         "num_experts_per_tok": Saved(8),
         "qk_norm": True,
     },
+    required=("use_qk_norm",),
 )
 
 ERNIE_MOE = like(
@@ -137,9 +139,7 @@ MINIMAX_M2 = like(
         "norm_epsilon": Saved(1e-6, ("rms_norm_eps",)),
         "rope_theta": Saved(5e6),
         "rotary_dim": Saved(),
-        "partial_rotary_factor": Saved(
-            lambda it: (it.get(int, "rotary_dim") or 0) / max(1, it.require(int, "head_dim"))
-        ),
+        "partial_rotary_factor": Saved(share_of_rotary_dim),
         "sliding_window": None,
         "num_experts": Saved(256, ("num_local_experts", "num_experts")),
         "num_experts_per_tok": Saved(8),

@@ -5,7 +5,7 @@ from typing import Any
 from megarun.checkpoint.megatron.settings.recurrent import read_patterns
 from megarun.checkpoint.megatron.settings.run_config import RUN_CONFIG, check_classes
 from megarun.checkpoint.megatron.tensors.saved_model import SavedModel
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import Doubt, Origin, SavedSettings, SettingsSource, set_flag
 
 # Their meaning lies in the code of a fork.
 _UNSUPPORTED = (
@@ -54,6 +54,9 @@ _SAVED_SINCE_011 = """
     position_embedding_type qk_layernorm rope_scaling rotary_base rotary_interleaved rotary_percent
     seq_len_interpolation_factor share_embeddings_and_output_weights
 """.split()
+_SIGNS_OF_019 = ("freeze_all_layers", "dataloader_inter_document_masking")
+_SIGNS_OF_020 = ("use_gigatoken", "train_full_dataset")
+_USUAL_ROTARY_BASE = 10000
 _SIGNS_OF_011 = ("moe_router_score_function", "moe_router_enable_expert_bias")
 # A run_config.yaml also has the fields that the arguments lack or spell otherwise.
 _IN_RUN_CONFIGS = """
@@ -91,22 +94,46 @@ def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
     else:
         settings.refuse("embed_layernorm", "use_alibi_mask")
     _read_pai_rotation(settings)
-    if not has_run_config:
-        _warn_of_unapplied_scaling(settings)
+    _read_forks_base(settings)
+    if not (has_run_config or saved.precore_layers or settings.peek("hf_rope_scaling")):
+        _doubt_unapplied_scaling(settings)
 
 
-def _warn_of_unapplied_scaling(settings: SavedSettings) -> None:
-    """Converted weights want the saved value, and a run of the stock script may not."""
-    cases = [("seq_len_interpolation_factor", "0.18", 1)]
+def _read_forks_base(settings: SavedSettings) -> None:
+    """Forks add a `rope_theta` beside the stock argument. The one that was changed is in use."""
+    if settings.source_of("rope_theta") != "args":
+        return
+    theta = settings.require(float, "rope_theta")
+    base = settings.peek("rotary_base") or _USUAL_ROTARY_BASE
+    if settings.is_overridden("rotary_base") or theta == _USUAL_ROTARY_BASE:
+        return
+    if base == _USUAL_ROTARY_BASE:
+        settings.overrule_saved(SettingsSource("rope_theta in args", {"rotary_base": theta}))
+    else:
+        origins = Origin(base, "args"), Origin(theta, "the args' rope_theta")
+        settings.doubt_unless_equal("rotary_base", *origins)
+
+
+def _doubt_unapplied_scaling(settings: SavedSettings) -> None:
+    """Stock pretrain_gpt.py long saved these and never used them, where forks did."""
+    if not settings.peek("consumed_train_samples"):  # converted, and never trained
+        return
+    cases = [("seq_len_interpolation_factor", 1, "0.18", _SIGNS_OF_019)]
     if settings.peek("rope_scaling"):
-        cases.append(("rope_scaling_factor", "0.19", 8))
-    for name, version, trained in cases:
+        cases.append(("rope_scaling_factor", 8, "0.19", _SIGNS_OF_020))
+    for name, unscaled, version, signs_of_fix in cases:
         factor = settings.peek(name)
-        if factor and factor != trained and settings.source_of(name) == "args":
-            settings.notes.append(
-                f"Using the saved {name} of {factor}. Up to {version}, pretrain_gpt.py trained "
-                f"with {trained} whatever was saved: for such a run, add --set {name}={trained}."
+        is_saved = factor and factor != unscaled and settings.source_of(name) == "args"
+        if is_saved and not all(map(settings.mentions, signs_of_fix)):
+            problem = (
+                f"The save has {name}={factor}, but up to {version} Megatron-LM's own "
+                "pretrain_gpt.py never handed that to the model"
             )
+            choices = [
+                f"{set_flag(name, unscaled)}  if that script trained it",
+                f"{set_flag(name, factor)}  if a fork or a script of your own applied the factor",
+            ]
+            settings.doubts.append(Doubt(name, problem, choices))
 
 
 def _refuse_forks(settings: SavedSettings) -> None:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from megarun.checkpoint.huggingface.config import find_family
 from megarun.checkpoint.huggingface.family import FamilySettings
+from megarun.checkpoint.huggingface.multimodal import is_multimodal, language_settings
 from megarun.checkpoint.megatron.settings.run_config import (
     RUN_CONFIG,
+    TE_NORM_EPSILON,
     flatten_run_config,
     read_run_config,
 )
@@ -21,7 +23,12 @@ from megarun.checkpoint.megatron.settings.spellings import (
     from_arguments,
     huggingface_settings,
 )
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import (
+    Doubt,
+    SavedSettings,
+    SettingsSource,
+    is_about_training,
+)
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.pickles import Record
 from megarun.errors import CheckpointError
@@ -46,7 +53,7 @@ def describe(
     overrides: Sequence[SettingsSource],
 ) -> Description | None:
     """`folders` are the iteration's and the run's. A config.json may also be `elsewhere`."""
-    overrides = [flatten_run_config(layer) for layer in overrides]
+    overrides = [flatten_run_config(_language_part(layer)) for layer in overrides]
     saved = [] if args is None else [_read_arguments(args)]
     writer = "Megatron-LM"
     if (folders[0] / RUN_CONFIG).is_file():
@@ -60,6 +67,7 @@ def describe(
     is_described = any(layer.values.get("hidden_size") for layer in saved)
     is_described |= any(map(describes_megatron_model, overrides))
     if not is_described and (config := _read_first(beside)):
+        config = _language_part(config)
         is_theirs = describes_huggingface_model(config)
         saved.insert(
             0, config._replace(writers=("huggingface",)) if is_theirs else from_arguments(config)
@@ -70,8 +78,13 @@ def describe(
         return None
     settings = core_settings(overrides, saved)
     if settings.peek("patch_tokenizer_type"):
-        _warn_of_hidden_scaling(settings, _read_first(beside))
+        _doubt_hidden_scaling(settings, _read_first(beside))
     return Description(writer, settings, False)
+
+
+def _language_part(layer: SettingsSource) -> SettingsSource:
+    is_whole = is_multimodal(layer.values)
+    return layer._replace(values=language_settings(layer.values)) if is_whole else layer
 
 
 def _read_first(paths: Sequence[Path]) -> SettingsSource | None:
@@ -125,23 +138,39 @@ def _over_huggingface(
     if isinstance(swift.get("rope_scaling"), Mapping):
         below.insert(0, SettingsSource("args", {"rope_scaling": swift["rope_scaling"]}))
     settings = huggingface_settings(overrides, below)
-    if extra := swift.get("megatron_extra_kwargs"):
-        settings.notes.append(
-            f"Ignoring the saved megatron_extra_kwargs={extra!r:.200}. "
-            "If one changes the model's maths, results are wrong."
-        )
-    # Converters copy the norms of such a family as they are.
-    is_zero_centered = FamilySettings(find_family(settings), settings).is_on("zero_centered_norms")
-    family = SettingsSource("the model_type", {"layernorm_zero_centered_gamma": is_zero_centered})
-    settings.layers = [*settings.layers, family]
+    extra = swift.get("megatron_extra_kwargs")
+    if extra and not (isinstance(extra, Mapping) and all(map(is_about_training, map(str, extra)))):
+        problem = f"Training laid megatron_extra_kwargs={extra!r:.200} over the model's config"
+        choices = [
+            "--ignore-settings megatron_extra_kwargs  with a --set for any that changes the maths"
+        ]
+        settings.doubts.append(Doubt("megatron_extra_kwargs", problem, choices))
+
+    family = FamilySettings(find_family(settings), settings)
+    settings.layers = [*settings.layers, megatron_conventions(family)]
     return settings
 
 
-def _warn_of_hidden_scaling(settings: SavedSettings, config: SettingsSource | None) -> None:
+def megatron_conventions(family: FamilySettings) -> SettingsSource:
+    """Converters copy a family's tensors as they are, and have Megatron read them its way."""
+    is_mla = "kv_lora_rank" in family.family.settings  # always interleaved in Megatron
+    values: dict[str, object] = {
+        "layernorm_zero_centered_gamma": family.is_on("zero_centered_norms"),
+        "rotary_interleaved": family.is_on("rope_interleave") and not is_mla,
+        "use_normhead": family.is_on("norm_head"),
+    }
+    if family.family.model_type in ("gemma2", "gemma3_text", "exaone4"):
+        return SettingsSource("the model_type", values | {"post_norm_epsilon": TE_NORM_EPSILON})
+    return SettingsSource("the model_type", values)
+
+
+def _doubt_hidden_scaling(settings: SavedSettings, config: SettingsSource | None) -> None:
     """Pai-Megatron-Patch's own copies of a model can scale the rotation in code."""
     scalings = ("rope_scaling", "seq_len_interpolation_factor", "multi_latent_attention")
     if config and config.values.get("rope_scaling") and not any(map(settings.peek, scalings)):
-        settings.notes.append(
-            "The config.json beside the save has a rope_scaling, but the saved args, which are "
-            "used, have none. To use that file instead, name it with --config."
-        )
+        problem = "The config.json beside the save has a rope_scaling, but the saved args have none"
+        choices = [
+            "--config CONFIG_JSON  if the model's code scaled the rotation as that file says",
+            "--ignore-settings rope_scaling  if not",
+        ]
+        settings.doubts.append(Doubt("rope_scaling", problem, choices))

@@ -6,11 +6,12 @@ from typing import Any
 
 from megarun.checkpoint.megatron.settings.config import last_name
 from megarun.checkpoint.megatron.settings.spellings import describes_megatron_model
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import SavedSettings, SettingError, SettingsSource
 from megarun.checkpoint.storage.files import Blob, IncompleteError
 from megarun.errors import CheckpointError
 
 RUN_CONFIG = "run_config.yaml"
+TE_NORM_EPSILON = 1e-5  # post-norms are built with this default, not with the model's own
 
 # Classes whose maths is all in their fields. Any other may add to it in code.
 _PLAIN_MODELS = re.compile(
@@ -31,7 +32,7 @@ IMPLIED_BY_SPEC: dict[str, dict[str, Any]] = {
     "olmoe_layer_spec": {"qk_norm_across_heads": True},
     "minimax_m2_layer_spec": {"qk_norm_across_heads": True},
     "ernie45_decoder_block_spec": {"moe_router_gives_log_odds": True},
-    "exaone4_layer_spec": {"no_input_norms": True, "post_norm_epsilon": 1e-5},
+    "exaone4_layer_spec": {"no_input_norms": True, "post_norm_epsilon": TE_NORM_EPSILON},
 }
 
 
@@ -81,14 +82,14 @@ def check_classes(settings: SavedSettings) -> None:
     if target and not is_known_class(last_name(target)):
         source = settings.source_of("_target_")
         raise _unknown_code(
-            f"model._target_={target[:200]} in {source}", "_target_=GPTModelProvider"
+            settings, f"model._target_={target[:200]} in {source}", "_target_=GPTModelProvider"
         )
     for name, spec in specs.items():
         label = last_name(spec[-1] if isinstance(spec, list) and spec else spec)
         if spec and label != "local" and not PLAIN_LAYER_SPECS.fullmatch(label):
             shown = str(spec) if isinstance(spec, list) else label
             raise _unknown_code(
-                f"{name}={shown[:200]} in {settings.source_of(name)}", f"{name}=none"
+                settings, f"{name}={shown[:200]} in {settings.source_of(name)}", f"{name}=none"
             )
 
 
@@ -96,10 +97,11 @@ def is_known_class(name: str) -> bool:
     return bool(_PLAIN_MODELS.fullmatch(name) or _GEMMA.fullmatch(name))
 
 
-def _unknown_code(what: str, remedy: str) -> CheckpointError:
-    return CheckpointError(
+def _unknown_code(settings: SavedSettings, what: str, remedy: str) -> CheckpointError:
+    return SettingError(
         f"{what} is not supported: its code may change the maths in ways that no field shows. If "
-        f"it does not, add --set {remedy}; or describe the model with --config"
+        f"it does not, add --set {remedy}; or describe the model with --config",
+        settings,
     )
 
 
@@ -112,7 +114,7 @@ def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any
     return {
         "apply_embedding_scaling": True,
         "window_attn_skip_freq": [int(index % 2 == first_windowed) for index in range(count)],
-        "post_norm_epsilon": 1e-5,  # the norm's own default, not the model's
+        "post_norm_epsilon": TE_NORM_EPSILON,
     }
 
 
@@ -141,7 +143,7 @@ def _implied_by_gemma3(settings: SavedSettings) -> dict[str, Any]:
         "rotary_base": bases[1],
         "rotary_percent": 1.0,
         "seq_len_interpolation_factor": settings.get(float, "rope_scaling_factor"),
-        "post_norm_epsilon": 1e-5,  # as in Gemma 2
+        "post_norm_epsilon": TE_NORM_EPSILON,
     }
 
 

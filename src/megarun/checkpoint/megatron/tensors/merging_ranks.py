@@ -17,7 +17,7 @@ from megarun.checkpoint.megatron.tensors.saved_model import (
     FREQUENCIES,
     SavedModel,
 )
-from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.saved_settings import Doubt, SavedSettings
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
 from megarun.tensors import LazyTensor, concat
@@ -201,10 +201,12 @@ def _place_experts(model: _Joined, rank: Rank, parts: Mapping[Rank, SavedModel])
         and ep > 1
         and model.settings.source_of("num_layers") != "args"
     ):
-        model.settings.notes.append(
-            "Taking the experts as split over tensor-parallel ranks. If MindSpeed saved them "
-            "whole, add --set moe_tp_extend_ep=true."
-        )
+        choices = [
+            "--set moe_tp_extend_ep=true  if MindSpeed trained with that flag",
+            "--set moe_tp_extend_ep=false  if not",
+        ]
+        problem = "The files do not show whether each rank holds whole experts or parts of them"
+        model.settings.doubts.append(Doubt("moe_tp_extend_ep", problem, choices))
     if is_extended:
         count = num_experts // (ep * tp)
         return _ExpertPlace((rank.ep * tp + rank.tp) * count, count, 0)

@@ -35,6 +35,12 @@ class SavedModel:
     extra_states: Mapping[str, Sequence[object]] = field(default_factory=dict)
     precore_layers: str | None = None  # who built the layers: "megatron" or "transformer_engine"
 
+    @property
+    def num_embedding_rows(self) -> int:
+        """0 if it has no embedding, which a later check reports."""
+        table = self.tensors.get(EMBEDDING)
+        return table.shape[0] if table and table.shape else 0
+
 
 def unwrapped(name: str) -> str:
     """Without the prefixes that training wrappers add."""

@@ -1,4 +1,7 @@
-"""Tells models apart by their content, whatever their path, format or saved layout."""
+"""What stored jobs and results depend on, and how those of earlier versions are read.
+
+A digest in a record must come out the same for ever, so nothing here may follow a renaming.
+"""
 
 import dataclasses
 import hashlib
@@ -7,30 +10,93 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
+from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.types import Checkpoint
+from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import HeadsConfig
 from megarun.model.layers.experts import ExpertsConfig
 from megarun.model.layers.latent import LatentConfig
+from megarun.model.rotary import LinearScaling
 from megarun.model.sublayer import SublayerConfig
 from megarun.tensors import LazyTensor
 from megarun.text.null import NullTokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 # Records hold these digests: changing what goes into one needs a new record version.
+_SAMPLED_TOKENS = 4096
+_PROBES = (
+    "Steps:\n\n1. Mix.\n\n2. Bake.\n    31  42\r\n\n\n  x = camelCase(1234567) ",
+    " They'RE e\u0301 ﬁne; नमस्ते мир <s>a</s> b<|endoftext|>c",
+)
 _SAMPLED_WEIGHTS = 1 << 24
 _STRIPES = 4
 _BY_LAYER = ("rotary", "window", "has_experts")
 _PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
-def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
-    defaults = checkpoint.default_options
-    return {
+def fingerprint(checkpoint: Checkpoint, record_version: int = RECORD_VERSION) -> dict[str, str]:
+    """Tells models apart by their content, whatever their path, format or saved layout."""
+    defaults, config = checkpoint.default_options, checkpoint.config
+    if record_version < 3:
+        config = dataclasses.replace(config, context_length=_context_until_0_2(checkpoint))
+    digests = {
         **({"sampling defaults": _digest(defaults)} if defaults else {}),
-        "settings": _digest(_settings(dataclasses.replace(checkpoint.config, predictors=()))),
+        "settings": _digest(_settings(dataclasses.replace(config, predictors=()))),
         "weights": _digest_weights(checkpoint.weights),
         "tokenizer": _digest(_describe(checkpoint.tokenizer)),
     }
+    if record_version >= 3:
+        behaviour = _behaviour(checkpoint.tokenizer, checkpoint.tokenizer.vocab_size)
+        digests["tokenizer"] = _digest([digests["tokenizer"], behaviour])
+    return digests
+
+
+def had_other_ids_in_0_2(tokenizer: Tokenizer) -> bool:
+    """0.2.0 tokenised as transformers 5 does, and not as training did."""
+    then = tokenizer.under_transformers_5()
+    size = tokenizer.vocab_size
+    return then is not tokenizer and _behaviour(then, size) != _behaviour(tokenizer, size)
+
+
+def changes_since_0_2(checkpoint: Checkpoint) -> dict[str, bool]:
+    """What 0.2.0 took to be otherwise in this save."""
+    settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
+    was_bare = settings.peek("tokenizer_hf_no_include_special_tokens")
+    is_megatrons = settings.peek("tokenizer_type") == "HuggingFaceTokenizer"
+    lost_bos = (
+        is_megatrons and not was_bare and tokenizer.adds_bos is False and tokenizer.has_own_bos
+    )
+    is_interleaved = settings.source_of("rotary_interleaved") == "the model_type" and settings.peek(
+        "rotary_interleaved"
+    )
+    return {
+        "ids": bool(lost_bos) or had_other_ids_in_0_2(tokenizer),
+        "maths": bool(is_interleaved) or settings.source_of("rotary_base") == "rope_theta in args",
+    }
+
+
+def _context_until_0_2(checkpoint: Checkpoint) -> int:
+    """A config.json's length was multiplied by a linear RoPE factor."""
+    config, settings = checkpoint.config, checkpoint.settings
+    heads = config.first(HeadsConfig)
+    scaling = heads.rotary.scaling if heads and heads.rotary else None
+    model_type = settings.peek("model_type")
+    if not isinstance(scaling, LinearScaling) or model_type not in FAMILIES.keys() - {
+        "gemma3_text"
+    }:
+        return config.context_length
+    length = settings.peek("max_position_embeddings") or config.context_length
+    return int(max(length, length * scaling.factor))
+
+
+def _behaviour(tokenizer: Tokenizer, size: int) -> list[Any]:
+    """Equal vocabularies can differ in their merges, and in how they split text."""
+    if isinstance(tokenizer, MissingTokenizer | NullTokenizer):
+        return []
+    pieces = (tokenizer.token_bytes(i) for i in range(0, size, 1 + size // _SAMPLED_TOKENS))
+    texts = [*_PROBES, b"".join(pieces).decode(errors="ignore")]
+    return [tokenizer.tool_template, *(tokenizer.encode(text, True) for text in texts)]
 
 
 def _digest(value: Any) -> str:
@@ -110,10 +176,9 @@ def _describe(tokenizer: Tokenizer) -> list[Any]:
     if isinstance(tokenizer, MissingTokenizer):
         return ends
     probe = "0" if isinstance(tokenizer, NullTokenizer) else _PROBE
-    written = tokenizer.as_written()
     return [
-        list(map(written.piece, range(written.vocab_size))),
-        written.encode(probe, add_special_tokens=True),
+        list(map(tokenizer.piece, range(tokenizer.vocab_size))),
+        tokenizer.encode(probe, add_special_tokens=True),
         tokenizer.bos_id,
         ends,
         tokenizer.chat_template,
