@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from megarun.jobs.bench.workloads import Lengths, Workload
+from megarun.jobs.bench import Lengths, Workload
 
 FIRST_TOKEN = Workload([Lengths(8, 1)])
 

@@ -17,8 +17,8 @@ from unittest import mock
 
 from contestant import Contestant
 
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.bench.workloads import USUAL_WORKLOADS, WORKLOADS
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.bench import USUAL_WORKLOADS, WORKLOADS
 from megarun.ops.cpu.target import HAS_BFLOAT16
 
 VARIANTS = {

@@ -24,8 +24,8 @@ import torch
 from safetensors.torch import save_file
 
 import megarun
-from megarun.execution.runner import Runner
-from megarun.jobs.bench.shapes import load_shape
+from megarun.engine.runner.model_runner import Runner
+from megarun.jobs.bench_shapes import load_shape
 from megarun.settings import Settings
 
 

@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import megarun
-from megarun.jobs.eval.indexed import MappedArray, TokenFile
-from megarun.jobs.eval.loss import packed_loss
-from megarun.jobs.eval.training import Packing
-from megarun.util.progress import ignore_progress
+from megarun.jobs.eval.data import MappedArray, TokenFile
+from megarun.jobs.eval.loss import Packing, packed_loss
+from megarun.util import ignore_progress
 
 
 def seconds_of(llm, folder, num_samples, length, seed):

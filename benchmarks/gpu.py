@@ -18,11 +18,9 @@ from pathlib import Path
 import torch
 from contestant import Contestant
 
-from megarun.jobs.bench.hardware import measure_hardware
-from megarun.jobs.bench.limits import Costs
-from megarun.jobs.bench.shapes import SHAPES, random_checkpoint
-from megarun.jobs.bench.workloads import WORKLOADS, Lengths, Workload
-from megarun.jobs.export.folder import export_checkpoint
+from megarun.jobs.bench import WORKLOADS, Costs, Lengths, Workload, measure_hardware
+from megarun.jobs.bench_shapes import SHAPES, random_checkpoint
+from megarun.jobs.export import export_checkpoint
 
 MODELS = {"8B": "llama3-8b", "1B": "llama3-1b"}
 SHARE_BARS = {"8B": {"request": 0.8, "crowd": 0.7, "scoring": 0.78}, "1B": {"request": 0.6}}
@@ -30,7 +28,7 @@ FP8_BARS = {"request": 1.4, "scoring": 1.3}
 START_BAR_SECONDS = 20
 TESTS_SHARE_OF_TIME = 0.35
 # Collecting the others would need the server's libraries, and Ray.
-GPU_TESTS = "tests/ops", "tests/engine", "tests/decoding/test_sampling.py"
+GPU_TESTS = "tests/ops", "tests/engine"
 REPEATS = {"request": 3, "crowd": 2, "scoring": 3}  # the first also records graphs
 
 

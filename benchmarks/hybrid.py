@@ -15,13 +15,10 @@ from pathlib import Path
 import torch
 from contestant import Contestant
 
-from megarun.execution.build import build_engine
-from megarun.jobs.bench.hardware import measure_hardware
-from megarun.jobs.bench.limits import Costs
-from megarun.jobs.bench.report import run_workload
-from megarun.jobs.bench.shapes import SHAPES, with_random_weights
-from megarun.jobs.bench.workloads import Lengths, Workload
-from megarun.jobs.export.folder import export_checkpoint
+from megarun.engine.runner.builder import build_engine
+from megarun.jobs.bench import Costs, Lengths, Workload, measure_hardware, run_workload
+from megarun.jobs.bench_shapes import SHAPES, with_random_weights
+from megarun.jobs.export import export_checkpoint
 from megarun.llm import LLM
 from megarun.settings import Settings
 

@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.execution.build import build_engine
-from megarun.ops import integers
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.engine.runner.builder import build_engine
+from megarun.ops import formats
 from megarun.settings import Settings
 from megarun.tensors import in_memory
 
@@ -34,7 +34,7 @@ def as_q4_0(name, weight):
     if len(weight.shape) == 1:
         return weight
     if not name.startswith("layers."):
-        return in_memory(integers.rounded(weight.read(), 8))
+        return in_memory(formats.rounded(weight.read(), 8))
     blocks = weight.read().float().reshape(-1, 32)
     steps = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
     codes = torch.floor((blocks / steps).nan_to_num(0) + 8.5).clamp(max=15) - 8

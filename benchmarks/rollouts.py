@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.execution.devices import choose_ops
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.engine.runner.devices import choose_ops
 from megarun.model.decoder import Decoder
 from megarun.model.weights import Weights
 from megarun.settings import Settings

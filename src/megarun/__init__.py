@@ -14,12 +14,12 @@ from megarun.errors import (
 )
 from megarun.options import Options
 from megarun.results import Choice, Delta, Result, Score, ToolCall
-from megarun.util.gc_pause import collector_paused
+from megarun.util import collector_paused
 
 if TYPE_CHECKING:
-    from megarun.checkpoint.opening import Save, saves
+    from megarun.checkpoint.loader import Save, saves
     from megarun.llm import LLM
-    from megarun.loading import follow, load
+    from megarun.loader import follow, load
 
 __version__ = "0.3.0.dev0"
 __all__ = [
@@ -46,10 +46,10 @@ __all__ = [
 # Imported on first use, so that `import megarun` does not wait for torch.
 _HEAVY_NAMES = {
     "LLM": "megarun.llm",
-    "follow": "megarun.loading",
-    "load": "megarun.loading",
-    "Save": "megarun.checkpoint.opening",
-    "saves": "megarun.checkpoint.opening",
+    "follow": "megarun.loader",
+    "load": "megarun.loader",
+    "Save": "megarun.checkpoint.loader",
+    "saves": "megarun.checkpoint.loader",
 }
 
 

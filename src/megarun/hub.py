@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from megarun.errors import CheckpointError
-from megarun.util.fields import invalid
+from megarun.fields import invalid
 
 T = TypeVar("T")
 

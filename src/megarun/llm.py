@@ -7,27 +7,25 @@ from itertools import chain, islice
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from megarun.engine.frontend.driver import Driver
+from megarun.engine.frontend.prompts import Prompt, as_prompts, for_each_prompt
+from megarun.engine.frontend.requests import Frontend
+from megarun.engine.frontend.rewards import Token
+from megarun.engine.frontend.tasks import Generation, Task, Windows, join_scores
+from megarun.engine.scheduler.messages import Engine, Stats
 from megarun.errors import OptionError, PromptError
-from megarun.frontend.driver import Driver
-from megarun.frontend.generation import Generation
-from megarun.frontend.prompts import Prompt, as_prompts, for_each_prompt
-from megarun.frontend.requests import Frontend
-from megarun.frontend.rewards import Token
-from megarun.frontend.scoring import Windows, join_scores
-from megarun.frontend.tasks import Task
+from megarun.fields import integer
 from megarun.options import Options
 from megarun.results import Delta, Result, Score
-from megarun.scheduling.messages import Engine, Stats
 from megarun.text.tokenizer import Tokenizer
-from megarun.util.fields import integer
-from megarun.util.progress import progress_bar
+from megarun.util import progress_bar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from megarun.checkpoint.types import Checkpoint
-    from megarun.frontend.background import Background
-    from megarun.updating import Source, Updater
+    from megarun.engine.frontend.async_engine import Background
+    from megarun.weight_updates import Source, Updater
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
@@ -231,13 +229,13 @@ class LLM:
 
     @cached_property
     def _updater(self) -> "Updater":
-        from megarun.updating import Updater
+        from megarun.weight_updates import Updater
 
         return Updater(self.checkpoint, self.driver)
 
     @cached_property
     def _background(self) -> "Background":
-        from megarun.frontend.background import Background
+        from megarun.engine.frontend.async_engine import Background
 
         return Background(self.driver)
 

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from megarun.cli.running import run_program
+from megarun.cli.terminal import run_program
 from megarun.jobs.eval.benchmarks import require_harness
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.util.fields import Check, CheckedFields, checked, flag, integer, invalid, number
+from megarun.fields import Check, CheckedFields, checked, flag, integer, invalid, number
 
 DEFAULT_MAX_TOKENS = 256
 MAX_CHOICES = 4096

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from megarun.engine.runner.checked_ops import start_comparing, stop_comparing
+from megarun.engine.runner.model_runner import BUCKETS
+from megarun.engine.scheduler.messages import Command
 from megarun.errors import EngineError, MegarunError, summarize
-from megarun.execution.comparing import start_comparing, stop_comparing
-from megarun.execution.graphs import BUCKETS
 from megarun.llm import LLM
 from megarun.options import Options
 from megarun.results import Result
-from megarun.scheduling.messages import Command
 from megarun.settings import Settings
 
 logger = logging.getLogger(__name__)

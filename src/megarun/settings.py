@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.util.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
+from megarun.fields import CheckedFields, checked, flag, integer, invalid, number, one_of
 
 
 def _device(name: str, value: Any) -> str:

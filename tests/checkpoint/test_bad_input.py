@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support import saves
 from support.commands import run_megarun
 from support.fixtures import BRIDGE, DEEPSEEK, GPT3, LLAMA3, MIXTRAL, NEMOTRON, PRECORE, QWEN2, ZARR

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings, strategies
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.jobs.inspect import summarize_checkpoint
 from support import saves, twins
 from support.fixtures import DEEPSEEK, GPT3, MIXTRAL, PRECORE, QWEN2_MOE, ZARR

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.saved_settings import is_about_training
 from support import twins
 from support.commands import run_megarun

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support.fixtures import ALL_FIXTURES
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.saved_settings import SettingsSource
 from support import saves
 from support.commands import run_megarun

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed import checkpoint as distributed_checkpoint
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support import saves
 from support.fixtures import LLAMA3, MIXTRAL, NEMOTRON, PRECORE, QWEN2, ZARR
 from support.saves import assert_gives_logits

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.hub import Repository
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture

@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies
 from safetensors.torch import load_file
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support import twins
 from support.twins import assert_matches, edit_tensors
 

@@ -3,7 +3,7 @@
 import pytest
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support.fixtures import MIXES, Fixture
 from support.saves import assert_gives_logits
 

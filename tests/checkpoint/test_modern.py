@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.model.layers.recurrent import MambaConfig
 from support import saves
 from support.backends import make_ops

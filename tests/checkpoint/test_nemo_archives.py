@@ -6,7 +6,7 @@ import tarfile
 import pytest
 import torch
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
 from support.commands import run_megarun
 from support.nemo import (

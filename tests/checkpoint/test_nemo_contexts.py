@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError, OptionError
 from support.commands import run_megarun
 from support.nemo import GEMMA, LLAMA, LORA, MIXTRAL, NEMO2, assert_is_the_writers, copy_of, edited

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
 from support.nemo import CORE_DIST, LIGHTNING, assert_is_the_writers, copy_of, edit_yaml
 

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 import pytest
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
-from megarun.model.rotary import Llama3Scaling
+from megarun.model.rope import Llama3Scaling
 from megarun.ops.types import Activation
 from megarun.text.chat import render_chat
 from support.nemo import CORE_DIST, CORE_ZARR, GEMMA, GPT_2B, GZIPPED, LLAMA, edited

@@ -10,12 +10,10 @@ from transformers.modeling_layers import MtpLayer
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.export.folder import export_checkpoint
-from megarun.jobs.verify.layers import empty_cache
-from megarun.jobs.verify.report import compare_checkpoints
-from megarun.model.decoder import Decoder
-from megarun.model.predictor import Predictor
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.export import export_checkpoint
+from megarun.jobs.verify import compare_checkpoints, empty_cache
+from megarun.model.decoder import Decoder, Predictor
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from support import twins

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.model.layers.attention import AttentionConfig
-from megarun.model.rotary import LinearScaling
+from megarun.model.rope import LinearScaling
 from support import saves
 from support.fixtures import LLAMA2
 

@@ -4,8 +4,7 @@ import pickle
 import torch
 
 from megarun.checkpoint.storage.files import Blob
-from megarun.checkpoint.storage.pickles import unpickle
-from megarun.checkpoint.storage.torch_save import read_torch_save
+from megarun.checkpoint.storage.pickles import read_torch_save, unpickle
 
 
 def test_a_function_named_in_a_pickle_is_not_called(tmp_path):

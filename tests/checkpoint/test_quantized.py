@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import megarun
 from megarun.checkpoint.huggingface.quantized import dequantize
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.tensors import in_memory
 from support import twins

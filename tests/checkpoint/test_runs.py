@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.export.folder import export_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.export import export_checkpoint
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, MIXTRAL, Fixture
 from support.saves import assert_gives_logits, copy_run, iteration_of, load_state

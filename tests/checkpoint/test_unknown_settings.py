@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import BRIDGE, DEEPSEEK, LLAMA3, MIXTRAL, Fixture

@@ -56,7 +56,7 @@ def test_an_interrupt_cuts_one_answer_short(llm):
         if len(written) == 1:
             os.kill(os.getpid(), signal.SIGINT)
 
-    with mock.patch("megarun.cli.chat.write", write):
+    with mock.patch("megarun.cli.generate.write", write):
         run = run_megarun("chat", "model", stdin="one\ntwo\n")
     assert (run.status, "".join(written)) == (0, "O\nOk!\n")
 

@@ -13,7 +13,7 @@ from support.fixtures import LLAMA3
 
 def received(*flags):
     """The keywords of `load`, and the options of the first request."""
-    with mock.patch("megarun.loading.load") as load:
+    with mock.patch("megarun.loader.load") as load:
         generate = load.return_value.__enter__.return_value.frontend.generate
         generate.side_effect = megarun.PromptError("far enough")
         run = run_megarun("generate", "MODEL", "Why", *flags)

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
 
-from megarun.compat.megatron import arguments
+from megarun.compat import megatron_lm
 from support.commands import Run, run_megarun
 from support.fixtures import QWEN2
 from support.serving import Reference
@@ -30,7 +30,7 @@ def leave_no_process_group():
 @pytest.fixture(autouse=True)
 def empty_command_line(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["program"])
-    monkeypatch.setattr(arguments, "_global_args", None)
+    monkeypatch.setattr(megatron_lm, "_global_args", None)
 
 
 @pytest.fixture(scope="package")

@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from megarun import OptionError
-from megarun.compat.shared import hardware
-from megarun.compat.shared.hardware import fit_layout, load_on
-from megarun.compat.shared.lightning import (
+from megarun.compat import shared
+from megarun.compat.lightning import (
     MegatronMixedPrecision,
     MegatronStrategy,
     Trainer,
     fp8_recipe_of,
     hardware_of,
 )
-from megarun.parallel.layout import Layout
+from megarun.compat.shared import fit_layout, load_on
+from megarun.distributed.layout import Layout
 from support.fixtures import QWEN2
 from support.models import LLAMA
 
@@ -41,7 +41,7 @@ def test_a_layout_shrinks_to_what_fits(wanted, num_ranks, expected):
 )
 def test_what_a_trainer_gets_on_each_machine(num_gpus, expected, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)
-    monkeypatch.setattr(hardware, "load", lambda path, **settings: settings)
+    monkeypatch.setattr(shared, "load", lambda path, **settings: settings)
     trainer = Trainer(
         accelerator="gpu", devices=4, precision="16-mixed", strategy=MegatronStrategy(2)
     )

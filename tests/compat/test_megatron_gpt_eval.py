@@ -287,7 +287,7 @@ def test_scoring_turns_gives_a_sentence_for_each_row(tiny):
 
 
 def test_the_servers_address_has_two_names(model):
-    with mock.patch("megarun.server.running.Server") as server:
+    with mock.patch("megarun.server.app.Server") as server:
         MegatronServer(model).run("127.0.0.2", port=1)
         MegatronServer(model).run(host="127.0.0.3")
     settings = [call.args[1] for call in server.call_args_list]

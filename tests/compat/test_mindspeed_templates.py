@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megarun.compat.mindspeed_llm.templates import TEMPLATES
+from megarun.compat.mindspeed_templates import TEMPLATES
 from megarun.errors import PromptError
 
 MESSAGES = [

@@ -7,6 +7,7 @@ from pytest import approx
 
 import megarun
 from megarun.compat import nemo_generate
+from megarun.compat import shared as hardware
 from megarun.compat.nemo_generate import (
     CommonInferenceParams,
     MegatronMixedPrecision,
@@ -15,7 +16,6 @@ from megarun.compat.nemo_generate import (
     Trainer,
     generate,
 )
-from megarun.compat.shared import hardware
 from support.fixtures import Fixture
 from support.serving import QUESTION
 

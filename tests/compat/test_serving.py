@@ -7,10 +7,9 @@ import pytest
 import tritonclient.http
 
 import megarun
-from megarun.compat import megatron_gpt_eval, triton_deploy
+from megarun.compat import megatron_gpt_eval, shared, triton_deploy
 from megarun.compat.megatron_gpt_eval import MegatronGPTModel, MegatronServer
-from megarun.compat.shared import hardware
-from megarun.server.running import Server
+from megarun.server.app import Server
 from support.fixtures import Fixture
 from support.serving import Client, triton_inputs
 
@@ -32,7 +31,7 @@ def visit(monkeypatch):
 
         monkeypatch.setattr(Server, "serve", serve)
 
-    monkeypatch.setattr(hardware, "load_isolated", megarun.load)
+    monkeypatch.setattr(shared, "load_isolated", megarun.load)
     yield set_visitor
     assert len(visited) == 1
 

@@ -15,7 +15,7 @@ from megarun.compat.triton_deploy import (
     MegatronLLMDeployableNemo2,
     dict_to_str,
 )
-from megarun.server.running import listen
+from megarun.server.app import listen
 from support.fixtures import GPT3, Fixture
 from support.processes import free_port
 from support.serving import triton_inputs

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import megarun
-from megarun.scheduling.messages import Command
+from megarun.engine.scheduler.messages import Command
 from support.controls import fail_on_the_last_rank, where_am_i
 from support.fixtures import LLAMA3
 

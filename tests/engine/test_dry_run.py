@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megarun import Options
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.execution.graphs import Graphs
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.engine.runner.model_runner import Graphs
 from megarun.ops.cuda.backend import CudaOps
 from support.fixtures import Fixture
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
@@ -62,8 +62,8 @@ def stand_in_for_the_card(monkeypatch):
         with WithoutHostMemory():
             return work()
 
-    monkeypatch.setattr("megarun.execution.runner.download", download)
-    monkeypatch.setattr("megarun.execution.sampler.download", download)
+    monkeypatch.setattr("megarun.engine.runner.model_runner.download", download)
+    monkeypatch.setattr("megarun.engine.runner.sampler.download", download)
     monkeypatch.setattr(Graphs, "run", record)
 
 

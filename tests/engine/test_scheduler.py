@@ -8,10 +8,9 @@ from dataclasses import replace
 import pytest
 
 from megarun import Options
-from megarun.scheduling.messages import Request
-from megarun.scheduling.proposers import DraftModel, Guesses, Ngrams, Proposer
-from megarun.scheduling.scheduler import Policy, Scheduler
-from megarun.scheduling.speculation import Speculator
+from megarun.engine.scheduler.messages import Request
+from megarun.engine.scheduler.scheduler import Policy, Scheduler
+from megarun.engine.scheduler.speculation import DraftModel, Guesses, Ngrams, Proposer, Speculator
 from support.hashing import (
     BLOCK_SIZE,
     SPAN,

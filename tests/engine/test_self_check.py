@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import megarun
-from megarun.execution import devices
-from megarun.ops.plain import PlainOps
-from megarun.ops.reference import ReferenceOps
+from megarun.engine.runner import devices
+from megarun.ops.reference import PlainOps, ReferenceOps
 from support.commands import run_megarun
 from support.fixtures import LLAMA3
 

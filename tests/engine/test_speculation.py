@@ -7,9 +7,8 @@ import pytest
 
 import megarun
 from megarun import OptionError, Options
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.scheduling.proposers import Guesses, Proposer
-from megarun.scheduling.speculation import Speculator
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.engine.scheduler.speculation import Guesses, Proposer, Speculator
 from support import backends
 from support.fixtures import LLAMA2, LLAMA3, MODERN
 from support.forward import logits_by_depth

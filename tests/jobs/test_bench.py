@@ -3,10 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from megarun.jobs.bench.hardware import Hardware
-from megarun.jobs.bench.limits import Costs
-from megarun.jobs.bench.shapes import SHAPES, random_checkpoint
-from megarun.jobs.bench.workloads import WORKLOADS, Lengths, Workload
+from megarun.jobs.bench import WORKLOADS, Costs, Hardware, Lengths, Workload
+from megarun.jobs.bench_shapes import SHAPES, random_checkpoint
 from megarun.model.layers.attention import HeadsConfig
 from support.commands import run_megarun
 from support.fixtures import LLAMA3

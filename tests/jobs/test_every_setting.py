@@ -6,10 +6,10 @@ from enum import Enum
 import pytest
 
 from megarun.checkpoint.huggingface.config import to_model_config
-from megarun.checkpoint.huggingface.twin import NoTwinError, find_twin
+from megarun.checkpoint.huggingface.equivalent import NoTwinError, find_twin
 from megarun.errors import CheckpointError
-from megarun.model.description import find_differences
-from megarun.model.sublayer import SublayerConfig
+from megarun.model.config import find_differences
+from megarun.model.layers.base import SublayerConfig
 from support import models
 
 # These two have a twin, so that their exports are tried.

@@ -7,10 +7,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
-from megarun.jobs.export.folder import export_checkpoint
-from megarun.jobs.verify.report import compare_checkpoints
+from megarun.jobs.export import export_checkpoint
+from megarun.jobs.verify import compare_checkpoints
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture

@@ -13,12 +13,12 @@ import transformers
 from hypothesis import given, strategies
 from transformers import dynamic_module_utils
 
-from megarun.jobs.export.tokenizer import tokenizer_files
-from megarun.text.companions import Companions
-from megarun.text.files import load_tokenizer
+from megarun.jobs.export import tokenizer_files
+from megarun.text.loader import load_tokenizer
 from megarun.text.sentencepiece import SentencePieceTokenizer
-from megarun.text.spec import TiktokenSettings, TokenizerSpec
 from megarun.text.tiktoken import TiktokenTokenizer
+from megarun.text.tokenizer import TiktokenSettings, TokenizerSpec
+from megarun.text.tokenizer_config import Companions
 from support.fixtures import Fixture
 
 CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text()

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from megarun.checkpoint.storage.stored import Stored
+from megarun.checkpoint.storage.tensor_files import Stored
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import GPT3, LLAMA3, ROOT, Fixture

@@ -58,7 +58,7 @@ def half_done(tmp_path, model, rows, *flags, version=None):
     assert run_batch(source, output, *flags, model=model).status == 0
     output.write_text(first := output.read_text().splitlines(True)[0])
     if version:
-        from megarun.checkpoint.opening import open_checkpoint
+        from megarun.checkpoint.loader import open_checkpoint
         from megarun.jobs.stored import fingerprint
 
         template = TEMPLATE if "--chat-template" in flags else None

@@ -8,8 +8,8 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.verify.report import compare_checkpoints
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.verify import compare_checkpoints
 from support import twins
 from support.commands import run_megarun
 from support.fixtures import LLAMA2, LLAMA3, Fixture

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megarun.ops.cuda.backend import CudaOps
-from megarun.ops.cuda.products import Rounded
+from megarun.ops.cuda.packed_linear import Rounded
 from megarun.ops.types import (
     Activation,
     AttentionSpec,

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from megarun.execution.cache import Cache
+from megarun.engine.runner.kv_cache import Cache
 from megarun.ops.reference import ReferenceOps
 from megarun.ops.types import AttentionSpec, Norm, Paging
 from support import backends

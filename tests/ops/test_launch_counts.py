@@ -6,14 +6,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megarun.distributed.collectives import ALONE, Group
+from megarun.distributed.layout import Layout
 from megarun.model.decoder import Stack
 from megarun.model.sharding import own_weights
 from megarun.model.weights import Weights
 from megarun.ops.cuda.backend import CudaOps
 from megarun.ops.types import LayerCache, Paging, Routing, StepCache
-from megarun.parallel.group import Group
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import ALONE
 from support.models import ATTENTION, EXPERTS, LLAMA, MLP, random_checkpoint
 
 
@@ -33,7 +32,7 @@ class Counter(CudaOps, TorchDispatchMode):
 
 def launches_a_layer(layer, tp, monkeypatch):
     ops, config = Counter(), replace(LLAMA, layers=(layer,))
-    monkeypatch.setattr("megarun.parallel.group._all_gather", ops.launch)
+    monkeypatch.setattr("megarun.distributed.collectives._all_gather", ops.launch)
     mesh = replace(ALONE, layout=Layout(tp=tp), tensor=Group(0, tp))
     tensors = own_weights(config, random_checkpoint(config).weights, mesh)
     stack = Stack(Weights(config, tensors, ops, ops.dtype), range(1), mesh)

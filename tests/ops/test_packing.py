@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from megarun.ops import integers
+from megarun.ops import formats
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.reference import ReferenceOps
 from megarun.ops.types import Activation, Epilogue
@@ -35,8 +35,8 @@ def awkward_weights(num_rows, depth):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.int4])
 def test_packed_products_and_rows_have_the_bits_of_plain_ones(dtype, shape):
     ops, weights = CpuOps(2), awkward_weights(*shape)
-    bits = integers.BITS.get(dtype)
-    values = [integers.rounded(each, bits) for each in weights] if bits else weights
+    bits = formats.BITS.get(dtype)
+    values = [formats.rounded(each, bits) for each in weights] if bits else weights
     packed, plain = pack(ops, weights, dtype), pack(ops, values, torch.float32)
     assert packed.form == str(bits or 12)
     for count in ROW_COUNTS:
@@ -85,11 +85,11 @@ def test_12_bits_take_a_quarter_less_and_a_pruned_matrix_no_more():
 
 def test_rounding_is_within_half_a_step_and_beats_q4_0():
     rows = torch.randn(64, 100)
-    assert (integers.rounded(rows, 8) - rows).abs().max() < 0.51 * rows.abs().max() / 127
+    assert (formats.rounded(rows, 8) - rows).abs().max() < 0.51 * rows.abs().max() / 127
     blocks = torch.randn(1000, 32)
     steps = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8).half().float()
     q4_0 = (blocks / steps).round().clamp(-8, 7) * steps
-    assert (integers.rounded(blocks, 4) - blocks).norm() < (q4_0 - blocks).norm()
+    assert (formats.rounded(blocks, 4) - blocks).norm() < (q4_0 - blocks).norm()
 
 
 @pytest.mark.parametrize("backend", backends.ALL)
@@ -97,7 +97,7 @@ def test_rounding_is_within_half_a_step_and_beats_q4_0():
 def test_integers_and_an_addend_against_the_reference(backend, dtype):
     ops, weight = backends.make_ops(backend), torch.randn(20, 42) * 0.1
     reference = ReferenceOps(ops.device, ops.dtype)
-    plain = pack(reference, [integers.rounded(weight, integers.BITS[dtype])], torch.float32)
+    plain = pack(reference, [formats.rounded(weight, formats.BITS[dtype])], torch.float32)
     packed, x = pack(ops, [weight], dtype), randn(ops, 3, 42)
     addend, ids = randn(ops, 3, 20, dtype=torch.float32), torch.tensor([19, 0]).int().to(ops.device)
     assert_close(

@@ -1,7 +1,7 @@
 import pytest
 from triton import cdiv
 
-from megarun.ops.cuda.tiles import (
+from megarun.ops.cuda.launcher import (
     FOR_FEW_ROWS,
     FOR_MANY_ROWS,
     Product,

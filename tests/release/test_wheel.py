@@ -32,7 +32,7 @@ def test_the_wheel_has_every_file_of_the_package_and_no_other(tmp_path):
     ("module", "unwanted"),
     [
         ("megarun.cli", {"torch", "numba", "numpy", "fastapi"}),
-        ("megarun.loading", {"fastapi", "uvicorn", "transformers", "ray", "hydra", "grpc"}),
+        ("megarun.loader", {"fastapi", "uvicorn", "transformers", "ray", "hydra", "grpc"}),
     ],
 )
 def test_importing_loads_nothing_that_it_does_not_need(module, unwanted):

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 import megarun
-from megarun.server.running import Server
+from megarun.server.app import Server
 from megarun.server.settings import ServerSettings
 from support.processes import wait_until
 from support.serving import NAME, Client, Reference

@@ -8,10 +8,10 @@ import tritonclient.grpc
 from starlette.requests import Request
 from tritonclient.utils import InferenceServerException
 
-from megarun.protocols.errors import Refusal
-from megarun.server import running
-from megarun.server.access import check_access
-from megarun.server.running import listen
+from megarun.protocols.wire import Refusal
+from megarun.server import app
+from megarun.server.app import listen
+from megarun.server.gate import check_access
 from megarun.server.settings import Login, ServerSettings
 from support.commands import run_megarun
 from support.serving import NAME, PROMPT, Client, error_message, triton_inputs
@@ -24,7 +24,7 @@ UNLISTED = ["/", "/index.html", "/web/main.js", "/openapi.json", "/completions",
 @pytest.fixture(scope="module")
 def server(llm):
     settings = ServerSettings(port=0, grpc_port=0, name=NAME, login=Login(KEY, USER, PASSWORD))
-    with running.Server(llm, settings) as started:
+    with app.Server(llm, settings) as started:
         yield started
 
 
@@ -120,8 +120,8 @@ def test_a_port_in_use_is_refused_before_the_model_is_opened(server):
     [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), (ServerSettings.host, None, False)],
 )
 def test_a_wide_open_server_warns(start_server, monkeypatch, caplog, host, key, warns):
-    monkeypatch.setattr(running, "listen", lambda _, port: listen("127.0.0.1", port))
-    monkeypatch.setattr(running, "check_can_listen", lambda _: None)
+    monkeypatch.setattr(app, "listen", lambda _, port: listen("127.0.0.1", port))
+    monkeypatch.setattr(app, "check_can_listen", lambda _: None)
     start_server(host=host, login=Login(key))
     assert ("anybody who can reach" in caplog.text) == warns
     assert ("MEGARUN_API_KEY" in caplog.text) == warns

@@ -11,9 +11,9 @@ import torch
 import transformers
 from pydantic import BaseModel
 
-from megarun.server.running import Server
+from megarun.server.app import Server
 from megarun.server.settings import Login, ServerSettings
-from megarun.text.files import load_tokenizer
+from megarun.text.loader import load_tokenizer
 from support.scripted import table_model
 from support.serving import Client
 

@@ -6,7 +6,7 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 
 import megarun
-from megarun.server.running import Server
+from megarun.server.app import Server
 from megarun.server.settings import ServerSettings
 
 pytestmark = pytest.mark.slow

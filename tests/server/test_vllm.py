@@ -6,7 +6,7 @@ import re
 import pytest
 from pytest import approx
 
-from megarun.cli.vllm_flags import from_vllm
+from megarun.cli.serve import from_vllm
 from megarun.errors import OptionError
 from megarun.protocols.openai_replies import start_reply
 from megarun.protocols.replies import Served

@@ -2,9 +2,9 @@
 
 import torch
 
-from megarun.checkpoint.adapters.opening import read_adapters
-from megarun.execution import build
-from megarun.model.low_rank import LowRank
+from megarun.checkpoint.adapters import read_adapters
+from megarun.engine.runner import builder
+from megarun.model.lora import LowRank
 from support.models import ARCHITECTURES, random_checkpoint
 
 
@@ -32,5 +32,5 @@ def read_random_adapters(paths, checkpoint):
 
 def open_with_adapters(name):
     """Each rank calls this before it builds."""
-    build.read_adapters = read_random_adapters
+    builder.read_adapters = read_random_adapters
     return random_checkpoint(ARCHITECTURES[name])

@@ -6,7 +6,7 @@ import time
 
 from torch import distributed
 
-from megarun.execution.runner import Runner
+from megarun.engine.runner.model_runner import Runner
 from support.models import random_checkpoint
 
 FATAL_TOKEN = 100

@@ -4,12 +4,11 @@ from functools import partial
 
 import torch
 
-from megarun.model.decoder import Decoder
-from megarun.model.predictor import Predictor
+from megarun.distributed.collectives import ALONE
+from megarun.model.decoder import Decoder, Predictor
 from megarun.model.sharding import own_predictor_weights
 from megarun.model.weights import Weights
 from megarun.ops.types import LayerCache, Paging, Runs, StateSpec, StepCache
-from megarun.parallel.mesh import ALONE
 
 _ints = partial(torch.tensor, dtype=torch.int32)
 

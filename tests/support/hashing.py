@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from megarun.engine.scheduler.loop import StepLoop
+from megarun.engine.scheduler.messages import Limits, Reading
+from megarun.engine.scheduler.plan import ALL_BANNED, CacheGroup, Candidates, DrawResult, PlanResult
+from megarun.engine.scheduler.scheduler import Scheduler
 from megarun.errors import OptionError
-from megarun.scheduling.loop import StepLoop
-from megarun.scheduling.messages import Limits, Reading
-from megarun.scheduling.plan import ALL_BANNED, CacheGroup, Candidates, DrawResult, PlanResult
-from megarun.scheduling.scheduler import Scheduler
 
 BLOCK_SIZE, SPAN, VOCAB_SIZE, STOP = 4, 8, 7, 6
 

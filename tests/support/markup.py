@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from megarun.engine.scheduler.messages import Limits, Stats, Update
 from megarun.llm import LLM
-from megarun.scheduling.messages import Limits, Stats, Update
 from megarun.text.tokenizer import Tokenizer
 from support.models import random_checkpoint
 

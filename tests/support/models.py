@@ -7,15 +7,15 @@ import torch
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.types import Checkpoint
-from megarun.execution.build import build_engine
+from megarun.engine.runner.builder import build_engine
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
-from megarun.model.layers.experts import ExpertsConfig
-from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.mla import LatentConfig
 from megarun.model.layers.mlp import MlpConfig
+from megarun.model.layers.moe import ExpertsConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
-from megarun.model.rotary import Rotary
+from megarun.model.rope import Rotary
 from megarun.ops.types import Activation, Routing
 from megarun.settings import Settings
 from megarun.tensors import in_memory

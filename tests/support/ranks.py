@@ -12,13 +12,13 @@ from unittest import mock
 
 from torch import Tensor, distributed
 
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.execution.build import build_loop, build_runner
-from megarun.execution.leader import follow
-from megarun.launch.supervisor import loopback_variables
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.distributed.collectives import connect
+from megarun.distributed.layout import Layout
+from megarun.engine.launch.supervisor import loopback_variables
+from megarun.engine.runner.builder import build_loop, build_runner
+from megarun.engine.runner.leader import follow
 from megarun.llm import LLM
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import connect
 from megarun.settings import Settings
 from megarun.tensors import Derived
 from support.backends import make_ops

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.tensors import in_memory
 from support.backends import make_ops
 from support.models import ATTENTION, LLAMA, MLP, random_checkpoint, run_on
@@ -52,4 +52,4 @@ def reciting_model(tokenizer, token_ids):
 
 def loading_gives(llm):
     """A context in which any command runs `llm`, whatever model it names."""
-    return mock.patch("megarun.loading.load", return_value=llm)
+    return mock.patch("megarun.loader.load", return_value=llm)

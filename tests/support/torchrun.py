@@ -2,7 +2,7 @@
 
 from torch.distributed import run
 
-from megarun.launch.cluster.rendezvous import serve_store_on
+from megarun.engine.launch.rendezvous import serve_store_on
 
 if __name__ == "__main__":
     args = run.parse_args(None)

@@ -4,8 +4,8 @@ import peft
 import torch
 
 import megarun
-from megarun.checkpoint.megatron.tensors.distributed import from_sharded
-from megarun.checkpoint.storage.distributed import read_distributed
+from megarun.checkpoint.megatron.saved_model import from_sharded
+from megarun.checkpoint.storage.dist_checkpoint import read_distributed
 from megarun.checkpoint.storage.files import DiskFolder
 from support import twins
 

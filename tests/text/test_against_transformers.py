@@ -16,9 +16,9 @@ import transformers
 from tokenizers import Tokenizer
 
 from megarun.hub import Repository
-from megarun.jobs.export.tokenizer import tokenizer_files
+from megarun.jobs.export import tokenizer_files
 from megarun.text.chat import render_chat
-from megarun.text.files import TOKENIZER_FILES, load_tokenizer
+from megarun.text.loader import TOKENIZER_FILES, load_tokenizer
 from support.fixtures import GPT3, LLAMA2, LLAMA3, SMOLLM2
 
 TEXTS = [

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.text.chat import render_chat
 from support.commands import run_megarun
 from support.fixtures import LLAMA3

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from megarun.errors import CheckpointError
-from megarun.text.files import find_tokenizer
-from megarun.text.spec import TokenizerSpec
+from megarun.text.loader import find_tokenizer
+from megarun.text.tokenizer import TokenizerSpec
 from support.fixtures import ROOT
 
 SENTENCEPIECE = ROOT / "nemo1-lightning-tp2/checkpoint/tokenizer.model"

@@ -6,10 +6,10 @@ import socket
 import huggingface_hub
 import pytest
 
-from megarun.checkpoint.opening import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
-from megarun.text.files import find_tokenizer, load_tokenizer
-from megarun.text.spec import TokenizerSpec
+from megarun.text.loader import find_tokenizer, load_tokenizer
+from megarun.text.tokenizer import TokenizerSpec
 from support.commands import run_megarun
 from support.fixtures import GPT2, ROOT
 

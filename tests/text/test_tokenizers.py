@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarun.errors import CheckpointError, PromptError
-from megarun.text.files import load_tokenizer
-from megarun.text.null import NullTokenizer
-from megarun.text.spec import TiktokenSettings, TokenizerSpec
+from megarun.text.loader import load_tokenizer
+from megarun.text.tokenizer import NullTokenizer, TiktokenSettings, TokenizerSpec
 from support.fixtures import ROOT
 
 SENTENCEPIECE = ROOT / "nemo1-lightning-tp2/checkpoint/tokenizer.model"

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import megarun
 from megarun.checkpoint.huggingface.families import FAMILIES
-from megarun.checkpoint.megatron.settings.run_config import (
+from megarun.checkpoint.megatron.run_config import (
     IMPLIED_BY_SPEC,
     PLAIN_LAYER_SPECS,
     is_known_class,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
-from megarun.text.files import holds_tokenizer
+from megarun.text.loader import holds_tokenizer
 
 TRACKER = "latest_checkpointed_iteration.txt"
 ITERATION = re.compile(r"iter_[0-9]{1,18}|release")

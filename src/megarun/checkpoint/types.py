@@ -1,8 +1,9 @@
-"""What opening a checkpoint takes and gives."""
+"""What every format's reader gives: a `Checkpoint`, with tensors in canonical form."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ import torch
 
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Stamp
+from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
-from megarun.tensors import LazyTensor
+from megarun.model.layers.base import Weight
+from megarun.tensors import Box, Derived, LazyTensor, concat
 from megarun.text.tokenizer import Tokenizer
+
+_VOCABULARY_TABLES = ("embedding.weight", "output.weight")
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,88 @@ class Checkpoint:
         for weight in self.weights.values():
             counts[weight.dtype] += weight.numel
         return counts.most_common(1)[0][0]
+
+
+def match_schema(
+    config: ModelConfig, found: Mapping[str, LazyTensor], as_saved: Callable[[str], str] = str
+) -> dict[str, LazyTensor]:
+    """The model's weights without padding rows. Any that is missing, left over or misshapen fails.
+
+    `found` has canonical names, except for tensors that no name table knew. `as_saved` turns a
+    canonical name into the format's own, for messages.
+    """
+    return match_weights(config.weights(), found, as_saved)
+
+
+def match_weights(
+    wanted: Iterable[Weight], found: Mapping[str, LazyTensor], as_saved: Callable[[str], str] = str
+) -> dict[str, LazyTensor]:
+    # Settings can claim any number of experts, so only a plausible number of names is listed.
+    expected = {each.name: each.shape for each in islice(wanted, 10 * len(found) + 1000)}
+    missing = [name for name in expected if name not in found]
+    unused = [name for name in found if name not in expected]
+    if missing or unused:
+        lists = {"missing": missing, "unused": unused}
+        problems = [
+            f"{kind}: {summarize(dict.fromkeys(map(as_saved, names)))}"
+            for kind, names in lists.items()
+            if names
+        ]
+        raise CheckpointError(f"the tensors do not fit the settings; {'; '.join(problems)}")
+
+    weights = {}
+    for name, shape in expected.items():
+        weight = found[name]
+        if name in _VOCABULARY_TABLES and weight.shape[:1] > shape[:1]:
+            weight = weight.narrow(0, 0, shape[0])
+        check_shape(as_saved(name), weight, *shape)
+        if not weight.dtype.is_floating_point or weight.dtype.itemsize < 2:
+            raise CheckpointError(
+                f"{as_saved(name)} is {weight.dtype}: quantised saves are not supported"
+            )
+        weights[name] = weight
+    return weights
+
+
+def check_shape(name: str, tensor: LazyTensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{name} has shape {list(tensor.shape)}, but the settings call for {list(shape)}"
+        )
+
+
+def count_rows(tensors: Mapping[str, LazyTensor], name: str) -> int:
+    if name not in tensors or len(tensors[name].shape) != 2:
+        raise CheckpointError(f"the matrix {name} is missing: this is not a whole GPT-style model")
+    return tensors[name].shape[0]
+
+
+def unpair_rotary_rows(weight: LazyTensor, head_size: int, num_dims: int) -> LazyTensor:
+    """From rotating pairs (2i, 2i + 1) at the start of each head, to (i, i + num_dims / 2).
+
+    Queries and keys are reordered alike, so their products do not change.
+    """
+    rows = torch.arange(weight.shape[0]).view(-1, head_size)
+    order = [rows[:, 0:num_dims:2], rows[:, 1:num_dims:2], rows[:, num_dims:]]
+    return weight.take_rows(torch.cat(order, dim=1).flatten())
+
+
+def add_one(weight: LazyTensor) -> LazyTensor:
+    """The whole scale of a zero-centred norm."""
+    return weight.in_float32(lambda values: values + 1)
+
+
+def unit_rows(weight: LazyTensor) -> LazyTensor:
+    """Baichuan 2's output head gives each row a length of 1 before it is used."""
+
+    def read_box(box: Box) -> torch.Tensor:
+        rows = weight.read_box((box[0], range(weight.shape[1]))).float()
+        return torch.nn.functional.normalize(rows)[:, box[1].start : box[1].stop]
+
+    return Derived(weight.shape, torch.float32, read_box)
+
+
+def join_gated(shards: Sequence[LazyTensor]) -> LazyTensor:
+    """From ranks that each hold [its gate; its up] to [every gate; every up]."""
+    halves = [shard.chunks(2) for shard in shards]
+    return concat([gate for gate, _ in halves] + [up for _, up in halves])

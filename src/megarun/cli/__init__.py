@@ -8,22 +8,11 @@ from itertools import pairwise, takewhile
 import typer
 
 from megarun import __version__
-from megarun.cli import (
-    audit,
-    batch,
-    bench,
-    chat,
-    doctor,
-    export,
-    generate,
-    inspect,
-    score,
-    serve,
-    verify,
-)
+from megarun.cli import batch, checkpoint, eval, generate, machine, score, serve
+from megarun.cli import generate as chat
 from megarun.cli.eval import evaluate
-from megarun.cli.running import run_program
-from megarun.cli.vllm_flags import TakesVllmFlags
+from megarun.cli.serve import TakesVllmFlags
+from megarun.cli.terminal import run_program
 from megarun.errors import OptionError
 from megarun.settings import FP8_RECIPES
 
@@ -59,19 +48,19 @@ for command in (
     score.score,
     batch.batch,
     evaluate,
-    audit.audit,
+    eval.audit,
     serve.serve,
-    inspect.inspect,
-    export.export,
-    verify.verify,
-    bench.bench,
+    checkpoint.inspect,
+    checkpoint.export,
+    checkpoint.verify,
+    machine.bench,
 ):
     app.command(
         "eval" if command is evaluate else None,
         cls=TakesVllmFlags if command is serve.serve else None,
         no_args_is_help=True,
     )(command)
-app.command()(doctor.doctor)  # it runs with no arguments
+app.command()(machine.doctor)  # it runs with no arguments
 
 
 @app.callback(invoke_without_command=True)

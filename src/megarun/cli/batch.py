@@ -10,7 +10,7 @@ import typer
 
 from megarun.cli.flags import Model, ModelFlags, output_path, text_or_file, with_shared_flags
 from megarun.cli.terminal import note
-from megarun.jobs.batch.containers import container_of, lines_path
+from megarun.jobs.batch.output import container_of, lines_path
 from megarun.jobs.batch.readers import Format
 from megarun.jobs.batch.record import RECORD_VERSION, Record, ResumeError
 from megarun.jobs.batch.source import Source
@@ -86,9 +86,8 @@ def batch(
     flags: ModelFlags,
 ) -> None:
     """Answer every row of a file, in order. Run it again to resume. Exits 1 if a row failed."""
-    from megarun.jobs.batch.cluster import check_cluster, on_cluster
-    from megarun.jobs.batch.first_save import first_save
-    from megarun.jobs.batch.run import run_batch
+    from megarun.jobs.batch.job import first_save, run_batch
+    from megarun.jobs.batch.ray_replicas import check_cluster, on_cluster
 
     output = output_path(output_file)
     record = None if overwrite else _record_beside(output)

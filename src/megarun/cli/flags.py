@@ -20,9 +20,9 @@ import typer
 import megarun
 from megarun.cli.terminal import read_text
 from megarun.errors import OptionError
+from megarun.fields import CheckedFields
 from megarun.options import Options
 from megarun.settings import Settings
-from megarun.util.fields import CheckedFields
 
 if TYPE_CHECKING:
     from megarun.checkpoint.types import Checkpoint
@@ -53,7 +53,7 @@ class CheckpointFlags:
     ignore_settings: list[str] | None = None
 
     def open(self, model: str, download: bool = True, is_strict: bool = True) -> "Checkpoint":
-        from megarun.checkpoint.opening import open_checkpoint
+        from megarun.checkpoint.loader import open_checkpoint
 
         return open_checkpoint(model, **vars(self), download=download, is_strict=is_strict)
 

@@ -9,8 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from megarun.cli.flags import Model, ModelFlags, PickedAdapter, with_shared_flags
-from megarun.cli.prompts import AsIds, AsJson, to_prompt
-from megarun.cli.terminal import inert, note, read_text, write, write_json
+from megarun.cli.terminal import AsIds, AsJson, inert, note, read_text, to_prompt, write, write_json
 from megarun.errors import OptionError, PromptError
 from megarun.results import Score
 from megarun.text.detokenizer import token_texts

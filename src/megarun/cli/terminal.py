@@ -1,18 +1,40 @@
-"""Reading text, and writing it to a terminal without letting it act on it."""
+"""How every command starts and ends, reads text, and writes it safely to a terminal."""
 
+import errno
 import io
 import json
 import logging
+import os
 import re
+import reprlib
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
-from megarun.errors import PromptError
-from megarun.jobs.batch.file_kinds import HEAD_BYTES, describe_binary
+import typer
+
+from megarun.engine.launch.roles import on_rank_0
+from megarun.errors import EngineError, MegarunError, PromptError
+from megarun.jobs.batch.readers import HEAD_BYTES, describe_binary
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from megarun.engine.frontend.prompts import Prompt
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+AsIds = Annotated[
+    bool,
+    typer.Option("--ids", help="Read token ids, as in '1 2 3'. Implied if there is no tokenizer."),
+]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print one object a line. Implied by asking for log-probs.")
+]
+System = Annotated[str | None, typer.Option(help="A system message to start the conversation.")]
+
+_IDS = re.compile(r"\s*\[?\s*\d{1,18}([\s,]+\d{1,18})*[\s,]*\]?\s*")
 
 
 def read_text(path: str) -> str:
@@ -83,3 +105,42 @@ def log_to_stderr() -> None:
     logger = logging.getLogger("megarun")
     logger.handlers = [_Notes()]
     logger.setLevel(logging.INFO)
+
+
+def run_program(program: Callable[[], object]) -> None:
+    """Exits 2 if the input was at fault, and 1 if the engine was. In a job, only rank 0 runs it."""
+    log_to_stderr()
+    try:
+        try:
+            on_rank_0(program)
+        finally:
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()  # at exit, its failure would be a traceback
+    except (MegarunError, EngineError) as error:
+        report_error(error)
+        sys.exit(2 if isinstance(error, MegarunError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Python flushes again as it exits.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        where = error.filename or "the output"
+        report_error(MegarunError(f"cannot write {where}: {error.strerror}"))
+        sys.exit(2)
+
+
+def to_prompt(text: str, as_ids: bool, tokenizer: Tokenizer) -> "Prompt":
+    if (as_ids or isinstance(tokenizer, MissingTokenizer)) and _IDS.fullmatch(text):
+        return list(map(int, re.findall(r"\d+", text)))
+    if as_ids:
+        raise PromptError(f"--ids takes token ids, as in '1 2 3', not {reprlib.repr(text)}")
+    return text
+
+
+def message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def opening_messages(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [message("system", system)]

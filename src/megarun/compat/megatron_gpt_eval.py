@@ -1,39 +1,38 @@
 """Generate, score and serve, in place of NeMo 1's megatron_gpt_eval.py and MegatronGPTModel."""
 
 import logging
+import re
 import secrets
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from megarun.cli.running import run_program
-from megarun.cli.terminal import read_text, write
-from megarun.compat.nemo1.command_line import read_command_line
-from megarun.compat.nemo1.config import layout_in, read_config
-from megarun.compat.nemo1.generation import answer, parse_request
-from megarun.compat.nemo1.model import (
+from megarun.cli.terminal import read_text, run_program, write
+from megarun.compat.lightning import NLPDDPStrategy, NLPSaveRestoreConnector, Trainer, hardware_of
+from megarun.compat.nemo1 import (
     LengthParam,
     MegatronGPTModel,
     MegatronServer,
     SamplingParam,
+    answer,
     generate,
+    layout_in,
+    parse_request,
+    read_config,
 )
-from megarun.compat.shared.hardware import Hardware, load_on
-from megarun.compat.shared.lightning import (
-    NLPDDPStrategy,
-    NLPSaveRestoreConnector,
-    Trainer,
-    hardware_of,
-)
-from megarun.compat.shared.ranks import job_size
-from megarun.compat.shared.scripts import api_login
-from megarun.errors import OptionError, PromptError
+from megarun.compat.shared import Hardware, api_login, job_size, load_on, new_parser
+from megarun.errors import OptionError, PromptError, summarize
+from megarun.fields import flag, integer
 from megarun.jobs.batch.rows import parse_json
-from megarun.server.ports import check_can_listen
+from megarun.server.connections import check_can_listen
 from megarun.server.settings import Login, PageDefaults, ServerSettings
-from megarun.util.fields import flag, integer
+
+_DEFAULTS = Path(__file__).parent / "conf" / "megatron_gpt_inference.yaml"
+_ADDITION = re.compile(r"\+([\w.]+)=")
+_ABSENT = object()
 
 __all__ = [
     "LengthParam",
@@ -51,6 +50,62 @@ logger = logging.getLogger("megarun.compat.megatron_gpt_eval")  # also when it i
 Config = dict[str, Any]
 
 _PREDICT_BATCH_SIZE = 2
+
+
+def read_command_line(description: str | None) -> dict[str, Any]:
+    """Resolved, and with the default for each key that the user's own file lacks."""
+    parser = new_parser("megatron_gpt_eval", description)
+    parser.epilog = "--cfg job shows the keys and their values."
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's syntax")
+    add("--config-path", "-cp", "--config-dir", "-cd", help="the folder of the config file")
+    add("--config-name", "-cn", default=_DEFAULTS.name, help="(default: %(default)s)")
+    add("--cfg", "-c", choices=["job"], help="print the config, and exit")
+    args = parser.parse_intermixed_args()
+    config = _compose(_find_file(args.config_path, args.config_name), args.overrides)
+    if args.cfg:
+        print(OmegaConf.to_yaml(config), end="")
+        parser.exit()
+    return config
+
+
+def _find_file(folder: str | None, name: str) -> Path:
+    """Hydra starts from the script's folder, which is now the working one, or else ours."""
+    file = Path(name if name.endswith(".yaml") else f"{name}.yaml")
+    if folder is None and file.name == str(file) == _DEFAULTS.name:
+        return _DEFAULTS
+    if (found := Path(folder or "conf") / file).is_file():
+        return found.absolute()
+    if (folder, str(file)) == ("conf", _DEFAULTS.name):
+        return _DEFAULTS
+    raise OptionError(f"the config file {found.absolute()} does not exist")
+
+
+def _compose(file: Path, overrides: list[str]) -> dict[str, Any]:
+    if not find_spec("hydra"):
+        raise OptionError("this script needs Hydra; add it with: pip install 'megarun[hydra]'")
+    from hydra import compose, initialize_config_dir
+
+    defaults = OmegaConf.load(_DEFAULTS)
+
+    def for_any_version(override: str) -> str:
+        """Where an older NeMo needed `+`, the key may now exist."""
+        added = _ADDITION.match(override)
+        is_known = added and OmegaConf.select(defaults, added[1], default=_ABSENT) is not _ABSENT
+        return f"+{override}" if is_known else override
+
+    try:
+        with initialize_config_dir(str(file.parent), version_base=None):
+            own = compose(file.name, list(map(for_any_version, overrides)))
+        config: Any = OmegaConf.to_container(OmegaConf.merge(defaults, own), resolve=True)
+    except Exception as error:  # Hydra, OmegaConf and YAML share no base class
+        raise OptionError(f"in {file.name} or its overrides: {error}") from error
+    if unknown := [key for key in config if key not in defaults]:
+        logger.warning("No effect: the keys %s.", summarize(unknown))
+    for section in ("trainer", "inference", "chatbot_config"):
+        if not isinstance(config[section], dict):
+            raise OptionError(f"{section} must be a section of keys, not {config[section]!r}")
+    return dict(config)
 
 
 def _find_model(config: Config) -> tuple[str, str | None]:
@@ -154,7 +209,7 @@ def _run_script() -> None:
             starts = range(0, len(answers.results), size)
             _print_block([answers.reply(slice(start, start + size)) for start in starts])
         if server:
-            from megarun.server.running import Server
+            from megarun.server.app import Server
 
             Server(llm, server).serve()
 

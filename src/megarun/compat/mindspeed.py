@@ -8,14 +8,17 @@ from typing import Any, Self
 
 import torch
 
-from megarun.checkpoint.opening import PathLike
-from megarun.compat.megatron.arguments import current_args, get_args, initialize_megatron
-from megarun.compat.megatron.loading import load_model
-from megarun.compat.mindspeed_llm.generation import Call, Keywords
-from megarun.compat.mindspeed_llm.prompts import Prompter, TransformersView
-from megarun.compat.mindspeed_llm.scoring import first_id, marker_in
-from megarun.compat.shared.ranks import from_rank_0
-from megarun.compat.shared.scripts import seed_stream
+from megarun.checkpoint.loader import PathLike
+from megarun.compat.megatron_lm import current_args, get_args, initialize_megatron, load_model
+from megarun.compat.mindspeed_generation import (
+    Call,
+    Keywords,
+    Prompter,
+    TransformersView,
+    first_id,
+    marker_in,
+)
+from megarun.compat.shared import from_rank_0, seed_stream
 from megarun.errors import OptionError, summarize
 from megarun.llm import LLM
 

@@ -9,10 +9,16 @@ from typing import Any
 
 import torch
 
-from megarun.checkpoint.opening import PathLike
-from megarun.cli.running import run_program
-from megarun.cli.terminal import write
-from megarun.compat.nemo2.inference import (
+from megarun.checkpoint.loader import PathLike
+from megarun.cli.terminal import run_program, write
+from megarun.compat.lightning import (
+    MegatronMixedPrecision,
+    MegatronStrategy,
+    Trainer,
+    fp8_recipe_of,
+    hardware_of,
+)
+from megarun.compat.nemo2 import (
     CommonInferenceParams,
     InferenceRequest,
     SamplingParams,
@@ -20,20 +26,18 @@ from megarun.compat.nemo2.inference import (
     run_requests,
     to_options,
 )
-from megarun.compat.shared.hardware import load_on, preview
-from megarun.compat.shared.lightning import (
-    MegatronMixedPrecision,
-    MegatronStrategy,
-    Trainer,
-    fp8_recipe_of,
-    hardware_of,
+from megarun.compat.shared import (
+    MEGATRON_SEED,
+    is_rank_0,
+    load_on,
+    new_parser,
+    preview,
+    seed_stream,
 )
-from megarun.compat.shared.ranks import is_rank_0
-from megarun.compat.shared.scripts import MEGATRON_SEED, new_parser, seed_stream
 from megarun.errors import OptionError, PromptError
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.record import writing
-from megarun.model.quantization import are_trained
+from megarun.model.weights import are_trained
 
 __all__ = [
     "CommonInferenceParams",

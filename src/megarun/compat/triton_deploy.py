@@ -6,21 +6,21 @@ from dataclasses import replace
 
 import torch
 
-from megarun.cli.running import run_program
-from megarun.compat.nemo2.deployable import (
+from megarun.cli.terminal import run_program
+from megarun.compat.nemo2 import (
     MAX_SEQUENCE_LENGTH,
+    CommonInferenceParams,
+    InferenceRequest,
     MegatronLLMDeploy,
     MegatronLLMDeployableNemo2,
     dict_to_str,
     load_for_serving,
 )
-from megarun.compat.nemo2.inference import CommonInferenceParams, InferenceRequest
-from megarun.compat.shared.hardware import Hardware
-from megarun.compat.shared.scripts import api_login, new_parser
+from megarun.compat.shared import Hardware, api_login, new_parser
+from megarun.distributed.layout import Layout
 from megarun.errors import OptionError
-from megarun.parallel.layout import Layout
-from megarun.server.ports import check_can_listen
-from megarun.server.running import Server
+from megarun.server.app import Server
+from megarun.server.connections import check_can_listen
 from megarun.server.settings import ServerSettings
 
 __all__ = [

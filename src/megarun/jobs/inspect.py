@@ -6,11 +6,11 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from megarun.checkpoint.huggingface.twin import NoTwinError, twin_of
-from megarun.checkpoint.opening import Save
+from megarun.checkpoint.huggingface.equivalent import NoTwinError, twin_of
+from megarun.checkpoint.loader import Save
 from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
-from megarun.model.description import describe
+from megarun.model.config import describe
 from megarun.ops.types import AttentionSpec, StateSpec
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 

@@ -15,13 +15,12 @@ from megarun.checkpoint.types import Checkpoint
 from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import HeadsConfig
-from megarun.model.layers.experts import ExpertsConfig
-from megarun.model.layers.latent import LatentConfig
-from megarun.model.rotary import LinearScaling
-from megarun.model.sublayer import SublayerConfig
+from megarun.model.layers.base import SublayerConfig
+from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.rope import LinearScaling
 from megarun.tensors import LazyTensor
-from megarun.text.null import NullTokenizer
-from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer
 
 # Records hold these digests: changing what goes into one needs a new record version.
 _SAMPLED_TOKENS = 4096

@@ -1,16 +1,17 @@
-"""The transformer decoder."""
+"""The transformer decoder, and the layers of multi-token prediction (MTP) after it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
+from megarun.distributed.collectives import ALONE, Mesh
 from megarun.model.config import ModelConfig
-from megarun.model.sublayer import Step, SublayerConfig, sum_over
+from megarun.model.layers.base import Step, SublayerConfig, sum_over
 from megarun.model.weights import Weights
 from megarun.ops.interface import Ops
 from megarun.ops.types import Epilogue, Matrices, StepCache
-from megarun.parallel.mesh import ALONE, Mesh
 
 _OPTIONAL = ("embedding", "positions", "embedding_norm", "final_norm")
 
@@ -145,3 +146,30 @@ def embed(ops: Ops, config: ModelConfig, mesh: Mesh, table: Matrices, token_ids:
     ranks = mesh.tensor
     first_id = ranks.share(config.vocab_size).start if ranks.size > 1 else None
     return sum_over(ops, ranks, ops.embed(token_ids, table, config.embedding_scale, first_id))
+
+
+class Predictor:
+    """One of `ModelConfig.predictors`, on the last stage. `weights` has `own_predictor_weights`."""
+
+    def __init__(self, weights: Weights, depth: int, decoder: Decoder) -> None:
+        self.ops, self.mesh, self.config = weights.ops, decoder.mesh, weights.config
+        self.embedding = decoder.embedding or weights.matrix("embedding")
+        own = weights / f"predictors.{depth}"
+        self.embedding_norm, self.hidden_norm = own.norm("embedding_norm"), own.norm("hidden_norm")
+        self.join = own.matrix("join", Epilogue(in_float32=True))
+        alone = replace(self.config, layers=self.config.predictors[depth])
+        self.stack = Stack(replace(own, config=alone), range(alone.num_layers), self.mesh)
+        self.final_norm = own.norm("final_norm")
+
+    def __call__(
+        self, hidden: Tensor, next_ids: Tensor, positions: Tensor, cache: Sequence[StepCache]
+    ) -> Tensor:
+        """Hidden states whose `Decoder.logits` are for the tokens that follow `next_ids`.
+
+        `hidden` comes from the decoder or the depth before, and its logits were for `next_ids`.
+        """
+        ops = self.ops
+        tokens = embed(ops, self.config, self.mesh, self.embedding, next_ids)
+        both = ops.join(ops.norm(tokens, self.embedding_norm), ops.norm(hidden, self.hidden_norm))
+        residual = ops.linear(both, self.join)
+        return ops.norm(residual, self.final_norm, add=self.stack(residual, positions, cache))

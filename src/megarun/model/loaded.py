@@ -8,15 +8,14 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from megarun.model.adapters import AdaptedOps
+from megarun.distributed.collectives import Mesh
 from megarun.model.decoder import Decoder
-from megarun.model.low_rank import Adapter
+from megarun.model.layers.base import Weight
+from megarun.model.lora import AdaptedOps, Adapter
 from megarun.model.refilling import Refill, Refillable
 from megarun.model.sharding import own_predictor_weights, own_weights
-from megarun.model.sublayer import Weight
 from megarun.model.weights import Weights
 from megarun.ops.interface import Ops
-from megarun.parallel.mesh import Mesh
 from megarun.tensors import Shape
 
 Built = TypeVar("Built")

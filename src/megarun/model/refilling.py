@@ -13,11 +13,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from megarun.model.quantization import Quantization
-from megarun.model.weights import Packing, Weights
+from megarun.model.weights import Packing, Quantization, Weights
 from megarun.ops.types import Matrices
 from megarun.tensors import Box, Derived, LazyTensor, Shape, common_dtype, in_memory
-from megarun.util.progress import ignore_progress
+from megarun.util import ignore_progress
 
 Built = TypeVar("Built")
 Tensors = Mapping[str, LazyTensor]

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from megarun.distributed.collectives import Group, Mesh
+from megarun.distributed.layout import Layout
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.layers.experts import ExpertsConfig
-from megarun.model.sublayer import Split, Weight
-from megarun.parallel.group import Group
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import Mesh
+from megarun.model.layers.base import Split, Weight
+from megarun.model.layers.moe import ExpertsConfig
 from megarun.tensors import LazyTensor
 
 _MAX_SIZE = 1024  # that is suggested for an axis

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.ops import fp8
-from megarun.ops.integers import BITS, rounded
+from megarun.ops import formats
+from megarun.ops.formats import BITS, rounded
 from megarun.ops.interface import Ops, Work
 from megarun.ops.types import (
     Activation,
@@ -75,7 +75,7 @@ class TorchOps(Ops):
         epilogue: Epilogue,
         how: Fp8,
     ) -> Matrices:
-        codes, scaling = fp8.quantize_weights(weights, how, self.device)
+        codes, scaling = formats.quantize_weights(weights, how, self.device)
         bias = self._stack_biases(biases)
         return Matrices(codes, bias, codes.shape[1], epilogue, scaling=scaling)
 
@@ -131,11 +131,11 @@ class ReferenceOps(TorchOps):
         sums = x.new_zeros(len(x), matrices.num_rows, dtype=torch.float32)
         edges = [0, len(x)] if bounds is None else bounds.tolist()
         if scaling := matrices.scaling:
-            basis = fp8.input_basis(x, scaling, bounds)
-            x = fp8.dequantize(*fp8.quantize(x, scaling.recipe, basis), scaling.recipe)
+            basis = formats.input_basis(x, scaling, bounds)
+            x = formats.dequantize(*formats.quantize(x, scaling.recipe, basis), scaling.recipe)
         for group, weight in enumerate(matrices.weight):
             if scaling:
-                weight = fp8.dequantize(weight, scaling.factors[group], scaling.recipe)
+                weight = formats.dequantize(weight, scaling.factors[group], scaling.recipe)
             rows = slice(edges[group], edges[group + 1])
             sums[rows] = self.multiply(x[rows], weight)
             if matrices.bias is not None:
@@ -381,3 +381,15 @@ def _scramble(bits: Tensor) -> Tensor:
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
     return bits ^ (bits >> 16)
+
+
+class PlainOps(ReferenceOps):
+    """The reference, without its widening of every weight. Last bits depend on the batch."""
+
+    records_steps = False
+
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(x, weight.to(x.dtype)).float()
+
+    def tile_tokens(self, spec: AttentionSpec) -> int:
+        return 128

@@ -7,11 +7,10 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from megarun.errors import OptionError, PromptError, refuse_unknown
-from megarun.protocols.errors import Problem
 from megarun.protocols.openai import ChatRequest
 from megarun.protocols.replies import Block, BlockReply, Event, Json, Served, arguments_text
 from megarun.protocols.translation import assistant_call, function_tool, joined_text
-from megarun.protocols.wire import Wire, without_idle_fields
+from megarun.protocols.wire import Problem, Wire, without_idle_fields
 
 _BOOKKEEPING = ("metadata", "service_tier", "cache_control", "inference_geo", "context_management")
 _ONLY_WHEN_OFF = {"container": (), "mcp_servers": ([],), "n": (1,), "logprobs": (False,)}

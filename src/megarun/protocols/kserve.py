@@ -13,10 +13,9 @@ from pydantic import Field
 
 from megarun import __version__
 from megarun.errors import OptionError, refuse_unknown
-from megarun.protocols.errors import Refusal
-from megarun.protocols.limits import MAX_PROMPTS, check_limit
+from megarun.protocols.translation import MAX_PROMPTS, check_limit
 from megarun.protocols.triton import INPUTS, OUTPUTS, WHOLE_VOCABULARY_OUTPUT, Arrays
-from megarun.protocols.wire import Wire
+from megarun.protocols.wire import Refusal, Wire
 
 SERVER_METADATA = {
     "name": "megarun",

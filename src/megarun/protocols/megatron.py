@@ -8,7 +8,7 @@ from pydantic import Field
 from megarun.errors import OptionError, PromptError
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.protocols.tokens import Speller, finite_values
+from megarun.protocols.replies import Speller, finite_values
 from megarun.protocols.translation import (
     Translation,
     encode,

@@ -11,7 +11,7 @@ from pydantic import Field
 from megarun.errors import OptionError, PromptError
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.protocols.tokens import LEAST_LOGPROB, Speller, finite_values, token_bytes
+from megarun.protocols.replies import LEAST_LOGPROB, Speller, finite_values, token_bytes
 from megarun.protocols.translation import (
     Translation,
     encode,

@@ -1,22 +1,24 @@
 """OpenAI's completion and chat requests. Every field of `Options` is accepted as an extra."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from megarun.engine.frontend.tasks import Generation
 from megarun.errors import OptionError, refuse_unknown
-from megarun.frontend.generation import Generation
 from megarun.options import Options
-from megarun.protocols import limits
-from megarun.protocols.limits import check_limit
+from megarun.protocols import translation
 from megarun.protocols.replies import Served
-from megarun.protocols.translation import end_string_options, named_as, split_prompts
-from megarun.protocols.vllm import VllmFields
+from megarun.protocols.translation import check_limit, end_string_options, named_as, split_prompts
 from megarun.protocols.wire import Wire, without_idle_fields
 from megarun.text.chat import render_chat, template_of
-from megarun.text.parts import encode_in_parts
+from megarun.text.huggingface import encode_in_parts
 from megarun.text.tokenizer import Tokenizer
+
+_ANY_OBJECT = {"type": "object"}
+# By vLLM's name, in `structured_outputs` or after `guided_`.
+_CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "one_of", "grammar": "grammar"}
 
 # These say who is asking, or how to bill, cache or deliver, or they concern images or routes that
 # are refused anyway. None changes the answer.
@@ -52,6 +54,64 @@ _WIRE_TYPES = {"stop": str | list[str], "json_schema": dict[str, Any] | str}
 _CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls", "split_reasoning")
 
 
+class SchemaFormat(Wire):
+    name: str = ""
+    description: str = ""
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(None, description="A schema is always enforced.")
+
+
+class ResponseFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return _ANY_OBJECT if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise OptionError("response_format.json_schema is required")
+        return self.json_schema.schema_
+
+
+class VllmFields(Wire):
+    """Those that are not options under the same name."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] = Field({}, description="json, regex, choice or grammar.")
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool = Field(True, description="No effect: none is added.")
+    use_beam_search: bool = Field(False, description="A search of width n.")
+    prompt_logprobs: int | None = Field(None, ge=0)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = Field(None, min_length=1, max_length=256)
+
+    def options_by_field(self) -> dict[str, tuple[str, Any]]:
+        """The option that each given field stands for, and its value."""
+        skips = self.skip_special_tokens
+        schema = self.response_format.as_schema() if self.response_format else None
+        fields = {
+            "skip_special_tokens": ("keep_special_tokens", None if skips is None else not skips),
+            "include_stop_str_in_output": ("keep_stop", self.include_stop_str_in_output),
+            "response_format": ("json_schema", schema),
+        }
+        structured = {name: value for name, value in self.structured_outputs.items() if value}
+        structured.pop("disable_fallback", None)  # there is no other backend to fall back on
+        if structured.pop("json_object", None):
+            fields["structured_outputs.json_object"] = "json_schema", _ANY_OBJECT
+        refuse_unknown("field of structured_outputs", [n[:64] for n in structured], _CONSTRAINTS)
+        for name, option in _CONSTRAINTS.items():
+            fields[f"structured_outputs.{name}"] = option, self.structured_outputs.get(name)
+            fields[f"guided_{name}"] = option, getattr(self, f"guided_{name}")
+        return {field: pair for field, pair in fields.items() if pair[1] is not None}
+
+
 def _document_options(schema: dict[str, Any]) -> None:
     for name, field in _OPTIONS.items():
         kind: Any = _WIRE_TYPES.get(name, field.type)
@@ -81,7 +141,7 @@ class GenerationRequest(VllmFields):
             translated["model"] = "adapter", adapter
         with named_as({**self.field_names, **own_names, **field_names}):
             tasks = self._tasks(served, translated)
-        limits.check_reply_size([task.request for task in tasks], served.llm.vocab_size)
+        translation.check_reply_size([task.request for task in tasks], served.llm.vocab_size)
         return tasks
 
     def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:
@@ -108,7 +168,7 @@ class GenerationRequest(VllmFields):
         if ends and "stop" in given:
             raise OptionError("stop and end_strings cannot both be set")
         options = Options(**ends | given | own)
-        limits.check_options(options)
+        translation.check_options(options)
         if self.best_of not in (None, options.n):
             raise OptionError("best_of must equal n; to search for the best, use num_beams")
         if self.stream and (self.prompt_logprobs is not None or options.expert_routes):
@@ -137,7 +197,7 @@ class CompletionRequest(GenerationRequest):
         if self.echo or self.return_token_ids:
             num_echoed = sum(len(task.request.prompt) for task in tasks) * options.n
             what = "the size of echo (prompt tokens times n)"
-            check_limit(what, num_echoed, limits.MAX_ECHOED_TOKENS)
+            check_limit(what, num_echoed, translation.MAX_ECHOED_TOKENS)
         return tasks
 
 
@@ -155,7 +215,7 @@ class ChatFields(Wire):
     def token_ids(self, tokenizer: Tokenizer, add_special_tokens: bool = False) -> list[int]:
         """Even of a chat that is longer than the context."""
         text = self._render(tokenizer)
-        check_limit("the length of the chat's text", len(text), limits.MAX_TOKENIZE_CHARACTERS)
+        check_limit("the length of the chat's text", len(text), translation.MAX_TOKENIZE_CHARACTERS)
         token_ids = encode_in_parts(tokenizer, text, add_special_tokens=False)
         bos = _added_bos(tokenizer) if add_special_tokens else []
         return token_ids if token_ids[:1] == bos else bos + token_ids
@@ -232,7 +292,7 @@ class ChatRequest(ChatFields, GenerationRequest):
         options = self._options(translated, logprobs=num_top, prompt_logprobs=self.prompt_logprobs)
         if options.max_tokens is not None:
             return options
-        most = min(served.llm.max_length, limits.most_tokens_to_report(options))
+        most = min(served.llm.max_length, translation.most_tokens_to_report(options))
         return options.replace(max_tokens=max(most, options.min_tokens), clamp_max_tokens=True)
 
 

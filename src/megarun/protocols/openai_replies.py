@@ -7,13 +7,24 @@ from collections import Counter
 from itertools import islice
 from typing import Any, ClassVar
 
+from megarun.engine.frontend.tasks import Generation
 from megarun.errors import OptionError, refuse_unknown
-from megarun.frontend.generation import Generation
-from megarun.protocols.errors import Problem
 from megarun.protocols.openai import ChatRequest, CompletionRequest, GenerationRequest
-from megarun.protocols.replies import Event, Json, Reply, Served, arguments_text, new_call_id
-from megarun.protocols.tokens import Speller, by_label, finite, label, token_bytes
+from megarun.protocols.replies import (
+    Event,
+    Json,
+    Reply,
+    Served,
+    Speller,
+    arguments_text,
+    by_label,
+    finite,
+    label,
+    new_call_id,
+    token_bytes,
+)
 from megarun.protocols.translation import assistant_call, joined_text
+from megarun.protocols.wire import Problem
 from megarun.results import Alternatives, Choice, Delta
 from megarun.text.tokenizer import Tokenizer
 

@@ -9,12 +9,11 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from megarun.errors import OptionError, PromptError, refuse_unknown
-from megarun.protocols.errors import Problem
 from megarun.protocols.openai import ChatRequest
 from megarun.protocols.replies import Block, BlockReply, Event, Json, Served, arguments_text
 from megarun.protocols.translation import assistant_call, function_tool, joined_text
-from megarun.protocols.wire import Wire, without_idle_fields
-from megarun.text.parts import encode_in_parts
+from megarun.protocols.wire import Problem, Wire, without_idle_fields
+from megarun.text.huggingface import encode_in_parts
 
 _BOOKKEEPING = ("max_tool_calls", "stream_options", "client_metadata")
 _ONLY_WHEN_OFF = {

@@ -13,16 +13,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from megarun.errors import OptionError
-from megarun.protocols.errors import Refusal
-from megarun.protocols.limits import (
+from megarun.protocols.translation import (
     MAX_BODY_BYTES,
     MAX_JSON_BRACKETS,
     MAX_JSON_STRINGS_AND_CONTAINERS,
     MAX_JSON_VALUES,
     check_limit,
 )
-from megarun.server.budget import BYTES_PER_BODY_BYTE
-from megarun.server.records import current_record
+from megarun.protocols.wire import Refusal
+from megarun.server.records import BYTES_PER_BODY_BYTE, current_record
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _INFLATED_PIECE_BYTES = 2**18

@@ -2,15 +2,18 @@
 
 import asyncio
 import resource
+import socket
 import time
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, cast
 
 from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from megarun.errors import OptionError
 from megarun.server.settings import ServerSettings
 
 # A proxy's idle connections should expire before ours do.
@@ -22,6 +25,8 @@ _SHARE_FOR_REQUESTS = 0.9  # the rest is for health checks and refusals
 _SHARE_FOR_GRPC = 0.25
 
 _Key = tuple[Any, Any]  # the addresses of the client and the server
+
+BACKLOG = 2048
 
 
 def raise_descriptor_limit() -> None:
@@ -141,3 +146,29 @@ class Connections:
 
 def _key_of(scope: Scope) -> _Key:
     return scope["client"], scope["server"]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {join_address(host, port)}: {error}") from None
+    # Connections inherit this. Without it, a small write can wait 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_can_listen(settings: ServerSettings) -> None:
+    """Call it before loading a model, so that a mistake does not cost the wait."""
+    if settings.grpc_port is not None and not (find_spec("grpc") and find_spec("tritonclient")):
+        raise OptionError("gRPC needs an extra; add it with: pip install 'megarun[grpc]'")
+    ports = [port for port in (settings.port, settings.page_port, settings.grpc_port) if port]
+    if len(set(ports)) < len(ports):
+        raise OptionError(f"port {max(ports, key=ports.count)} is given twice")
+    for port in ports or [0]:
+        listen(settings.host, port).close()

@@ -9,14 +9,12 @@ from tritonclient.grpc import service_pb2 as messages
 
 from megarun.errors import OptionError
 from megarun.protocols import kserve, triton
-from megarun.protocols.errors import CLIENT_LEFT, Refusal, explain
 from megarun.protocols.kserve import InferRequest
-from megarun.protocols.limits import MAX_BODY_BYTES
-from megarun.protocols.translation import Translation
-from megarun.server.access import check_login
-from megarun.server.budget import BYTES_PER_BODY_BYTE, Lease
+from megarun.protocols.translation import MAX_BODY_BYTES, Translation
+from megarun.protocols.wire import CLIENT_LEFT, Refusal, explain
 from megarun.server.connections import KEEP_ALIVE_SECONDS
-from megarun.server.records import RequestRecord, current_record
+from megarun.server.gate import check_login
+from megarun.server.records import BYTES_PER_BODY_BYTE, Lease, RequestRecord, current_record
 from megarun.server.service import Service
 
 _CODES = {

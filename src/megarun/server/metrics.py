@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from megarun.engine.scheduler.messages import Stats
 from megarun.results import Delta
-from megarun.scheduling.messages import Stats
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 # By the field of `Stats` that each reports.

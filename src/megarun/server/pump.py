@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from megarun.engine.frontend.driver import Driver
+from megarun.engine.frontend.tasks import Task
+from megarun.engine.scheduler.messages import ReadingSpec
 from megarun.errors import EngineError, MegarunError
-from megarun.frontend.driver import Driver
-from megarun.frontend.tasks import Task
-from megarun.protocols.errors import Refusal
+from megarun.protocols.wire import Refusal
 from megarun.results import Delta
-from megarun.scheduling.messages import ReadingSpec
 from megarun.server.metrics import Metrics, Stopwatch
 from megarun.server.records import RequestRecord
 

@@ -1,31 +1,68 @@
 """Admits the requests of every protocol to one model."""
 
+import asyncio
+import math
 import time
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from megarun.errors import OptionError
-from megarun.frontend.generation import Generation
-from megarun.frontend.tasks import Task
+from megarun.engine.frontend.tasks import Generation, Task
+from megarun.errors import EngineError, OptionError
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.protocols import limits
-from megarun.protocols.errors import Refusal
+from megarun.protocols import translation as limits
 from megarun.protocols.kserve import ServedModel
 from megarun.protocols.replies import Served
 from megarun.protocols.translation import Translation, named_as
+from megarun.protocols.wire import Refusal
 from megarun.server import records
-from megarun.server.budget import Budget
 from megarun.server.connections import Connections
 from megarun.server.pump import Call, Pump
+from megarun.server.records import Budget
 from megarun.server.settings import ServerSettings
-from megarun.server.workers import Workers
 
 T = TypeVar("T")
 
+# Such work briefly needs many times its request's lease. So the larger the lease, the fewer run
+# at once, and large ones never keep small ones waiting.
+_THREADS_BY_LEASE_BYTES = {2**18: 16, 2**22: 2, math.inf: 1}
+
 current_service: "ContextVar[Service]" = ContextVar("current_service")
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._pools = {
+            most: ThreadPoolExecutor(count, "megarun-text")
+            for most, count in _THREADS_BY_LEASE_BYTES.items()
+        }
+        self._is_closed = False
+
+    async def run(self, work: Callable[[], T], lease_bytes: int) -> T:
+        closed = "the server shut down before the request had finished"
+        if self._is_closed:
+            raise EngineError(closed)
+        pool = next(pool for most, pool in self._pools.items() if lease_bytes <= most)
+        outcome = asyncio.wrap_future(pool.submit(work))
+        try:
+            await asyncio.wait([outcome])
+        finally:
+            outcome.cancel()
+        if outcome.cancelled():
+            raise EngineError(closed)
+        try:
+            return outcome.result()
+        finally:
+            del outcome  # or an error's traceback would keep the body until the next collection
+
+    def close(self) -> None:
+        """Work that has not begun fails."""
+        self._is_closed = True
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 class Service:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megarun.errors import OptionError
-from megarun.util.fields import integer, number
+from megarun.fields import integer, number
 
 
 @dataclass(frozen=True, repr=False)

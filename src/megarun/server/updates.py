@@ -9,13 +9,13 @@ from itertools import takewhile
 from pathlib import Path
 from stat import S_ISDIR
 
-from megarun.checkpoint.nemo import locating
-from megarun.checkpoint.opening import saves
+from megarun.checkpoint.loader import saves
+from megarun.checkpoint.nemo import files as locating
 from megarun.checkpoint.runs import RunStep, list_steps
 from megarun.errors import MegarunError, OptionError
-from megarun.protocols.errors import Refusal
+from megarun.protocols.wire import Refusal
 from megarun.server.service import Service
-from megarun.updating import guarding
+from megarun.weight_updates import guarding
 
 logger = logging.getLogger(__name__)
 

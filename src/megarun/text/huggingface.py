@@ -1,6 +1,7 @@
 """Tokenizers that run on the `tokenizers` library, set up as they were in training."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,13 +9,16 @@ from typing import Any
 
 import tokenizers
 
-from megarun.text import classes, definitions
-from megarun.text.companions import AddedToken, Companions
-from megarun.text.definitions import BYTE_OF_LETTER, Definition
-from megarun.text.spec import TokenizerSpec
-from megarun.text.tokenizer import Tokenizer
+from megarun.text import tokenizer_config, tokenizer_json
+from megarun.text.tokenizer import Tokenizer, TokenizerSpec
+from megarun.text.tokenizer_config import AddedToken, Companions
+from megarun.text.tokenizer_json import BYTE_OF_LETTER, Definition
 
 _END_OF_TEXT = "<|endoftext|>"
+
+_PART_CHARACTERS = 2**15
+_CONTEXT_CHARACTERS = 512
+_END_OF_WORD = re.compile(r"(?<=\w)\W")
 
 
 class Backend:
@@ -81,7 +85,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 else []
                 for role in ("bos_token", "eos_token")
             ]
-            definition["post_processor"] = definitions.surrounding(*ends)
+            definition["post_processor"] = tokenizer_json.surrounding(*ends)
         self.splits_special_tokens = bool(saved.settings.get("split_special_tokens"))
         self.definition = json.dumps(definition)
         self._backend = Backend(self.definition, self.splits_special_tokens)
@@ -138,23 +142,23 @@ class _AddedTokens:
         """One that is there already gets the new flags."""
         token_id = self.ids.setdefault(token["content"], self._next_id)
         self._next_id = max(self._next_id, token_id + 1)
-        self.by_content[token["content"]] = definitions.added_token(token_id, token)
+        self.by_content[token["content"]] = tokenizer_json.added_token(token_id, token)
         return token_id
 
 
 def read_tokenizer_json(data: bytes, spec: TokenizerSpec, saved: Companions) -> Tokenizer:
     def rebuild() -> Tokenizer:
-        full = classes.with_default_tokens(saved, name)
-        rebuilt = classes.rebuilt(json.loads(data), name, full)
+        full = tokenizer_config.with_default_tokens(saved, name)
+        rebuilt = tokenizer_config.rebuilt(json.loads(data), name, full)
         return HuggingFaceTokenizer(rebuilt, "Hugging Face", spec, full)
 
     definition = json.loads(data)
-    name = classes.choose_class(saved, definition)
+    name = tokenizer_config.choose_class(saved, definition)
     if saved.is_from_transformers_5:
         return rebuild()
 
-    named = classes.with_roles_of_class(saved, name, _AddedTokens(definition).ids)
-    has_own_ends = not classes.states_own_ends(saved)
+    named = tokenizer_config.with_roles_of_class(saved, name, _AddedTokens(definition).ids)
+    has_own_ends = not tokenizer_config.states_own_ends(saved)
     if not has_own_ends:
         named = replace(named, settings={"add_bos_token": True, **named.settings})
     tokenizer = HuggingFaceTokenizer(definition, "Hugging Face", spec, named, has_own_ends)
@@ -168,17 +172,17 @@ def read_gpt2_bpe(
     lines = merges.decode("utf-8-sig").splitlines()
     pairs = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
     # How text is split into words is in neither file, but in the class that reads them.
-    name = classes.choose_class(saved)
-    name = saved.class_name if name == classes.PLAIN else name
-    if name not in ("", classes.GPT2, classes.QWEN2):
+    name = tokenizer_config.choose_class(saved)
+    name = saved.class_name if name == tokenizer_config.PLAIN else name
+    if name not in ("", tokenizer_config.GPT2, tokenizer_config.QWEN2):
         raise ValueError(f"{name} is supported only with its tokenizer.json")
     ids = json.loads(vocabulary)
     if saved.is_from_transformers_5:
-        saved = classes.with_default_tokens(saved, name)
+        saved = tokenizer_config.with_default_tokens(saved, name)
     else:
-        saved = classes.with_roles_of_class(saved, name, ids)
-    bare = definitions.definition_of(definitions.bpe(ids, pairs))
-    definition = classes.rebuilt(bare, name or classes.GPT2, saved)
+        saved = tokenizer_config.with_roles_of_class(saved, name, ids)
+    bare = tokenizer_json.definition_of(tokenizer_json.bpe(ids, pairs))
+    definition = tokenizer_config.rebuilt(bare, name or tokenizer_config.GPT2, saved)
     return HuggingFaceTokenizer(definition, "GPT-2 BPE", spec, saved, has_own_ends=False)
 
 
@@ -186,8 +190,13 @@ def read_sentencepiece(model: bytes, spec: TokenizerSpec, saved: Companions) -> 
     """With a class of transformers beside it, the model treats spaces as that class says."""
     from megarun.text.sentencepiece import SentencePieceTokenizer, parse_model
 
-    name = classes.choose_class(saved)
-    if name not in (classes.LLAMA, classes.GEMMA, classes.PLAIN, "PreTrainedTokenizer"):
+    name = tokenizer_config.choose_class(saved)
+    if name not in (
+        tokenizer_config.LLAMA,
+        tokenizer_config.GEMMA,
+        tokenizer_config.PLAIN,
+        "PreTrainedTokenizer",
+    ):
         return SentencePieceTokenizer(model, spec, saved)
 
     proto = parse_model(model)
@@ -195,7 +204,7 @@ def read_sentencepiece(model: bytes, spec: TokenizerSpec, saved: Companions) -> 
         return _convert_sentencepiece(proto, name, spec, saved, may_rebuild=True)
 
     named = saved
-    if name in (classes.LLAMA, classes.GEMMA):  # transformers 4's default
+    if name in (tokenizer_config.LLAMA, tokenizer_config.GEMMA):  # transformers 4's default
         named = replace(saved, settings={"add_bos_token": True, **saved.settings})
     tokenizer = _convert_sentencepiece(proto, name, spec, named, may_rebuild=False)
     tokenizer.rebuild = partial(_convert_sentencepiece, proto, name, spec, saved, may_rebuild=True)
@@ -205,23 +214,27 @@ def read_sentencepiece(model: bytes, spec: TokenizerSpec, saved: Companions) -> 
 def _convert_sentencepiece(
     proto: Any, name: str, spec: TokenizerSpec, saved: Companions, may_rebuild: bool
 ) -> HuggingFaceTokenizer:
-    definition = definitions.from_sentencepiece(proto, saved.settings.get("legacy", True))
-    has_own_rules = name in (classes.LLAMA, classes.GEMMA) and "merges" in definition["model"]
+    definition = tokenizer_json.from_sentencepiece(proto, saved.settings.get("legacy", True))
+    has_own_rules = (
+        name in (tokenizer_config.LLAMA, tokenizer_config.GEMMA) and "merges" in definition["model"]
+    )
     is_rebuilt = may_rebuild and has_own_rules
 
-    kinds = (definitions.CONTROL, *([definitions.USER_DEFINED] if is_rebuilt else []))
+    kinds = (tokenizer_json.CONTROL, *([tokenizer_json.USER_DEFINED] if is_rebuilt else []))
     if "extra_special_tokens" not in saved.settings:  # a list of its own takes their place
         definition["added_tokens"] = _pieces_of(proto, kinds)
 
-    roles_class = name if has_own_rules else classes.LLAMA
+    roles_class = name if has_own_rules else tokenizer_config.LLAMA
     if may_rebuild:
-        saved = classes.with_default_tokens(saved, roles_class)
+        saved = tokenizer_config.with_default_tokens(saved, roles_class)
     else:
-        saved = classes.with_roles_of_class(saved, roles_class, {p.piece for p in proto.pieces})
+        saved = tokenizer_config.with_roles_of_class(
+            saved, roles_class, {p.piece for p in proto.pieces}
+        )
 
     if is_rebuilt:
-        definition["model"]["merges"] = definitions.derive_merges(definition["model"]["vocab"])
-        definition = classes.rebuilt(definition, name, saved)
+        definition["model"]["merges"] = tokenizer_json.derive_merges(definition["model"]["vocab"])
+        definition = tokenizer_config.rebuilt(definition, name, saved)
     else:
         plain = {i: token | {"normalized": False} for i, token in saved.added_tokens.items()}
         saved = replace(saved, settings={**saved.settings, "added_tokens_decoder": plain})
@@ -230,7 +243,50 @@ def _convert_sentencepiece(
 
 def _pieces_of(proto: Any, kinds: Sequence[int]) -> list[AddedToken]:
     return [
-        {"content": piece.piece, "normalized": False, "special": piece.type == definitions.CONTROL}
+        {
+            "content": piece.piece,
+            "normalized": False,
+            "special": piece.type == tokenizer_json.CONTROL,
+        }
         for piece in proto.pieces
         if piece.type in kinds
     ]
+
+
+def encode_in_parts(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """The ids of `tokenizer.encode`.
+
+    A part ends where a word does, if the text that follows leaves the tokens before it as they are.
+    It is encoded after some of the text before it, since a text's start may gain a space.
+    """
+    ends = _special_ends(tokenizer) if add_special_tokens else ([], [])
+    if len(text) <= _PART_CHARACTERS or ends is None:
+        return tokenizer.encode(text, add_special_tokens)
+    token_ids, start = list(ends[0]), 0
+    context_ids: list[int] = []
+    while start < len(text):
+        end = _next_cut(tokenizer, text, start + _PART_CHARACTERS)
+        part = tokenizer.encode(text[max(0, start - _CONTEXT_CHARACTERS) : end])
+        token_ids += part[len(context_ids) :]
+        context_ids, start = tokenizer.encode(text[end - _CONTEXT_CHARACTERS : end]), end
+    return token_ids + ends[1]
+
+
+def _next_cut(tokenizer: Tokenizer, text: str, earliest: int) -> int:
+    while found := _END_OF_WORD.search(text, earliest):
+        cut = found.start()
+        before = tokenizer.encode(text[cut - _CONTEXT_CHARACTERS : cut])
+        across = tokenizer.encode(text[cut - _CONTEXT_CHARACTERS : cut + _CONTEXT_CHARACTERS])
+        if across[: len(before)] == before:
+            return cut
+        earliest = cut + _CONTEXT_CHARACTERS
+    return len(text)
+
+
+def _special_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]] | None:
+    """What `add_special_tokens` puts before and after a text, if that is all it does."""
+    bare, framed = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
+    for start in range(len(framed)):
+        if bare and framed[start : start + len(bare)] == bare:
+            return framed[:start], framed[start + len(bare) :]
+    return None

@@ -6,9 +6,8 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from megarun.text.companions import Companions
-from megarun.text.spec import TokenizerSpec
-from megarun.text.tokenizer import Tokenizer
+from megarun.text.tokenizer import Tokenizer, TokenizerSpec
+from megarun.text.tokenizer_config import Companions
 
 _CLASSES_THAT_ADD_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
 # The fields of a model file that matter here: number, type and default. sentencepiece ships

@@ -5,8 +5,7 @@ from base64 import b64decode
 
 import tiktoken
 
-from megarun.text.spec import TiktokenSettings
-from megarun.text.tokenizer import Tokenizer
+from megarun.text.tokenizer import TiktokenSettings, Tokenizer
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _SIGN = r"[^\r\n\p{L}\p{N}]?", r"[^\s\p{L}\p{N}]"

@@ -3,11 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import index
 from pathlib import Path
 from typing import Any, NoReturn
 
 from megarun.errors import CheckpointError, PromptError
+
+_TEXTS = (
+    "The river's boats DON'T carry 1234567 apples, do they?",
+    " two  spaces,\ta tab,\r\na new line\n\n\nand a trailing space ",
+    "def f(x):\n        return {'a': x ** 2}  # camelCase/snake_case",
+    "Café déjà vu: Ａ ﬁne 你好, мир 🙂",
+    "Steps:\n\n1. Mix.\n\n2. Bake.\n    31  42\ne\u0301 नमस्ते",
+)
 
 
 def check_text(text: str) -> None:
@@ -124,3 +133,84 @@ class MissingTokenizer(Tokenizer):
 
     def _piece(self, token_id: int) -> NoReturn:
         raise CheckpointError(self.problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiktokenSettings:
+    pattern: str = "v2"  # v1, v2, or the expression itself
+    num_special_tokens: int = 1000  # the ids below the first rank
+    special_tokens: Sequence[str] = ()  # the first of those; empty for the usual seven
+    vocab_size: int | None = None  # None is 131072, or all of a shorter file
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSpec:
+    path: str | None = None  # on the training machine
+    merges: str | None = None  # GPT-2 BPE's second file
+    may_be_hub_id: bool = False  # `path` names a folder or a repository, not a file
+    sizes: range | None = None  # those that the save's embedding allows, for one that has moved
+    adds_bos: bool | None = None  # None leaves it to the files
+    added_tokens: Sequence[str] = ()  # each takes the next id, unless it already has one
+    roles: Mapping[str, str] = field(default_factory=dict)  # `eos_token` and the like; added first
+    chat_template: str | None = None
+    trims_separator: bool = False  # SentencePiece: no lone space piece between two added tokens
+    tiktoken: TiktokenSettings = TiktokenSettings()
+
+    @property
+    def all_added_tokens(self) -> list[str]:
+        """In the order of their ids."""
+        roles = [text for text in self.roles.values() if text not in self.added_tokens]
+        return list(dict.fromkeys([*roles, *self.added_tokens]))
+
+
+class NullTokenizer(Tokenizer):
+    """Text is ids with spaces between them. The last id ends a document."""
+
+    kind, source = "null", "built in"
+
+    def __init__(self, vocab_size: int) -> None:
+        if vocab_size < 1:
+            raise CheckpointError(f"a null tokenizer cannot have {vocab_size} tokens")
+        self.vocab_size = vocab_size
+        self._assign_roles({"eos_token": vocab_size - 1})
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        words = text.split()
+        for word in words:
+            if not re.fullmatch(r"[0-9]{1,18}", word):
+                raise PromptError(
+                    f"this model's text is token ids with spaces between them, not {word[:40]!r}"
+                )
+        return [self._checked(int(word)) for word in words]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return " ".join(map(str, token_ids))
+
+    def _piece(self, token_id: int) -> str:
+        return str(token_id)
+
+
+class SpecialTokens:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        special = tokenizer.special_ids | tokenizer.end_ids
+        self.end_ids = tokenizer.end_ids
+        self._ids = {tokenizer.piece(i): i for i in special if i < tokenizer.vocab_size}
+        self._ids.pop("", None)
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def split(self, markup: str) -> list[str | int]:
+        """Runs of plain text, and the ids between them."""
+        parts = self.pattern.split(markup)
+        return [self._ids[part] if i % 2 else part for i, part in enumerate(parts) if part]
+
+    def within(self, markup: str) -> dict[int, str]:
+        return {token_id: piece for piece, token_id in self._ids.items() if piece in markup}
+
+
+def sample_texts(tokenizer: Tokenizer) -> list[str]:
+    if isinstance(tokenizer, NullTokenizer):
+        return [f"0 {tokenizer.vocab_size // 2} {tokenizer.vocab_size - 1}"]
+    specials = sorted(tokenizer.special_ids)
+    marks = [tokenizer.piece(token_id) for token_id in specials[:2] + specials[-2:]]
+    return [*_TEXTS, *(f"Before{mark}after {mark} 1{mark}" for mark in marks)]

@@ -8,17 +8,19 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from megarun.checkpoint.canonical import add_one, check_shape, unit_rows
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.huggingface.stacks import stack_experts, unstack_experts
+from megarun.checkpoint.types import add_one, check_shape, unit_rows
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
-from megarun.model.layers.experts import ExpertsConfig
-from megarun.model.layers.latent import LatentConfig
+from megarun.model.layers.base import SublayerConfig
+from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.moe import ExpertsConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
-from megarun.model.sublayer import SublayerConfig
-from megarun.tensors import LazyTensor, Shape, concat
+from megarun.tensors import LazyTensor, Shape, concat, interleave
+
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(_bias)?")
+_SINGLE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(weight|bias)")
 
 _Tensors = Mapping[str, LazyTensor]
 _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
@@ -31,6 +33,54 @@ _TABLES = ("embedding.weight", "output.weight")
 # Of the parts of a fused tensor.
 _ORDER = ("query", "key", "value", "gate", "rate", "step")
 _MAMBA_ORDER = ("gate", "value", "key", "query", "step")
+
+
+def unstack_experts(
+    name: str, tensor: LazyTensor, config: ModelConfig, settings: FamilySettings
+) -> Iterator[tuple[str, LazyTensor]]:
+    """Any other tensor passes as it is."""
+    stack = _STACK.fullmatch(name)
+    if not stack or not (experts := config.first(ExpertsConfig)):
+        yield name, tensor
+        return
+    prefix, parts, is_bias = stack[1], stack[2].split("_"), bool(stack[3])
+    sides = [len(parts) * experts.size, experts.latent_size or config.hidden_size]
+    shape = (experts.num_experts, *(sides[::-1] if parts == ["down"] else sides))
+    shape = shape[:2] if is_bias else shape
+    flipped = (shape[0], *shape[:0:-1])
+    # Qwen3-VL's releases have [inputs, outputs] too, unlike later saves of the same models.
+    is_flipped = settings.is_on("stacked_experts") or (
+        settings.is_multimodal and tensor.shape == flipped != shape
+    )
+    check_shape(name, tensor, *(flipped if is_flipped else shape))
+    for index, one in enumerate(tensor.unbind()):
+        one = one.transposed() if is_flipped and not is_bias else one
+        pieces = one.chunks(len(parts))
+        if len(parts) == 2 and settings.is_on("alternating_gate_up"):
+            pieces = [one.take_rows(torch.arange(first, one.shape[0], 2)) for first in (0, 1)]
+        for part, piece in zip(parts, pieces, strict=True):
+            yield f"{prefix}.{index}.{part}_proj.{'bias' if is_bias else 'weight'}", piece
+
+
+def stack_experts(
+    tensors: Mapping[str, LazyTensor], settings: FamilySettings
+) -> dict[str, LazyTensor]:
+    """For families that have no other form. Their matrices are [inputs, outputs]."""
+    result: dict[str, list[LazyTensor]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        if not (single := _SINGLE.fullmatch(name)):
+            result[name] = [tensor]
+            continue
+        prefix, part, kind = single.groups()
+        if part == "gate":
+            continue
+        if part == "up":
+            part, gate = "gate_up", tensors[name.replace(".up_proj.", ".gate_proj.")]
+            alternates = settings.is_on("alternating_gate_up")
+            tensor = interleave(gate, tensor) if alternates else concat([gate, tensor])
+        suffix, tensor = ("_bias", tensor) if kind == "bias" else ("", tensor.transposed())
+        result[f"{prefix}.{part}_proj{suffix}"].append(tensor.unsqueeze(0))
+    return {name: concat(pieces) for name, pieces in result.items()}
 
 
 def is_irrelevant(name: str, tensor: LazyTensor) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from megarun.checkpoint.canonical import check_shape
 from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.types import check_shape
 from megarun.errors import CheckpointError
 from megarun.tensors import Box, Derived, LazyTensor, Shape, as_slices
 

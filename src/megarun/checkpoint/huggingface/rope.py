@@ -7,8 +7,8 @@ from megarun.checkpoint.huggingface.family import Family, FamilySettings
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
-from megarun.model.layers.latent import LatentConfig
-from megarun.model.rotary import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
+from megarun.model.layers.mla import LatentConfig
+from megarun.model.rope import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _NESTED_NAMES = {

@@ -1,19 +1,15 @@
 """A folder with a config.json, and weights in one file or several."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from megarun.checkpoint.canonical import match_schema
 from megarun.checkpoint.huggingface.config import find_family, read_config
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.huggingface.multimodal import (
-    is_multimodal,
-    language_name,
-    language_settings,
-)
 from megarun.checkpoint.huggingface.names import (
     count_predictors,
     is_irrelevant,
@@ -23,19 +19,65 @@ from megarun.checkpoint.huggingface.names import (
 from megarun.checkpoint.huggingface.quantized import dequantize, is_activation_scale
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
-from megarun.checkpoint.storage.safetensors import read_safetensors
-from megarun.checkpoint.storage.torch_save import read_torch_save
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.storage.pickles import read_torch_save
+from megarun.checkpoint.storage.tensor_files import read_safetensors
+from megarun.checkpoint.types import Checkpoint, Overrides, match_schema
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
-from megarun.text.files import holds_tokenizer, load_tokenizer
-from megarun.text.generation_config import as_token_ids
+from megarun.text.loader import as_token_ids, holds_tokenizer, load_tokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+# The `model_type` of a release, and that of its `text_config` where it names none.
+_RELEASES = {
+    "gemma3": "gemma3_text",
+    "llama4": "llama4_text",
+    "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+# These rotate by an image's rows and columns too, which for text all equal the position.
+_WITH_IMAGE_POSITIONS = ("qwen2_5_vl", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+# Where their defaults are not those of the text model.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen2_5_vl": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "qwen3_vl": {"rope_theta": 5e5},
+    "qwen3_vl_moe": {"rope_theta": 5e5, "norm_topk_prob": True},
+}
+_OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype")
+_ABOUT_IMAGES = re.compile("vision_|image_|video_")
+_OTHER_TENSORS = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector)\.")
+_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 _Tensors = dict[str, LazyTensor]
 _OUTPUT = "lm_head.weight"
 _COPIED_TABLES = (".embed_tokens.weight", ".shared_head.head.weight")  # in each predictor
+
+
+def is_multimodal(values: Mapping[str, Any]) -> bool:
+    return str(values.get("model_type")) in _RELEASES
+
+
+def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    text = values.get("text_config")
+    if not isinstance(text, dict):  # Qwen2.5-VL has them at the top
+        text = {name: value for name, value in values.items() if not _ABOUT_IMAGES.match(name)}
+    settings = text | {name: values[name] for name in _OF_THE_WHOLE if values.get(name) is not None}
+    if values.get("eos_token_id") is not None:
+        settings["eos_token_id"] = values["eos_token_id"]
+    if text.get("model_type") in (None, values["model_type"], *_WITH_IMAGE_POSITIONS):
+        settings["model_type"] = _RELEASES[values["model_type"]]
+    return _DEFAULTS.get(values["model_type"], {}) | settings
+
+
+def language_name(name: str) -> str | None:
+    """The name that a tensor has in a text model; None if it is for images."""
+    if _OTHER_TENSORS.match(name):
+        return None
+    return _PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def _read_pickled(blob: Blob) -> _Tensors:

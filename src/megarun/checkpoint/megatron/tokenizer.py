@@ -4,11 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarun.checkpoint.saved_settings import SavedSettings
-from megarun.text.chat_formats import SFT_FORMATS, use_format
-from megarun.text.files import find_tokenizer
-from megarun.text.null import NullTokenizer
-from megarun.text.spec import TiktokenSettings, TokenizerSpec
-from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.text.chat import SFT_FORMATS, use_format
+from megarun.text.loader import find_tokenizer
+from megarun.text.tokenizer import (
+    MissingTokenizer,
+    NullTokenizer,
+    TiktokenSettings,
+    Tokenizer,
+    TokenizerSpec,
+)
 
 _UNKNOWN_FORMAT = (
     "is not supported; add --set sft_tokenizer_prompt_format=default and --chat-template"

@@ -1,24 +1,44 @@
 """The tokenizer that a NeMo config describes."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from megarun.checkpoint.megatron.settings.config import last_name
+from megarun.checkpoint.megatron.config import last_name
 from megarun.checkpoint.megatron.tokenizer import fitting_sizes
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.storage.files import Blob, Folder
-from megarun.text.companions import ROLES
-from megarun.text.files import find_tokenizer, load_tokenizer
-from megarun.text.null import NullTokenizer
-from megarun.text.reading import read_tokenizer
-from megarun.text.spec import TiktokenSettings, TokenizerSpec
-from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.text.chat import ChatFormat, use_format
+from megarun.text.loader import find_tokenizer, load_tokenizer, read_tokenizer
+from megarun.text.tokenizer import (
+    MissingTokenizer,
+    NullTokenizer,
+    TiktokenSettings,
+    Tokenizer,
+    TokenizerSpec,
+)
+from megarun.text.tokenizer_config import ROLES
 
 _STOCK_GPT2 = "openai-community/gpt2"
 _ARTIFACT_PREFIX = re.compile(r"^(nemo:)?([0-9a-f]{32}_)?")
+
+_MARKERS = {
+    "system_turn_start": "<extra_id_0>",
+    "turn_start": "<extra_id_1>",
+    "end_of_turn": "\n",
+    "end_of_name": "\n",
+}
+_LAYOUT = """\
+{{- system_turn_start ~ 'System' ~ end_of_name }}
+{{- messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\\n') }}
+{{- end_of_turn }}
+{%- for message in messages if message.role != 'system' %}
+{{- turn_start ~ message.role | capitalize ~ end_of_name ~ message.content ~ end_of_turn }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ turn_start ~ 'Assistant' ~ end_of_name }}{% endif %}"""
 
 
 def nemo1_tokenizer(
@@ -167,3 +187,17 @@ def _file_name(saved_path: str) -> str:
 
 def _without_prefix(saved_path: str | None) -> str | None:
     return _file_name(saved_path) if saved_path and saved_path.startswith("nemo:") else saved_path
+
+
+def add_chat_layout(tokenizer: Tokenizer, settings: SavedSettings) -> None:
+    """An answer ends at the marker that opens the next turn, if that is a token."""
+    saved = {name: settings.get(str, f"data.chat_prompt_tokens.{name}") for name in _MARKERS}
+    is_chat = any(saved.values()) and settings.get(bool, "data.chat") is not False
+    if not is_chat or tokenizer.chat_template or isinstance(tokenizer, MissingTokenizer):
+        return
+    markers = _MARKERS | {name: text for name, text in saved.items() if text is not None}
+    assignments = (
+        f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n"
+        for name, text in markers.items()
+    )
+    use_format(tokenizer, ChatFormat("".join(assignments) + _LAYOUT, markers["turn_start"]))

@@ -9,21 +9,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from megarun import __version__
-from megarun.checkpoint.adapters.opening import read_adapters
+from megarun.checkpoint.adapters import read_adapters
+from megarun.engine.frontend.prompts import bounded_token_ids
+from megarun.engine.frontend.requests import Frontend
+from megarun.engine.frontend.tasks import Task
+from megarun.engine.scheduler.messages import Request
 from megarun.errors import MegarunError, OptionError, PromptError
-from megarun.frontend.prompts import bounded_token_ids
-from megarun.frontend.requests import Frontend
-from megarun.frontend.tasks import Task
-from megarun.jobs.batch.lines import Line, to_line, to_reply_line
 from megarun.jobs.batch.openai_rows import start_request
-from megarun.jobs.batch.rows import Fields, Row, size_of
-from megarun.jobs.batch.shapes import is_conversation
+from megarun.jobs.batch.output import Line, to_line, to_reply_line
+from megarun.jobs.batch.rows import Fields, Row, is_conversation, size_of
 from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.jobs.stored import fingerprint, had_other_ids_in_0_2
 from megarun.llm import LLM
-from megarun.protocols.limits import count_sequences
+from megarun.protocols.translation import count_sequences
 from megarun.results import Result, Score
-from megarun.scheduling.messages import Request
 from megarun.settings import Settings
 from megarun.text.chat import render_chat, template_of
 from megarun.text.tokenizer import MissingTokenizer

@@ -1,22 +1,97 @@
 """The file of lines, which alone says which rows are done."""
 
 import fcntl
+import gzip
+import json
 import logging
 import os
+import re
+import shutil
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
-from megarun.errors import MegarunError, summarize
-from megarun.jobs.batch.lines import Line, answers_row, error_of, is_cut, parse_line
+from megarun.errors import MegarunError, OptionError, summarize
+from megarun.jobs.batch.openai_rows import is_request, reply_fields, request_id
+from megarun.jobs.batch.readers import require_pyarrow
 from megarun.jobs.batch.record import ResumeError, replacing, writing
-from megarun.jobs.batch.rows import Row
+from megarun.jobs.batch.rows import Fields, Row, kept_name
+from megarun.jobs.batch.source import Source
+
+# JSON allows these bare, but they end a line for some readers, act on terminals, or have no UTF-8.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 logger = logging.getLogger(__name__)
 
 _MISSING = -1
+
+Container = Literal["parquet", "gzip"]
+
+_CONTAINERS: dict[str, Container] = {".parquet": "parquet", ".pq": "parquet", ".gz": "gzip"}
+_NOT_WRITTEN = {
+    *(".csv", ".tsv", ".xls", ".xlsx", ".ods", ".arrow", ".feather", ".pkl", ".npy", ".db"),
+    *(".sqlite", ".h5", ".yaml", ".yml", ".xml", ".zip", ".zst", ".bz2", ".xz", ".lz4", ".tar"),
+}
+
+
+class Line(NamedTuple):
+    position: int
+    data: bytes  # with its newline
+    error: str | None
+    is_cut: bool
+
+
+def to_line(row: Row, answer: Fields) -> Line:
+    """The row's own fields, its index, and then the answer or `error`."""
+    own = {kept_name(name, row.fields, answer): value for name, value in row.fields.items()}
+    return _line_of({**own, "index": row.position, **answer})
+
+
+def to_reply_line(row: Row, answer: Fields) -> Line:
+    return _line_of(reply_fields(row, answer))
+
+
+def _line_of(fields: Fields) -> Line:
+    text = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(fields))
+    return Line(fields["index"], f"{text}\n".encode(), error_of(fields), is_cut(fields))
+
+
+def parse_line(data: bytes) -> Fields | None:
+    """None for what is not a JSON object."""
+    try:
+        fields = json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def error_of(fields: Fields) -> str | None:
+    error: Any = fields.get("error")
+    return str(error.get("message")) if isinstance(error, dict) else error
+
+
+def is_cut(fields: Fields) -> bool:
+    """A field of the input that has one of these names comes before `index`."""
+    names = list(fields)
+    answer = {name: fields[name] for name in names[names.index("index") :]}
+    if isinstance(response := answer.get("response"), dict):
+        answer = response.get("body") or {}
+    return any(each.get("finish_reason") == "length" for each in answer.get("choices") or [answer])
+
+
+def answers_row(fields: Fields, row: Row) -> bool:
+    if is_request(row.fields) and fields.get("id") == request_id(row):
+        return True
+    expected = [*row.fields.items(), ("index", row.position)]
+    found = list(fields.items())[: len(expected)]
+    # Compared as text, since NaN does not equal itself.
+    return _encode([value for _, value in found]) == _encode([v for _, v in expected]) and all(
+        kept == name or (kept not in row.fields and kept.endswith(f"input_{name}"))
+        for (kept, _), (name, _) in zip(found, expected, strict=True)
+    )
 
 
 @dataclass
@@ -199,3 +274,44 @@ class Output:
                 os.fsync(self._file.fileno())
             elif self.is_new:
                 self.path.unlink(missing_ok=True)
+
+
+def container_of(output: Path) -> Container | None:
+    """By its name. None is plain JSON Lines."""
+    container = _CONTAINERS.get(output.suffix.lower())
+    inner = (output.with_suffix("") if container == "gzip" else output).suffix.lower()
+    if inner in _NOT_WRITTEN or (container == "gzip" and inner in _CONTAINERS):
+        raise OptionError(
+            f"{output.name} is named for a format that batch does not write; end the name in "
+            ".jsonl, .jsonl.gz or .parquet"
+        )
+    if container == "parquet":
+        require_pyarrow()
+    return container
+
+
+def lines_path(output: Path, container: Container | None) -> Path:
+    return output.with_name(f"{output.name}.jsonl") if container else output
+
+
+def write_container(output: Path, container: Container, source: Source, mode: int | None) -> None:
+    lines = lines_path(output, container)
+    with replacing(output) as file:
+        if mode is not None:
+            os.fchmod(file.fileno(), mode)
+        if container == "gzip":
+            # With no name or time in its header, the same rows make the same file.
+            with lines.open("rb") as plain, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                shutil.copyfileobj(plain, packed)
+        else:
+            from megarun.jobs.batch.parquet import write_parquet
+
+            table = source.path if source.is_parquet else None
+            write_parquet(file, lambda: _with_answers(source, lines), table)
+
+
+def _with_answers(source: Source, lines: Path) -> Iterator[tuple[Fields, Fields]]:
+    with lines.open("rb") as file:
+        for row, data in zip(source.rows(), file, strict=True):
+            items = list(json.loads(data).items())
+            yield row.fields, dict(items[[name for name, _ in items].index("index") :])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from megarun.errors import MegarunError, OptionError, PromptError, summarize
-from megarun.jobs.batch import shapes
+from megarun.jobs.batch import rows
 from megarun.jobs.batch.openai_rows import is_request
 from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.jobs.batch.rows import (
@@ -17,10 +17,10 @@ from megarun.jobs.batch.rows import (
     Row,
     find_field,
     given_values,
+    is_conversation,
     required_field,
     structured,
 )
-from megarun.jobs.batch.shapes import is_conversation
 from megarun.options import CONSTRAINTS, Options
 
 TaskName = Literal["generate", "score", "reward"]
@@ -37,7 +37,7 @@ _SCHEDULING_OPTIONS = ("priority", "cache_salt")  # these change no answer
 
 def row_seed(seed: int, position: int) -> int:
     """The seed of one row, from the seed of its file."""
-    from megarun.scheduling.draws import derive_seed  # brings NumPy, which --help need not wait for
+    from megarun.engine.scheduler.sequence import derive_seed
 
     return derive_seed(seed, position)
 
@@ -84,7 +84,7 @@ class BatchSpec:
         if self.template is not None and self.prompt_field is not None:
             raise OptionError("--template names its own fields, so it does not go with --field")
         if self.template is not None:
-            shapes.template_columns(self.template)
+            rows.template_columns(self.template)
 
     @property
     def knows_data_sets(self) -> bool:
@@ -93,7 +93,7 @@ class BatchSpec:
     @property
     def prompt_fields(self) -> tuple[str, ...]:
         if self.template is not None:
-            return shapes.template_columns(self.template)
+            return rows.template_columns(self.template)
         if self.prompt_field is not None:
             return (self.prompt_field,)
         return PROMPT_FIELDS + (DATA_SET_FIELDS if self.knows_data_sets else ())
@@ -129,7 +129,7 @@ class BatchSpec:
                 prompt = [{"role": "user", "content": prompt}]
             if not is_conversation(prompt):
                 raise PromptError("with --chat or --system, a prompt is some text, or messages")
-            prompt = shapes.with_system(prompt, self.system)
+            prompt = rows.with_system(prompt, self.system)
         if self.reasoning and not is_conversation(prompt):
             raise PromptError("--reasoning is for conversations; add --chat")
         question = Question(prompt, self._options_of(row), self._context_of(row))
@@ -140,7 +140,7 @@ class BatchSpec:
             choice = structured(row.fields, "tool_choice")
         tools = structured(row.fields, "tools")
         if "conversations" in row.fields and isinstance(tools, list):
-            tools = list(map(shapes.from_sharegpt_tool, tools))
+            tools = list(map(rows.from_sharegpt_tool, tools))
         return question._replace(tools=tools, tool_choice=choice)
 
     def prompt_of(self, row: Row, has_template: bool = True) -> Any:
@@ -148,15 +148,15 @@ class BatchSpec:
             raise PromptError(row.problem)
         fields, with_answer = row.fields, self.task != "generate"
         if self.template is not None:
-            return shapes.fill_template(self.template, fields)
+            return rows.fill_template(self.template, fields)
         name = self._prompt_name(fields)
         value, kind = fields[name], name.strip().casefold()
         if kind == "instruction" and self._finds_prompts:
-            messages = shapes.from_alpaca(fields, with_answer)
-            return messages if has_template else shapes.as_plain_text(messages)
+            messages = rows.from_alpaca(fields, with_answer)
+            return messages if has_template else rows.as_plain_text(messages)
         is_sharegpt = kind == "conversations" or (is_conversation(value) and "from" in value[0])
         if is_sharegpt and self.knows_data_sets:
-            return shapes.from_sharegpt(fields, name, with_answer)
+            return rows.from_sharegpt(fields, name, with_answer)
         return structured(fields, name) if kind == "messages" else value
 
     def unused_fields(self, row: Row) -> Iterator[str]:

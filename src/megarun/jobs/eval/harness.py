@@ -16,14 +16,14 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from megarun.engine.frontend.tasks import ReadingTask, Task
+from megarun.engine.scheduler.messages import Reading, ReadingSpec
 from megarun.errors import DivergedError, OptionError, PromptError
-from megarun.frontend.tasks import ReadingTask, Task
 from megarun.jobs.eval.samples import without_padding
 from megarun.llm import LLM
-from megarun.loading import load
+from megarun.loader import load
 from megarun.options import Options
 from megarun.results import Result
-from megarun.scheduling.messages import Reading, ReadingSpec
 from megarun.text.chat import render_chat
 
 T = TypeVar("T")

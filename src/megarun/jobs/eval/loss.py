@@ -1,9 +1,10 @@
 """Loss on packed documents as Megatron computes it, and on the assistant's turns of chats."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -13,25 +14,116 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from megarun.checkpoint.megatron.run_config import RUN_CONFIG
+from megarun.checkpoint.megatron.tokenizer import has_old_tokenizers
+from megarun.checkpoint.storage.files import Blob
+from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.types import Checkpoint
+from megarun.engine.frontend.tasks import ReadingTask, Task
+from megarun.engine.runner.model_runner import Runner
+from megarun.engine.scheduler.messages import Command, Reading, ReadingSpec
 from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
-from megarun.execution.runner import Runner
-from megarun.frontend.tasks import ReadingTask, Task
-from megarun.jobs.eval.data import DataSet
-from megarun.jobs.eval.indexed import WINDOW, TokenFile
-from megarun.jobs.eval.training import Packing
+from megarun.jobs.eval.data import WINDOW, DataSet, TokenFile
 from megarun.llm import LLM
 from megarun.ops.types import Matrices, StateSpec
 from megarun.options import Options
 from megarun.results import Score
-from megarun.scheduling.messages import Command, Reading, ReadingSpec
-from megarun.tensors import in_memory
-from megarun.text.null import NullTokenizer
-from megarun.text.tokenizer import MissingTokenizer, Tokenizer
-from megarun.util.progress import Advance
+from megarun.tensors import LazyTensor, in_memory
+from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer
+from megarun.util import Advance
+
+# For a model that does not say: its whole context may be far longer than a validation set.
+_USUAL_LENGTH = 2048
+# The first that is saved wins. NeMo 1 has a `seq_length` too, which it does not train with.
+_SPELLINGS = {
+    "seq_length": ("sequence_length", "encoder_seq_length", "seq_length"),
+    "inter_document_masking": ("inter_document_masking", "dataloader_inter_document_masking"),
+    "create_attention_mask": ("create_attention_mask", "create_attention_mask_in_dataloader"),
+}
 
 _TOKENS_IN_HAND = 1 << 20
 Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How documents become samples. The names are Megatron's."""
+
+    seq_length: int
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+    eod_mask_loss: bool = False
+    inter_document_masking: bool = False
+    pad_id: int | None = None  # a target that is this does not count
+
+
+def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Packing:
+    saved = _SavedValues(checkpoint)
+    values = {each.name: saved.get(each.name) for each in fields(Packing)}
+    if saved.get("create_attention_mask") is False or ignores_attention_mask(checkpoint):
+        values["reset_attention_mask"] = False  # no mask reached the model
+    values["seq_length"] = values["seq_length"] or min(
+        checkpoint.config.context_length, _USUAL_LENGTH
+    )
+    values = {name: value or False for name, value in (values | {**overrides}).items()}
+    values["pad_id"] = _pad_id(checkpoint)
+    return Packing(**values)
+
+
+def ignores_attention_mask(checkpoint: Checkpoint) -> bool:
+    """Transformer Engine's causal attention and FlashAttention never read the mask."""
+    peek = checkpoint.settings.peek
+    is_te = peek("transformer_impl") == "transformer_engine" or peek("transformer_engine")
+    is_fused = is_te or any(map(peek, ("mcore_gpt", "use_flash_attn", "use_flash_attention")))
+    return bool(is_fused and not peek("use_arbitrary_attention_mask"))
+
+
+def _pad_id(checkpoint: Checkpoint) -> int | None:
+    """As Megatron's GPTDataset finds it."""
+    settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
+    kind = settings.peek("tokenizer_type")
+    if checkpoint.format.startswith("NeMo") or tokenizer.pad_id is None or tokenizer.pad_id < 0:
+        return None
+    # Of the older classes, only these two name a pad token.
+    has_old_class = kind is not None and has_old_tokenizers(settings)
+    if has_old_class and kind not in ("SentencePieceTokenizer", "GPTSentencePieceTokenizer"):
+        return None
+    is_ambiguous = tokenizer.pad_id == tokenizer.eos_id
+    return (
+        None
+        if is_ambiguous and not settings.peek("allow_ambiguous_pad_tokens")
+        else tokenizer.pad_id
+    )
+
+
+def consumed_tokens(checkpoint: Checkpoint) -> int | None:
+    saved, state = _SavedValues(checkpoint), checkpoint.path / "train_state.pt"
+    samples = saved.get("consumed_train_samples")
+    if not samples and state.is_file():
+        values = read_torch_save(Blob.of_file(state))
+        samples = values.get("consumed_train_samples") if isinstance(values, dict) else None
+        samples = samples.read().item() if isinstance(samples, LazyTensor) else samples
+    if not samples and (match := re.search(r"consumed_samples=(\d+)", checkpoint.path.name)):
+        samples = int(match[1])
+    length = saved.get("seq_length")
+    return samples * length if type(samples) is type(length) is int and samples else None
+
+
+class _SavedValues:
+    """Megatron's arguments, NeMo 1's `data` section, or the data set of a run_config.yaml."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._settings, file = checkpoint.settings, checkpoint.path / RUN_CONFIG
+        config = Blob.of_file(file).read_settings() if file.is_file() else {}
+        section = (config.get("data") or config).get("dataset")
+        self._dataset = section if isinstance(section, dict) else {}
+
+    def get(self, name: str) -> Any:
+        for each in _SPELLINGS.get(name, (name,)):
+            found = self._dataset.get(each), *map(self._settings.peek, (each, f"data.{each}"))
+            if (value := next((v for v in found if isinstance(v, int)), None)) is not None:
+                return value
+        return None
 
 
 class _Span(NamedTuple):

@@ -2,13 +2,15 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
-from megarun.errors import MegarunError
+from megarun.errors import MegarunError, OptionError
 from megarun.jobs.eval.results import (
     JUMP,
     Metric,
@@ -24,6 +26,8 @@ _AXES = {"iteration": "iteration", "consumed_tokens": "consumed tokens"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 404, 20, 204  # of the plot, in the SVG's own units
 _SIGNATURE = " · megarun eval</title>".encode()
 _FIELD_NAMES = {"bits_per_byte": "bits a byte"}
+
+_SUFFIX = ".megarun"
 
 
 class _Point(NamedTuple):
@@ -156,3 +160,25 @@ def _as_text(prompt: Any) -> str:
 def _answer(sample: dict[str, Any]) -> str:
     is_of_ids = not sample["text"] and not isinstance(sample["prompt"], str)
     return json.dumps(sample["token_ids"]) if is_of_ids else str(sample["text"])
+
+
+def require_writer() -> None:
+    if not find_spec("tensorboardX"):
+        raise OptionError("--tensorboard needs an extra; add it with: pip install 'megarun[eval]'")
+
+
+def write_events(folder: Path, rows: list[Row]) -> None:
+    """Replaces earlier ones, so that no save has two points."""
+    from tensorboardX import SummaryWriter
+
+    for old in folder.glob(f"*/events.out.tfevents.*{_SUFFIX}"):
+        old.unlink()
+    metrics = metrics_of(rows, ("loss", "perplexity", "bits_per_byte"))
+    for name, own_rows in by_run(rows).items():
+        place = folder / re.sub(r"[^\w.=+-]", "_", name)
+        with SummaryWriter(str(place), filename_suffix=_SUFFIX) as writer:
+            for row in own_rows:
+                for metric in metrics:
+                    if (value := metric.of(row)) is not None:
+                        tag = re.sub(r"[^\w./-]", "_", f"{metric.name}/{metric.field}")
+                        writer.add_scalar(tag, value, row["iteration"] or 0)

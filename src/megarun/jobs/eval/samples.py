@@ -4,15 +4,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from megarun.engine.frontend.tasks import Task
 from megarun.errors import MegarunError, OptionError, PromptError, summarize
-from megarun.frontend.tasks import Task
 from megarun.jobs.batch.readers import read_rows
-from megarun.jobs.batch.shapes import is_conversation
+from megarun.jobs.batch.rows import is_conversation
 from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.llm import LLM
 from megarun.options import Options
 from megarun.results import Result
-from megarun.util.progress import Advance
+from megarun.util import Advance
 
 _DEFAULT_TOKENS = 64
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarun.distributed.collectives import Mesh
+from megarun.distributed.layout import Layout
 from megarun.model.config import ModelConfig
-from megarun.model.rotary import Llama3Scaling, Rotary
-from megarun.model.sublayer import (
+from megarun.model.layers.base import (
     BY_INPUTS,
     BY_OUTPUTS,
     Split,
@@ -25,11 +26,10 @@ from megarun.model.sublayer import (
     require_positive,
     sum_over,
 )
+from megarun.model.rope import Llama3Scaling, Rotary
 from megarun.model.weights import Weights, stack_outputs
 from megarun.ops.interface import Ops
 from megarun.ops.types import Activation, AttentionSpec, Norm, Paging, Routing, StepCache
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import Mesh
 
 _NORMED = ("query", "key")
 

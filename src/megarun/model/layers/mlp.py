@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from megarun.distributed.collectives import Mesh
+from megarun.distributed.layout import Layout
 from megarun.model.config import ModelConfig
-from megarun.model.sublayer import (
+from megarun.model.layers.base import (
     BY_OUTPUTS,
     Ranks,
     Split,
@@ -28,8 +30,6 @@ from megarun.ops.types import (
     Norm,
     StepCache,
 )
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True, kw_only=True)

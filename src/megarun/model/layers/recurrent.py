@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarun.distributed.collectives import Mesh
+from megarun.distributed.layout import Layout
 from megarun.model.config import ModelConfig
-from megarun.model.sublayer import (
+from megarun.model.layers.base import (
     BY_INPUTS,
     BY_OUTPUTS,
     Step,
@@ -35,8 +37,6 @@ from megarun.ops.types import (
     StateSpec,
     StepCache,
 )
-from megarun.parallel.layout import Layout
-from megarun.parallel.mesh import Mesh
 
 CONVOLVED = ("query", "key", "value")
 _UNIT_LENGTH_EPSILON = 1e-6

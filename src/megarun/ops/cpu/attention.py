@@ -15,7 +15,7 @@ from numba.core import types
 from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from megarun.ops.cpu.functions import exp, log, soft_cap
+from megarun.ops.cpu.elementwise import exp, log, soft_cap
 from megarun.ops.cpu.jit import (
     Array,
     Float,
@@ -27,10 +27,10 @@ from megarun.ops.cpu.jit import (
     scalar,
     share_of,
 )
-from megarun.ops.cpu.pairs import AMX, VECTORS, Unit, pair_inputs, tile_in_pairs
+from megarun.ops.cpu.matmul_bf16 import AMX, VECTORS, Unit, pair_inputs, tile_in_pairs
 from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of, use_whole_vectors
 from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, LANES, PANEL
-from megarun.ops.fp8 import LARGEST as E4M3_LARGEST
+from megarun.ops.formats import LARGEST as E4M3_LARGEST
 
 Scoring = tuple[float, float, int, bool]  # an AttentionSpec's scale, softcap, window and chunked
 _RESULT_TAIL = 16  # holds two numbers, and keeps the next row on a cache line

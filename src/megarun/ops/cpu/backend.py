@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megarun.ops.cpu.launcher import NO_MATRIX, NO_VECTOR, or_absent
-from megarun.ops.cpu.products import CpuProducts
+from megarun.ops.cpu.graph import NO_MATRIX, NO_VECTOR, or_absent
+from megarun.ops.cpu.packed_linear import CpuProducts
 from megarun.ops.cpu.target import BLOCK_SIZE, PAIRED_ROWS, PANEL, TILE_ROWS
 from megarun.ops.types import (
     Activation,
@@ -36,16 +36,18 @@ class CpuOps(CpuProducts):
         for index, part in enumerate(each[as_3d] for each in parts):
             assert part.stride(2) == 1 or widths[index] == 1
             source = _first(part), widths[index], part.stride(0), part.stride(1)
-            self._run("moving.copy", self._parts(part), out[as_3d], sum(widths[:index]), *source)
+            self._run(
+                "elementwise.copy", self._parts(part), out[as_3d], sum(widths[:index]), *source
+            )
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         out = self._empty(rows.shape[0], x.shape[1])
-        self._run("moving.take_rows", self._parts(out), out, x, rows)
+        self._run("elementwise.take_rows", self._parts(out), out, x, rows)
         return out
 
     def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> None:
-        self._run("moving.add", self._parts(x), x, y, or_absent(gate, NO_MATRIX))
+        self._run("elementwise.add", self._parts(x), x, y, or_absent(gate, NO_MATRIX))
 
     # Norms
 
@@ -61,7 +63,7 @@ class CpuOps(CpuProducts):
         scratch = self._empty(self._parts(x), spec.weight.shape[-1])
         weights = spec.weight.flatten(), or_absent(spec.bias, NO_VECTOR).flatten()
         how = float(spec.epsilon), spec.centered
-        self._run("norm.norm", scratch.shape[0], out, x, add, *weights, scratch, *how)
+        self._run("elementwise.norm", scratch.shape[0], out, x, add, *weights, scratch, *how)
 
     # Gates
 
@@ -70,7 +72,7 @@ class CpuOps(CpuProducts):
     ) -> None:
         room = self._empty(self._parts(x), gates.shape[1])
         self._run(
-            "gates.gate",
+            "elementwise.gate",
             room.shape[0],
             *(_first(x), x.stride(0), _first(gates), gates.stride(0), or_absent(bias, NO_VECTOR)),
             *(room, x.shape[0], x.shape[1] // gates.shape[1], int(activation)),
@@ -78,14 +80,16 @@ class CpuOps(CpuProducts):
 
     def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
         out = self._empty(x.shape[0], x.shape[1] // 2)
-        self._run("gates.glu", self._parts(x), out, x, int(activation), float(limit), float(offset))
+        self._run(
+            "elementwise.glu", self._parts(x), out, x, int(activation), float(limit), float(offset)
+        )
         return out
 
     def position_gains(
         self, positions: Tensor, strength: float, period: int, offset: int
     ) -> Tensor:
         out = self._empty(positions.shape[0], 1)
-        self._run("gates.position_gains", 1, out, positions, float(strength), period, offset)
+        self._run("elementwise.position_gains", 1, out, positions, float(strength), period, offset)
         return out
 
     # Recurrent layers
@@ -182,7 +186,7 @@ class CpuOps(CpuProducts):
         shape, num_parts = (logits.shape[0], routing.top_k), self._parts(logits)
         chosen, weights = self._empty(*shape, dtype=torch.int32), self._empty(*shape)
         self._run(
-            "experts.route",
+            "moe.route",
             num_parts,
             *(chosen, weights, logits, or_absent(choice_bias, NO_VECTOR)),
             self._empty(num_parts, 4, logits.shape[1]),
@@ -194,12 +198,12 @@ class CpuOps(CpuProducts):
     def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
         empty = partial(self._empty, dtype=torch.int32)
         results = empty(chosen.numel()), empty(len(own) + 1), empty(*chosen.shape)
-        self._run("experts.sort_by_expert", 1, *results, chosen, own.start)
+        self._run("moe.sort_by_expert", 1, *results, chosen, own.start)
         return results
 
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         out = self._empty(rows.shape[0], outputs.shape[1])
-        self._run("experts.combine", self._parts(out), out, outputs, rows, weights)
+        self._run("moe.combine", self._parts(out), out, outputs, rows, weights)
         return out
 
     # Sampling

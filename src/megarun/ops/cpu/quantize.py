@@ -14,10 +14,10 @@ from megarun.ops.cpu.jit import (
     share_of,
     stack_words,
 )
-from megarun.ops.cpu.pairs import pair_inputs
+from megarun.ops.cpu.matmul_bf16 import pair_inputs
 from megarun.ops.cpu.simd import bits_of, float_of
 from megarun.ops.cpu.target import LANES, PANEL, RARE
-from megarun.ops.fp8 import LARGEST
+from megarun.ops.formats import LARGEST
 from megarun.ops.types import Recipe
 
 _MAX_FLOAT = float(np.finfo(np.float32).max)

@@ -7,7 +7,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from megarun.ops.cpu.functions import activate, exp, minus_log_complement, sigmoid
+from megarun.ops.cpu.elementwise import activate, exp, minus_log_complement, sigmoid
 from megarun.ops.cpu.jit import (
     Array,
     Float,

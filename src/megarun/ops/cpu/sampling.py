@@ -4,7 +4,7 @@ import numpy as np
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
-from megarun.ops.cpu.functions import exp, log, minus_log_complement
+from megarun.ops.cpu.elementwise import exp, log, minus_log_complement
 from megarun.ops.cpu.jit import (
     Array,
     Float,

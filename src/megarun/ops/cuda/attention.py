@@ -9,8 +9,15 @@ tile, so their bits agree.
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Block, Pointer, Scalar, soft_cap, take_turn
-from megarun.ops.cuda.quantize import _encode, decode
+from megarun.ops.cuda.elementwise import (
+    Block,
+    Pointer,
+    Scalar,
+    _encode,
+    decode,
+    soft_cap,
+    take_turn,
+)
 
 BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens

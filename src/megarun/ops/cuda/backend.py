@@ -1,24 +1,132 @@
 """The operations, on the Triton kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from megarun.ops.cuda import attention, norm, recurrent, tiles
-from megarun.ops.cuda import gates as gating
-from megarun.ops.cuda.choosing import CudaChoosing
-from megarun.ops.cuda.products import CudaProducts
+from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling
+from megarun.ops.cuda.launcher import CudaLauncher
+from megarun.ops.cuda.packed_linear import CudaProducts
 from megarun.ops.types import (
     Activation,
     AttentionSpec,
+    Filters,
+    History,
     LayerCache,
     Norm,
     Paging,
+    Penalties,
+    Routing,
     Runs,
     Scan,
 )
+
+_Sorted = tuple[Tensor, Tensor, Tensor]
+
+
+class CudaChoosing(CudaLauncher):
+    def route(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]:
+        return self._route(logits, choice_bias, routing, (None,) * 3, range(0))
+
+    def sort_by_expert(self, chosen: Tensor, own: range) -> _Sorted:
+        return self._sort(_room_to_sort(chosen, chosen.shape[1], own), chosen, own)
+
+    def route_and_sort(
+        self, logits: Tensor, choice_bias: Tensor | None, routing: Routing, own: range
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        room = _room_to_sort(logits, routing.top_k, own)
+        chosen, weights = self._route(logits, choice_bias, routing, room, own)
+        return chosen, weights, *(room if len(logits) == 1 else self._sort(room, chosen, own))
+
+    def _route(
+        self,
+        logits: Tensor,
+        choice_bias: Tensor | None,
+        routing: Routing,
+        room: tuple[Tensor | None, ...],
+        own: range,
+    ) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(len(logits), routing.top_k)
+        chosen = torch.empty_like(weights, dtype=torch.int32)
+        self.launch(
+            moe.route,
+            (len(logits),),
+            *(chosen, weights, logits, choice_bias, *room, own.start, len(own)),
+            *(logits.shape[1], routing.top_k),
+            *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, routing.scale),
+            *(routing.num_groups, routing.top_groups, routing.group_score_size),
+            num_warps=1,
+        )
+        return chosen, weights
+
+    def _sort(self, room: _Sorted, chosen: Tensor, own: range) -> _Sorted:
+        sizes = chosen.numel(), own.start, len(own), chosen.shape[1]
+        self.launch(moe.sort_by_expert, (len(own) + 1,), *room, chosen, *sizes)
+        return room
+
+    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        (num_tokens, top_k), size = rows.shape, outputs.shape[1]
+        out = outputs.new_empty(num_tokens, size)
+        grid = num_tokens, cdiv(size, moe.COMBINE_WIDTH.value)
+        self.launch(moe.combine, grid, out, outputs, rows, weights, size, top_k)
+        return out
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits))
+        self.launch(
+            sampling.log_sum_exp,
+            (len(logits),),
+            out,
+            logits,
+            **launcher.for_logits(logits.shape[1]),
+        )
+        return out
+
+    def penalize(self, logits: Tensor, history: History, penalties: Penalties) -> None:
+        num_rows, size = len(penalties.integers), logits.shape[1]
+        counts = logits.new_zeros(num_rows, size, dtype=torch.int32)
+        self.launch(
+            sampling.penalize,
+            (num_rows,),
+            *(logits, counts, *history, *penalties),
+            *(history.token_ids.shape[1], history.tables.shape[1], size),
+            num_warps=8,
+        )
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        tile = launcher.for_logits(logits.shape[1])
+        grid = len(rows), cdiv(tile["size"], tile["width"])
+        self.launch(sampling.mask_logits, grid, logits, rows, bits, **tile)
+
+    def filter_logits(self, logits: Tensor, filters: Filters) -> None:
+        self.launch(
+            sampling.filter_logits,
+            (len(logits),),
+            *(logits, torch.empty_like(logits), *filters),
+            **launcher.for_logits(logits.shape[1]),
+        )
+
+    def add_noise(self, logits: Tensor, keys: Tensor) -> None:
+        tile = launcher.for_logits(logits.shape[1])
+        grid = len(logits), cdiv(tile["size"], tile["width"])
+        self.launch(sampling.add_noise, grid, logits, keys, **tile)
+
+    def pick(self, logits: Tensor) -> Tensor:
+        out = logits.new_empty(len(logits), dtype=torch.int32)
+        self.launch(
+            sampling.pick, (len(logits),), out, logits, **launcher.for_logits(logits.shape[1])
+        )
+        return out
+
+
+def _room_to_sort(tokens: Tensor, top_k: int, own: range) -> _Sorted:
+    empty = partial(tokens.new_empty, dtype=torch.int32)
+    return empty(len(tokens) * top_k), empty(len(own) + 1), empty(len(tokens), top_k)
 
 
 class CudaOps(CudaProducts, CudaChoosing):
@@ -33,10 +141,10 @@ class CudaOps(CudaProducts, CudaChoosing):
     def _normalize(self, out: Tensor, x: Tensor, add: Tensor | None, spec: Norm) -> None:
         size = spec.weight.shape[-1]
         self.launch(
-            norm.norm,
+            elementwise.norm,
             (len(x), spec.weight.numel() // size),
             *(out, x, add, spec.weight, spec.bias, x.shape[1], size, spec.epsilon, spec.centered),
-            num_warps=tiles.warps_for_row(size),
+            num_warps=launcher.warps_for_row(size),
         )
 
     def gate(
@@ -44,16 +152,18 @@ class CudaOps(CudaProducts, CudaChoosing):
     ) -> None:
         heads = gates.shape[1]
         self.launch(
-            gating.gate,
-            (len(x), cdiv(x.shape[1], gating.WIDTH.value)),
+            elementwise.gate,
+            (len(x), cdiv(x.shape[1], elementwise.WIDTH.value)),
             *(_first(x), _first(gates), bias, x.stride(0), gates.stride(0)),
             *(heads, x.shape[1] // heads, int(activation)),
         )
 
     def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
         out = x.new_empty(len(x), size := x.shape[1] // 2, dtype=self.dtype)
-        grid = len(x), cdiv(size, gating.WIDTH.value)
-        self.launch(gating.glu, grid, out, x, size, int(activation), float(limit), float(offset))
+        grid = len(x), cdiv(size, elementwise.WIDTH.value)
+        self.launch(
+            elementwise.glu, grid, out, x, size, int(activation), float(limit), float(offset)
+        )
         return out
 
     def convolve(
@@ -92,7 +202,7 @@ class CudaOps(CudaProducts, CudaChoosing):
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return max(
             1,
-            tiles.for_attention(spec, self.dtype.itemsize, self.card)["tile_rows"]
+            launcher.for_attention(spec, self.dtype.itemsize, self.card)["tile_rows"]
             // spec.heads_per_group,
         )
 
@@ -136,7 +246,7 @@ class CudaOps(CudaProducts, CudaChoosing):
 
         out = qkv.new_empty(num_tokens, heads * spec.value_size)
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
-        tile = tiles.for_attention(spec, self.dtype.itemsize, self.card)
+        tile = launcher.for_attention(spec, self.dtype.itemsize, self.card)
         num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
         num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
         num_splits = self.num_attention_programs // (num_tokens * num_programs)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from megarun.ops import types
-from megarun.ops.cuda.functions import Block, Pointer, Scalar, sigmoid, take_turn
+from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, take_turn
 
 CHANNELS_AT_ONCE = tl.constexpr(128)
 _TOKENS_AT_ONCE = tl.constexpr(8)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.functions import Block, Pointer, Scalar, take_turn
+from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, take_turn
 
 
 @triton.jit

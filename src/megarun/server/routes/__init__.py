@@ -1,1 +1,1 @@
-"""The HTTP routes, a module for each family of clients."""
+"""The HTTP routes."""

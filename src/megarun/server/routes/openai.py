@@ -1,18 +1,25 @@
-"""OpenAI's routes, with and without the trailing slash that NeMo's front end has."""
+"""OpenAI's routes, and Anthropic's, which translate onto them."""
 
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from megarun.protocols.anthropic import MessagesReply, MessagesRequest
 from megarun.protocols.openai import ChatRequest, CompletionRequest
 from megarun.protocols.openai_replies import ChatReply, CompletionReply
 from megarun.protocols.responses import ResponsesReply, ResponsesRequest
-from megarun.server.routes.shared import documented, parse, served_of, service_of
-from megarun.server.routes.streams import answer
+from megarun.server.routes.shared import (
+    answer,
+    documented,
+    parse,
+    reply_with,
+    served_of,
+    service_of,
+)
 from megarun.server.service import Service
 
-router = APIRouter(tags=["OpenAI"])
+router = APIRouter(tags=["OpenAI and Anthropic"])
 
 _STARTED = int(time.time())
 
@@ -59,3 +66,19 @@ def _describe(service: Service) -> dict[str, dict[str, Any]]:
     base |= {"max_model_len": llm.max_length, "version": llm.version}
     adapters = {each: base | {"id": each, "parent": name} for each in service.served.adapters}
     return {name: base} | adapters
+
+
+@router.post("/v1/messages", openapi_extra=documented(MessagesRequest))
+async def messages(request: Request) -> Response:
+    return await answer(
+        request, lambda: MessagesReply(served_of(request), parse(MessagesRequest, request))
+    )
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=documented(MessagesRequest))
+async def count_tokens(request: Request) -> Response:
+    def count() -> dict[str, int]:
+        chat = parse(MessagesRequest, request).as_chat()
+        return {"input_tokens": len(chat.token_ids(served_of(request).llm.tokenizer))}
+
+    return await reply_with(count)

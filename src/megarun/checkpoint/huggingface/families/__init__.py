@@ -3,16 +3,16 @@
 Reading and exporting both follow these tables.
 """
 
-from megarun.checkpoint.huggingface.families import deepseek, dense, hybrids, mixtures
+from megarun.checkpoint.huggingface.families import deepseek, dense, hybrids, moe
 
 # An export becomes the first of these that computes the same thing.
 _IN_ORDER = (
     *(dense.GPT2, dense.LLAMA, dense.MISTRAL, dense.QWEN2, dense.QWEN3, dense.MINISTRAL),
-    *(dense.NEMOTRON, dense.GEMMA, dense.GEMMA2, dense.STARCODER2, mixtures.MIXTRAL),
-    *(mixtures.QWEN2_MOE, mixtures.QWEN3_MOE, deepseek.DEEPSEEK_V2, deepseek.DEEPSEEK_V3),
+    *(dense.NEMOTRON, dense.GEMMA, dense.GEMMA2, dense.STARCODER2, moe.MIXTRAL),
+    *(moe.QWEN2_MOE, moe.QWEN3_MOE, deepseek.DEEPSEEK_V2, deepseek.DEEPSEEK_V3),
     *(dense.GEMMA3, dense.MINISTRAL3, dense.EXAONE4, dense.ERNIE, dense.BLOOM, dense.FALCON),
     *(deepseek.GLM4_MOE, deepseek.GLM4_MOE_LITE, deepseek.HY_V3, deepseek.EXAONE_MOE),
-    *(mixtures.ERNIE_MOE, mixtures.OLMOE, mixtures.MINIMAX_M2, mixtures.GPT_OSS, mixtures.LLAMA4),
+    *(moe.ERNIE_MOE, moe.OLMOE, moe.MINIMAX_M2, moe.GPT_OSS, moe.LLAMA4),
     *(hybrids.QWEN3_5, hybrids.QWEN3_NEXT, hybrids.QWEN3_5_MOE, hybrids.NEMOTRON_H),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
     deepseek.BAILING_MOE_V2,

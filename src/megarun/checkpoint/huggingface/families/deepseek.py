@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from megarun.checkpoint.huggingface.families.base import (
+from megarun.checkpoint.huggingface.families.dense import (
+    EXAONE4,
+)
+from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
     PREDICTOR_COUNT,
+    Saved,
     fused,
     in_layer,
     like,
     mlp_modules,
     share_of_rotary_dim,
 )
-from megarun.checkpoint.huggingface.families.dense import (
-    EXAONE4,
-)
-from megarun.checkpoint.huggingface.family import Saved
 
 # DeepSeek V3's, which most later families took over.
 SIGMOID_ROUTING = {

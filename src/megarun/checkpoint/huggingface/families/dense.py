@@ -1,15 +1,18 @@
 """Families whose layers are attention and one MLP."""
 
-from megarun.checkpoint.huggingface.families.base import (
+from megarun.checkpoint.huggingface.family import (
+    ACTIVATIONS,
     ATTENTION_BIAS,
     BASE,
+    Family,
+    FamilySettings,
+    Saved,
     biases,
     fused,
     in_layer,
     like,
     predictor_modules,
 )
-from megarun.checkpoint.huggingface.family import ACTIVATIONS, Family, FamilySettings, Saved
 from megarun.ops.types import Activation
 
 GPT2 = Family(

@@ -1,17 +1,19 @@
 """Families with recurrent layers."""
 
-from megarun.checkpoint.huggingface.families.base import (
+from megarun.checkpoint.huggingface.families.deepseek import SIGMOID_ROUTING
+from megarun.checkpoint.huggingface.families.moe import QWEN_EXPERTS
+from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
+    Family,
+    FamilySettings,
+    Saved,
     fused,
     in_layer,
     like,
     mlp_modules,
     predictor_modules,
 )
-from megarun.checkpoint.huggingface.families.deepseek import SIGMOID_ROUTING
-from megarun.checkpoint.huggingface.families.mixtures import QWEN_EXPERTS
-from megarun.checkpoint.huggingface.family import Family, FamilySettings, Saved
 
 
 def _recurrent_modules(theirs: str) -> dict[str, str]:

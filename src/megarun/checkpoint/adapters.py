@@ -1,0 +1,110 @@
+"""Finds out which trainer saved an adapter, and fits it to its base model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from megarun.checkpoint import runs
+from megarun.checkpoint.huggingface import peft
+from megarun.checkpoint.loose_tensors import EMBEDDING, Naming
+from megarun.checkpoint.lora import SavedAdapter
+from megarun.checkpoint.megatron.lora import read_bridge
+from megarun.checkpoint.nemo import files, lora, nemo2
+from megarun.checkpoint.storage.files import IncompleteError
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.errors import CheckpointError, summarize
+from megarun.hub import is_saved_hub_id
+from megarun.model.lora import Adapter
+from megarun.tensors import LazyTensor
+from megarun.text.loader import holds_tokenizer
+
+
+def read_merged(
+    path: Path, overrides: Overrides, open_base: Callable[[str, str | None, Overrides], Checkpoint]
+) -> Checkpoint | None:
+    """None if `path` is left to the readers of whole models, of which NeMo 2's merges its own."""
+    given = overrides.base or overrides.loaded_base
+    adapter = _read(path, nemo1_too=bool(given), nemo2_too=bool(overrides.loaded_base))
+    if adapter is None:
+        return None
+    name = str(given or _find_base(adapter))
+    if _read(Path(name).expanduser()):
+        raise CheckpointError(f"the base model {name} is itself an adapter")
+    tokenizer = overrides.tokenizer or (str(path) if holds_tokenizer(path) else None)
+    adapter.check_settings(overrides.ignored_settings)
+    revision = adapter.base_revision if name == adapter.base else None
+    of_base = replace(overrides, base=None, loaded_base=None, tokenizer=tokenizer)
+    base = open_base(name, revision, of_base)
+    if given:
+        adapter.check_base(base.path)
+    return adapter.merged_into(base)
+
+
+def read_adapters(paths: Mapping[str, str] | None, base: Checkpoint) -> list[Adapter]:
+    """For running side by side."""
+    if not paths:
+        return []
+    naming = Naming(base)
+    adapters: list[Adapter] = []
+    for name, path in paths.items():
+        try:
+            adapters.append(_read_unmerged(Path(path).expanduser().absolute(), base, naming))
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"adapter {name!r}: {error}") from error
+    return adapters
+
+
+def _read_unmerged(path: Path, base: Checkpoint, naming: Naming) -> Adapter:
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist")
+    saves = files.newest_first(files.find_saves(path))
+    newest = [step.path for step in runs.list_steps(path) if not step.problem]
+    adapter = _read(path) or _read([*saves, *newest, path][0], nemo1_too=True, nemo2_too=True)
+    if adapter is None:
+        raise CheckpointError(f"{path} is not a LoRA adapter of PEFT, Megatron-Bridge or NeMo")
+    changes = adapter.canonical_changes(base, naming)
+    others = [name for name in changes if not name.startswith("layers.")]
+    others += [name for name, t in adapter.replaced.items() if _differs(name, t, base, naming)]
+    if others:
+        raise CheckpointError(
+            f"it changes more than the layers' matrices ({summarize(others)}), so it cannot share "
+            "a model; load it alone, with this model as its base"
+        )
+    adapter.check_settings(base.overrides.ignored_settings)
+    adapter.check_base(base.path)
+    return changes
+
+
+def _differs(name: str, tensor: LazyTensor, base: Checkpoint, naming: Naming) -> bool:
+    """Trainers also save some tensors that they may not have changed."""
+    return any(
+        not part.read().float().equal(base.weights.get(own, base.weights[EMBEDDING]).read().float())
+        for own, part in naming.canonical(name, tensor).items()
+        if not own.startswith("predictors.")
+    )
+
+
+def _read(path: Path, nemo1_too: bool = False, nemo2_too: bool = False) -> SavedAdapter | None:
+    """NeMo's must be asked for, since they take long to tell from whole models."""
+    if path.is_file() and path.name.startswith("adapter_") and peft.recognizes(path.parent):
+        path = path.parent
+    if peft.recognizes(path):
+        return peft.read(path)
+    if (nemo1_too or nemo2_too) and path.name and files.is_marked_unfinished(path):
+        raise IncompleteError(f"NeMo marked {path} as unfinished")
+    if nemo1_too and files.is_packed(path):
+        return lora.read_nemo1(path)
+    if nemo2_too and files.is_nemo2(path):
+        return nemo2.read_adapter(path)
+    return read_bridge(path)
+
+
+def _find_base(adapter: SavedAdapter) -> str:
+    if adapter.base and ((adapter.path / adapter.base).exists() or Path(adapter.base).exists()):
+        return str(
+            Path(adapter.base) if Path(adapter.base).exists() else adapter.path / adapter.base
+        )
+    if adapter.base and is_saved_hub_id(adapter.base):
+        return adapter.base
+    where = f"there is no model at {adapter.base}" if adapter.base else "it names no base model"
+    raise CheckpointError(f"{adapter.path} is a LoRA adapter, and {where}; name one with --base")

@@ -1,1 +1,0 @@
-"""LoRA adapters, as each trainer saves them."""

@@ -1,0 +1,98 @@
+"""A folder that Hugging Face's PEFT saved."""
+
+import re
+from pathlib import Path
+
+from megarun.checkpoint.lora import SavedAdapter, read_pair
+from megarun.checkpoint.saved_settings import (
+    SavedSettings,
+    SettingsSource,
+    is_about_training,
+    is_off,
+)
+from megarun.checkpoint.storage.files import DiskFolder, IncompleteError, parsing
+from megarun.checkpoint.storage.pickles import read_torch_save
+from megarun.checkpoint.storage.tensor_files import read_safetensors
+from megarun.errors import CheckpointError
+from megarun.tensors import LazyTensor
+
+CONFIG = "adapter_config.json"
+_WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
+_DOWN = re.compile(r"(.*)\.lora_(A\.weight|embedding_A)")
+_REFUSED = (
+    *("use_dora", "lora_bias", "use_qalora", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "alora_invocation_tokens", "ensure_weight_tying"),
+)
+# The other ways of starting change the base model too, and do not save it.
+_PLAIN_STARTS = (True, "gaussian", "eva", "orthogonal")
+# These chose the tensors that were saved, or mattered only in training.
+_IRRELEVANT = re.compile(
+    r"r|rank_pattern|bias|(target|exclude)_modules|modules_to_save|layers_(pattern|to_transform)"
+    r"|fan_in_fan_out|auto_mapping|inference_mode|revision|task_type|peft_version|lora_dropout"
+    r"|megatron_\w+|qalora_group_size|(eva|corda|loftq|lora_ga|runtime)_config|lorap_\w+|lora_dtype"
+)
+_READ = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")
+
+
+def recognizes(path: Path) -> bool:
+    """A folder that also has a whole model is that model."""
+    is_whole = any(path.glob("model*.safetensors")) or any(path.glob("pytorch_model*.bin"))
+    return (path / CONFIG).is_file() and not is_whole
+
+
+def read(path: Path) -> SavedAdapter:
+    folder = DiskFolder(path)
+    values = folder.blob(CONFIG).read_settings()
+    settings = SavedSettings([SettingsSource(CONFIG, values)])
+    if settings.require(str, "peft_type") != "LORA":
+        raise settings.unsupported("peft_type")
+    settings.refuse(*_REFUSED)
+    settings.refuse("init_lora_weights", harmless=_PLAIN_STARTS)
+    known = {*_READ, *_REFUSED, "base_model_name_or_path"}
+    unknown = {
+        name: value
+        for name, value in values.items()
+        if not (is_off(value) or name in known or _IRRELEVANT.fullmatch(name))
+    }
+    # Each of PEFT's variants of LoRA is switched on by a setting of one of these forms.
+    settings.refuse(*(k for k in unknown if k.startswith("use_") or k.endswith("_config")))
+    unknown = {name: value for name, value in unknown.items() if not is_about_training(name)}
+
+    left, changes = _read_tensors(folder), {}
+    for match in [*filter(None, map(_DOWN.fullmatch, left))]:
+        module, up = match[1], left.pop(f"{match[1]}.lora_{match[2].replace('A', 'B')}", None)
+        change = read_pair(match[0], left.pop(match[0]), up, _alpha(module, settings))
+        if settings.get(bool, "use_rslora"):
+            change = change._replace(scale=change.scale * len(change.down) ** 0.5)
+        changes[f"{module}.weight"] = change.transposed() if "embedding" in match[2] else change
+    if not changes:
+        raise CheckpointError(f"{path} holds no LoRA matrices")
+    replaced = {name.replace(".base_layer.", "."): tensor for name, tensor in left.items()}
+    base = settings.get(str, "base_model_name_or_path")
+    revision = settings.get(str, "revision")
+    return SavedAdapter(
+        path, "PEFT LoRA", changes, replaced, base or None, revision or None, unknown
+    )
+
+
+def _alpha(module: str, settings: SavedSettings) -> float:
+    with parsing(f"alpha_pattern in {CONFIG}"):
+        for pattern, alpha in (settings.peek("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return float(alpha)
+    return settings.get(float, "lora_alpha", default=8.0)
+
+
+def _read_tensors(folder: DiskFolder) -> dict[str, LazyTensor]:
+    if _WEIGHTS in folder:
+        saved = read_safetensors(folder.blob(_WEIGHTS))
+    elif _PICKLED in folder:
+        state = read_torch_save(folder.blob(_PICKLED))
+        if not isinstance(state, dict) or not all(
+            isinstance(t, LazyTensor) for t in state.values()
+        ):
+            raise CheckpointError(f"{_PICKLED} in {folder} holds more than named tensors")
+        saved = state
+    else:
+        raise IncompleteError(f"{folder} has no weights: {_WEIGHTS} is missing")
+    return {str(name).removeprefix("base_model.model."): tensor for name, tensor in saved.items()}

@@ -1,0 +1,402 @@
+"""Finds out what is at a path, and hands it to the reader of that family."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megarun.checkpoint import adapters, runs
+from megarun.checkpoint.huggingface import save as huggingface
+from megarun.checkpoint.huggingface.config import to_model_config
+from megarun.checkpoint.megatron import save as megatron
+from megarun.checkpoint.nemo import files as locating
+from megarun.checkpoint.nemo import nemo1, nemo2
+from megarun.checkpoint.nemo.files import is_marked_unfinished, is_nemo2, is_packed
+from megarun.checkpoint.nemo.nemo1 import read_packed
+from megarun.checkpoint.saved_settings import Origin, SettingError, SettingsSource
+from megarun.checkpoint.storage.files import (
+    Blob,
+    DiskFolder,
+    Folder,
+    IncompleteError,
+    check_unchanged,
+    stamping,
+)
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.errors import CheckpointError, OptionError, summarize
+from megarun.fields import flag, invalid
+from megarun.hub import Repository, is_hub_id
+from megarun.model.config import describe
+from megarun.text.chat import ChatFormat, read_chat_template, use_format
+from megarun.text.loader import (
+    OPTIONAL_FILES,
+    TOKENIZER_FILES,
+    UNWANTED,
+    adopt_generation_config,
+    default_options,
+    holds_tokenizer,
+)
+from megarun.util import collector_paused
+
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_ARCHIVES = "*.nemo"
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", _ARCHIVES)  # in order of preference
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+ConfigSource = PathLike | Mapping[str, Any] | SettingsSource
+Reader = Callable[[Path, Overrides], Checkpoint]
+
+_FILE_SUFFIXES = (".nemo", ".ckpt", ".pt")
+_VERL_SETTINGS = {
+    "layernorm_epsilon": "norm_epsilon",
+    "softmax_scale": "attention_scale",
+    "rotary_base": "rotary_base",
+    "moe_router_topk": "experts_top_k",
+    "moe_router_topk_scaling_factor": "experts_scale",
+}
+
+
+def download_model(repository: Repository, overrides: Overrides) -> Path:
+    """What the small files show to be unsupported is refused before the weights are fetched."""
+    if path := _cached_model(repository):
+        return path
+    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
+    pattern = _weights_pattern(repository, folder)
+    if pattern != _ARCHIVES:
+        settings = huggingface.read_settings(DiskFolder(folder), overrides)
+        if settings.require(int, "num_hidden_layers") < 10_000:
+            to_model_config(settings, settings.require(int, "vocab_size"))
+    return _model_in(repository.download([pattern]), pattern)
+
+
+def read_on_hub(repository: Repository, overrides: Overrides) -> Checkpoint | None:
+    """Fetches the small files, and of the weights only what is read. None if all are here."""
+    if _cached_model(repository):
+        return None
+    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
+    if repository.failure:
+        return None
+    remote = _HubFolder(repository)
+    if _weights_pattern(repository, folder) != _ARCHIVES:
+        return huggingface.read(folder, overrides, remote)
+    (name,) = (name for name in remote.names() if fnmatch(name, _ARCHIVES))
+    return read_packed(folder / name, overrides, remote.blob(name))
+
+
+def _cached_model(repository: Repository) -> Path | None:
+    for pattern in _WEIGHTS:
+        folder = repository.cached([*_SMALL_FILES, *OPTIONAL_FILES, pattern])
+        if folder and any(folder.glob(pattern)):
+            return _model_in(folder, pattern)
+    return None
+
+
+def _model_in(folder: Path, pattern: str) -> Path:
+    return min(folder.glob(pattern), default=folder) if pattern == _ARCHIVES else folder
+
+
+def _weights_pattern(repository: Repository, folder: Path) -> str:
+    names = DiskFolder(folder).names() if repository.failure else list(repository.listed_sizes)
+    for pattern in _WEIGHTS[0 if "config.json" in names else -1 :]:
+        found = [name for name in names if fnmatch(name, pattern) and "/" not in name]
+        if pattern == _ARCHIVES and len(found) > 1:
+            raise CheckpointError(
+                f"{repository.name} holds {summarize(found)}; download one and give its path"
+            )
+        if found:
+            return pattern
+    raise repository.failure or CheckpointError(
+        f"{repository.name} holds neither a Hugging Face model nor a .nemo file. For any other "
+        f"checkpoint, run `hf download {repository.name}` and give its path"
+    )
+
+
+class _HubBlob(Blob):
+    def read_into(self, buffer: memoryview) -> None:
+        assert isinstance(self.owner, Repository)
+        buffer[:] = self.owner.read(self.path.name, self.start, self.size)
+
+
+@dataclass(frozen=True)
+class _HubFolder(Folder):
+    repository: Repository
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.repository.listed_sizes if "/" not in name)
+
+    def blob(self, name: str) -> Blob:
+        if name not in self:
+            raise IncompleteError(f"{self}/{name} is missing")
+        size = self.repository.size_of(name)
+        return _HubBlob(f"{self}/{name}", Path(name), 0, size, self.repository)
+
+    def __truediv__(self, name: str) -> Folder:
+        raise CheckpointError(f"{self}/{name} is a folder, which is read only once downloaded")
+
+    def __str__(self) -> str:
+        return self.repository.name
+
+
+def read(path: Path, overrides: Overrides) -> Checkpoint:
+    if is_marked_unfinished(path):
+        raise IncompleteError(f"NeMo marked {path} as unfinished")
+    if is_nemo2(path) and not is_packed(path):
+        return nemo2.read(path, overrides)
+    nemo2.refuse_base(path, overrides)
+    return (nemo1.read_packed if is_packed(path) else nemo1.read_lightning)(path, overrides)
+
+
+@dataclass(frozen=True)
+class Save:
+    """One of a run's saves. It is `complete` if the trainer finished it and no file is short."""
+
+    iteration: int | None
+    path: Path
+    complete: bool
+
+
+@collector_paused()  # A large save's metadata is millions of small objects.
+def open_checkpoint(
+    model: PathLike,
+    *,
+    tokenizer: PathLike | None = None,
+    config: ConfigSource | Sequence[ConfigSource] | None = None,
+    base: PathLike | None = None,
+    chat_template: PathLike | None = None,
+    model_defaults: bool = False,
+    revision: str | None = None,
+    ignore_settings: str | Iterable[str] | None = None,
+    download: bool = True,
+    is_strict: bool = True,
+) -> Checkpoint:
+    """Reads metadata only. Of several `config` sources, the last wins.
+
+    Without `download`, the weights of a model on the hub stay there. Unless it `is_strict`, it
+    opens a save whose maths is in doubt, and says why in `refusals`.
+    """
+    overrides = Overrides(
+        None if tokenizer is None else os.fspath(tokenizer),
+        [_as_layer(source) for source in reversed(_as_list(config))],
+        None if base is None else os.fspath(base),
+        _ignored_settings(ignore_settings),
+    )
+    template = None if chat_template is None else read_chat_template(chat_template)
+    try:
+        with stamping() as stamps:
+            checkpoint = _read_named(model, revision, download, overrides)
+        check_unchanged(stamps)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {model}: {error}") from error
+    path, found = checkpoint.path, checkpoint.tokenizer
+    run = [path.parent] if runs.ITERATION.fullmatch(path.name) else []
+    base_folders = [checkpoint.base] if checkpoint.base else []
+    adopt_generation_config(found, [*base_folders, *run, path / "context/artifacts", path])
+    if template is not None:
+        use_format(found, ChatFormat(template))
+    for warning in checkpoint.settings.warnings():
+        logger.warning("%s", warning)
+    defaults = {}
+    if flag("model_defaults", model_defaults):
+        defaults = default_options(found, overrides.ignored_settings)
+    checkpoint = replace(checkpoint, stamps=stamps, default_options=defaults)
+    return _settled(checkpoint, overrides, is_strict)
+
+
+def _settled(checkpoint: Checkpoint, overrides: Overrides, is_strict: bool = True) -> Checkpoint:
+    _compare_with_verls_config(checkpoint)
+    refusals = checkpoint.settings.refusals(overrides.ignored_settings)
+    if refusals and is_strict:
+        raise SettingError(
+            "\n".join([f"cannot tell how {checkpoint.path} was trained.", *refusals])
+        )
+    version = runs.step_of(checkpoint.path).path.name
+    return replace(checkpoint, version=version, overrides=overrides, refusals=refusals)
+
+
+def _ignored_settings(given: object) -> frozenset[str]:
+    texts = [given or ""] if isinstance(given, str | None) else given
+    if not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
+        raise invalid("ignore_settings", given, "a list of names")
+    names = ",".join([*texts, os.environ.get("MEGARUN_IGNORE_SETTINGS", "")]).split(",")
+    return frozenset(filter(None, map(str.strip, names)))
+
+
+@collector_paused()
+def open_local(path: Path, overrides: Overrides) -> Checkpoint:
+    """For its weights alone, and never from the hub."""
+    if not (found := _local_path(path)):
+        raise CheckpointError(f"{os.fspath(path)!r} does not exist")
+    try:
+        with stamping() as stamps:
+            checkpoint = _read_path(found, overrides)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    return _settled(replace(checkpoint, stamps=stamps), overrides)
+
+
+def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
+    """It says what was trained, where the config.json says what training began with."""
+    files = (folder / "transformer_config.json" for folder in checkpoint.path.parents[:2])
+    if file := next(filter(Path.is_file, files), None):
+        trained, used = Blob.of_file(file).read_settings(), describe(checkpoint.config)
+        for theirs, ours in _VERL_SETTINGS.items():
+            saved, own = trained.get(theirs), used.get(ours)
+            if not (isinstance(saved, int | float) and isinstance(own, int | float)):
+                continue
+            if not checkpoint.settings.is_overridden(theirs):
+                origins = Origin(saved, file.name), Origin(own, "config.json")
+                checkpoint.settings.doubt_unless_equal(theirs, *origins)
+
+
+@collector_paused()
+def saves(run: PathLike) -> list[Save]:
+    """A run's saves, oldest first. The path of one save gives that one."""
+    path = _local_path(run)
+    if path is None:
+        raise CheckpointError(f"{os.fspath(run)!r} does not exist")
+    try:
+        if not (steps := _list_steps(path)):
+            if not (runs.find_parts(path) or runs.is_step(path)):
+                _family_of(megatron.widen(path))
+            steps = [runs.step_of(path)]
+        found = [
+            Save(step.iteration, step.path, not step.problem and _is_whole(step.path))
+            for step in reversed(steps)
+            if step.path.exists() or locating.find_saves(step.path)
+        ]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {run}: {error}") from error
+    return sorted(found, key=lambda save: save.iteration or 0)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _read_path(path, Overrides(UNWANTED))
+    except CheckpointError as error:  # an architecture that is refused has still been saved
+        return not isinstance(error, IncompleteError)
+    return True
+
+
+def _local_path(model: PathLike) -> Path | None:
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"a model is a path or a hub id, not a {type(model).__name__}")
+    path = Path(model).expanduser().absolute()
+    path = path.resolve() if path.is_dir() else path  # a file of the hub's cache is a link too
+    return path if os.fspath(model) and (path.exists() or locating.find_saves(path)) else None
+
+
+def _read_named(
+    model: PathLike, revision: str | None, download: bool, overrides: Overrides
+) -> Checkpoint:
+    if path := _local_path(model):
+        if revision is not None:
+            raise OptionError(f"revision is for a model on the hub, and {path} is a local path")
+    elif isinstance(model, str) and is_hub_id(model) and not model.endswith(_FILE_SUFFIXES):
+        repository = Repository(model, revision)
+        if not download and (remote := read_on_hub(repository, overrides)):
+            return remote
+        path = download_model(repository, overrides)
+    else:
+        raise CheckpointError(f"{os.fspath(model)!r} does not exist")
+    checkpoint = _read_path(path, overrides)
+    for reason in checkpoint.skipped:
+        logger.warning("Using %s. Skipped %s.", runs.step_of(checkpoint.path).path.name, reason)
+    return checkpoint
+
+
+def _list_steps(path: Path) -> list[runs.RunStep]:
+    """Best first. Empty for one save."""
+    if found := locating.find_saves(path):
+        return [
+            runs.RunStep(save, locating.step_number(save)) for save in locating.newest_first(found)
+        ]
+    return [] if runs.find_parts(path) else runs.list_steps(megatron.widen(path))
+
+
+def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
+    """One save; or of a run, the newest that is whole."""
+    is_merged_already = (
+        runs.is_step(path) and runs.merged_copy(path).is_dir() and not overrides.base
+    )
+    if not is_merged_already and (merged := adapters.read_merged(path, overrides, _read_base)):
+        return merged
+    if locating.find_saves(path):
+        return _read_newest(_list_steps(path), read, overrides)
+    if parts := runs.find_parts(path):
+        if parts.beside and holds_tokenizer(parts.beside) and overrides.tokenizer is None:
+            overrides = replace(overrides, tokenizer=str(parts.beside))
+        path, overrides = parts.weights, replace(overrides, beside=parts.beside)
+        if parts.is_huggingface:
+            return huggingface.read(path, overrides)
+    path = megatron.widen(path)
+    if steps := runs.list_steps(path):
+        return _read_newest(steps, partial(_read_step, is_inner=bool(parts)), overrides)
+    return _family_of(path)(path, overrides)
+
+
+def _read_base(model: PathLike, revision: str | None, overrides: Overrides) -> Checkpoint:
+    return _read_named(model, None if _local_path(model) else revision, True, overrides)
+
+
+def _read_step(path: Path, overrides: Overrides, is_inner: bool) -> Checkpoint:
+    if not path.is_dir():
+        raise IncompleteError(f"{path} is missing")
+    return _family_of(path)(path, overrides) if is_inner else _read_path(path, overrides)
+
+
+def _family_of(path: Path) -> Reader:
+    # A Megatron save can hold a config.json, so the order matters.
+    if megatron.recognizes(path):
+        return megatron.read
+    if huggingface.recognizes(path):
+        return huggingface.read
+    if runs.is_step(path):
+        raise IncompleteError(f"{path} holds no Megatron or Hugging Face model")
+    raise CheckpointError(f"{path} is not a Megatron, NeMo or Hugging Face checkpoint")
+
+
+def _read_newest(steps: Sequence[runs.RunStep], read: Reader, overrides: Overrides) -> Checkpoint:
+    skipped: list[str] = []
+    failures: list[IncompleteError] = []
+    for path, _, problem, is_tracked in steps:
+        if not problem:
+            try:
+                checkpoint = read(path, overrides)
+                return replace(checkpoint, skipped=[*skipped, *checkpoint.skipped])
+            except IncompleteError as error:
+                if is_tracked:
+                    raise IncompleteError(
+                        f"{error}. {runs.TRACKER} names {path.name}, so it was once whole; to use "
+                        "an older save, give that one's path"
+                    ) from error
+                failures.append(error)
+                problem = f"unfinished, since {error}"
+        skipped.append(f"{path.name}: {problem}")
+    raise failures[0] if failures else IncompleteError(f"no save is whole: {summarize(skipped)}")
+
+
+def _as_list(config: object) -> list[Any]:
+    if isinstance(config, list | tuple) and not isinstance(config, SettingsSource):
+        return list(config)
+    return [] if config is None else [config]
+
+
+def _as_layer(source: Any) -> SettingsSource:
+    if isinstance(source, SettingsSource):
+        return source
+    if isinstance(source, Mapping):
+        return SettingsSource("--set", source, is_explicit=True, is_override=True)
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"config must be a path or a mapping, not {source!r}")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    values = Blob.of_file(path).read_settings()
+    writers = ("huggingface",) if "architectures" in values and "model_type" in values else ()
+    return SettingsSource(str(path), values, is_override=True, writers=writers)

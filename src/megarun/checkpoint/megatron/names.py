@@ -1,0 +1,230 @@
+"""From Megatron Core's tensor names to canonical ones."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from megarun.checkpoint.types import check_shape
+from megarun.errors import CheckpointError
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
+from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
+from megarun.tensors import Derived, LazyTensor, Mosaic, concat
+
+# A layer, an expert or the shared one, a module, and what of it.
+_NAME = re.compile(
+    r"(?:decoder\.(layers\.\d+\.))?(?:mlp\.(experts\.\d+|shared)(?:_experts)?\.)?"
+    r"(.*?)[._](weight|bias)"
+)
+_MODULES = {
+    "embedding.word_embeddings": "embedding",
+    "embedding.position_embeddings": "positions",
+    "embedding.word_embeddings.norm": "embedding_norm",
+    "decoder.final_layernorm": "final_norm",
+    "output_layer": "output",
+    "input_layernorm": "attention_norm",
+    "self_attention.linear_qkv.layer_norm": "attention_norm",
+    "self_attention.linear_qkv": "attention.query+gate+key+value",
+    "self_attention.q_layernorm": "attention.query_norm",
+    "self_attention.k_layernorm": "attention.key_norm",
+    "self_attention.linear_proj": "attention.output",
+    "self_attention.linear_proj.post_layernorm": "attention_post_norm",
+    "self_attention.linear_q_proj": "attention.query",
+    "self_attention.linear_q_proj.layer_norm": "attention.query_norm",
+    "self_attention.linear_q_down_proj": "attention.query_down",
+    "self_attention.linear_q_up_proj.layer_norm": "attention.query_norm",
+    "self_attention.linear_q_up_proj": "attention.query",
+    "self_attention.linear_kv_down_proj": "attention.latent_down",
+    "self_attention.kv_layernorm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj.layer_norm": "attention.latent_norm",
+    "self_attention.linear_kv_up_proj": "attention.key+value",
+    "pre_mlp_layernorm": "mlp_norm",
+    "mlp.linear_fc1.layer_norm": "mlp_norm",
+    "mlp.linear_fc1": "mlp.gate+up",
+    "mlp.linear_fc2": "mlp.down",
+    "mlp.linear_fc2.post_layernorm": "mlp_post_norm",
+    "post_attention_normformer_norm": "attention.output_norm",
+    "mlp.normalization": "mlp.inner_norm",
+    "mlp.router": "mlp.router",
+    "mlp.fc1_latent_proj": "mlp.latent_in",
+    "mlp.fc2_latent_proj": "mlp.latent_out",
+    "mixer.in_proj.layer_norm": "recurrent_norm",
+    "mixer.in_proj": "recurrent.gate+value+key+query+step",
+    "mixer.conv1d": "recurrent.conv_value+conv_key+conv_query",
+    "mixer.norm": "recurrent.output_norm",
+    "mixer.out_proj": "recurrent.output",
+    "self_attention.in_proj.layer_norm": "recurrent_norm",
+    "self_attention.in_proj": "recurrent.query+key+value+gate+rate+step",
+    "self_attention.conv1d": "recurrent.conv_query+conv_key+conv_value",
+    "self_attention.out_norm": "recurrent.output_norm",
+    "self_attention.out_proj": "recurrent.output",
+}
+_WHOLE_NAMES = {
+    "mlp.router.expert_bias": "mlp.router.choice_bias",
+    "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
+    "self_attention.core_attention.softmax_offset": "attention.sinks",
+    "mixer.A_log": "recurrent.decay_log",
+    "mixer.dt_bias": "recurrent.step_bias",
+    "mixer.D": "recurrent.skip",
+    "self_attention.A_log": "recurrent.decay_log",
+    "self_attention.dt_bias": "recurrent.step_bias",
+}
+_LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
+_IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
+
+FUSED = re.compile(r"(.*\.(mixer|self_attention))\.(in_proj|conv1d)\.(?:weight|bias)")
+_PARTS = {
+    ("mixer", "in_proj"): ("z", "x", "B", "C", "dt"),
+    ("mixer", "conv1d"): ("x", "B", "C"),
+    ("self_attention", "in_proj"): ("query", "key", "value", "z", "beta", "alpha"),
+    ("self_attention", "conv1d"): ("query", "key", "value"),
+}
+
+
+def canonical_names(name: str) -> list[str]:
+    """What a saved tensor may be cut into. Empty if it is unknown."""
+    if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in _WHOLE_NAMES:
+        return [inner[1] + _WHOLE_NAMES[inner[2]]]
+    if not (match := _NAME.fullmatch(name)):
+        return []
+    layer, expert, saved, kind = match.groups("")
+    module = _MODULES.get(f"mlp.{saved}" if expert else saved, "")
+    if expert:
+        module = module.replace("mlp.", f"mlp.{expert}.") if module.startswith("mlp.") else ""
+    parent, dot, parts = module.rpartition(".")
+    return [f"{layer}{parent}{dot}{part}.{kind}" for part in parts.split("+") if part]
+
+
+def to_canonical(
+    tensors: Mapping[str, LazyTensor], config: ModelConfig, per_layer: int = 1
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The weights, and the saved name of each. A tensor that is not recognised keeps its name.
+
+    `per_layer` of the save's layers make one of the config's.
+    """
+    weights: dict[str, LazyTensor] = {}
+    saved_names: dict[str, str] = {}
+    for name, tensor in tensors.items():
+        for canonical, part in _cut(name, tensor, config):
+            canonical = _LAYER_NUMBER.sub(lambda it: str(int(it[0]) // per_layer), canonical)
+            if canonical in weights:
+                raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
+            weights[canonical], saved_names[canonical] = part, name
+    return weights, saved_names
+
+
+def usual_saved_name(canonical: str, config: ModelConfig) -> str:
+    """What Megatron would call a weight that is missing."""
+    inner = _IN_LAYER.fullmatch(canonical)
+    prefix = f"decoder.{inner[1]}" if inner else ""
+    expert = re.search(r"mlp\.(experts\.\d+|shared)\.", canonical)
+    within = expert[0].replace("shared", "shared_experts") if expert else "mlp."
+    modules = [module.replace("mlp.", within) for module in _MODULES]
+    if config.first(LatentConfig):
+        modules = [module for module in reversed(modules) if "linear_qkv" not in module]
+    kind = canonical.rpartition(".")[2]
+    wrong = "mixer." if config.first(DeltaNetConfig) else "self_attention."
+    endings = [f"{m}{'_' if m.endswith('layer_norm') else '.'}{kind}" for m in modules]
+    names = [prefix + ending for ending in (*_WHOLE_NAMES, *endings)]
+    found = [name for name in names if canonical in canonical_names(name)]
+    found = [name for name in found if "recurrent" not in canonical or wrong not in name]
+    return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
+
+
+def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[str, LazyTensor]]:
+    names = canonical_names(name) or [name]
+    mlp = config.first(FeedForwardConfig)
+    if ".linear_fc1." in name and not (mlp and mlp.gated):
+        names = names[-1:]
+    if len(names) == 1:
+        yield names[0], tensor
+        return
+    # The rows come in groups, each with a run for every part.
+    if ".linear_qkv." in name and (attention := config.first(AttentionConfig)):
+        size, num_groups = attention.head_size, attention.num_groups
+        lengths = [attention.num_heads // num_groups * size] * 2 + [size] * 2
+        if not attention.output_gate:
+            del names[1], lengths[1]
+    elif ".recurrent." in names[0]:
+        recurrent = config.first(MambaConfig) if ".mixer." in name else config.first(DeltaNetConfig)
+        if not recurrent:
+            raise CheckpointError(f"{name} is unused: the settings have no layer of its kind")
+        rows, num_groups = recurrent.projections(), 1
+        lengths = [rows[each.split(".")[-2].removeprefix("conv_")] for each in names]
+        if len(tensor.shape) == 3 and tensor.shape[1] == 1:
+            tensor = _without_middle_dim(tensor)
+    elif ".linear_kv_up_proj." in name and (latent := config.first(LatentConfig)):
+        num_groups = latent.num_heads
+        lengths = [latent.head_size - latent.rotary_size, latent.value_size]
+    elif ".linear_fc1." not in name:
+        raise CheckpointError(f"{name} is unused: multi_latent_attention says otherwise")
+    else:
+        num_groups, lengths = 1, [_mlp_size(name, config)] * 2
+    check_shape(name, tensor, num_groups * sum(lengths), *tensor.shape[1:])
+    if min(lengths) < 1:
+        raise CheckpointError(f"the settings leave a part of {name} with no rows")
+    groups = tensor.chunks(num_groups)
+    for index, canonical in enumerate(names):
+        start = sum(lengths[:index])
+        yield canonical, concat([group.narrow(0, start, lengths[index]) for group in groups])
+
+
+def _without_middle_dim(tensor: LazyTensor) -> LazyTensor:
+    shape = tensor.shape[::2]
+    return Derived(
+        shape, tensor.dtype, lambda box: tensor.read_box((box[0], range(1), box[1]))[:, 0]
+    )
+
+
+def _mlp_size(name: str, config: ModelConfig) -> int:
+    experts = config.first(ExpertsConfig)
+    if "experts." not in name:
+        if not (dense := config.first(MlpConfig)):
+            raise CheckpointError(f"{name} is unused: the settings give every layer experts")
+        return dense.mlp_size
+    if not experts:
+        raise CheckpointError(f"{name} is unused: the settings have no num_experts")
+    if ".shared_experts." in name and not experts.shared_size:
+        raise CheckpointError(f"{name} is unused: there is no moe_shared_expert_intermediate_size")
+    return experts.shared_size if ".shared_experts." in name else experts.size
+
+
+def join_named_parts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Distributed checkpoints have a key for each part."""
+    joined = dict(tensors)
+    for name, tensor in tensors.items():
+        if FUSED.fullmatch(name) and isinstance(tensor, Mosaic) and len(tensor.pieces) > 1:
+            raise CheckpointError(f"{name} is not supported: its ranks' parts are not told apart")
+    for name in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
+        if (fused := FUSED.fullmatch(name)) and name not in tensors:
+            names = [f"{name}.{part}" for part in _PARTS[fused[2], fused[3]]]
+            shapes = [tensors[each].shape if each in tensors else () for each in names]
+            if all(shape and shape[1:] == shapes[0][1:] for shape in shapes):
+                joined[name] = concat([joined.pop(each) for each in names])
+    return joined
+
+
+def join_ranks(name: str, shards: Mapping[str, Sequence[LazyTensor]]) -> LazyTensor:
+    """Each rank holds its own share of every part. The layer's other tensors give their sizes."""
+    fused = FUSED.fullmatch(name)
+    assert fused
+
+    def size(other: str, dim: int) -> int:
+        parts = shards.get(f"{fused[1]}.{other}")
+        return parts[0].shape[dim] if parts and parts[0].shape else 0
+
+    values, heads = size("out_proj.weight", -1), size("A_log", 0)
+    keys = (size("conv1d.weight", 0) - values) // 2
+    sizes = dict.fromkeys(("z", "x", "value"), values) | dict.fromkeys(
+        ("dt", "beta", "alpha"), heads
+    )
+    lengths = [sizes.get(part, keys) for part in _PARTS[fused[2], fused[3]]]
+    if min(lengths) < 1 or sum(lengths) != shards[name][0].shape[0]:
+        raise CheckpointError(f"{name} does not fit the other tensors of its layer")
+    runs = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    return concat(
+        [part.narrow(0, start, length) for start, length in runs for part in shards[name]]
+    )

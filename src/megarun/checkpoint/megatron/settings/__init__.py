@@ -1,1 +1,0 @@
-"""What a save says of its model."""

@@ -1,1 +1,0 @@
-"""Megatron-LM's arguments and functions, on which Pai and MindSpeed both build."""

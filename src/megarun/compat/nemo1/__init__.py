@@ -1,1 +1,0 @@
-"""Behind `megatron_gpt_eval`."""

@@ -1,1 +1,0 @@
-"""Behind `nemo_generate` and `triton_deploy`."""

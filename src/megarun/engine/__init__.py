@@ -1,0 +1,1 @@
+"""Runs requests: `frontend` makes them, `scheduler` plans each step, and `runner` computes it."""

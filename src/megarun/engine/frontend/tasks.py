@@ -1,0 +1,308 @@
+"""A request on its way through an engine, and what has come back so far."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarun.engine.scheduler.messages import Reading, ReadingSpec, Request, Update
+from megarun.errors import DivergedError, OptionError
+from megarun.results import Alternatives, Choice, Delta, Result, Score, ToolCall
+from megarun.text.detokenizer import ByteDetokenizer, Detokenizer, StopMatcher
+from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from megarun.engine.frontend.chat import Reply
+
+T = TypeVar("T", covariant=True)
+
+
+class Task(ABC, Generic[T]):
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.prompt_readings: list[Reading] = []
+        self.expert_routes: dict[int, list[NDArray[np.int32]]] = {}  # by choice
+        self.error: BaseException | None = None
+        self.version: str | None = None  # of the weights, from when it is submitted
+        self.num_cached_tokens = 0
+        self.queue_seconds: float | None = None
+        self._open_choices = set(range(request.options.n))
+
+    @property
+    def is_done(self) -> bool:
+        return self.error is not None or not self._open_choices
+
+    def share_turns_with(self, first: "Task[Any]") -> None:
+        """The tasks of one call get one share of the engine, however many they are."""
+        self.request = replace(self.request, caller=first.request.id)
+
+    def feed(self, update: Update) -> Delta | None:
+        """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
+        if update.error:
+            self.error = (DivergedError if update.blames_model else OptionError)(update.error)
+        if update.queue_seconds is not None:
+            self.queue_seconds = update.queue_seconds
+        self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
+        # With steps in flight, a choice that a stop string ended can run on for a moment.
+        if self.is_done or update.choice not in self._open_choices:
+            return None
+        self.prompt_readings += update.prompt_readings
+        if update.expert_routes is not None:
+            self.expert_routes.setdefault(update.choice, []).append(update.expert_routes)
+        if not update.token_ids and not update.finish_reason:
+            return None
+        delta = self._extend(update)
+        if delta.finish_reason:
+            self._open_choices.remove(update.choice)
+        return delta
+
+    def result(self) -> T:
+        """The result of a task that is done, or its error."""
+        if self.error:
+            raise self.error
+        assert self.is_done
+        return self._result()
+
+    def _extend(self, update: Update) -> Delta:
+        return Delta(update.choice, "", [], finish_reason=update.finish_reason)
+
+    @abstractmethod
+    def _result(self) -> T: ...
+
+
+class ReadingTask(Task[T]):
+    """Generates nothing: its result is a function of the readings of its prompt."""
+
+    def __init__(self, request: Request, finish: Callable[[list[Reading]], T]) -> None:
+        super().__init__(request)
+        self._finish = finish
+
+    def _result(self) -> T:
+        return self._finish(self.prompt_readings)
+
+
+def stack_rows(readings: Sequence[Reading]) -> NDArray[np.float32]:
+    rows = [reading.vocabulary for reading in readings if reading.vocabulary is not None]
+    return np.stack(rows) if rows else np.empty((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A task for each window, made only when it is wanted.
+
+    Windows begin `stride` tokens apart, and each scores the tokens that the last did not reach.
+    """
+
+    token_ids: list[int]
+    start: int  # tokens before this are context
+    length: int
+    stride: int
+    bos_id: int | None
+    make_request: Callable[[list[int], range], Request]
+
+    def __len__(self) -> int:
+        return len(self._begins())
+
+    def __iter__(self) -> Iterator[Task[Score]]:
+        first = self.start
+        for begin in self._begins():
+            window = self.token_ids[begin : begin + self.length]
+            # A model that was trained with BOS does badly on a window without it.
+            if self.token_ids[0] == self.bos_id:
+                window[0] = self.token_ids[0]
+            request = self.make_request(window, range(max(first - begin, 1) - 1, len(window) - 1))
+            scored = window[first - begin :]
+            yield ReadingTask(request, partial(to_score, request.prompt_report, scored))
+            first = begin + len(window)
+
+    def _begins(self) -> range:
+        first, last = map(self._first_to_reach, (self.start, len(self.token_ids)))
+        return range(first, last + 1, self.stride)
+
+    def _first_to_reach(self, index: int) -> int:
+        beyond = min(index + 1, len(self.token_ids)) - self.length
+        return max(0, -(-beyond // self.stride)) * self.stride
+
+
+def to_score(report: ReadingSpec, token_ids: list[int], readings: Sequence[Reading]) -> Score:
+    """The readings are of the last of `token_ids`: all of them, or all but the first."""
+    unread = [None] * (len(token_ids) - len(readings))
+    top: list[Alternatives | None] = [*unread, *(reading.top for reading in readings)]
+    return Score(
+        token_ids,
+        [*unread, *(reading.logprob for reading in readings)],
+        top if report.num_top else None,
+        stack_rows(readings) if report.vocabulary else None,
+    )
+
+
+def to_partial_score(
+    report: ReadingSpec, token_ids: list[int], positions: list[int], readings: Sequence[Reading]
+) -> Score:
+    """The readings are of the tokens at `positions`."""
+    by_position = dict(zip(positions, readings, strict=True))
+    each = list(map(by_position.get, range(len(token_ids))))
+    return Score(
+        token_ids,
+        [reading.logprob if reading else None for reading in each],
+        [reading.top if reading else None for reading in each] if report.num_top else None,
+        stack_rows(readings) if report.vocabulary else None,
+    )
+
+
+def join_scores(parts: Sequence[Score]) -> Score:
+    if len(parts) == 1:
+        return parts[0]
+    tops = [part.top_logprobs for part in parts if part.top_logprobs is not None]
+    rows = [part.full_logprobs for part in parts if part.full_logprobs is not None]
+    return Score(
+        [token_id for part in parts for token_id in part.token_ids],
+        [logprob for part in parts for logprob in part.logprobs],
+        list(chain(*tops)) if tops else None,
+        np.concatenate(rows) if rows else None,
+    )
+
+
+# The task of continuing a prompt. Streamed and whole answers are made by the same code.
+
+
+class Generation(Task[Result]):
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
+        super().__init__(request)
+        self._tokenizer, self._reply = tokenizer, reply
+        self._drafts: dict[int, _Draft] = {}
+
+    def prompt_score(self) -> Score | None:
+        """Complete by the time of the first delta."""
+        if self.request.options.prompt_logprobs is None:
+            return None
+        return to_score(self.request.prompt_report, self.request.prompt, self.prompt_readings)
+
+    def _extend(self, update: Update) -> Delta:
+        if update.choice not in self._drafts:
+            self._drafts[update.choice] = _Draft(self.request, self._tokenizer, self._reply)
+        return self._drafts[update.choice].extend(update)
+
+    def _result(self) -> Result:
+        choices = [self._drafts[i].to_choice(i, self._routes(i)) for i in sorted(self._drafts)]
+        found = [choice for choice in choices if choice.score != -math.inf]
+        prompt_score = self.prompt_score()
+        return Result(
+            self.request.prompt, found, prompt_score, self.version, self.num_cached_tokens
+        )
+
+    def _routes(self, choice: int) -> list[list[list[int]]] | None:
+        if not self.request.options.expert_routes:
+            return None
+        return [token for rows in self.expert_routes.get(choice, []) for token in rows.tolist()]
+
+
+class _Draft:
+    """One choice, while it grows."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
+        self._request = request
+        self._stops = StopMatcher(request.options)
+        keep_special = request.options.keep_special_tokens
+        self._detokenizer: Detokenizer | ByteDetokenizer | None = None
+        if reply and reply.grammar:
+            self._detokenizer = ByteDetokenizer(tokenizer, keep_special)
+        elif not isinstance(tokenizer, MissingTokenizer):
+            self._detokenizer = Detokenizer(tokenizer, request.prompt, keep_special)
+        self._parser = reply.parser() if reply else None
+        self._markers = reply.markers if reply else {}
+        # Markup that the text leaves out but the parser needs, each with its place in the text.
+        self._unshown: deque[tuple[int, str]] = deque()
+        self._num_decoded = self._num_shown = 0  # characters
+        self._token_ids: list[int] = []
+        self._readings: list[Reading] = []
+        self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
+        self._tool_calls: list[ToolCall] = []
+        self._finish_reason: Any = None
+        self._stop_reason: str | int | None = None
+        self._score: float | None = None
+
+    def extend(self, update: Update) -> Delta:
+        self._token_ids += update.token_ids
+        self._readings += update.readings
+        stop_id = None
+        if update.finish_reason == "stop":
+            stop_id = next((i for i in self._token_ids[-1:] if i in self._request.stop_ids), None)
+        text = self._new_text(update, stop_id is not None)
+        self._finish_reason = "stop" if self._stops.has_stopped else update.finish_reason
+        self._stop_reason, self._score = self._stops.matched or stop_id, update.score
+        if self._parser:
+            parts = self._parser.add(self._with_markers(text), bool(self._finish_reason))
+            content, reasoning, calls = parts.content, parts.reasoning, parts.tool_calls
+            self._tool_calls += calls
+        else:
+            content, reasoning, calls = text, "", []
+        self._texts.append((text, content, reasoning))
+        return Delta(
+            update.choice,
+            text,
+            update.token_ids,
+            finish_reason=self._finish_reason,
+            content=content,
+            reasoning=reasoning,
+            tool_calls=calls,
+            stop_reason=self._stop_reason,
+            **self._reported(update.readings),
+        )
+
+    def to_choice(self, index: int, expert_routes: list[list[list[int]]] | None) -> Choice:
+        text, content, reasoning = map("".join, zip(*self._texts, strict=True))
+        return Choice(
+            index,
+            text,
+            self._token_ids,
+            content=content,
+            reasoning=reasoning or None,
+            expert_routes=expert_routes,
+            tool_calls=self._tool_calls,
+            score=self._score,
+            finish_reason=self._finish_reason,
+            stop_reason=self._stop_reason,
+            **self._reported(self._readings),
+        )
+
+    def _new_text(self, update: Update, ends_with_stop: bool) -> str:
+        if self._detokenizer is None:
+            return ""
+        options, text = self._request.options, ""
+        for count, token_id in enumerate(update.token_ids, 1):
+            is_hidden = ends_with_stop and count == len(update.token_ids) and not options.keep_stop
+            text += "" if is_hidden else self._detokenizer.add(token_id)
+            if token_id in self._markers and (is_hidden or not options.keep_special_tokens):
+                self._unshown.append((self._num_decoded + len(text), self._markers[token_id]))
+        if update.finish_reason:
+            text += self._detokenizer.finish()
+        self._num_decoded += len(text)
+        # NeMo's end strings, which these stand for, are not held back by a least length.
+        may_stop = options.stop_at_token_end or len(self._token_ids) > options.min_tokens
+        text = self._stops.add(text, may_stop)
+        return text + self._stops.finish() if update.finish_reason else text
+
+    def _with_markers(self, text: str) -> str:
+        start, end = self._num_shown, self._num_shown + len(text)
+        marked, taken, self._num_shown = "", 0, end
+        while self._unshown and self._unshown[0][0] <= end:
+            place, marker = self._unshown.popleft()
+            marked, taken = marked + text[taken : place - start] + marker, place - start
+        return marked + text[taken:]
+
+    def _reported(self, readings: list[Reading]) -> dict[str, Any]:
+        if (report := self._request.report) is None:
+            return {}
+        return {
+            "logprobs": [reading.logprob for reading in readings],
+            "top_logprobs": [reading.top for reading in readings],
+            "full_logprobs": stack_rows(readings) if report.vocabulary else None,
+        }

@@ -1,0 +1,140 @@
+"""A plan's numbers, packed into one buffer so that a step needs one upload."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megarun.engine.runner.kv_cache import Cache
+from megarun.engine.scheduler.plan import CacheGroup, Chunk, Draw, Plan
+from megarun.ops.types import Filters, Paging, Runs, StepCache
+
+
+class Sizes(NamedTuple):
+    """How much room each part of the buffer has."""
+
+    num_tokens: int
+    num_tiles: int  # also of runs, since a chunk has at least one tile
+    num_draws: int
+
+    def section_lengths(self, groups: Sequence[CacheGroup]) -> list[int]:
+        lengths = [self.num_tokens] * 4 + [4 * self.num_tiles] + [self.num_draws] * 5
+        lengths.append(2 * self.num_draws)
+        lengths += [4 * self.num_tiles if g.is_recurrent else self.num_tokens for g in groups]
+        # Whole multiples of 16 bytes keep every section aligned alike, whatever the batch. Triton
+        # compiles a kernel anew for each alignment.
+        return [length + -length % 4 for length in lengths]
+
+
+class Inputs(NamedTuple):
+    token_ids: Tensor
+    positions: Tensor
+    id_slots: Tensor  # where the cache keeps each id
+    adapter_ids: Tensor
+    caches: list[StepCache]  # one for each of `Cache.layers`
+    draw_rows: Tensor
+    filters: Filters
+    noise_keys: Tensor
+
+
+def exact_sizes(plan: Plan, tile_tokens: int) -> Sizes:
+    num_tiles = sum(-(-len(chunk.token_ids) // tile_tokens) for chunk in plan.chunks)
+    return Sizes(plan.num_tokens, num_tiles, len(plan.draws))
+
+
+def pack(plan: Plan, sizes: Sizes, cache: Cache) -> NDArray[np.int32]:
+    """Room that the plan does not fill becomes tokens, tiles and draws that change nothing."""
+    lengths = sizes.section_lengths(cache.groups)
+    buffer = np.zeros(sum(lengths), np.int32)
+    token_ids, positions, id_slots, adapter_ids, tiles, *rest = _split(buffer, lengths)
+    sections = token_ids, positions, adapter_ids, tiles
+    for section, values in zip(sections, _lay_out(plan.chunks, cache), strict=True):
+        section[: len(values)] = values
+    if plan.draws:
+        _pack_draws(plan.draws, rest[:6])
+    for index, (group, section) in enumerate(zip(cache.groups, rest[6:], strict=True)):
+        if group.is_recurrent:
+            section[: 4 * len(plan.chunks)] = _runs(plan.chunks, index)
+            continue
+        section[:] = -1
+        section[: plan.num_tokens] = _slots(plan.chunks, index, cache.block_size)
+        if index == 0:
+            id_slots[:] = section
+        section[:] = cache.own_slots(section)
+    return buffer
+
+
+def unpack(buffer: Tensor, sizes: Sizes, cache: Cache) -> Inputs:
+    """Views of `buffer`, which stay valid when it is filled again."""
+    sections = _split(buffer, sizes.section_lengths(cache.groups))
+    token_ids, positions, id_slots, adapter_ids = (s[: sizes.num_tokens] for s in sections[:4])
+    tiles, rows, temperature, top_k, top_p, min_p, keys, *of_groups = sections[4:]
+    places = [
+        Runs(section.view(-1, 4))
+        if group.is_recurrent
+        else Paging(positions, section[: sizes.num_tokens], tiles.view(-1, 4), cache.own_tables[i])
+        for i, (group, section) in enumerate(zip(cache.groups, of_groups, strict=True))
+    ]
+    count = sizes.num_draws
+    temperature, top_p, min_p = (f[:count].view(torch.float32) for f in (temperature, top_p, min_p))
+    return Inputs(
+        token_ids,
+        positions,
+        id_slots,
+        adapter_ids,
+        list(map(StepCache, cache.layers, (places[group] for group in cache.layer_groups))),
+        rows[:count],
+        Filters(temperature, top_k[:count], top_p, min_p),
+        keys[: 2 * count].view(count, 2),
+    )
+
+
+def _lay_out(chunks: Sequence[Chunk], cache: Cache) -> list[list[int]]:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    adapter_ids: list[int] = []
+    tiles: list[int] = []
+    tile_tokens, table_length = cache.tile_tokens, cache.own_tables.shape[2]
+    for start, new_ids, table, _, adapter, _ in chunks:
+        for offset in range(0, len(new_ids), tile_tokens):
+            count = min(tile_tokens, len(new_ids) - offset)
+            tiles += len(token_ids) + offset, count, start + offset, table * table_length
+        token_ids += new_ids
+        positions += range(start, start + len(new_ids))
+        adapter_ids += [adapter] * len(new_ids)
+    return [token_ids, positions, adapter_ids, tiles]
+
+
+def _slots(chunks: Sequence[Chunk], group: int, size: int) -> list[int]:
+    return [
+        chunk.blocks[group][at // size] * size + at % size
+        for chunk in chunks
+        for at in range(chunk.position % size, chunk.position % size + len(chunk.token_ids))
+    ]
+
+
+def _runs(chunks: Sequence[Chunk], group: int) -> list[int]:
+    runs: list[int] = []
+    first = 0
+    for chunk in chunks:
+        runs += first, len(chunk.token_ids), *chunk.blocks[group]
+        first += len(chunk.token_ids)
+    return runs
+
+
+def _pack_draws(draws: Sequence[Draw], sections: Sequence[NDArray[np.int32]]) -> None:
+    types = np.int32, np.float32, np.int32, np.float32, np.float32, np.uint64
+    # The sections are in the order of a Draw's first fields.
+    for section, dtype, values in zip(sections, types, zip(*draws, strict=True), strict=False):
+        section.view(dtype)[: len(draws)] = np.array(values, dtype)
+
+
+def _split(buffer: Any, lengths: Sequence[int]) -> list[Any]:
+    sections, start = [], 0
+    for length in lengths:
+        sections.append(buffer[start : start + length])
+        start += length
+    return sections

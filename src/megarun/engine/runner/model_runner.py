@@ -1,0 +1,260 @@
+"""Runs plans on one device."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarun.engine.runner.devices import download, fence, made_current, staged
+from megarun.engine.runner.inputs import Inputs, Sizes, exact_sizes, pack, unpack
+from megarun.engine.runner.kv_cache import Cache
+from megarun.engine.runner.mtp import guess
+from megarun.engine.runner.sampler import Sampler, is_plain
+from megarun.engine.scheduler.messages import Command, Limits
+from megarun.engine.scheduler.plan import CacheGroup, DrawResult, Plan, PlanResult
+from megarun.model.decoder import Predictor
+from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.loaded import LoadedModel
+from megarun.ops.interface import Ops, Work
+from megarun.ops.types import CacheSpec
+
+# A GPU's step is padded up to one of these token counts. Past the last, launching costs little.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_MAX_KEPT = 128
+
+_Collect = Callable[[], PlanResult]
+# A recurrent state that lags behind accepted drafts gives a step a few tokens with no draws.
+_MAX_SPARE_DRAWS = 8
+
+
+class Graphs:
+    """Replays work that reads only buffers whose addresses never change."""
+
+    def __init__(self, ops: Ops, may_pad: bool = True) -> None:
+        """Padding rows would count towards an FP8 scale that the whole step shares."""
+        self._ops, self._may_pad = ops, may_pad and ops.is_asynchronous
+        self._replays: OrderedDict[Hashable, Work] = OrderedDict()
+
+    def sizes(self, exact: Sizes) -> Sizes | None:
+        """Those of the graph for a step, if there is one."""
+        size = max(exact.num_tokens, exact.num_draws)
+        if size > BUCKETS[-1] or not self._ops.records_steps:
+            return None
+        if self._may_pad:
+            return Sizes(*[next(bucket for bucket in BUCKETS if bucket >= size)] * 3)
+        # A graph of its own for each size pays only for decoding, where sizes recur.
+        return exact if exact.num_tokens == exact.num_draws else None
+
+    def run(self, key: Hashable, work: Work) -> Tensor:
+        """The result is valid until the next call: all graphs share their memory."""
+        if key in self._replays:
+            self._replays.move_to_end(key)
+            return self._replays[key]()
+        if len(self._replays) == _MAX_KEPT:
+            self._replays.popitem(last=False)
+        result, self._replays[key] = self._ops.record(work)
+        return result
+
+
+def cache_specs(model: LoadedModel, predictors: Sequence[Predictor]) -> list[CacheSpec]:
+    stacks = model.decoder.stack, *(predictor.stack for predictor in predictors)
+    return [spec for stack in stacks for spec in stack.caches]
+
+
+class Runner:
+    """The `Executor` of one device. Where it is one rank of several, all must run each plan.
+
+    It replays small steps as graphs, and on an asynchronous device keeps two steps in flight.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        groups: list[CacheGroup],
+        limits: Limits,
+        is_batch_invariant: bool = True,
+        predictors: Sequence[Predictor] = (),
+    ) -> None:
+        self.model, self.decoder, self.predictors = model, model.decoder, predictors
+        self.groups, self.limits, self.is_batch_invariant = groups, limits, is_batch_invariant
+        self.draft: Runner | None = None  # of a draft model, on the rank that schedules
+        ops, mesh, config = self.decoder.ops, self.decoder.mesh, self.decoder.config
+        self.depth = 2 if ops.is_asynchronous else 1
+        self.resolves_tokens = ops.is_asynchronous
+        self._mesh, self._device = mesh, ops.device
+        self._last_tokens = torch.zeros(1, dtype=torch.int32, device=ops.device)
+
+        largest = BUCKETS[-1]
+        length = sum(Sizes(largest, largest, largest).section_lengths(groups))
+        self._fixed_buffer = torch.zeros(length, dtype=torch.int32, device=ops.device)
+        shape = 0 if mesh.is_first_stage else largest, config.hidden_size
+        self._fixed_residual = torch.zeros(shape, dtype=torch.float32, device=ops.device)
+        top_ks = [experts.routing.top_k for experts in config.every(ExpertsConfig)]
+        self._fixed_routes = self._fixed_buffer.new_full(
+            (largest, len(top_ks), max(top_ks, default=0)), -1
+        )
+        earlier = config.sublayers(range(mesh.own_layers(config.num_layers).start))
+        self._first_mixture = sum(isinstance(sublayer, ExpertsConfig) for sublayer in earlier)
+        self.wake()
+
+    def launch(self, plan: Plan) -> _Collect:
+        with made_current(self._device), torch.inference_mode():
+            self.cache.prepare(plan)
+            collect = self._run(plan)
+            wait = fence(self._device)
+
+        def result() -> PlanResult:
+            wait()
+            return collect()
+
+        return result
+
+    def control(self, command: Command) -> list[Any]:
+        try:
+            with made_current(self._device), torch.inference_mode():
+                return [command.run(self)]
+        except Exception as error:
+            return [error]
+
+    def forget_graphs(self) -> None:
+        self._graphs = Graphs(self.decoder.ops, may_pad=self.is_batch_invariant)
+
+    def sleep(self) -> None:
+        """Gives up the cache's memory. Whatever it held must be hidden by a new salt."""
+        if self.draft:
+            self.draft.sleep()
+        del self.cache, self._sampler, self._fixed_inputs
+        self.forget_graphs()
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        ops, tables = self.decoder.ops, (self.limits.max_batch_size, self.limits.max_length)
+        specs = cache_specs(self.model, self.predictors)
+        self.cache = Cache(ops, specs, self.groups, *tables, self._mesh.context)
+        if ops.is_asynchronous:
+            # Predictors sit out some steps, and later read the slots that they did not write.
+            for layer in self.cache.layers[len(self.decoder.stack.caches) :]:
+                layer.keys.zero_()
+                layer.values.zero_()
+        self._sampler = Sampler(self.decoder, self.cache.history)
+        self._fixed_inputs: dict[Sizes, Inputs] = {}
+        self.forget_graphs()
+        if self.draft:
+            self.draft.wake()
+
+    def close(self) -> None:
+        if draft := vars(self).get("draft"):
+            draft.close()
+        vars(self).clear()
+        torch.cuda.empty_cache()
+
+    def _run(self, plan: Plan) -> _Collect:
+        exact = exact_sizes(plan, self.cache.tile_tokens)
+        fixed = self._graph_sizes(exact)
+        inputs = self._upload(plan, fixed or exact, is_fixed=bool(fixed))
+        start = inputs.token_ids if self._mesh.is_first_stage else self._receive(plan, fixed)
+        routes = self._earlier_routes(plan, fixed) if plan.wants_routes else None
+
+        def run(work: Callable[[Tensor, Inputs, Tensor | None], Tensor]) -> Tensor:
+            if fixed is None:
+                return work(start, inputs, routes)
+            key = fixed, work.__name__, plan.wants_routes
+            return self._graphs.run(key, partial(work, start, inputs, routes))
+
+        if not self._mesh.is_last_stage:
+            self._mesh.send_to_next_stage(run(self._forward)[: plan.num_tokens])
+            if routes is not None:
+                self._mesh.send_to_next_stage(routes[: plan.num_tokens])
+            return lambda: PlanResult([], [])
+
+        self.cache.history.token_ids.view(-1)[inputs.id_slots] = inputs.token_ids
+        # Every row of a graph is drawn from, which is wasteful unless nearly all were asked for.
+        is_wasteful = (fixed or exact).num_draws > max(64, 2 * len(plan.draws))
+        is_guessing = plan.wants_guesses and self.predictors
+        collect: _Collect
+        if is_plain(plan) and not (is_wasteful or is_guessing):
+            tokens = run(self._forward_and_draw)[: len(plan.draws)]
+            collect = partial(_plain_result, download(tokens))
+        else:
+            hidden = run(self._forward)
+            tokens, collect = self._sampler.run(hidden, inputs, plan)
+            if is_guessing:
+                caches = iter(inputs.caches[len(self.decoder.stack.caches) :])
+                guesses = guess(
+                    self.predictors, caches, self._sampler, hidden, tokens, inputs, plan
+                )
+                collect = partial(_with_guesses, collect, list(map(download, guesses)))
+        if self.resolves_tokens and plan.draws:
+            self._last_tokens = tokens.clamp(min=0)
+        if routes is None:
+            return collect
+        host_routes = download(routes[: plan.num_tokens])
+        return lambda: collect()._replace(routes=host_routes.numpy())
+
+    def _graph_sizes(self, exact: Sizes) -> Sizes | None:
+        sizes, num_spare = self._graphs.sizes(exact), exact.num_tokens - exact.num_draws
+        if not sizes and self.groups[-1].is_recurrent and 0 < num_spare <= _MAX_SPARE_DRAWS:
+            return self._graphs.sizes(exact._replace(num_draws=exact.num_tokens))
+        return sizes
+
+    def _upload(self, plan: Plan, sizes: Sizes, *, is_fixed: bool) -> Inputs:
+        packed = staged(torch.from_numpy(pack(plan, sizes, self.cache)), self._device)
+        if is_fixed:
+            self._fixed_buffer[: len(packed)].copy_(packed, non_blocking=True)
+            if sizes not in self._fixed_inputs:
+                self._fixed_inputs[sizes] = unpack(self._fixed_buffer, sizes, self.cache)
+            inputs = self._fixed_inputs[sizes]
+        else:
+            inputs = unpack(packed.to(self._device, non_blocking=True), sizes, self.cache)
+        if self.resolves_tokens and any(chunk.token_ids[0] < 0 for chunk in plan.chunks):
+            self._resolve_tokens_in_flight(inputs.token_ids)
+        return inputs
+
+    def _receive(self, plan: Plan, fixed: Sizes | None) -> Tensor:
+        kept, count = self._fixed_residual, plan.num_tokens
+        residual = kept[: fixed.num_tokens] if fixed else kept.new_empty(count, kept.shape[1])
+        residual[count:] = 0
+        self._mesh.receive_from_previous_stage(residual[:count])
+        return residual
+
+    def _earlier_routes(self, plan: Plan, fixed: Sizes | None) -> Tensor:
+        """Room for a step's routes, holding those of the earlier stages."""
+        kept, count = self._fixed_routes, plan.num_tokens
+        routes = kept[: fixed.num_tokens] if fixed else kept.new_full((count, *kept.shape[1:]), -1)
+        if not self._mesh.is_first_stage:
+            self._mesh.receive_from_previous_stage(routes[:count])
+        return routes
+
+    def _resolve_tokens_in_flight(self, token_ids: Tensor) -> None:
+        drawn = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
+        torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
+
+    def _forward(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
+        chosen: list[Tensor] | None = None if routes is None else []
+        with self.model.adapters_applied(inputs.adapter_ids):
+            hidden = self.decoder(start, inputs.positions, inputs.caches, chosen)
+        if chosen and routes is not None:
+            self.decoder.ops.exchange(partial(_keep, routes[:, self._first_mixture :]), *chosen)
+        return hidden
+
+    def _forward_and_draw(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
+        return self._sampler.draw_plainly(self._forward(start, inputs, routes), inputs)
+
+
+def _keep(routes: Tensor, *chosen: Tensor) -> Tensor:
+    for layer, experts in enumerate(chosen):
+        routes[:, layer, : experts.shape[1]] = experts
+    return routes[0, 0]  # an exchange must give something
+
+
+def _plain_result(tokens: Tensor) -> PlanResult:
+    return PlanResult(list(map(DrawResult, tokens.tolist())), [])
+
+
+def _with_guesses(collect: _Collect, guesses: list[Tensor]) -> PlanResult:
+    result, by_draw = collect(), zip(*(depth.tolist() for depth in guesses), strict=True)
+    draws = [drawn._replace(guesses=own) for drawn, own in zip(result.draws, by_draw, strict=True)]
+    return result._replace(draws=draws)

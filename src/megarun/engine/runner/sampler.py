@@ -1,0 +1,245 @@
+"""From hidden states to tokens and log-probs, a bounded number of logit rows at a time.
+
+Besides the kernels, this uses only PyTorch operations that are exact (indexing, comparison, one
+rounding of + - * /), and so cannot depend on the batch.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarun.engine.runner.devices import download, policy_of, upload
+from megarun.engine.runner.inputs import Inputs
+from megarun.engine.scheduler.messages import Reading, ReadingSpec
+from megarun.engine.scheduler.plan import (
+    ALL_BANNED,
+    Candidates,
+    Draw,
+    DrawResult,
+    Plan,
+    PlanResult,
+    RowToRead,
+)
+from megarun.model.decoder import Decoder
+from megarun.ops.types import Filters, History, Penalties
+
+# Each returns what a slice of rows gave, and may be called once the device has finished.
+_Readings = Callable[[], list[Reading | None]]
+_Draws = Callable[[], list[DrawResult]]
+
+_CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the logits
+
+
+def is_plain(plan: Plan) -> bool:
+    """Whether `Sampler.draw_plainly` is all that a plan needs."""
+    return not plan.rows_to_read and not any(
+        draw.penalty or draw.mask is not None or draw.report or draw.num_candidates
+        for draw in plan.draws
+    )
+
+
+class Sampler:
+    def __init__(self, decoder: Decoder, history: History) -> None:
+        self._decoder, self._history = decoder, history
+        self._ops = decoder.ops
+        budget = policy_of(self._ops.device).logits_at_once
+        # A power of two, so that the product's tiles of rows are full.
+        self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
+
+    def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        """A token for each draw. Reads nothing from the host, so it can be part of a graph."""
+        tokens = []
+        for rows in self._slices(len(inputs.draw_rows)):
+            logits = self._decoder.logits(hidden, inputs.draw_rows[rows])
+            self._ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
+            self._ops.add_noise(logits, inputs.noise_keys[rows])
+            tokens.append(self._ops.pick(logits))
+        return self._join(tokens)
+
+    def run(
+        self, hidden: Tensor, inputs: Inputs, plan: Plan
+    ) -> tuple[Tensor, Callable[[], PlanResult]]:
+        """A token for each draw, and a function that collects the whole outcome."""
+        draws = [
+            self._draw(hidden, inputs, plan.draws[rows], rows)
+            for rows in self._slices(len(plan.draws))
+        ]
+        rows_to_read = [
+            self._read_out(hidden, plan.rows_to_read[rows])
+            for rows in self._slices(len(plan.rows_to_read))
+        ]
+
+        def collect() -> PlanResult:
+            return PlanResult(
+                [drawn for _, part in draws for drawn in part()],
+                [reading for part in rows_to_read for reading in part() if reading],
+            )
+
+        return self._join([tokens for tokens, _ in draws]), collect
+
+    def _join(self, tokens: list[Tensor]) -> Tensor:
+        if len(tokens) > 1:
+            return self._ops.join(*tokens)
+        return tokens[0] if tokens else self._history.tables[0, :0]
+
+    def _slices(self, count: int) -> Iterator[slice]:
+        for start in range(0, count, self.rows_at_once):
+            yield slice(start, min(start + self.rows_at_once, count))
+
+    def _read_out(self, hidden: Tensor, rows_to_read: Sequence[RowToRead]) -> _Readings:
+        rows, token_ids, reports = zip(*rows_to_read, strict=True)
+        logits = self._decoder.logits(hidden, self._upload(rows, torch.int32))
+        return self._read(logits, self._upload(token_ids), reports)
+
+    def _draw(
+        self, hidden: Tensor, inputs: Inputs, draws: Sequence[Draw], rows: slice
+    ) -> tuple[Tensor, _Draws]:
+        ops = self._ops
+        raw = self._decoder.logits(hidden, inputs.draw_rows[rows])
+        reports = [draw.report for draw in draws]
+        beams = [index for index, draw in enumerate(draws) if draw.num_candidates]
+        logits = raw.clone() if beams or any(reports) else raw
+        may_ban = any(draw.penalty or draw.mask is not None for draw in draws)
+        unchanged_tokens = download(ops.pick(raw)) if may_ban else None
+        self._penalize(logits, draws)
+        self._mask(logits, draws)
+        ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
+        if sampled := [index for index, draw in enumerate(draws) if draw.reports_sampled]:
+            sampled_rows = self._upload(sampled)
+            raw.index_copy_(0, sampled_rows, logits.index_select(0, sampled_rows))
+        if beams:
+            beam_rows = self._upload(beams)
+            filtered = logits.index_select(0, beam_rows)
+        ops.add_noise(logits, inputs.noise_keys[rows])
+        tokens = self._ops.pick(logits)
+
+        host_tokens = download(tokens)
+        readings = self._read(raw, tokens.clamp(min=0), reports) if any(reports) else None
+        offers = None
+        if beams:
+            count = max(draw.num_candidates for draw in draws)
+            noisy, plain = (values.index_select(0, beam_rows) for values in (logits, raw))
+            offers = self._candidates(filtered, noisy, plain, count)
+
+        def collect() -> list[DrawResult]:
+            found = readings() if readings else [None] * len(draws)
+            token_ids = host_tokens.tolist()
+            if unchanged_tokens is not None:
+                pairs = zip(token_ids, unchanged_tokens.tolist(), strict=True)
+                token_ids = [ALL_BANNED if own < 0 <= before else own for own, before in pairs]
+            drawn = list(map(DrawResult, token_ids, found))
+            for index, offer in zip(beams, offers() if offers else (), strict=True):
+                wanted = Candidates(*(column[: draws[index].num_candidates] for column in offer))
+                drawn[index] = drawn[index]._replace(candidates=wanted)
+            return drawn
+
+        return tokens, collect
+
+    def _penalize(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        integers: list[int] = []
+        amounts: list[float] = []
+        bias_ids, biases = [0], [0.0]  # never empty, so that each has an address
+        for row, draw in enumerate(draws):
+            if penalty := draw.penalty:
+                own_biases = len(biases), len(biases) + len(penalty.biases)
+                integers += row, penalty.table, *penalty.span, *own_biases, *penalty.never_after
+                amounts += penalty.amounts
+                bias_ids += penalty.biases
+                biases += penalty.biases.values()
+        if integers:
+            penalties = Penalties(
+                self._upload(integers, torch.int32).view(-1, 9),
+                self._upload(amounts, torch.float64).view(-1, 4),
+                self._upload(bias_ids, torch.int32),
+                self._upload(biases, torch.float64),
+            )
+            self._ops.penalize(logits, self._history, penalties)
+
+    def _mask(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        masks = {row: draw.mask for row, draw in enumerate(draws) if draw.mask is not None}
+        if not masks:
+            return
+        width = -(-logits.shape[1] // 8)
+        data = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
+        bits = self._upload(torch.frombuffer(data, dtype=torch.uint8), torch.uint8)
+        self._ops.mask_logits(logits, self._upload(list(masks), torch.int32), bits.view(-1, width))
+
+    def _candidates(
+        self, filtered: Tensor, noisy: Tensor, raw: Tensor, count: int
+    ) -> Callable[[], list[Candidates]]:
+        token_ids = _top_ids(noisy, count)
+        total, raw_total = (self._ops.log_sum_exp(values)[:, None] for values in (filtered, raw))
+        columns = [
+            download(token_ids),
+            download(filtered.gather(1, token_ids) - total),
+            download(noisy.gather(1, token_ids) - total),
+            download(raw.gather(1, token_ids) - raw_total),
+        ]
+        return lambda: list(map(Candidates, *(column.numpy() for column in columns)))
+
+    def _read(
+        self, logits: Tensor, token_ids: Tensor, reports: Sequence[ReadingSpec | None]
+    ) -> _Readings:
+        """Every row gets as many columns as the greediest wants: token, picked, top."""
+        wanted = [report or ReadingSpec() for report in reports]
+        num_picked = max(len(report.token_ids) for report in wanted)
+        num_top = max(report.num_top for report in wanted)
+        columns = [token_ids.long()[:, None]]
+        if num_picked:
+            padded = [(*r.token_ids, *[0] * (num_picked - len(r.token_ids))) for r in wanted]
+            columns.append(self._upload(padded))
+        if num_top:
+            columns.append(_top_ids(logits, num_top))
+        ids = torch.cat(columns, dim=1)
+        totals = self._ops.log_sum_exp(logits)[:, None]
+        host_ids, host_logprobs = download(ids), download(logits.gather(1, ids) - totals)
+        whole_rows = {
+            row: download(logits[row] - (totals[row] if report.vocabulary == "logprobs" else 0))
+            for row, report in enumerate(wanted)
+            if report.vocabulary
+        }
+
+        def collect() -> list[Reading | None]:
+            all_ids, all_logprobs = host_ids.tolist(), host_logprobs.tolist()
+            readings: list[Reading | None] = []
+            for row, report in enumerate(reports):
+                if report is None:
+                    readings.append(None)
+                    continue
+                end = 1 + num_picked + report.num_top
+                logprobs = all_logprobs[row][:end]
+                top_ids = all_ids[row][1 + num_picked : end]
+                ranked = zip(top_ids, logprobs[1 + num_picked :], strict=True)
+                top = {token_id: logprob for token_id, logprob in ranked if logprob != -math.inf}
+                picked = logprobs[1 : 1 + len(report.token_ids)]
+                # A copy, or the caller would keep pinned memory.
+                whole = whole_rows[row].numpy().copy() if row in whole_rows else None
+                readings.append(Reading(logprobs[0], top, picked, whole))
+            return readings
+
+        return collect
+
+    def _upload(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return upload(values, dtype, self._ops.device)
+
+
+def _top_ids(logits: Tensor, count: int) -> Tensor:
+    """The ids of the largest logits, largest first and then by id.
+
+    `topk` orders ties as it likes, so it is given keys that have none.
+    """
+    num_rows = max(1, _CPU_KEYS_AT_ONCE // logits.shape[1])
+    if logits.is_cpu and len(logits) > num_rows:
+        return torch.cat([_top_ids(part, count) for part in torch.split(logits, num_rows)])
+    if logits.is_cpu and count < logits.shape[1]:  # where looking at values stalls nothing
+        values, token_ids = logits.topk(count + 1)
+        if (values[:, :-1] > values[:, 1:]).all():
+            return token_ids[:, :count]
+    bits = logits.view(torch.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()
+    keys <<= 32
+    keys -= torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(min(count, logits.shape[1])).indices

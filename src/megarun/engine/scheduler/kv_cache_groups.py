@@ -1,0 +1,291 @@
+"""Which blocks a sequence holds in each group of the cache, and for how long.
+
+Steps run in the order that they are planned. So a block can be shared from the moment a plan fills
+it, and reused from the moment that no later plan needs it, even while that plan is in flight.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from megarun.engine.scheduler.block_pool import BlockPool
+from megarun.engine.scheduler.plan import CacheGroup, Plan, TableWrite
+from megarun.engine.scheduler.sequence import Holding, Sequence
+
+
+class _Group(ABC):
+    """`end` is where a sequence's next chunk ends, drafts included."""
+
+    def __init__(self, index: int, spec: CacheGroup, key_size: int, is_findable: bool) -> None:
+        self.index, self.size, self.window = index, spec.block_size, spec.window
+        self.pool = BlockPool(spec.num_blocks, spec.max_idle)
+        self._key_size, self._is_findable = key_size, is_findable
+
+    @abstractmethod
+    def longest_hit(self, sequence: Sequence, limit: int) -> int:
+        """The most tokens, up to `limit`, after which all that this group needs is cached."""
+
+    @abstractmethod
+    def attach(self, sequence: Sequence, length: int) -> Holding: ...
+
+    @abstractmethod
+    def num_usual(self, num_tokens: int) -> int:
+        """The blocks that a sequence of this length holds while it decodes."""
+
+    @abstractmethod
+    def num_wanted(self, sequence: Sequence, end: int) -> int: ...
+
+    @abstractmethod
+    def take(self, sequence: Sequence, end: int, plan: Plan) -> list[int]:
+        """Gives the chunk's entry in `Chunk.blocks`."""
+
+    @abstractmethod
+    def publish(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def trim(self, sequence: Sequence) -> None:
+        """Free what no later step can need."""
+
+    def _find(self, sequence: Sequence, length: int) -> int | None:
+        return self.pool.find(sequence.key_at(length, self._key_size))
+
+    def _share(self, sequence: Sequence, lengths: Iterable[int]) -> list[int]:
+        found = (self._find(sequence, length) for length in lengths)
+        return self.pool.share([block for block in found if block is not None])
+
+
+class _Keys(_Group):
+    """Attention's keys and values: all of them, or those in a window."""
+
+    def longest_hit(self, sequence: Sequence, limit: int) -> int:
+        size = self.size
+        length = limit // size * size
+        if not self.window:
+            ends = range(size, length + 1, size)
+            return next((end - size for end in ends if self._find(sequence, end) is None), length)
+        end = length
+        while end > self._first_in_reach(length) * size:
+            if self._find(sequence, end) is None:
+                length = end - size
+            end -= size
+        return length
+
+    def attach(self, sequence: Sequence, length: int) -> Holding:
+        first = self._first_in_reach(length)
+        hits = self._share(sequence, range((first + 1) * self.size, length + 1, self.size))
+        return Holding([-1] * first + hits, first, num_published=length // self.size)
+
+    def num_usual(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.size) - self._first_in_reach(num_tokens)
+
+    def num_wanted(self, sequence: Sequence, end: int) -> int:
+        num_more = self._num_blocks_for(sequence, end) - len(sequence.holdings[self.index].blocks)
+        return max(num_more, 0) + self._shares_tail(sequence)
+
+    def take(self, sequence: Sequence, end: int, plan: Plan) -> list[int]:
+        holding, first = sequence.holdings[self.index], sequence.num_computed // self.size
+        blocks = holding.blocks
+        if self._shares_tail(sequence):
+            shared, blocks[first] = blocks[first], self.pool.allocate()
+            plan.copies.append((self.index, shared, blocks[first]))
+            self.pool.release([shared])
+            holding.num_listed = min(holding.num_listed, first)
+        for _ in range(len(blocks), self._num_blocks_for(sequence, end)):
+            blocks.append(self.pool.allocate())
+
+        for start, stop in (
+            (holding.num_cleared, min(holding.num_dropped, holding.num_listed)),
+            (holding.num_listed, len(blocks)),
+        ):
+            if start < stop:
+                write = TableWrite(self.index, sequence.table, start, blocks[start:stop])
+                plan.table_writes.append(write)
+        holding.num_cleared, holding.num_listed = holding.num_dropped, len(blocks)
+        return blocks[first : -(-end // self.size)]
+
+    def publish(self, sequence: Sequence) -> None:
+        holding = sequence.holdings[self.index]
+        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.size
+        if self._is_findable and num_full > holding.num_published:
+            for index in range(max(holding.num_published, holding.num_dropped), num_full):
+                key = sequence.key_at((index + 1) * self.size, self._key_size)
+                self.pool.publish(holding.blocks[index], key)
+            holding.num_published = num_full
+
+    def trim(self, sequence: Sequence) -> None:
+        holding = sequence.holdings[self.index]
+        for index in range(holding.num_dropped, self._first_in_reach(sequence.num_computed)):
+            self.pool.release([holding.blocks[index]])
+            holding.blocks[index], holding.num_dropped = -1, index + 1
+
+    def _first_in_reach(self, position: int) -> int:
+        return max(position + 1 - self.window, 0) // self.size if self.window else 0
+
+    def _num_blocks_for(self, sequence: Sequence, end: int) -> int:
+        # A prompt that cannot be held whole is better left in the queue than pre-empted half way.
+        return -(-(end if self.window else max(end, sequence.num_tokens)) // self.size)
+
+    def _shares_tail(self, sequence: Sequence) -> bool:
+        """Whether the next token would be written into a block that a fork also uses."""
+        index, offset = divmod(sequence.num_computed, self.size)
+        return offset > 0 and self.pool.num_users(sequence.holdings[self.index].blocks[index]) > 1
+
+
+class _States(_Group):
+    """A sequence holds its state after `num_computed` tokens, and during a step perhaps the next.
+
+    A step writes a new block if the old one must last: as a snapshot at the end of a span, for a
+    fork, or in case a draft is wrong.
+    """
+
+    def longest_hit(self, sequence: Sequence, limit: int) -> int:
+        ends = range(limit // self.size * self.size, 0, -self.size)
+        return next((end for end in ends if self._find(sequence, end) is not None), 0)
+
+    def attach(self, sequence: Sequence, length: int) -> Holding:
+        return Holding(self._share(sequence, [length] if length else []))
+
+    def num_usual(self, num_tokens: int) -> int:
+        return 1
+
+    def num_wanted(self, sequence: Sequence, end: int) -> int:
+        blocks = sequence.holdings[self.index].blocks
+        if not blocks or sequence.drafts or self._is_snapshot(sequence):
+            return 1
+        return self.pool.num_users(blocks[0]) > 1
+
+    def take(self, sequence: Sequence, end: int, plan: Plan) -> list[int]:
+        self.publish(sequence)
+        blocks = sequence.holdings[self.index].blocks
+        source = blocks[0] if blocks else -1
+        if self.num_wanted(sequence, end):
+            blocks.append(self.pool.allocate())
+        return [source, blocks[-1]]
+
+    def publish(self, sequence: Sequence) -> None:
+        """Not in the step that writes the state, since a step's runs have no order."""
+        length = sequence.num_computed
+        if self._is_snapshot(sequence) and 0 < length <= len(sequence.token_ids):
+            key = sequence.key_at(length, self._key_size)
+            self.pool.publish(sequence.holdings[self.index].blocks[0], key)
+
+    def trim(self, sequence: Sequence) -> None:
+        blocks = sequence.holdings[self.index].blocks
+        if len(blocks) > 1 and not sequence.drafts:
+            self.pool.release([blocks.pop(0)])
+
+    def undo(self, sequence: Sequence) -> None:
+        self.pool.release([sequence.holdings[self.index].blocks.pop()])
+
+    def _is_snapshot(self, sequence: Sequence) -> bool:
+        return self._is_findable and sequence.num_computed % self.size == 0
+
+
+class CacheGroups:
+    def __init__(self, specs: Iterable[CacheGroup], num_tables: int, prefix_cache: bool) -> None:
+        specs = list(specs)
+        self._groups = [
+            (_States if spec.is_recurrent else _Keys)(i, spec, specs[0].block_size, prefix_cache)
+            for i, spec in enumerate(specs)
+        ]
+        self._keys = [group for group in self._groups if isinstance(group, _Keys)]
+        self._states = next((group for group in self._groups if isinstance(group, _States)), None)
+        self._prefix_cache = prefix_cache
+        self.pools = [group.pool for group in self._groups]
+        # Who last used each of the executor's tables of blocks, least recently used first.
+        self._tables = OrderedDict[int, Sequence | None].fromkeys(range(num_tables))
+
+    def attach(self, sequence: Sequence, limit: int) -> None:
+        """Start it from the longest prefix, of at most `limit` tokens, that every group has."""
+        length, previous = limit if self._prefix_cache else 0, 0
+        while length != previous:
+            previous = length
+            for group in self._groups:
+                length = group.longest_hit(sequence, length)
+        sequence.holdings = [group.attach(sequence, length) for group in self._groups]
+        sequence.num_computed = length
+
+    def share(self, sequence: Sequence) -> list[Holding]:
+        for pool, holding in zip(self.pools, sequence.holdings, strict=False):
+            pool.share(holding.held)
+        return [replace(holding, blocks=list(holding.blocks)) for holding in sequence.holdings]
+
+    def release(self, sequence: Sequence) -> None:
+        for group, holding in zip(self._groups, sequence.holdings, strict=False):
+            group.publish(sequence)
+            group.pool.release(holding.held)
+        sequence.holdings, sequence.num_computed = [], 0
+        if self._tables.get(sequence.table) is sequence:
+            self._tables[sequence.table] = None
+            self._tables.move_to_end(sequence.table, last=False)
+
+    def load(self, sequence: Sequence) -> float:
+        """The largest share that it needs of any group."""
+        return max(g.num_usual(sequence.num_tokens) / g.pool.num_blocks for g in self._groups)
+
+    def cut(self, sequence: Sequence, end: int) -> int:
+        """Where a chunk that could reach `end` should stop, so that it leaves a snapshot."""
+        if not (self._states and self._prefix_cache):
+            return end
+        # The same prompt, sent again, must compute its last token.
+        last = min(end, sequence.num_tokens - 1) // self._states.size * self._states.size
+        if last > sequence.num_computed:
+            return last
+        return min(end, last + self._states.size)
+
+    def fits(self, sequence: Sequence, end: int) -> bool:
+        return all(group.num_wanted(sequence, end) <= group.pool.num_free for group in self._groups)
+
+    def take(self, sequence: Sequence, end: int, plan: Plan) -> list[list[int]]:
+        """Gives `Chunk.blocks`, and counts the chunk as computed where drafts cannot undo it."""
+        if self._tables.get(sequence.table) is not sequence:
+            sequence.table = next(iter(self._tables))
+            self._tables[sequence.table] = sequence
+            for holding in sequence.holdings:
+                holding.num_listed = 0
+        self._tables.move_to_end(sequence.table)
+        blocks = [group.take(sequence, end, plan) for group in self._groups]
+        if not (self._states and sequence.drafts):
+            sequence.num_computed = end - len(sequence.drafts)
+        for group in self._keys:
+            group.publish(sequence)
+        return blocks
+
+    def take_in_place(self, sequence: Sequence) -> list[list[int]] | None:
+        """`take` for one token, if it needs only what the last did. Most tokens do."""
+        group = self._groups[0]
+        index, offset = divmod(sequence.num_computed, group.size)
+        if len(self._groups) > 1 or not 0 < offset < group.size - 1:
+            return None
+        block = sequence.holdings[0].blocks[index]
+        if self._tables.get(sequence.table) is not sequence or group.pool.num_users(block) > 1:
+            return None
+        self._tables.move_to_end(sequence.table)
+        sequence.num_computed += 1
+        return [[block]]
+
+    def trim(self, sequence: Sequence) -> None:
+        """Only once the whole step is planned, or it could overwrite a block that it reads."""
+        for group in self._groups[1:]:  # the first keeps everything
+            group.trim(sequence)
+
+    def settle_drafts(self, sequence: Sequence, num_accepted: int) -> None:
+        """After the tokens that they gave have been appended."""
+        drafts, sequence.drafts = sequence.drafts, []
+        if not (drafts and sequence.holdings):
+            return
+        if not self._states:
+            sequence.num_computed += num_accepted
+        elif num_accepted < len(drafts):
+            self._states.undo(sequence)  # so the next chunk computes the accepted tokens again
+        else:
+            sequence.num_computed = len(sequence.token_ids) - 1
+        for group in self._keys:
+            group.publish(sequence)
+        self.trim(sequence)
+
+    def audit(self, running: Iterable[Sequence]) -> None:
+        sequences = list(running)
+        for index, pool in enumerate(self.pools):
+            pool.audit(Counter(block for s in sequences for block in s.holdings[index].held))

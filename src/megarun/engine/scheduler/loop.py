@@ -1,0 +1,316 @@
+"""The step loop: plan, launch, and commit what comes back."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any
+
+from megarun.engine.scheduler.beams import BeamSearch
+from megarun.engine.scheduler.messages import (
+    Command,
+    Constraint,
+    Limits,
+    Reading,
+    Request,
+    Stats,
+    Update,
+    raise_first_error,
+)
+from megarun.engine.scheduler.plan import ALL_BANNED, DrawResult, Executor, PlanResult
+from megarun.engine.scheduler.scheduler import PlannedStep, Scheduled, Scheduler
+from megarun.engine.scheduler.sequence import Next, Sequence
+from megarun.engine.scheduler.speculation import Speculator
+from megarun.errors import OptionError
+
+_NOT_FINITE = (
+    "the model's logits were not finite: its weights may have diverged in training, "
+    "or it overflows float16 and needs dtype='bfloat16'"
+)
+_ALL_BANNED = "no token could be drawn, since the options banned every token"
+_COMPILING_THREADS = 4
+_COMPILING_WAIT_SECONDS = 0.02  # callers submit between steps, so one must not keep them for long
+
+
+@dataclass
+class _Family:
+    """The live sequences of one request."""
+
+    sequences: dict[Sequence, None]
+    beams: BeamSearch | None
+    submitted_at: float = field(default_factory=time.monotonic)
+    start: tuple[int, float] | None = None  # its cached tokens, and its seconds in the queue
+    has_reported: bool = False
+
+
+class StepLoop:
+    """The `Engine` that schedules. Its executor may be one device or many."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        limits: Limits,
+        speculator: Speculator | None = None,
+    ) -> None:
+        # A token in flight is named by its place in the previous step, and no further back.
+        assert executor.depth <= 2 or not scheduler.policy.run_ahead
+        self.scheduler, self.executor, self.limits = scheduler, executor, limits
+        self.speculator = speculator
+        self._families: dict[int, _Family] = {}
+        self._paused: set[int] = set()
+        self._in_flight: deque[tuple[PlannedStep, Callable[[], PlanResult]]] = deque()
+        self._compiler = futures.ThreadPoolExecutor(_COMPILING_THREADS, "megarun-constraint")
+        self._compiling: dict[Sequence, futures.Future[tuple[Constraint, bytes]]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return len(self._families) == len(self._paused) and not self._in_flight
+
+    @property
+    def stats(self) -> Stats:
+        scheduler, pool = self.scheduler, self.scheduler.cache.pools[0]
+        return replace(
+            scheduler.stats,
+            num_used_blocks=pool.num_blocks - pool.num_free,
+            num_running=len(scheduler.turns.running),
+            num_waiting=scheduler.turns.num_waiting,
+        )
+
+    def submit(self, request: Request) -> None:
+        assert request.id not in self._families
+        sequence = Sequence(request, list(request.prompt))
+        if request.options.expert_routes:
+            sequence.num_routed = 0
+        if request.constraint:
+            sequence.next = Next.AWAITED
+            self._compiling[sequence] = self._compiler.submit(_start_constraint, request)
+        beams = BeamSearch(request) if request.options.num_beams > 1 else None
+        self._families[request.id] = _Family({sequence: None}, beams)
+        self.scheduler.add(sequence)
+
+    def cancel(self, request_id: int, choice: int | None = None) -> None:
+        if family := self._families.get(request_id):
+            for sequence in list(family.sequences):
+                if choice in (None, sequence.choice):
+                    self._remove(sequence)
+
+    def pause(self, request_id: int, is_paused: bool = True) -> None:
+        if family := self._families.get(request_id):
+            (self._paused.add if is_paused else self._paused.discard)(request_id)
+            for sequence in family.sequences:
+                self.scheduler.pause(sequence, is_paused)
+
+    def step(self) -> list[Update]:
+        try:
+            updates = self._take_constraints()
+            self._launch_steps()
+            if self._in_flight:
+                step, wait = self._in_flight.popleft()
+                return updates + self._commit(step, wait())
+            if self._compiling and not updates:
+                pending = self._compiling.values()
+                futures.wait(pending, _COMPILING_WAIT_SECONDS, futures.FIRST_COMPLETED)
+            return updates
+        except BaseException:
+            for collection in (self._families, self._paused, self._in_flight, self._compiling):
+                collection.clear()
+            self.scheduler.reset()
+            if self.speculator:
+                self.speculator.reset()
+            raise
+
+    def control(self, command: Command) -> list[Any]:
+        for index, (step, wait) in enumerate(list(self._in_flight)):
+            self._in_flight[index] = step, repeat(wait()).__next__
+        results = raise_first_error(self.executor.control(command))
+        if command.salt is not None:
+            self.scheduler.salt = command.salt
+            if self.speculator:
+                self.speculator.reset()
+        return results
+
+    def close(self) -> None:
+        self._in_flight.clear()
+        self._compiler.shutdown(wait=False, cancel_futures=True)
+        self.executor.close()
+
+    def _take_constraints(self) -> list[Update]:
+        updates = []
+        for sequence in [s for s, future in self._compiling.items() if future.done()]:
+            try:
+                sequence.constraint, mask = self._compiling.pop(sequence).result()
+                sequence.masks, sequence.next = [mask], Next.KNOWN
+            except OptionError as error:
+                updates.append(self._fail(sequence, str(error)))
+        return updates
+
+    def _launch_steps(self) -> None:
+        propose = self.speculator.propose if self.speculator else None
+        while len(self._in_flight) < self.executor.depth:
+            step = self.scheduler.schedule(device_is_idle=not self._in_flight, propose=propose)
+            if step is None:
+                return
+            self._in_flight.append((step, self.executor.launch(step.plan)))
+            for sequence, scheduled in step.sequences.items():
+                if (family := self._families[sequence.request.id]).start is None:
+                    family.start = scheduled.positions.start, time.monotonic() - family.submitted_at
+
+    def _commit(self, step: PlannedStep, result: PlanResult) -> list[Update]:
+        updates: list[Update] = []
+        num_draws = num_readings = 0
+        for sequence, scheduled in step.sequences.items():
+            draws = result.draws[num_draws : (num_draws := num_draws + scheduled.num_draws)]
+            readings = result.readings[num_readings : num_readings + scheduled.num_readings]
+            num_readings += scheduled.num_readings
+            if sequence.is_finished:
+                continue
+            family = self._families[sequence.request.id]
+            try:
+                own = self._commit_chunk(sequence, scheduled, draws, readings, result.routes)
+            except OptionError as error:  # from its constraint
+                own = [self._fail(sequence, str(error))]
+            if own and family.start and not family.has_reported:
+                own[0].num_cached_tokens, own[0].queue_seconds = family.start
+                family.has_reported = True
+            updates += own
+        return updates
+
+    def _commit_chunk(
+        self,
+        sequence: Sequence,
+        scheduled: Scheduled,
+        draws: list[DrawResult],
+        readings: list[Reading],
+        routes: Any,
+    ) -> list[Update]:
+        request, updates = sequence.request, []
+        if readings:
+            # The logits themselves are how one would look into such a fault.
+            is_checked = request.prompt_report.vocabulary != "logits"
+            if is_checked and not all(math.isfinite(reading.logprob) for reading in readings):
+                return [self._fail(sequence, _NOT_FINITE, blames_model=True)]
+            updates.append(Update(request.id, 0, prompt_readings=readings))
+        _take_routes(sequence, scheduled, routes, scheduled.positions.stop)
+        if draws:
+            sequence.num_drawing -= 1
+            if sequence.num_drawing == 0 and request.options.num_beams == 1:
+                sequence.next = Next.KNOWN
+            if scheduled.drafts:
+                return updates + self._commit_drafts(sequence, scheduled, draws, routes)
+            return updates + self._commit_draws(sequence, draws)
+        if scheduled.ends_input:
+            self._remove(sequence)
+            ending = Update(request.id, 0, finish_reason="length")
+            ending.expert_routes = sequence.joined_routes()
+            updates += [replace(ending, choice=choice) for choice in range(request.options.n)]
+        return updates
+
+    def _commit_drafts(
+        self, sequence: Sequence, scheduled: Scheduled, draws: list[DrawResult], routes: Any
+    ) -> list[Update]:
+        """An update for each token, or a stop string would keep the tokens after it."""
+        updates, num_accepted = self._commit_draws(sequence, draws[:1]), 0
+        for draft, drawn in zip(scheduled.drafts, draws[1:], strict=True):
+            if sequence.is_finished or draft != sequence.token_ids[-1]:
+                break
+            num_accepted += 1
+            _take_routes(sequence, scheduled, routes, len(sequence.token_ids))
+            updates += self._commit_draws(sequence, [drawn])
+        self.scheduler.cache.settle_drafts(sequence, num_accepted)
+        self.scheduler.stats.num_drafted_tokens += len(scheduled.drafts)
+        self.scheduler.stats.num_accepted_tokens += num_accepted
+        return updates
+
+    def _commit_draws(self, sequence: Sequence, draws: list[DrawResult]) -> list[Update]:
+        """Of one position: several are the first tokens of a request's choices."""
+        for drawn in draws:
+            if drawn.token_id == ALL_BANNED:
+                return [self._fail(sequence, _ALL_BANNED)]
+            if drawn.token_id < 0 or (drawn.reading and math.isnan(drawn.reading.logprob)):
+                return [self._fail(sequence, _NOT_FINITE, blames_model=True)]
+        family = self._families[sequence.request.id]
+        if family.beams:
+            is_complete = family.beams.offer(sequence, draws[0])
+            return self._advance_beams(family, family.beams) if is_complete else []
+        if len(draws) == 1:
+            return [self._extend(sequence, draws[0])]
+        forks = [self._fork(sequence, choice) for choice in range(1, len(draws))]
+        return list(map(self._extend, [sequence, *forks], draws))
+
+    def _extend(self, sequence: Sequence, drawn: DrawResult) -> Update:
+        request, constraint = sequence.request, sequence.constraint
+        sequence.token_ids.append(drawn.token_id)
+        self.scheduler.stats.num_new_tokens += 1
+        if self.speculator:
+            self.speculator.observe(sequence, drawn)
+        readings = [drawn.reading] if drawn.reading else []
+        update = Update(request.id, sequence.choice, [drawn.token_id], readings)
+        if sequence.routes:
+            update.expert_routes, sequence.routes = sequence.joined_routes(), []
+        is_stop = drawn.token_id in request.stop_ids
+        if constraint and not is_stop:
+            constraint.accept(drawn.token_id)
+            is_stop = constraint.is_complete
+        if is_stop or len(sequence.token_ids) - len(request.prompt) == request.max_tokens:
+            update.finish_reason = "stop" if is_stop else "length"
+            self._remove(sequence)
+        elif constraint:
+            sequence.masks = [constraint.mask()]
+        return update
+
+    def _advance_beams(self, family: _Family, search: BeamSearch) -> list[Update]:
+        unextended, extensions = dict(family.sequences), search.advance()
+        beams = []
+        for parent, *_ in extensions:
+            # A beam's first extension takes its place, which saves copying it.
+            beams.append(parent if parent in unextended else self._fork(parent, 0))
+            unextended.pop(parent, None)
+        for choice, (beam, extension) in enumerate(zip(beams, extensions, strict=True)):
+            beam.token_ids.append(extension.token_id)
+            beam.choice, beam.total_logprob, beam.next = choice, extension.total_logprob, Next.KNOWN
+            beam.readings += extension.readings
+        for parent in unextended:
+            self._remove(parent)
+        self.scheduler.stats.num_new_tokens += len(extensions)
+        return [] if extensions else search.results()
+
+    def _fork(self, parent: Sequence, choice: int) -> Sequence:
+        child = self.scheduler.fork(parent, choice)
+        self._families[parent.request.id].sequences[child] = None
+        if parent.constraint:
+            child.constraint = parent.constraint.fork()
+        return child
+
+    def _fail(self, sequence: Sequence, error: str, blames_model: bool = False) -> Update:
+        self.cancel(sequence.request.id)
+        return Update(sequence.request.id, sequence.choice, error=error, blames_model=blames_model)
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.forget(sequence)
+        if compiling := self._compiling.pop(sequence, None):
+            compiling.cancel()
+        family = self._families[sequence.request.id]
+        del family.sequences[sequence]
+        if not family.sequences:
+            del self._families[sequence.request.id]
+            self._paused.discard(sequence.request.id)
+
+
+def _start_constraint(request: Request) -> tuple[Constraint, bytes]:
+    assert request.constraint
+    constraint = request.constraint.start()
+    return constraint, constraint.mask()
+
+
+def _take_routes(sequence: Sequence, scheduled: Scheduled, routes: Any, end: int) -> None:
+    """Up to position `end`, leaving out what was only computed again."""
+    if sequence.num_routed is not None and sequence.num_routed < end:
+        offset = scheduled.first_row - scheduled.positions.start
+        sequence.routes.append(routes[offset + sequence.num_routed : offset + end].copy())
+        sequence.num_routed = end

@@ -1,0 +1,170 @@
+"""What goes into an engine and what comes out: plain data that can cross to another process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from megarun.options import Options
+from megarun.results import Alternatives, FinishReason
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from megarun.engine.runner.model_runner import Runner
+
+
+@dataclass(frozen=True)
+class ReadingSpec:
+    """What to say about a row of logits, beyond the log-prob of the token that follows."""
+
+    num_top: int = 0
+    token_ids: tuple[int, ...] = ()  # the log-probs of these
+    vocabulary: Literal["logprobs", "logits"] | None = None  # the whole row
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The answer to a `ReadingSpec`: of the raw logits, unless `sampled_logprobs` is set."""
+
+    logprob: float
+    top: Alternatives
+    picked: list[float]  # for `Report.token_ids`
+    vocabulary: NDArray[np.float32] | None
+
+
+class Constraint(Protocol):
+    """Which tokens may follow those of one answer so far. Any member may raise OptionError."""
+
+    @property
+    def is_complete(self) -> bool:
+        """The answer is whole, and nothing but an end token could follow."""
+
+    def mask(self) -> bytes:
+        """A bit for each token, little-endian. A set bit allows it; a missing one does not."""
+
+    def accept(self, token_id: int) -> None:
+        """Never given one of the request's `stop_ids`."""
+
+    def fork(self) -> Constraint: ...
+
+
+class ConstraintRecipe(Protocol):
+    """It must pickle."""
+
+    def start(self) -> Constraint:
+        """Called on another thread than the step loop's, so it may be slow."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to continue or score. It has been checked: the engine trusts every field."""
+
+    id: int
+    prompt: list[int]
+    options: Options
+    max_tokens: int
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    never_after: tuple[int, int] | None = None  # (a, b): do not draw b straight after a
+    report: ReadingSpec | None = None  # for each new token
+    prompt_rows: Sequence[int] = ()  # rising positions, whose logits predict the token after
+    prompt_report: ReadingSpec = ReadingSpec()
+    salt: bytes = b""  # only requests with the same salt share cached prefixes
+    constraint: ConstraintRecipe | None = None
+    adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
+    caller: int | None = None  # requests with the same one get a single share of the engine
+
+
+@dataclass
+class Update:
+    """What one choice of a request gained in a step."""
+
+    request_id: int
+    choice: int
+    token_ids: list[int] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)  # one for each token, if reported
+    prompt_readings: list[Reading] = field(default_factory=list)  # for the next `prompt_rows`
+    finish_reason: FinishReason | None = None
+    score: float | None = None  # of a beam
+    error: str | None = None  # ends the whole request
+    blames_model: bool = False  # for the error: the request was sound
+    # [tokens, layers with experts, top_k], for the choice's next tokens that went through the
+    # model. They start with the prompt's, and the last token that is drawn has none.
+    expert_routes: NDArray[np.int32] | None = None
+    # Both only in a request's first update.
+    num_cached_tokens: int = 0  # of the prompt
+    queue_seconds: float | None = None  # until its first step was planned
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_length: int  # of a prompt and its answer together
+    max_batch_size: int  # of each replica
+    num_replicas: int = 1
+    has_experts: bool = False
+    adapters: tuple[str, ...] = ()
+
+
+@dataclass
+class Stats:
+    num_blocks: int = 0
+    num_used_blocks: int = 0
+    num_running: int = 0
+    num_waiting: int = 0
+    num_steps: int = 0
+    num_preemptions: int = 0
+    num_prompt_tokens: int = 0
+    num_cache_hit_tokens: int = 0
+    num_new_tokens: int = 0
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Command:
+    """Work for every rank, done between the same two steps on each. It must pickle."""
+
+    run: Callable[[Runner], Any]
+    salt: bytes | None = None  # later requests find only the prefixes cached under this
+
+
+def raise_first_error(results: list[Any]) -> list[Any]:
+    """A command's error on any rank is its caller's, and leaves the engine running."""
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+class Engine(Protocol):
+    """Anything that runs requests, on one device or on many. One thread uses it at a time."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def stats(self) -> Stats: ...
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a step would have nothing to do. Paused requests may not count."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def cancel(self, request_id: int, choice: int | None = None) -> None:
+        """End a request, or one of its choices. What has already ended is ignored."""
+
+    def pause(self, request_id: int, is_paused: bool = True) -> None:
+        """Hold a request back, or let it go on. Meanwhile others may take its cache."""
+
+    def step(self) -> list[Update]:
+        """Make some progress. If this raises, every pending request has been dropped."""
+
+    def control(self, command: Command) -> list[Any]:
+        """Waits for its result on each rank. Requests carry on afterwards."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,135 @@
+"""One step's work, as flat data, and what came of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from megarun.engine.scheduler.messages import Command, Reading, ReadingSpec
+
+NOT_FINITE = -1  # drawn from logits that the model did not keep finite
+ALL_BANNED = -2  # drawn from sound logits, of which the request's options left none
+
+
+class CacheGroup(NamedTuple):
+    """Sublayers whose blocks are taken and freed together. The first group holds every token."""
+
+    num_blocks: int
+    block_size: int  # in tokens; a multiple of the first group's
+    window: int = 0  # how many tokens a query sees, its own included; 0 is all
+    is_recurrent: bool = False  # a block is a state; one may be kept for the end of each span
+    max_idle: int | None = None  # see `BlockPool`
+
+
+def token_in_flight(draw_index: int) -> int:
+    """Stands for the token of a draw in the step before, which the host has not seen yet."""
+    return -1 - draw_index
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    position: int  # of the first
+    token_ids: list[int]  # the first may be a `token_in_flight`, and the last ones drafts
+    table: int  # which of the executor's tables lists the sequence's blocks
+    # In each group, those that hold these tokens; or the state to start from, and that to leave.
+    blocks: list[list[int]]
+    adapter: int = 0
+    following: int = 0  # the sequence's next token, if it is known
+
+
+class TableWrite(NamedTuple):
+    """Executors remember each table, so that a plan's size does not grow with the context."""
+
+    group: int
+    table: int
+    start: int
+    blocks: list[int]
+
+
+class Penalty(NamedTuple):
+    """What a draw does to its logits first. The fields are those of `ops.types.Penalties`."""
+
+    table: int
+    span: tuple[int, int, int]
+    never_after: tuple[int, int]
+    amounts: tuple[float, float, float, float]
+    biases: Mapping[int, float]
+
+
+class Draw(NamedTuple):
+    """A request for the next token, from the logits of one row."""
+
+    row: int  # among all the plan's tokens
+    temperature: float = 0.0  # 0 skips the filters
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise_key: int = 0  # 64 bits; 0 takes the largest logit
+    penalty: Penalty | None = None
+    report: ReadingSpec | None = None
+    num_candidates: int = 0  # for a beam: give this many tokens instead of one
+    mask: bytes | None = None  # see `Constraint.mask`
+    reports_sampled: bool = False  # report on the logits after the filters
+    later_keys: tuple[int, ...] = ()  # the noise of the tokens after this, for guessing them
+
+
+class RowToRead(NamedTuple):
+    """A request for a report on a row whose next token is known."""
+
+    row: int
+    token_id: int
+    report: ReadingSpec
+
+
+@dataclass
+class Plan:
+    copies: list[tuple[int, int, int]] = field(default_factory=list)  # group, from, to; done first
+    table_writes: list[TableWrite] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+    rows_to_read: list[RowToRead] = field(default_factory=list)
+    num_tokens: int = 0
+    wants_routes: bool = False
+    wants_guesses: bool = False  # from the model's multi-token prediction layers
+
+
+class Candidates(NamedTuple):
+    """The tokens that a beam could take, best first. Arrays, since a search reads few of them."""
+
+    token_ids: Any
+    logprobs: Any  # after the penalties, temperature and filters
+    noisy_logprobs: Any  # the same with the draw's noise, if it has any
+    raw_logprobs: Any
+
+
+class DrawResult(NamedTuple):
+    token_id: int
+    reading: Reading | None = None
+    candidates: Candidates | None = None
+    guesses: tuple[int, ...] = ()  # of the tokens after it
+
+
+class PlanResult(NamedTuple):
+    draws: list[DrawResult]
+    readings: list[Reading]
+    routes: Any = None  # an int32 array, [tokens, layers with experts, top_k]
+
+
+class Executor(Protocol):
+    """Runs plans, in the order that it is given them."""
+
+    @property
+    def depth(self) -> int:
+        """How many steps should be in flight to keep it busy."""
+
+    @property
+    def resolves_tokens(self) -> bool:
+        """Whether a plan may hold a `token_in_flight`."""
+
+    def launch(self, plan: Plan) -> Callable[[], PlanResult]:
+        """Start a step. The result waits for its outcome."""
+
+    def control(self, command: Command) -> list[Any]:
+        """Its result on each rank. Every step so far must have been waited for."""
+
+    def close(self) -> None: ...

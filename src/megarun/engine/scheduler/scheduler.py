@@ -1,0 +1,273 @@
+"""Which tokens each step computes.
+
+There are no phases. A sequence has tokens and a count of computed tokens, and a step spends its
+budget on the difference: that covers decoding, chunks of a prompt, a hit in the prefix cache,
+resuming after pre-emption, and checking drafts.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from megarun.engine.scheduler.block_pool import block_key
+from megarun.engine.scheduler.fair_queue import Turns
+from megarun.engine.scheduler.kv_cache_groups import CacheGroups
+from megarun.engine.scheduler.messages import Stats
+from megarun.engine.scheduler.plan import CacheGroup, Chunk, Plan, RowToRead, token_in_flight
+from megarun.engine.scheduler.sequence import Next, Sequence, draws_at
+
+_PATIENCE_STEPS = 1000  # for which small requests may overtake one that is waiting for room
+
+# Gives drafts to some of the sequences that are ready, out of a step's budget of tokens.
+Propose = Callable[[list[Sequence], int], None]
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_batch_size: int
+    max_step_tokens: int
+    prefix_cache: bool = True
+    run_ahead: bool = False  # plan on tokens that the step in flight is still drawing
+    num_stages: int = 1  # of a pipeline: sequences are spread over this many steps in flight
+
+
+class Scheduled(NamedTuple):
+    """A sequence's part in a plan. Its draws and readings follow those of the one before."""
+
+    positions: range  # without drafts
+    first_row: int
+    drafts: list[int]
+    num_draws: int
+    num_readings: int
+    ends_input: bool  # it computes the last token that the sequence had
+
+
+@dataclass
+class PlannedStep:
+    plan: Plan = field(default_factory=Plan)
+    sequences: dict[Sequence, Scheduled] = field(default_factory=dict)
+
+
+class Scheduler:
+    def __init__(self, groups: list[CacheGroup], policy: Policy) -> None:
+        self._groups, self.policy = groups, policy
+        self.salt = b""  # of the prefixes of requests from now on
+        self.stats = Stats(num_blocks=groups[0].num_blocks)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, including blocks that an interrupted step may not have filled."""
+        self.cache = CacheGroups(self._groups, self.policy.max_batch_size, self.policy.prefix_cache)
+        self.turns = Turns(self.cache.load)
+        self._owed: Sequence | None = None  # blocks that the last step had already planned on
+        self._blocked: dict[Sequence, int] = {}  # the first with no room, and since which step
+
+    def add(self, sequence: Sequence) -> None:
+        request = sequence.request
+        sequence.salt = block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
+        self.turns.add(sequence)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        """A copy that shares its parent's blocks."""
+        child = parent.copy(choice, self.cache.share(parent))
+        self.turns.add(child, self.turns.is_paused(parent))
+        return child
+
+    def pause(self, sequence: Sequence, is_paused: bool) -> None:
+        if is_paused != self.turns.is_paused(sequence):
+            self.turns.remove(sequence)
+            self.turns.add(sequence, is_paused)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.turns.remove(sequence)
+        self.cache.release(sequence)
+        sequence.is_finished = True
+
+    def schedule(
+        self, *, device_is_idle: bool, propose: Propose | None = None
+    ) -> PlannedStep | None:
+        policy, step = self.policy, PlannedStep()
+        size = min(policy.max_batch_size, policy.max_step_tokens * policy.num_stages)
+        batch = self.turns.batch(size)
+        ready = [sequence for sequence in batch if sequence.next is not Next.AWAITED]
+        ordered = self._in_order(ready)[: -(-len(batch) // policy.num_stages)]
+        if propose:
+            likely = [s for s in ordered if s.holdings] if self._blocked else ordered
+            propose(likely, policy.max_step_tokens)
+        self._fill(step, ordered)
+        if device_is_idle and not step.sequences and ready:
+            # Beams can hold the whole cache while they wait for a sibling that is in the queue.
+            first = next((sequence for sequence in ready if sequence.holdings), ready[0])
+            self._try(first, step, self.turns.least_entitled)
+        for sequence in ordered:
+            if sequence not in step.sequences:
+                sequence.drafts = []
+        for sequence in step.sequences:
+            self.cache.trim(sequence)
+        self.stats.num_steps += bool(step.sequences)
+        return step if step.sequences else None
+
+    def audit(self) -> None:
+        self.cache.audit(self.turns.running)
+
+    def _in_order(self, ready: list[Sequence]) -> list[Sequence]:
+        """Decoding comes first. Prompts go by turns, and at every other step by their length."""
+        by_length = self.turns.is_shared and self.stats.num_steps % 2
+        owed, self._owed, block_size = self._owed, None, self._groups[0].block_size
+
+        def place(sequence: Sequence) -> tuple[bool, int, bool, int]:
+            is_decoding = bool(sequence.holdings) and sequence.num_new_tokens > 0
+            is_prompt = not (is_decoding and sequence.num_pending <= block_size)
+            length = sequence.num_pending if is_prompt and by_length else 0
+            return sequence is not owed, sequence.request.options.priority, is_prompt, length
+
+        return sorted(ready, key=place)
+
+    def _fill(self, step: PlannedStep, ordered: list[Sequence]) -> None:
+        num_preemptions, now = self.stats.num_preemptions, self.stats.num_steps
+        self._blocked = {
+            s: at for s, at in self._blocked.items() if s in ordered and not s.holdings
+        }
+        may_overtake = all(now - since < _PATIENCE_STEPS for since in self._blocked.values())
+        is_full = False
+        for sequence, was_running in [(each, bool(each.holdings)) for each in ordered]:
+            if step.plan.num_tokens == self.policy.max_step_tokens:
+                return
+            if was_running:
+                if self._decode_in_place(sequence, step):
+                    continue
+                if sequence.holdings and not self._try(sequence, step, self._to_grow):
+                    is_full = True
+                is_full |= self.stats.num_preemptions > num_preemptions
+                continue
+            is_modest = may_overtake and self.turns.is_modest(sequence)
+            is_behind = is_full or any(_outranks(blocked, sequence) for blocked in self._blocked)
+            if self._owed or (is_behind and not is_modest):
+                continue
+            if not self._try(sequence, step, partial(self.turns.yielding_to, is_modest=is_modest)):
+                is_full, may_overtake = True, may_overtake and not is_modest
+                self._blocked = self._blocked or {sequence: now}
+
+    def _decode_in_place(self, sequence: Sequence, step: PlannedStep) -> bool:
+        start = sequence.num_computed
+        if sequence.drafts or not sequence.holdings or sequence.num_pending != 1:
+            return False
+        if blocks := self.cache.take_in_place(sequence):
+            self._plan(sequence, start, start + 1, blocks, step)
+        return bool(blocks)
+
+    def _to_grow(self, sequence: Sequence) -> Sequence | None:
+        """The least entitled waits with its blocks, until another needs them or frees its own."""
+        victim = self.turns.least_entitled()
+        return None if victim is sequence else victim
+
+    def _try(
+        self,
+        sequence: Sequence,
+        step: PlannedStep,
+        victim_for: Callable[[Sequence], Sequence | None],
+    ) -> bool:
+        """Plan its next chunk, if pre-empting those that `victim_for` names makes room."""
+        is_new = not sequence.holdings
+        if is_new:
+            sequence.drafts = []
+            self.cache.attach(sequence, _most_from_cache(sequence))
+        room = self.policy.max_step_tokens - step.plan.num_tokens
+        end = min(sequence.num_tokens + len(sequence.drafts), sequence.num_computed + room)
+        end = self.cache.cut(sequence, end)
+        del sequence.drafts[max(end - sequence.num_tokens, 0) :]
+        while not self.cache.fits(sequence, end):
+            if sequence.drafts:
+                end, sequence.drafts = sequence.num_tokens, []
+                continue
+            victim = victim_for(sequence)
+            if victim and victim not in step.sequences:
+                self._preempt(victim)
+                continue
+            if victim:
+                self._owed = self._owed or sequence
+            if is_new:
+                self.cache.release(sequence)
+            return False
+        if is_new:
+            self.turns.refile(sequence)
+            if not sequence.was_preempted:
+                self.stats.num_prompt_tokens += sequence.num_tokens
+                self.stats.num_cache_hit_tokens += sequence.num_computed
+        if end == sequence.num_computed:  # a draft model's, whose drafts found no room
+            sequence.next = Next.AWAITED
+        else:
+            start = sequence.num_computed
+            self._plan(sequence, start, end, self.cache.take(sequence, end, step.plan), step)
+        return True
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.cache.release(victim)
+        victim.was_preempted = True
+        if victim.next is Next.ON_DEVICE:
+            victim.next = Next.AWAITED
+        self.turns.refile(victim)
+        self.stats.num_preemptions += 1
+
+    def _plan(
+        self, sequence: Sequence, start: int, end: int, blocks: list[list[int]], step: PlannedStep
+    ) -> None:
+        plan, request, drafts = step.plan, sequence.request, sequence.drafts
+        num_tokens, first_row = sequence.num_tokens, plan.num_tokens
+        token_ids = sequence.token_ids[start:end]
+        if sequence.num_drawing:
+            token_ids.append(token_in_flight(sequence.draw_index))
+        following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
+        plan.chunks.append(
+            Chunk(start, token_ids + drafts, sequence.table, blocks, request.adapter, following)
+        )
+        plan.num_tokens += end - start
+        plan.wants_routes |= sequence.num_routed is not None
+        plan.wants_guesses |= sequence.num_guesses > 0
+
+        rows = request.prompt_rows[sequence.num_rows_read : bisect_left(request.prompt_rows, end)]
+        sequence.num_rows_read += len(rows)
+        for position in rows:
+            # Nothing follows the last row, so its own token stands in.
+            token_id = request.prompt[min(position + 1, len(request.prompt) - 1)]
+            row = first_row + position - start
+            plan.rows_to_read.append(RowToRead(row, token_id, request.prompt_report))
+
+        ends_input, first_draw = end >= num_tokens, len(plan.draws)
+        if ends_input:
+            sequence.next = Next.AWAITED
+        if ends_input and request.max_tokens > 0:
+            for length in range(max(num_tokens, start + 1), end + 1):
+                plan.draws += draws_at(sequence, length, first_row + length - 1 - start)
+            sequence.draw_index = first_draw
+            sequence.num_drawing += 1
+            if (
+                self.policy.run_ahead
+                and len(plan.draws) == first_draw + 1
+                and _can_run_ahead(sequence)
+            ):
+                sequence.next = Next.ON_DEVICE
+        positions, num_draws = range(start, end - len(drafts)), len(plan.draws) - first_draw
+        step.sequences[sequence] = Scheduled(
+            positions, first_row, list(drafts), num_draws, len(rows), ends_input
+        )
+
+
+def _outranks(blocked: Sequence, sequence: Sequence) -> bool:
+    is_as_urgent = blocked.request.options.priority <= sequence.request.options.priority
+    return is_as_urgent and blocked is not sequence and not blocked.holdings
+
+
+def _most_from_cache(sequence: Sequence) -> int:
+    """A cached token gives no logits and no routes."""
+    rows, num_read = sequence.request.prompt_rows, sequence.num_rows_read
+    limit = rows[num_read] if num_read < len(rows) else sequence.num_tokens - 1
+    return limit if sequence.num_routed is None else min(limit, sequence.num_routed)
+
+
+def _can_run_ahead(sequence: Sequence) -> bool:
+    request = sequence.request
+    needs_host = request.options.num_beams > 1 or sequence.constraint or sequence.num_guesses
+    return not needs_host and sequence.num_new_tokens < request.max_tokens

@@ -1,0 +1,158 @@
+"""One line of tokens, and how far the model has got along it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarun.engine.scheduler.block_pool import block_key
+from megarun.engine.scheduler.messages import Constraint, Reading, Request
+from megarun.engine.scheduler.plan import Draw, Penalty
+
+
+class Next(Enum):
+    """Where a sequence's next token stands."""
+
+    KNOWN = auto()  # the host has every token that there is to compute
+    ON_DEVICE = auto()  # being drawn by the step in flight, and usable by the next one
+    AWAITED = auto()  # nothing can be done until the host has seen a result
+
+
+@dataclass(slots=True)
+class Holding:
+    """A sequence's blocks in one cache group. Each count is of leading blocks."""
+
+    blocks: list[int]
+    num_dropped: int = 0  # out of reach, and -1 in `blocks`
+    num_published: int = 0  # that the prefix cache knows of
+    num_listed: int = 0  # that the executor's table has been given
+    num_cleared: int = 0  # that it knows to be dropped
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.num_dropped :]
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    token_ids: list[int]
+    choice: int = 0
+    num_computed: int = 0  # tokens in the cache, or on their way there
+    num_drawing: int = 0  # steps in flight that draw for it
+    num_rows_read: int = 0  # of `request.prompt_rows`, counting those in flight
+    draw_index: int = 0  # in the plan that last drew for it
+    next: Next = Next.KNOWN
+    is_finished: bool = False
+    was_preempted: bool = False
+    holdings: list[Holding] = field(default_factory=list)  # one a group while it runs, else none
+    block_keys: list[bytes] = field(default_factory=list)
+    salt: bytes = b""  # what the first block's key follows
+    table: int = -1  # that last listed its blocks
+    constraint: Constraint | None = None
+    masks: list[bytes] = field(default_factory=list)  # for the next token, then after each draft
+    # Kept out of `token_ids`, so that nothing is published under a token that was never drawn.
+    drafts: list[int] = field(default_factory=list)
+    num_guesses: int = 0  # that a model should make after its next draw
+    num_routed: int | None = None  # tokens whose expert routes have come back, if any are wanted
+    routes: list[NDArray[np.int32]] = field(default_factory=list)  # not yet reported
+    # A beam is reported only when its search ends.
+    total_logprob: float = 0.0
+    readings: list[Reading] = field(default_factory=list)
+
+    @property
+    def num_tokens(self) -> int:
+        """Counting those still being drawn."""
+        return len(self.token_ids) + self.num_drawing
+
+    @property
+    def num_new_tokens(self) -> int:
+        return len(self.token_ids) + self.num_drawing - len(self.request.prompt)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) + self.num_drawing - self.num_computed
+
+    def key_at(self, length: int, block_size: int) -> bytes:
+        """Names its first `length` tokens, which are whole blocks of the first group."""
+        keys = self.block_keys
+        while len(keys) * block_size < length:
+            tokens = self.token_ids[len(keys) * block_size : (len(keys) + 1) * block_size]
+            keys.append(block_key(keys[-1] if keys else self.salt, tokens))
+        return keys[length // block_size - 1]
+
+    def joined_routes(self) -> NDArray[np.int32] | None:
+        return np.concatenate(self.routes) if self.routes else None
+
+    def copy(self, choice: int, holdings: list[Holding]) -> Sequence:
+        return replace(
+            self,
+            choice=choice,
+            holdings=holdings,
+            token_ids=list(self.token_ids),
+            block_keys=list(self.block_keys),
+            masks=list(self.masks),
+            drafts=[],
+            routes=list(self.routes),
+            readings=list(self.readings),
+        )
+
+
+def derive_seed(*parts: int) -> int:
+    """64 bits that depend on `parts` alone, and are never all zero."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") or 1
+
+
+def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
+    """For the token after `length` others: one; or, straight after the prompt, one a choice."""
+    request, options = sequence.request, sequence.request.options
+    position, is_beam = length - len(request.prompt), options.num_beams > 1
+    num_drafts, is_greedy = length - sequence.num_tokens, options.is_greedy
+    reports_sampled = bool(options.sampled_logprobs and request.report)
+    filters: tuple[float, int, float, float]
+    if not is_greedy:
+        top_p = options.top_p or 1.0
+        if position:
+            top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
+        filters = options.temperature, min(options.top_k, 2**31 - 1), top_p, options.min_p
+    elif reports_sampled and not is_beam:  # which draws from its likeliest token alone
+        filters = 1.0, 1, 1.0, 0.0
+    else:
+        filters = 0.0, 0, 1.0, 0.0
+    penalty, report = _penalty(sequence, length), request.report
+    # Enough that all the next beams can come from this one, even if every stop ranks first.
+    num_candidates = options.num_beams + len(request.stop_ids) if is_beam else 0
+    mask = sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None
+    is_noisy = not is_greedy and (options.sample_beams or not is_beam)
+    draws, later = [], range(position + 1, position + 1 + sequence.num_guesses * is_noisy)
+    for choice in range(options.n) if position == 0 and not is_beam else (sequence.choice,):
+        key = derive_seed(request.seed, choice, position) if is_noisy else 0
+        keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
+        draws.append(
+            Draw(row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, keys)
+        )
+    return draws
+
+
+def _penalty(sequence: Sequence, end: int) -> Penalty | None:
+    request, options = sequence.request, sequence.request.options
+    biases, position = options.logit_bias or {}, end - len(request.prompt)
+    # Beams skip early stops when they are ranked, which leaves their scores as the model's own.
+    if position < options.min_tokens and options.num_beams == 1:
+        biases = {**biases, **dict.fromkeys(request.stop_ids, -math.inf)}
+    divisor = options.repetition_penalty
+    shifts = options.presence_penalty, options.frequency_penalty
+    if divisor == 1 and not (any(shifts) or biases or request.never_after):
+        return None
+    start, if_negative = end if divisor == 1 else 0, 1 / divisor
+    if options.divide_only_penalty:
+        # As in NeMo 1 and Pai: the first new token is exempt, and the row's first is never counted.
+        start, if_negative = 1 if position else end, divisor
+    span, amounts = (start, len(request.prompt), end), (divisor, if_negative, *shifts)
+    return Penalty(sequence.table, span, request.never_after or (-1, 0), amounts, biases)

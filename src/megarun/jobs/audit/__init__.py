@@ -1,1 +1,0 @@
-"""`megarun audit`: why another engine's log-probs are not the trainer's."""

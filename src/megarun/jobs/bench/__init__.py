@@ -1,1 +1,0 @@
-"""Timing a model against what its hardware allows."""

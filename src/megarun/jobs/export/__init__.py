@@ -1,1 +1,0 @@
-"""Turns a checkpoint into a Hugging Face folder."""

@@ -1,1 +1,0 @@
-"""Are two checkpoints the same model?"""

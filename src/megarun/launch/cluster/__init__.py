@@ -1,1 +1,0 @@
-"""One model across the processes of a torchrun or Slurm job."""

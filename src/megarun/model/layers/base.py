@@ -1,0 +1,139 @@
+"""What every kind of sublayer declares, and what it is given in a step.
+
+Matrices are [outputs, inputs]. Queries, keys, values, gates and experts are all separate here,
+however a checkpoint fuses them. A norm's weight is its whole scale, with any `1 +` already added.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from megarun.distributed.collectives import Group, Mesh
+from megarun.distributed.layout import Layout
+from megarun.errors import CheckpointError
+from megarun.model.rope import Rotary
+from megarun.ops.interface import Ops
+from megarun.ops.types import CacheSpec, StepCache
+from megarun.tensors import Shape
+
+if TYPE_CHECKING:
+    from megarun.model.config import ModelConfig
+    from megarun.model.weights import Weights
+
+Ranks = Literal["tensor", "experts", "within_expert"]  # a group of a `Mesh`
+
+
+class Split(NamedTuple):
+    """A pair of products is split by the first's outputs, which are the second's inputs."""
+
+    dim: int | None  # None gives it whole to the first rank alone, since their results are summed
+    over: Ranks = "tensor"
+    max_parts: int | None = None  # with more ranks than this, neighbours hold the same part
+
+
+BY_OUTPUTS, BY_INPUTS = Split(0), Split(1)
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Shape
+    split: Split | None = None  # None gives it whole to every rank
+    is_quantized: bool = False  # as in Transformer Engine: blocks' products, but not routers
+    expert: tuple[int, int] | None = None  # which, and of how many
+    use: float = 1.0  # the share of tokens that meet it
+
+
+def linear_weights(
+    name: str, shape: Shape, split: Split | None, *, is_quantized: bool, has_bias: bool = False
+) -> Iterator[Weight]:
+    yield Weight(f"{name}.weight", shape, split, is_quantized)
+    if has_bias:
+        bias_split = split._replace(dim=None) if split and split.dim == 1 else split
+        yield Weight(f"{name}.bias", shape[:1], bias_split)
+
+
+def norm_weights(
+    model: ModelConfig, name: str, size: int, split: Split | None = None
+) -> Iterator[Weight]:
+    yield Weight(f"{name}.weight", (size,), split)
+    if model.layer_norm:
+        yield Weight(f"{name}.bias", (size,), split)
+
+
+def within(prefix: str, weights: Iterable[Weight]) -> Iterator[Weight]:
+    return (weight._replace(name=f"{prefix}.{weight.name}") for weight in weights)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the sublayers of one step share."""
+
+    positions: Tensor  # int32 [tokens]
+    rotations: Mapping[Rotary, Tensor]
+    routes: list[Tensor] | None = None  # gets each mixture's experts, int32 [tokens, top_k]
+
+
+class Sublayer(Protocol):
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+        """What it adds to the residual stream, given the stream's norm. It calls only `Ops`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SublayerConfig(ABC):
+    """Sharding, quantisation, `inspect`, `bench`, `verify` and `export` derive from this alone."""
+
+    slot: ClassVar[str]  # its weights are `layers.N.slot.*`, after `layers.N.slot_norm`
+
+    @abstractmethod
+    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+        """In the order that a token meets them."""
+
+    @abstractmethod
+    def build(self, weights: Weights, mesh: Mesh) -> Sublayer: ...
+
+    @abstractmethod
+    def working_floats(self, model: ModelConfig) -> int:
+        """About how many activations a token has at once."""
+
+    def cache(self, tp: int = 1) -> CacheSpec | None:
+        return None
+
+    def rotaries(self) -> Iterable[Rotary]:
+        return ()
+
+    def obstacle(self, axis: str, layout: Layout) -> str | None:
+        """Why it cannot run with that size of "tp", "cp" or "ep"."""
+        return None
+
+    def describe(self, model: ModelConfig) -> dict[str, Any]:
+        """Every field, spelt alike for any two sublayers with the same maths."""
+        return dict(vars(self))
+
+
+def sum_over(ops: Ops, ranks: Group, part: Tensor) -> Tensor:
+    return part if ranks.size == 1 else ops.exchange(partial(ranks.sum, ops.add_in_order), part)
+
+
+def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name if prefix in name else f"{prefix}_{name}": value for name, value in values.items()}
+
+
+def either_divides(a: int, b: int) -> bool:
+    return max(a, b) % min(a, b) == 0
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise CheckpointError(f"the model's settings are impossible: {problem}")
+
+
+def require_positive(owner: object, *names: str, or_zero: bool = False) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        require(value is None or value > 0 or (or_zero and value == 0), f"{name} is {value}")

@@ -1,0 +1,154 @@
+"""A mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from megarun.distributed.collectives import Mesh
+from megarun.distributed.layout import Layout
+from megarun.model.config import ModelConfig
+from megarun.model.layers.base import (
+    Step,
+    Weight,
+    either_divides,
+    linear_weights,
+    prefixed,
+    require,
+    require_positive,
+    sum_over,
+    within,
+)
+from megarun.model.layers.mlp import FeedForwardConfig, Mlps
+from megarun.model.weights import Weights
+from megarun.ops.types import (
+    Activation,
+    Epilogue,
+    Routing,
+    StepCache,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig(FeedForwardConfig):
+    num_experts: int
+    size: int  # of one expert's hidden layer
+    routing: Routing
+    router_bias: bool = False
+    choice_bias: bool = False  # changes which experts are chosen, but not their weights
+    shared_size: int = 0  # of an MLP that every token passes through
+    shared_gate: bool = False  # scale that MLP by a learned sigmoid
+    latent_size: int = 0  # the routed experts work on a projection of this width
+    weighs_inputs: bool = False  # expert(weight * x), in place of weight * expert(x)
+    # What the save gives as a dense MLP's size. It plays no part, but batch records hash it.
+    dense_size: int = field(default=0, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "num_experts", "size")
+        require_positive(self, "shared_size", "latent_size", or_zero=True)
+        require(
+            self.routing.top_k == 1 or not self.weighs_inputs,
+            "routing weights can apply to the input only where a token has one expert",
+        )
+        _check_routing(self.routing, self.num_experts)
+
+    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+        count, shape = self.num_experts, (self.num_experts, model.hidden_size)
+        yield from linear_weights(
+            "router", shape, None, is_quantized=False, has_bias=self.router_bias
+        )
+        if self.choice_bias:
+            yield Weight("router.choice_bias", (count,))
+        width = self.latent_size or model.hidden_size
+        if self.latent_size:
+            yield Weight("latent_in.weight", (width, model.hidden_size), is_quantized=True)
+            yield Weight("latent_out.weight", (model.hidden_size, width), is_quantized=True)
+        one = list(self.mlp_weights(width, self.size, "within_expert"))
+        for index in range(count):
+            for weight in within(f"experts.{index}", one):
+                yield weight._replace(expert=(index, count), use=self.routing.top_k / count)
+        if self.shared_size:
+            shared = self.mlp_weights(model.hidden_size, self.shared_size, "experts")
+            yield from within("shared", shared)
+            if self.shared_gate:
+                yield Weight("shared_gate.weight", (1, model.hidden_size))
+
+    def working_floats(self, model: ModelConfig) -> int:
+        return self.routing.top_k * (model.hidden_size + self.size) + self.shared_size
+
+    def obstacle(self, axis: str, layout: Layout) -> str | None:
+        if axis == "ep" and self.num_experts % layout.ep:
+            return f"it does not divide the model's {self.num_experts} experts"
+        if axis == "ep" and not either_divides(layout.ep, layout.tp):
+            return f"it neither divides nor is a multiple of tp={layout.tp}"
+        return None
+
+    def describe(self, model: ModelConfig) -> dict[str, Any]:
+        values = super().describe(model) | {"has_experts": True}
+        own = {name: values.pop(name) for name in ExpertsConfig.__annotations__}
+        own |= vars(self.routing) | {"routing": None, "dense_size": None}
+        if self.routing.top_groups == self.routing.num_groups:
+            del own["num_groups"], own["top_groups"], own["group_score_size"]
+        return values | prefixed("experts", own)
+
+    def build(self, weights: Weights, mesh: Mesh) -> "MixtureOfExperts":
+        return MixtureOfExperts(self, weights, mesh)
+
+
+class MixtureOfExperts:
+    """Tokens are sorted by expert on the device, so the host never waits for the routing.
+
+    Every rank routes every token, and gives the part of the result that its own experts make.
+    """
+
+    def __init__(self, config: ExpertsConfig, weights: Weights, mesh: Mesh) -> None:
+        self.ops, self.routing, self.ranks = weights.ops, config.routing, mesh.experts
+        self.router = weights.matrix("router", Epilogue(in_float32=True))
+        choice_bias = weights.get("router.choice_bias")
+        self.choice_bias = self.ops.vector(choice_bias) if choice_bias else None
+        self.own = mesh.own_experts(config.num_experts)
+        self.experts = Mlps(config, [weights / f"experts.{index}" for index in self.own])
+        self.shared = Mlps(config, [weights / "shared"]) if config.shared_size else None
+        self.weighs_inputs = config.weighs_inputs
+        self.latent_in = weights.matrix("latent_in") if config.latent_size else None
+        self.latent_out = weights.matrix("latent_out") if config.latent_size else None
+        self.shared_gate = None
+        if config.shared_gate:
+            self.shared_gate = weights.matrix("shared_gate", Epilogue(Activation.SIGMOID))
+
+    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+        ops = self.ops
+        chosen, weights, tokens, bounds, rows = ops.route_and_sort(
+            ops.linear(x, self.router), self.choice_bias, self.routing, self.own
+        )
+        if step.routes is not None:
+            step.routes.append(chosen)
+        inputs = ops.linear(x, self.latent_in) if self.latent_in else x
+        if self.weighs_inputs:
+            inputs = ops.join(inputs)
+            ops.gate(inputs, weights, Activation.NONE)
+            weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
+        y = ops.combine(self.experts.of_rows(inputs, tokens, bounds), rows, weights)
+        if self.latent_out:
+            y = ops.linear(y, self.latent_out)
+        if self.shared:
+            ops.add(
+                y, self.shared(x), ops.linear(x, self.shared_gate) if self.shared_gate else None
+            )
+        return sum_over(ops, self.ranks, y)
+
+
+def _check_routing(routing: Routing, num_experts: int) -> None:
+    require(
+        0 < routing.top_groups <= routing.num_groups and num_experts % routing.num_groups == 0,
+        f"{num_experts} experts cannot be routed by {routing.top_groups} of "
+        f"{routing.num_groups} groups",
+    )
+    group_size = num_experts // routing.num_groups
+    require(
+        0 < routing.top_k <= routing.top_groups * group_size
+        and 0 < routing.group_score_size <= group_size,
+        f"a token cannot choose {routing.top_k} of {routing.top_groups * group_size} experts",
+    )

@@ -1,1 +1,0 @@
-"""Decides what each step computes. Plain Python, with no PyTorch."""

@@ -1,0 +1,52 @@
+"""Health, metrics, and new weights from a trainer."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
+
+from megarun.errors import OptionError
+from megarun.protocols.wire import Wire
+from megarun.server.bodies import JsonReply
+from megarun.server.routes.shared import documented, parse, service_of
+from megarun.server.updates import confine, update
+
+router = APIRouter(tags=["Operation"])
+
+
+@router.get("/health")
+@router.get("/v1/health")
+@router.get("/v1/triton_health")
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> Response:
+    """503 if the engine or its weights have failed, or the server is shutting down."""
+    service = service_of(request)
+    # Anybody may ask, so the cause of a failure goes only to the log.
+    status = "ok" if service.is_ready else "shutting down" if service.is_draining else "failed"
+    return JsonReply({"status": status}, 200 if service.is_ready else 503)
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    registry = service_of(request).pump.metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class WeightsRequest(Wire):
+    path: str = Field(min_length=1, max_length=4096, description="Under --allow-updates.")
+    version: str | None = Field(None, min_length=1, max_length=256)
+
+
+@router.post("/v1/weights", openapi_extra=documented(WeightsRequest))
+async def weights(request: Request) -> dict[str, Any]:
+    """Answers once the new weights are in use."""
+    service = service_of(request)
+    body = await service.work(lambda: parse(WeightsRequest, request))
+    allowed = service.settings.allow_updates
+    path = await asyncio.to_thread(confine, body.path, allowed)
+    if body.version and not body.version.isprintable():
+        raise OptionError("version must be printable text")
+    version = await update(service, path, body.version, allowed)
+    return {"version": version, "weights_version": version}

@@ -1,1 +1,0 @@
-"""Keeps an answer within a schema, pattern or grammar, by masking the tokens of each draw."""

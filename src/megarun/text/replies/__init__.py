@@ -1,1 +1,0 @@
-"""Splits an assistant's answer into reasoning, content and tool calls, as it arrives."""

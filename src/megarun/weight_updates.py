@@ -1,0 +1,223 @@
+"""The caller's side of `update`, `sleep` and `wake`: checking, ordering, and refusing to answer."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarun.checkpoint.loader import open_local
+from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
+from megarun.checkpoint.megatron.saved_model import is_training_only, unwrapped
+from megarun.checkpoint.saved_settings import SettingsSource
+from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.engine.frontend.driver import Driver
+from megarun.engine.runner import commands
+from megarun.engine.scheduler.messages import Command
+from megarun.errors import CheckpointError, OptionError, summarize
+from megarun.fields import flag, invalid
+from megarun.model.config import ModelConfig, find_differences, show_setting
+from megarun.tensors import Box, Derived, LazyTensor, as_slices, in_memory
+from megarun.text.loader import UNWANTED
+
+Source = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Parts = dict[str, LazyTensor]
+
+_BATCH_BYTES = 1 << 24  # of small tensors that go to the ranks in one message
+_COMPARED_ROWS = 16
+_BROKEN = "an update of the weights broke off, so nothing can be answered until another succeeds"
+_ASLEEP = "the model is asleep; call wake() first"
+_guard: ContextVar[Callable[[Path], None]] = ContextVar("guard", default=lambda file: None)
+
+
+@contextmanager
+def guarding(check: Callable[[Path], None]) -> Iterator[None]:
+    """Meanwhile `check` sees each file of an update before any weight is taken, and may raise."""
+    token = _guard.set(check)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+class Updater:
+    """Its caller keeps the driver free of tasks meanwhile."""
+
+    def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
+        self._checkpoint, self._driver = checkpoint, driver
+        self._base = checkpoint.base or checkpoint.path  # for an adapter that comes next
+        self._salts = (b"%d" % number for number in itertools.count())
+        self._num_updates = 0
+        self._is_broken = self._is_asleep = False
+
+    def update(self, source: Source, version: str | None) -> None:
+        if version is not None and not (isinstance(version, str) and version):
+            raise invalid("version", version, "a name")
+        if isinstance(source, str | os.PathLike):
+            own_version = self._from_path(source)
+        else:
+            self._from_tensors(source)
+            own_version = f"update_{self._num_updates + 1}"
+        self._num_updates += 1
+        self._driver.version = version or own_version
+        self._set(is_broken=False)
+
+    def sleep(self, weights: bool) -> None:
+        work = partial(commands.sleep, flag("weights", weights))
+        self._is_asleep = True
+        self._set(self._is_broken)
+        self._run(work)
+
+    def wake(self) -> None:
+        if self._is_asleep:
+            self._run(commands.wake)
+            self._is_asleep = False
+            self._set(self._is_broken)
+
+    def _from_path(self, path: str | os.PathLike[str]) -> str:
+        if not os.fspath(path):
+            raise CheckpointError("'' does not exist")
+        loaded = self._checkpoint
+        overrides = replace(loaded.overrides, tokenizer=UNWANTED, base=None, loaded_base=self._base)
+        new = open_local(Path(path), overrides)
+        if new.config.vocab_size < loaded.config.vocab_size and "Hugging Face" not in new.format:
+            # Megatron's own count can leave out tokens that were added to the tokenizer.
+            count = SettingsSource("the loaded model", {"vocab_size": loaded.config.vocab_size})
+            overrides = replace(
+                overrides, settings=[count._replace(is_override=True), *overrides.settings]
+            )
+            new = open_local(Path(path), overrides)
+        for file in new.stamps:
+            _guard.get()(file)
+        _check_same_model(loaded, new)
+        # A run may have gained a save by the time that the ranks look.
+        reopen = partial(_reopen, Path(path).absolute(), new.path, overrides, loaded.config)
+        self._run(
+            partial(commands.prepare_save, commands.OpenedSave(reopen, _fitted(new, loaded.config)))
+        )
+        self._set(is_broken=True)
+        self._run(commands.read_save)
+        self._base = new.base or new.path
+        return new.version
+
+    def _from_tensors(self, source: Any) -> None:
+        pairs = source.items() if isinstance(source, Mapping) else source
+        if not isinstance(pairs, Iterable) or isinstance(pairs, Tensor | bytes):
+            raise OptionError(
+                "new weights are a path, or a mapping or iterable of (name, tensor), "
+                f"not a {type(source).__name__}"
+            )
+        is_stream = not isinstance(pairs, Collection)
+        naming = Naming(
+            self._checkpoint, [*map(str, source)] if isinstance(source, Mapping) else ()
+        )
+        parts: Iterator[Parts] = self._canonical(naming, pairs, is_stream)
+        checked = [next(parts)] if is_stream else list(parts)
+        self._set(is_broken=True)
+        self._run(commands.begin)
+        batch: Parts = {}
+        num_bytes = 0
+        for part in itertools.chain(checked, parts):
+            batch |= part
+            num_bytes += sum(tensor.numel * tensor.dtype.itemsize for tensor in part.values())
+            if num_bytes >= _BATCH_BYTES:
+                self._run(partial(commands.take, commands.Batch(batch)))
+                batch, num_bytes = {}, 0
+        self._run(partial(commands.take, commands.Batch(batch)))
+        self._run(commands.finish)
+
+    def _canonical(self, naming: Naming, pairs: Iterable[Any], is_stream: bool) -> Iterator[Parts]:
+        """Raises at the end unless they made a whole model."""
+        config, name = self._checkpoint.config, ""
+        given: dict[str, str] = {}
+        tables: dict[str, Tensor] = {}
+        for pair in pairs:
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+                raise OptionError("each of the new weights must be a pair of a name and a tensor")
+            if not isinstance(pair[1], Tensor) and is_training_only(unwrapped(pair[0])):
+                continue
+            name = pair[0]
+            parts = naming.canonical(name, _as_lazy(name, pair[1], is_stream))
+            for canonical in parts:
+                if canonical in given:
+                    raise CheckpointError(f"{name} was given already, as {given[canonical]}")
+                given[canonical] = name
+                if config.tied_output and canonical in (EMBEDDING, OUTPUT):
+                    rows = parts[canonical].narrow(0, 0, min(_COMPARED_ROWS, config.vocab_size))
+                    tables[canonical] = rows.read().to(torch.float32, copy=True)
+            if len(tables) == 2 and not tables[EMBEDDING].equal(tables[OUTPUT]):
+                raise CheckpointError(
+                    f"{given[OUTPUT]} differs from the embedding that it is tied to"
+                )
+            yield {n: part for n, part in parts.items() if not (config.tied_output and n == OUTPUT)}
+        if not given:
+            raise CheckpointError("the new weights hold none of the model's tensors")
+        if missing := [weight.name for weight in config.weights() if weight.name not in given]:
+            names = naming.usual_names(missing, like=next(iter(given.values())))
+            raise CheckpointError(f"the new weights lack {summarize(names)}")
+
+    def _run(self, work: Callable[..., None]) -> None:
+        self._driver.control(
+            Command(work, salt=next(self._salts) if self._driver.refusal else None)
+        )
+
+    def _set(self, is_broken: bool) -> None:
+        self._is_broken = is_broken
+        self._driver.refusal = _BROKEN if is_broken else _ASLEEP if self._is_asleep else None
+
+
+def _as_lazy(name: str, tensor: object, must_copy: bool) -> LazyTensor:
+    """A stream may fill the same buffer again for its next tensor."""
+    if not isinstance(tensor, Tensor):
+        raise OptionError(f"{name} is a {type(tensor).__name__}, and not a tensor")
+    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+        raise OptionError(f"{name} does not hold all of its values; gather it first")
+    values = tensor.detach()
+    if must_copy:
+        return in_memory(values.to("cpu", copy=True))
+
+    def read_box(box: Box) -> Tensor:
+        return values[as_slices(box)].cpu()
+
+    return Derived(tuple(values.shape), values.dtype, read_box)
+
+
+def _check_same_model(loaded: Checkpoint, new: Checkpoint) -> None:
+    config, size = new.config, loaded.config.vocab_size
+    if config.vocab_size > size and _could_be_padded(loaded, config.vocab_size):
+        config = replace(config, vocab_size=size)
+    if differences := find_differences(loaded.config, config):
+        reasons = [
+            f"{name} ({show_setting(old)} here, {show_setting(its)} there)"
+            for name, old, its in differences
+        ]
+        raise CheckpointError(
+            f"{new.path} is another kind of model than the one that is loaded: "
+            f"it differs in {summarize(reasons)}"
+        )
+
+
+def _could_be_padded(loaded: Checkpoint, num_rows: int) -> bool:
+    """It was opened without a tokenizer, which would have told tokens from padding."""
+    return loaded.tokenizer.real_rows(num_rows) == loaded.config.vocab_size
+
+
+def _fitted(new: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Without padding rows, nor predictors of another shape."""
+    weights = dict(new.weights)
+    for name in weights.keys() & {EMBEDDING, OUTPUT}:
+        weights[name] = weights[name].narrow(0, 0, config.vocab_size)
+    predictors = new.predictor_weights if new.config.predictors == config.predictors else {}
+    return replace(new, weights=weights, predictor_weights=predictors)
+
+
+def _reopen(path: Path, found: Path, overrides: Overrides, config: ModelConfig) -> Checkpoint:
+    checkpoint = open_local(path, overrides)
+    return _fitted(checkpoint if checkpoint.path == found else open_local(found, overrides), config)
