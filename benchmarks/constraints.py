@@ -22,7 +22,7 @@ PERSON = {
     "required": ["name", "age", "job", "story"],
     "additionalProperties": False,
 }
-# Too long to finish, so that both sides draw the same number of tokens.
+# Too long to finish, so that both sides sample the same number of tokens.
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 100}
 
 

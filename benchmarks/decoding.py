@@ -24,7 +24,7 @@ import torch
 from safetensors.torch import save_file
 
 import megarun
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from megarun.jobs.bench_shapes import load_shape
 from megarun.settings import Settings
 
@@ -68,13 +68,13 @@ def host(args: argparse.Namespace) -> None:
     """With the model's own work taken out, as on a card that takes no time."""
 
     def draw_at_random(runner, start, inputs, routes):
-        return torch.randint(512, inputs.draw_rows.shape)
+        return torch.randint(512, inputs.sample_rows.shape)
 
     prompts = torch.randint(512, (args.requests, 1000)).tolist()
     settings = Settings(max_length=1200, cache_tokens=1 << 19, max_step_tokens=8192, graphs=False)
     with (
         load_shape("tiny", settings) as llm,
-        mock.patch.object(Runner, "_forward_and_draw", draw_at_random),
+        mock.patch.object(ModelRunner, "_forward_and_sample", draw_at_random),
     ):
         step, times = llm.driver.step, []
 

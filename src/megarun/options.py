@@ -222,5 +222,5 @@ class Options(CheckedFields):
 
     @property
     def is_greedy(self) -> bool:
-        # Below this, dividing by the temperature could overflow, and the draw is certain anyway.
+        # Below this, dividing by the temperature could overflow, and the sample is certain anyway.
         return self.temperature < 1e-6 or self.top_k == 1

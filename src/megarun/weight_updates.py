@@ -214,8 +214,8 @@ def _fitted(new: Checkpoint, config: ModelConfig) -> Checkpoint:
     weights = dict(new.weights)
     for name in weights.keys() & {EMBEDDING, OUTPUT}:
         weights[name] = weights[name].narrow(0, 0, config.vocab_size)
-    predictors = new.predictor_weights if new.config.predictors == config.predictors else {}
-    return replace(new, weights=weights, predictor_weights=predictors)
+    mtp_layers = new.mtp_weights if new.config.mtp_layers == config.mtp_layers else {}
+    return replace(new, weights=weights, mtp_weights=mtp_layers)
 
 
 def _reopen(path: Path, found: Path, overrides: Overrides, config: ModelConfig) -> Checkpoint:

@@ -54,6 +54,6 @@ def test_a_model_runs_without_predictors_that_lack_a_tensor(tmp_path, caplog):
     run = saves.copy_run(WITH_MTP, tmp_path)
     saves.edit_states(run, lambda state: state["model"].pop("mtp.layers.1.hnorm.weight"))
     checkpoint = open_checkpoint(run)
-    assert "predictors.1.hidden_norm.weight" in caplog.text
+    assert "mtp_layers.1.hidden_norm.weight" in caplog.text
     (logits,) = logits_by_depth(make_ops("cpu"), checkpoint, WITH_MTP.expected["input_ids"][0])
     assert_near(logits, WITH_MTP.expected["logits"][0])

@@ -13,7 +13,7 @@ import megarun
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.jobs.export import export_checkpoint
 from megarun.jobs.verify import compare_checkpoints, empty_cache
-from megarun.model.decoder import Decoder, Predictor
+from megarun.model.decoder import Decoder, MtpLayer
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from support import twins
@@ -134,15 +134,15 @@ def write_with_predictor(case, folder):
 
 
 def predict(checkpoint):
-    tensors, ops = {**checkpoint.weights, **checkpoint.predictor_weights}, CpuOps()
+    tensors, ops = {**checkpoint.weights, **checkpoint.mtp_weights}, CpuOps()
     weights = Weights(checkpoint.config, tensors, ops, torch.float32)
     decoder, ids = Decoder(weights), twins.token_ids().int()
-    predictor, positions = Predictor(weights, 0, decoder), torch.arange(len(ids) - 1).int()
+    mtp_layer, positions = MtpLayer(weights, 0, decoder), torch.arange(len(ids) - 1).int()
     own, ahead = (
         [empty_cache(ops, spec, positions) for spec in it.stack.caches]
-        for it in (decoder, predictor)
+        for it in (decoder, mtp_layer)
     )
-    hidden = predictor(decoder(ids[:-1], positions, own), ids[1:], positions, ahead)
+    hidden = mtp_layer(decoder(ids[:-1], positions, own), ids[1:], positions, ahead)
     return decoder.logits(hidden, positions)
 
 
@@ -161,7 +161,7 @@ def test_a_hybrids_predictor_has_the_names_that_bridge_gives_it(tmp_path):
 
     twins.edit_tensors(tmp_path / "in", with_predictor)
     checkpoint = open_checkpoint(tmp_path / "in")
-    assert checkpoint.config.predictors == (checkpoint.config.layers[2:0:-1],)
+    assert checkpoint.config.mtp_layers == (checkpoint.config.layers[2:0:-1],)
     export_checkpoint(checkpoint, tmp_path / "out")
     saved, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("in", "out"))
     torch.testing.assert_close(exported, saved, atol=0, rtol=0)
@@ -185,4 +185,4 @@ def test_a_predictor_is_read_and_exported(case, tmp_path):
         },
     )
     report = compare_checkpoints(checkpoint, open_checkpoint(tmp_path / "out"))
-    assert [gap.name for gap in report.tensors] == ["predictors.0.join.weight"]
+    assert [gap.name for gap in report.tensors] == ["mtp_layers.0.join.weight"]

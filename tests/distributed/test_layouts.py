@@ -13,7 +13,7 @@ from support.commands import run_megarun
 from support.fixtures import LLAMA3
 from support.models import ARCHITECTURES, ATTENTION, LLAMA, MLP
 
-TWELVE_HEADS = replace(LLAMA, layers=((replace(ATTENTION, num_heads=12, num_groups=4), MLP),))
+TWELVE_HEADS = replace(LLAMA, layers=((replace(ATTENTION, num_heads=12, num_kv_heads=4), MLP),))
 EXPERTS = ARCHITECTURES["latent-experts"]  # 6 heads, 6 experts
 
 

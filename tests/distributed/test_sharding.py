@@ -24,11 +24,11 @@ pytestmark = pytest.mark.slow
 
 FOUR_HEADS = replace(ATTENTION, num_heads=4)
 EIGHT_EXPERTS = replace(
-    EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_groups=4)
+    EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_kv_heads=4)
 )
 MODELS = ARCHITECTURES | {
     "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
-    "one-head": replace(LLAMA, layers=((replace(ATTENTION, num_heads=1, num_groups=1), MLP),)),
+    "one-head": replace(LLAMA, layers=((replace(ATTENTION, num_heads=1, num_kv_heads=1), MLP),)),
     "eight-heads": replace(
         LLAMA, layers=((replace(ATTENTION, num_heads=8), replace(MLP, mlp_size=70)),) * 2
     ),
@@ -162,7 +162,7 @@ def test_on_the_gpu_path(ranks, backend, name, layout):
 
 
 # Mostly matrices, in sizes that need no padding.
-WIDE_HEADS = replace(ATTENTION, num_heads=8, num_groups=4, head_size=32)
+WIDE_HEADS = replace(ATTENTION, num_heads=8, num_kv_heads=4, head_size=32)
 WIDE_EXPERTS = replace(EIGHT_EXPERTS, size=512, shared_size=0, shared_gate=False, mlp_bias=False)
 DENSE = replace(
     LLAMA, layers=((WIDE_HEADS, replace(MLP, mlp_size=1024)),) * 4, vocab_size=512, hidden_size=256
@@ -205,5 +205,5 @@ def test_each_context_rank_holds_its_share_of_the_cache(ranks):
     assert (
         cache_bytes(1)
         == 2 * cache_bytes(2)
-        == 1024 * ATTENTION.num_groups * ATTENTION.head_size * 4
+        == 1024 * ATTENTION.num_kv_heads * ATTENTION.head_size * 4
     )

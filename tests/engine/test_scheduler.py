@@ -10,7 +10,7 @@ import pytest
 from megarun import Options
 from megarun.engine.scheduler.messages import Request
 from megarun.engine.scheduler.scheduler import Policy, Scheduler
-from megarun.engine.scheduler.speculation import DraftModel, Guesses, Ngrams, Proposer, Speculator
+from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposal, Proposer, Speculator
 from support.hashing import (
     BLOCK_SIZE,
     SPAN,
@@ -35,8 +35,8 @@ class Told(Proposer):
         super().__init__()
         self.answers, self.chance, self.rng = answers, chance, rng
 
-    def guess(self, wanted):
-        return {s: Guesses(tuple(map(self.blur, self.rest(s)[:n])), 16) for s, n in wanted.items()}
+    def propose(self, wanted):
+        return {s: Proposal(tuple(map(self.blur, self.rest(s)[:n])), 16) for s, n in wanted.items()}
 
     def rest(self, sequence):
         answer = self.answers[sequence.request.id][sequence.choice][0]

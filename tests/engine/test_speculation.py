@@ -8,7 +8,7 @@ import pytest
 import megarun
 from megarun import OptionError, Options
 from megarun.checkpoint.loader import open_checkpoint
-from megarun.engine.scheduler.speculation import Guesses, Proposer, Speculator
+from megarun.engine.scheduler.speculation import Proposal, Proposer, Speculator
 from support import backends
 from support.fixtures import LLAMA2, LLAMA3, MODERN
 from support.forward import logits_by_depth
@@ -33,13 +33,13 @@ class Told(Proposer):
         self.answers = {tuple(result.prompt_token_ids): result.choices for result in results}
         self.chance, self.rng = chance, random.Random(0)
 
-    def guess(self, wanted):
+    def propose(self, wanted):
         found = {}
         for sequence, count in wanted.items():
             answer = self.answers[tuple(sequence.request.prompt)][sequence.choice].token_ids
             rest = answer[len(sequence.token_ids) - len(sequence.request.prompt) :][:count]
             blurred = (t if self.rng.random() < self.chance else (t + 1) % 100 for t in rest)
-            found[sequence] = Guesses(tuple(blurred), 16)
+            found[sequence] = Proposal(tuple(blurred), 16)
         return found
 
 
@@ -83,27 +83,30 @@ def test_the_saves_own_layers_guess_as_in_a_whole_pass(fixture):
     checkpoint, ops = open_checkpoint(fixture.path), backends.make_ops("cpu")
     prompt, options = list(range(3, 40)), Options(temperature=0, max_tokens=40, ignore_eos=True)
     (expected,) = run_on(ops, checkpoint, speculate="off").generate(prompt, options)
-    llm, guesses = run_on(ops, checkpoint, speculate="mtp", max_step_tokens=16), []
+    llm, proposal = run_on(ops, checkpoint, speculate="mtp", max_step_tokens=16), []
     observe = (speculator := llm.driver.engine.speculator).observe
-    speculator.observe = lambda s, drawn: (guesses.append(drawn.guesses), observe(s, drawn))
+    speculator.observe = lambda s, sampled_token: (
+        proposal.append(sampled_token.proposal),
+        observe(s, sampled_token),
+    )
     assert llm.generate(prompt, options) == [expected]
     assert llm.stats.num_drafted_tokens > 10
     whole = logits_by_depth(ops, checkpoint, prompt + expected.token_ids)[1]
-    assert [first for first, *_ in guesses] == whole[len(prompt) - 1 :].argmax(dim=1).tolist()
+    assert [first for first, *_ in proposal] == whole[len(prompt) - 1 :].argmax(dim=1).tolist()
 
 
 @pytest.mark.slow
 def test_a_later_depth_reads_the_guess_of_the_one_before():
     checkpoint, ops = open_checkpoint(WITH_MTP[0].path), backends.make_ops("cpu")
-    first = {name: w for name, w in checkpoint.predictor_weights.items() if ".0." in name[:13]}
+    first = {name: w for name, w in checkpoint.mtp_weights.items() if ".0." in name[:13]}
     second = {name.replace(".0.", ".1.", 1): weight for name, weight in first.items()}
-    config = replace(checkpoint.config, predictors=checkpoint.config.predictors[:1] * 2)
-    checkpoint = replace(checkpoint, config=config, predictor_weights=first | second)
-    llm, draws, prompt = run_on(ops, checkpoint, speculate="mtp"), [], list(range(3, 40))
-    llm.driver.engine.speculator.observe = lambda _, drawn: draws.append(drawn)
+    config = replace(checkpoint.config, mtp_layers=checkpoint.config.mtp_layers[:1] * 2)
+    checkpoint = replace(checkpoint, config=config, mtp_weights=first | second)
+    llm, samples, prompt = run_on(ops, checkpoint, speculate="mtp"), [], list(range(3, 40))
+    llm.driver.engine.speculator.observe = lambda _, sampled_token: samples.append(sampled_token)
     llm.generate(prompt, temperature=0, max_tokens=3)
-    ids = [*prompt, draws[0].token_id, draws[0].guesses[0]]
-    assert draws[0].guesses[1] == logits_by_depth(ops, checkpoint, ids)[2][-1].argmax()
+    ids = [*prompt, samples[0].token_id, samples[0].proposal[0]]
+    assert samples[0].proposal[1] == logits_by_depth(ops, checkpoint, ids)[2][-1].argmax()
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def through_one_buffer(tensors):
 
 def spoil(llm, config):
     """Gives every weight another value, whatever the model's names."""
-    rows = (*config.weights(), *config.predictor_weights())
+    rows = (*config.weights(), *config.mtp_weights())
     weights = {row.name: in_memory(torch.randn(row.shape).bfloat16()) for row in rows}
     for work in (commands.begin, partial(commands.take, commands.Batch(weights)), commands.finish):
         llm.driver.control(Command(work, salt=b"spoilt"))
@@ -139,7 +139,7 @@ def test_recurrent_layers_and_predictors(name):
             return [each.matrices.weight.clone() for part in parts for each in part.products]
 
         expected, loaded = answer(llm), packed()
-        assert len(parts) == 1 + bool(llm.checkpoint.config.predictors)
+        assert len(parts) == 1 + bool(llm.checkpoint.config.mtp_layers)
         spoil(llm, llm.checkpoint.config)
         assert not any(map(torch.equal, packed(), loaded))
         llm.update(fixture.path)

@@ -6,7 +6,7 @@ from enum import Enum
 import pytest
 
 from megarun.checkpoint.huggingface.config import to_model_config
-from megarun.checkpoint.huggingface.equivalent import NoTwinError, find_twin
+from megarun.checkpoint.huggingface.equivalent import NoEquivalentError, find_equivalent
 from megarun.errors import CheckpointError
 from megarun.model.config import find_differences
 from megarun.model.layers.base import SublayerConfig
@@ -24,7 +24,7 @@ ARCHITECTURES = models.ARCHITECTURES | {
 }
 
 # Whatever their value, the maths is the same.
-WITHOUT_EFFECT = {"context_length", "dense_size", "predictors"}
+WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers"}
 IF_ABSENT = {
     "scaling": [],
     "saved_frequencies": [],
@@ -75,8 +75,8 @@ def test_every_field_is_compared_and_exported_or_refused(architecture):
             continue
         assert find_differences(config, changed), name
         try:
-            exported = to_model_config(find_twin(changed), changed.vocab_size)
-        except NoTwinError:
+            exported = to_model_config(find_equivalent(changed), changed.vocab_size)
+        except NoEquivalentError:
             continue
         assert find_differences(config, exported), name
 

@@ -77,7 +77,7 @@ def test_an_export_gives_the_writers_logits_and_ids_and_verifies(name, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture", "num_predictors"),
+    ("name", "architecture", "num_mtp_layers"),
     [
         ("bridge-gptoss-ep2", "GptOss", 0),
         ("bridge-nemotronh-latent-tp2", "NemotronH", 0),
@@ -85,7 +85,7 @@ def test_an_export_gives_the_writers_logits_and_ids_and_verifies(name, tmp_path)
         ("megatron-deepseek-mtp-dist-pp2", "DeepseekV3", 1),
     ],
 )
-def test_newer_saves_export_with_their_predictors(name, architecture, num_predictors, tmp_path):
+def test_newer_saves_export_with_their_predictors(name, architecture, num_mtp_layers, tmp_path):
     fixture = Fixture(f"modern/{name}")
     checkpoint = open_checkpoint(fixture.path)
     assert export_checkpoint(checkpoint, tmp_path) == f"{architecture}ForCausalLM"
@@ -94,7 +94,7 @@ def test_newer_saves_export_with_their_predictors(name, architecture, num_predic
     expected = fixture.expected["logits"][0, :, : actual.shape[1]]
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
     exported = open_checkpoint(tmp_path)
-    assert len(exported.config.predictors) == num_predictors
+    assert len(exported.config.mtp_layers) == num_mtp_layers
     assert compare_checkpoints(checkpoint, exported).is_same
 
 
@@ -102,7 +102,7 @@ def test_newer_saves_export_with_their_predictors(name, architecture, num_predic
 def test_a_model_with_no_twin_is_refused_with_the_setting(name, tmp_path):
     run = run_megarun("export", Fixture(name).path, tmp_path / "out")
     assert run.status == 2
-    assert "no exact Hugging Face twin" in run.stderr
+    assert "no exact Hugging Face equivalent" in run.stderr
     assert WITHOUT_TWIN[name] in run.stderr
     assert not any(tmp_path.iterdir())
 

@@ -16,7 +16,7 @@ SIZES = {
     "num_layers": ("num_layers", "num_hidden_layers"),
     "hidden_size": ("hidden_size",),
     "num_heads": ("num_attention_heads",),
-    "num_groups": ("num_query_groups", "num_key_value_heads"),
+    "num_kv_heads": ("num_query_groups", "num_key_value_heads"),
     "head_size": ("kv_channels",),
     "rotary_base": ("rotary_base", "rope_theta"),
     "num_experts": ("num_experts", "num_moe_experts"),

@@ -19,14 +19,14 @@ from megarun.ops.cuda.backend import CudaOps
 from megarun.ops.cuda.packed_linear import Rounded
 from megarun.ops.types import (
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     Epilogue,
     Filters,
     History,
     LayerCache,
-    Matrices,
     Norm,
-    Paging,
+    PackedLinear,
     Penalties,
     Recipe,
     Routing,
@@ -115,7 +115,7 @@ def multiply(ops, rows, width, recipe=None, groups=1):
         factors = empty(groups, width, 128 if recipe == Recipe.MXFP8 else 1)
         weight, scaling = empty(*weight.shape, dtype=E4M3), Scaling(recipe, factors, empty(groups))
     bounds = empty(groups + 1, dtype=torch.int32) if groups > 1 else None
-    matrices = Matrices(weight, None, width, GATED, scaling=scaling)
+    matrices = PackedLinear(weight, None, width, GATED, scaling=scaling)
     x = empty(rows, 4096, dtype=ops.dtype)
     if bounds is None:
         ops.linear(x, matrices)
@@ -125,9 +125,9 @@ def multiply(ops, rows, width, recipe=None, groups=1):
 
 def attend(ops, spec, cache_dtype=None, slopes=None):
     stores = [empty(4, *shape, dtype=cache_dtype or ops.dtype) for shape in ops.cache_shapes(spec)]
-    qkv = empty(1, (spec.num_heads + 2 * spec.num_groups) * spec.key_size, dtype=ops.dtype)
-    paging = Paging(*[empty(4, 4, dtype=torch.int32)] * 4)
-    how = empty(1, 64), LayerCache(stores[0], stores[-1]), paging, spec, slopes
+    qkv = empty(1, (spec.num_heads + 2 * spec.num_kv_heads) * spec.key_size, dtype=ops.dtype)
+    metadata = AttentionMetadata(*[empty(4, 4, dtype=torch.int32)] * 4)
+    how = empty(1, 64), LayerCache(stores[0], stores[-1]), metadata, spec, slopes
     ops.attend(qkv, *how)
     ops.norm_and_attend(qkv, Norm(empty(1, spec.key_size), None, 1e-6, False), *how)
 
@@ -138,7 +138,7 @@ def launch_what_varies_with_the_type(ops):
     multiply(ops, 4096, 28672, groups=8)
     multiply(ops, 1, 4096, Recipe.ROWWISE)
     multiply(ops, 4096, 28672, Recipe.ROWWISE)
-    shallow = Matrices(empty(1, 64, 16, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
+    shallow = PackedLinear(empty(1, 64, 16, dtype=ops.dtype), empty(1, 64), 64, Epilogue())
     ops.linear(empty(1, 16, dtype=ops.dtype), shallow)
     attend(ops, LLAMA)
     x = empty(4, 5120, dtype=ops.dtype)
@@ -161,7 +161,7 @@ def launch_newer_layers(ops):
 
 
 def launch_wide_heads(ops):
-    attend(ops, replace(LLAMA, num_groups=32, key_size=64, value_size=64))
+    attend(ops, replace(LLAMA, num_kv_heads=32, key_size=64, value_size=64))
     attend(ops, GEMMA)
     attend(ops, DEEPSEEK)
 
@@ -173,7 +173,7 @@ def launch_the_rest(ops):
         for rows in (64, 128, 256, 512):
             multiply(ops, rows, 4096, recipe)
     ragged = Epilogue(Activation.GELU, softcap=30.0, in_float32=True)
-    experts = Matrices(empty(60, 1401, 600, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
+    experts = PackedLinear(empty(60, 1401, 600, dtype=ops.dtype), empty(60, 1401), 1401, ragged)
     ops.linear(empty(8, 600, dtype=ops.dtype), experts, empty(61, dtype=torch.int32))
     for recipe in Recipe:
         multiply(ops, 8, 1536, recipe, groups=128)
@@ -186,7 +186,7 @@ def launch_the_rest(ops):
     ops.log_sum_exp(logits)
     ops.filter_logits(logits, Filters(empty(4), indices, empty(4), empty(4)))
     ops.penalize(logits, History(indices, indices), Penalties(indices, doubles, indices, doubles))
-    ops.pick(logits)
+    ops.argmax(logits)
     ops.mask_logits(logits, indices, empty(4, 16032, dtype=torch.uint8))
     ops.sort_by_expert(indices, range(64, 128))
     ops.add_in_order(empty(8, 4, 8192, dtype=ops.dtype))

@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from megarun.engine.runner.kv_cache import Cache
+from megarun.engine.runner.kv_cache import KVCache
 from megarun.ops.reference import ReferenceOps
-from megarun.ops.types import AttentionSpec, Norm, Paging
+from megarun.ops.types import AttentionMetadata, AttentionSpec, Norm
 from support import backends
 from support.backends import assert_close, randn
 
-SPEC = AttentionSpec(num_heads=6, num_groups=2, key_size=24, value_size=24, scale=0.2)
+SPEC = AttentionSpec(num_heads=6, num_kv_heads=2, key_size=24, value_size=24, scale=0.2)
 # Each has a count of dims that rotate.
 CASES = {
     "grouped": (SPEC, 24),
@@ -30,8 +30,8 @@ ALL_CASES = CASES | REAL_CASES
 
 
 def random_qkv(ops, spec, num_tokens):
-    num_values = 0 if spec.latent else spec.num_groups * spec.value_size
-    return randn(ops, num_tokens, (spec.num_heads + spec.num_groups) * spec.key_size + num_values)
+    num_values = 0 if spec.latent else spec.num_kv_heads * spec.value_size
+    return randn(ops, num_tokens, (spec.num_heads + spec.num_kv_heads) * spec.key_size + num_values)
 
 
 def attend(ops, spec, qkv, num_turning, cache, start, blocks, norm=None):
@@ -40,16 +40,16 @@ def attend(ops, spec, qkv, num_turning, cache, start, blocks, norm=None):
     positions = range(start, start + count)
     slots = [blocks[at // size] * size + at % size for at in positions]
     tiles = [(at, min(step, count - at), start + at, 0) for at in range(0, count, step)]
-    paging = Paging(ints(positions), ints(slots), ints(tiles), ints([blocks]))
+    metadata = AttentionMetadata(ints(positions), ints(slots), ints(tiles), ints([blocks]))
     frequencies = torch.linspace(1, 0.01, num_turning // 2, device=ops.device)
-    turns = ops.rotations(paging.positions, frequencies, 1.1) if num_turning else None
+    turns = ops.rotations(metadata.positions, frequencies, 1.1) if num_turning else None
     if norm:
-        return ops.norm_and_attend(qkv.clone(), norm, turns, cache, paging, spec)
-    return ops.attend(qkv.clone(), turns, cache, paging, spec)
+        return ops.norm_and_attend(qkv.clone(), norm, turns, cache, metadata, spec)
+    return ops.attend(qkv.clone(), turns, cache, metadata, spec)
 
 
 def attend_in_chunks(ops, spec, qkv, num_turning, ends):
-    cache = Cache(ops, [spec], 16, 1, 1).layers[0]
+    cache = KVCache(ops, [spec], 16, 1, 1).layers[0]
     for stored in cache:
         stored.fill_(torch.nan)
     results = [
@@ -64,7 +64,7 @@ def continue_a_random_cache(ops, case, position, num_tokens):
     (spec, num_turning), reference = case, ReferenceOps(ops.device, ops.dtype)
     reference.block_size = ops.block_size
     torch.manual_seed(0)
-    cache, qkv = Cache(ops, [spec], 8, 1, 1).layers[0], random_qkv(ops, spec, num_tokens)
+    cache, qkv = KVCache(ops, [spec], 8, 1, 1).layers[0], random_qkv(ops, spec, num_tokens)
     for stored in cache:
         stored.normal_()
         stored[6, :, position % ops.block_size :] = stored[7] = torch.nan
@@ -84,7 +84,7 @@ def test_a_prompt_of_two_tiles(backend):
 @pytest.mark.parametrize("num_splits", [1, 2])
 def test_tokens_on_both_sides_of_a_segments_start(backend, case, num_splits):
     ops = backends.make_ops(backend)
-    ops.num_attention_programs = num_splits * 2 * CASES[case][0].num_groups
+    ops.num_attention_programs = num_splits * 2 * CASES[case][0].num_kv_heads
     assert_close(ops, *continue_a_random_cache(ops, CASES[case], 191, num_tokens=2))
 
 
@@ -102,7 +102,7 @@ def test_real_models_heads(backend, case):
 def test_any_split_of_the_keys_gives_the_same_bits(backend, case, position):
     ops, (spec, num_turning) = backends.make_ops(backend), ALL_CASES[case]
     if position > 700:  # the twin copies the keys for every head
-        spec = replace(spec, num_heads=spec.num_groups)
+        spec = replace(spec, num_heads=spec.num_kv_heads)
     split, expected = continue_a_random_cache(ops, (spec, num_turning), position, 1)
     assert_close(ops, split, expected)
     for num_programs in (1, 24):
@@ -151,7 +151,7 @@ def test_heads_are_normed_on_the_way(backend, num_turning):
         Norm(randn(ops, 8, 24, dtype=torch.float32), None, 1e-3, False),
     )
     for each in ops, ReferenceOps(ops.device, ops.dtype):
-        cache = Cache(each, [SPEC], 1, 1, 1).layers[0]
+        cache = KVCache(each, [SPEC], 1, 1, 1).layers[0]
         results.append(attend(each, SPEC, qkv, num_turning, cache, 0, [0], norm))
     assert_close(ops, *results)
 
@@ -163,14 +163,14 @@ def test_the_longest_request_of_a_crowd_is_split_and_keeps_its_bits(backend, lon
     ints = partial(torch.tensor, dtype=torch.int32, device=ops.device)
     positions, qkv = ints([5, 199, 200, 130, 199]), random_qkv(ops, SPEC, 5)
     tiles = ints([(0, 1, 5, 0), (1, 2, 199, 0), (3, 1, 130, 0), (4, 1, 199, 0), (0, 0, 0, 0)])
-    paging = Paging(positions, ints([-1] * 5), tiles, ints([[3, 0, 2, 1]]))
-    cache = Cache(ops, [SPEC], 4, 1, 1).layers[0]
+    metadata = AttentionMetadata(positions, ints([-1] * 5), tiles, ints([[3, 0, 2, 1]]))
+    cache = KVCache(ops, [SPEC], 4, 1, 1).layers[0]
     for stored in cache:
         stored.normal_()
     ops.num_attention_programs = 4
     for ops.long_context in long_context, 1 << 20:
-        results.append(ops.attend(qkv.clone(), None, cache, paging, SPEC))
+        results.append(ops.attend(qkv.clone(), None, cache, metadata, SPEC))
     torch.testing.assert_close(*results, atol=0, rtol=0)
     expected = ReferenceOps(ops.device, ops.dtype)
     expected.block_size = ops.block_size
-    assert_close(ops, results[0], expected.attend(qkv, None, cache, paging, SPEC))
+    assert_close(ops, results[0], expected.attend(qkv, None, cache, metadata, SPEC))

@@ -194,7 +194,7 @@ def test_penalize(ops, reference):
 
 def test_pick(ops):
     logits = [[1, 3, 3], [0, torch.nan, 1], [-torch.inf] * 3, [0, 1, torch.inf], [0, -1, -2]]
-    assert ops.pick(torch.tensor(logits, device=ops.device)).tolist() == [1, -1, -1, -1, 0]
+    assert ops.argmax(torch.tensor(logits, device=ops.device)).tolist() == [1, -1, -1, -1, 0]
 
 
 def test_sort_by_expert(ops):

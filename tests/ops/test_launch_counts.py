@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megarun.distributed.collectives import ALONE, Group
 from megarun.distributed.layout import Layout
 from megarun.model.decoder import Stack
-from megarun.model.sharding import own_weights
+from megarun.model.sharding import local_weights
 from megarun.model.weights import Weights
 from megarun.ops.cuda.backend import CudaOps
-from megarun.ops.types import LayerCache, Paging, Routing, StepCache
+from megarun.ops.types import AttentionMetadata, LayerCache, Routing, StepCache
 from support.models import ATTENTION, EXPERTS, LLAMA, MLP, random_checkpoint
 
 
@@ -34,18 +34,20 @@ def launches_a_layer(layer, tp, monkeypatch):
     ops, config = Counter(), replace(LLAMA, layers=(layer,))
     monkeypatch.setattr("megarun.distributed.collectives._all_gather", ops.launch)
     mesh = replace(ALONE, layout=Layout(tp=tp), tensor=Group(0, tp))
-    tensors = own_weights(config, random_checkpoint(config).weights, mesh)
+    tensors = local_weights(config, random_checkpoint(config).weights, mesh)
     stack = Stack(Weights(config, tensors, ops, ops.dtype), range(1), mesh)
     ints, floats = (
         torch.empty(1, 48, dtype=t, device="meta") for t in (torch.int32, torch.float32)
     )
     blocks = LayerCache(*(floats.new_empty(1, *s) for s in ops.cache_shapes(stack.caches[0])))
     with ops:
-        stack(floats, ints[0, :1], [StepCache(blocks, Paging(ints, ints, ints, ints))])
+        stack(floats, ints[0, :1], [StepCache(blocks, AttentionMetadata(ints, ints, ints, ints))])
     return ops.count
 
 
-UNROTATED = replace(ATTENTION, num_heads=8, num_groups=8, rotary=None)  # rotations are once a step
+UNROTATED = replace(
+    ATTENTION, num_heads=8, num_kv_heads=8, rotary=None
+)  # rotations are once a step
 AS_IN_QWEN3 = replace(
     EXPERTS, routing=Routing(2), choice_bias=False, shared_size=0, shared_gate=False
 )

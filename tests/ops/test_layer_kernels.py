@@ -10,9 +10,9 @@ from megarun.ops.reference import ReferenceOps
 from megarun.ops.types import (
     STATE_PANEL,
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     LayerCache,
-    Paging,
     Runs,
     Scan,
 )
@@ -23,7 +23,7 @@ HEADS, GROUPS, KEY_SIZE, VALUE_SIZE = 4, 2, 12, 40
 CHANNELS = 2 * GROUPS * KEY_SIZE + HEADS * VALUE_SIZE
 # From zeros, in place, padding, from one block to another, and leaving nothing.
 RUNS = [[0, 9, -1, 3], [9, 1, 1, 1], [0, 0, 0, 0], [10, 2, 2, 4], [12, 2, 2, -1]]
-SPEC = AttentionSpec(num_heads=4, num_groups=2, key_size=24, value_size=24, scale=0.2)
+SPEC = AttentionSpec(num_heads=4, num_kv_heads=2, key_size=24, value_size=24, scale=0.2)
 IN_FLOAT32 = ["cpu", backends.INTERPRETED[0], backends.ON_GPU[0]]
 
 
@@ -95,8 +95,8 @@ def attend(ops, spec, ends, cache_dtype=None, slopes=None):
     for start, end in zip([0, *ends], ends, strict=False):
         step, positions = ops.tile_tokens(spec), ints(range(start, end))
         tiles = [(at - start, min(step, end - at), at, 0) for at in range(start, end, step)]
-        paging = Paging(positions, positions, ints(tiles), ints([[0, 1, 2]]))
-        results.append(ops.attend(qkv[start:end].clone(), None, cache, paging, spec, slopes)[0])
+        metadata = AttentionMetadata(positions, positions, ints(tiles), ints([[0, 1, 2]]))
+        results.append(ops.attend(qkv[start:end].clone(), None, cache, metadata, spec, slopes)[0])
     return torch.cat(results)
 
 

@@ -6,7 +6,7 @@ import time
 
 from torch import distributed
 
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from support.models import random_checkpoint
 
 FATAL_TOKEN = 100
@@ -14,7 +14,7 @@ FATAL_TOKEN = 100
 
 def failing_checkpoint(how):
     """The last rank raises or hangs at a prompt that starts with `FATAL_TOKEN`."""
-    launch = Runner.launch
+    launch = ModelRunner.launch
 
     def faulty(self, plan):
         rank = distributed.get_rank() if distributed.is_initialized() else 0
@@ -27,5 +27,5 @@ def failing_checkpoint(how):
         time.sleep(0.02)  # so that a request is still pending when a test acts
         return launch(self, plan)
 
-    Runner.launch = faulty
+    ModelRunner.launch = faulty
     return random_checkpoint()

@@ -7,8 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megarun.engine.scheduler.loop import StepLoop
-from megarun.engine.scheduler.messages import Limits, Reading
-from megarun.engine.scheduler.plan import ALL_BANNED, CacheGroup, Candidates, DrawResult, PlanResult
+from megarun.engine.scheduler.messages import Limits, LogprobRow
+from megarun.engine.scheduler.plan import (
+    ALL_BANNED,
+    CacheGroup,
+    Candidates,
+    PlanResult,
+    SampleResult,
+)
 from megarun.engine.scheduler.scheduler import Scheduler
 from megarun.errors import OptionError
 
@@ -22,9 +28,9 @@ def following(history, noise_key=0):
 class HashingExecutor:
     """Checks that each group's blocks hold just what its kind of layer would read."""
 
-    def __init__(self, groups, depth=1, resolves_tokens=False, num_guesses=0):
+    def __init__(self, groups, depth=1, resolves_tokens=False, num_proposed=0):
         self.groups, self.depth, self.resolves_tokens = groups, depth, resolves_tokens
-        self.num_guesses, self.last_tokens, self.num_computed = num_guesses, [], 0
+        self.num_proposed, self.last_tokens, self.num_computed = num_proposed, [], 0
         self.caches = [defaultdict(lambda: [None] * BLOCK_SIZE) for _ in groups]
         self.tables = defaultdict(dict)
 
@@ -40,11 +46,15 @@ class HashingExecutor:
             for source, target in (states := [chunk.blocks[-1] for chunk in plan.chunks]):
                 assert sum(target in each for each in states) == 1, (source, target)
         self.num_computed += plan.num_tokens
-        draws = [self.draw(histories[draw.row], draw, plan.wants_guesses) for draw in plan.draws]
-        self.last_tokens = [drawn.token_id for drawn in draws] or self.last_tokens
-        readings = [Reading(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read]
+        samples = [
+            self.sample(histories[sample.row], sample, plan.wants_mtp) for sample in plan.samples
+        ]
+        self.last_tokens = [sampled_token.token_id for sampled_token in samples] or self.last_tokens
+        logprob_rows = [
+            LogprobRow(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read
+        ]
         routes = np.array([[[following(h, 1)]] for h in histories]) if plan.wants_routes else None
-        return lambda: PlanResult(draws, readings, routes)
+        return lambda: PlanResult(samples, logprob_rows, routes)
 
     def store(self, chunk):
         for index, group in enumerate(self.groups):
@@ -72,21 +82,21 @@ class HashingExecutor:
                 self.caches[index][target] = history
         return [history[: at + 1] for at in range(start, end)]
 
-    def draw(self, history, draw, wants_guesses):
-        best = following(history, draw.noise_key)
-        if draw.penalty:
-            assert draw.penalty.span[2] == len(history)
-        if draw.mask is not None:
-            allowed = [token for token in range(VOCAB_SIZE) if draw.mask[0] >> token & 1]
+    def sample(self, history, sample, wants_mtp):
+        best = following(history, sample.noise_key)
+        if sample.penalty:
+            assert sample.penalty.span[2] == len(history)
+        if sample.mask is not None:
+            allowed = [token for token in range(VOCAB_SIZE) if sample.mask[0] >> token & 1]
             best = allowed[best % len(allowed)] if allowed else ALL_BANNED
-        guesses = []
-        for depth in range(self.num_guesses * wants_guesses):
-            key = sum(draw.later_keys[depth : depth + 1])
-            guesses.append(following([*history, best, *guesses], key))
-        ranks = np.arange(min(draw.num_candidates, VOCAB_SIZE))
+        proposal = []
+        for depth in range(self.num_proposed * wants_mtp):
+            key = sum(sample.later_keys[depth : depth + 1])
+            proposal.append(following([*history, best, *proposal], key))
+        ranks = np.arange(min(sample.num_candidates, VOCAB_SIZE))
         scores = -ranks - 0.01 * best
         candidates = Candidates((best + ranks) % VOCAB_SIZE, scores, scores, scores)
-        return DrawResult(best, None, candidates, tuple(guesses))
+        return SampleResult(best, None, candidates, tuple(proposal))
 
     def close(self):
         pass
@@ -132,8 +142,8 @@ def cache_groups(num_blocks, window=0, num_window_blocks=None, num_states=0, max
 
 
 def make_loop(groups, policy, depth=1, speculator=None):
-    num_guesses = 2 if speculator and speculator.proposer.num_ahead == 2 else 0
-    executor = HashingExecutor(groups, depth, policy.run_ahead, num_guesses)
+    num_proposed = 2 if speculator and speculator.proposer.num_ahead == 2 else 0
+    executor = HashingExecutor(groups, depth, policy.run_ahead, num_proposed)
     limits = Limits(VOCAB_SIZE, groups[0].num_blocks * BLOCK_SIZE, policy.max_batch_size)
     return StepLoop(Scheduler(groups, policy), executor, limits, speculator)
 
@@ -145,7 +155,7 @@ class Answers(dict):
         for update in loop.step():
             own = self.setdefault(update.request_id, {}).setdefault(update.choice, ([], [], [], []))
             own[0].extend(update.token_ids)
-            own[1].extend(reading.logprob for reading in update.prompt_readings)
+            own[1].extend(logprob_row.logprob for logprob_row in update.prompt_logprob_rows)
             own[2].extend([] if update.expert_routes is None else update.expert_routes.flatten())
             own[3].extend(filter(None, [update.finish_reason, update.error]))
         loop.scheduler.audit()

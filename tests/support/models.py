@@ -11,9 +11,9 @@ from megarun.engine.runner.builder import build_engine
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.model.rope import Rotary
 from megarun.ops.types import Activation, Routing
@@ -21,18 +21,18 @@ from megarun.settings import Settings
 from megarun.tensors import in_memory
 from megarun.text.tokenizer import MissingTokenizer
 
-ATTENTION = AttentionConfig(num_heads=6, num_groups=2, head_size=24, rotary=Rotary(24))
+ATTENTION = AttentionConfig(num_heads=6, num_kv_heads=2, head_size=24, rotary=Rotary(24))
 MLP = MlpConfig(mlp_size=72, activation=Activation.SILU, gated=True)
-LATENT = LatentConfig(
+LATENT = MlaConfig(
     num_heads=6,
     head_size=24,
     rotary=Rotary(8),
-    query_rank=20,
-    latent_rank=28,
+    q_lora_rank=20,
+    kv_lora_rank=28,
     rotary_size=8,
     value_size=12,
 )
-EXPERTS = ExpertsConfig(
+EXPERTS = MoeConfig(
     activation=Activation.SILU,
     gated=True,
     num_experts=6,
@@ -43,7 +43,7 @@ EXPERTS = ExpertsConfig(
     shared_gate=True,
 )
 _GPT_LAYER = (
-    replace(ATTENTION, rotary=None, num_groups=6, qkv_bias=True, attention_output_bias=True),
+    replace(ATTENTION, rotary=None, num_kv_heads=6, qkv_bias=True, attention_output_bias=True),
     replace(MLP, mlp_bias=True, activation=Activation.GELU, gated=False),
 )
 _CAPPED = replace(ATTENTION, qk_norm=True, attention_softcap=5.0)
@@ -104,7 +104,7 @@ NORM_ORDERS = {
 def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(1)
     weights = {}
-    for name, shape, *_ in (*config.weights(), *config.predictor_weights()):
+    for name, shape, *_ in (*config.weights(), *config.mtp_weights()):
         values = torch.randn(shape, generator=generator)
         if len(shape) == 2:
             values *= shape[1] ** -0.5
@@ -116,7 +116,7 @@ def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
         format="random",
         config=config,
         weights={weight.name: weights.pop(weight.name) for weight in config.weights()},
-        predictor_weights=weights,
+        mtp_weights=weights,
         tokenizer=tokenizer or MissingTokenizer("the weights are random"),
         settings=SavedSettings([]),
     )

@@ -80,7 +80,7 @@ def _differs(name: str, tensor: LazyTensor, base: Checkpoint, naming: Naming) ->
     return any(
         not part.read().float().equal(base.weights.get(own, base.weights[EMBEDDING]).read().float())
         for own, part in naming.canonical(name, tensor).items()
-        if not own.startswith("predictors.")
+        if not own.startswith("mtp_layers.")
     )
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from megarun.checkpoint.huggingface import names as huggingface
 from megarun.checkpoint.huggingface.config import find_family
-from megarun.checkpoint.huggingface.equivalent import twin_of
+from megarun.checkpoint.huggingface.equivalent import equivalent_of
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.megatron import save as megatron
 from megarun.checkpoint.megatron.names import usual_saved_name
@@ -38,7 +38,7 @@ class Naming:
         """`names` are all that will come, if that is known."""
         self._checkpoint, self._names = checkpoint, names
         self._config = config = replace(checkpoint.config, tied_output=False)
-        self._shapes = {w.name: w.shape for w in (*config.weights(), *config.predictor_weights())}
+        self._shapes = {w.name: w.shape for w in (*config.weights(), *config.mtp_weights())}
         self._was_huggingface = "Hugging Face" in checkpoint.format
 
     def canonical(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
@@ -73,7 +73,7 @@ class Naming:
         # Only names are wanted, which an epsilon that no family can state does not change.
         config = self._checkpoint.config
         config = replace(config, post_norm_epsilon=config.post_norm_epsilon and config.norm_epsilon)
-        return twin_of(replace(self._checkpoint, config=config))
+        return equivalent_of(replace(self._checkpoint, config=config))
 
     @cached_property
     def _read_huggingface(self) -> Reader:

@@ -72,7 +72,7 @@ class SavedAdapter:
                     raise CheckpointError(f"{name} is rescaled as it loads, so it takes no adapter")
                 how = Rearrangement.of(rows[canonical], columns[canonical])
                 changes[canonical] = how.apply(change)
-        return {name: each for name, each in changes.items() if not name.startswith("predictors.")}
+        return {name: each for name, each in changes.items() if not name.startswith("mtp_layers.")}
 
     def merged_into(self, base: Checkpoint) -> Checkpoint:
         naming, config, weights = Naming(base), base.config, dict(base.weights)
@@ -114,9 +114,13 @@ def fuse(name: str, saved: Unfused, attention: AttentionConfig | None = None) ->
     if sizes.keys() <= {"gate", "up"}:
         wanted = dict.fromkeys(("gate", "up"), max(sizes.values()))
     elif attention:
-        counts = {"q": attention.num_heads, "k": attention.num_groups, "v": attention.num_groups}
+        counts = {
+            "q": attention.num_heads,
+            "k": attention.num_kv_heads,
+            "v": attention.num_kv_heads,
+        }
         wanted = {part: count * attention.head_size for part, count in counts.items()}
-        num_groups = attention.num_groups if saved.is_grouped else 1
+        num_groups = attention.num_kv_heads if saved.is_grouped else 1
     else:
         wanted = {part: sizes.get(part, 0) for part in "qkv"}
     widths = {change.shape[1] for change in saved.parts.values()}

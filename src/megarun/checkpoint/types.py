@@ -39,7 +39,7 @@ class Checkpoint:
     format: str
     config: ModelConfig
     weights: Mapping[str, LazyTensor]  # exactly those of `config.weights()`
-    predictor_weights: Mapping[str, LazyTensor] = field(default_factory=dict)
+    mtp_weights: Mapping[str, LazyTensor] = field(default_factory=dict)
     tokenizer: Tokenizer
     settings: SavedSettings  # remembers where each setting that was read came from
     overrides: Overrides = Overrides()  # that it was opened with

@@ -74,7 +74,7 @@ def _report(summary: dict[str, Any]) -> Iterator[str]:
             f"{decimal(memory['gpu_cache_bytes_per_token'])} on a GPU in 16 bits",
             **({"Recurrent state": f"{decimal(state)} for each sequence"} if state else {}),
             **({"Multi-token prediction": f"to depth {depth}"} if depth else {}),
-            "Exports as": summary["exports_as"] or "nothing: it has no Hugging Face twin",
+            "Exports as": summary["exports_as"] or "nothing: it has no Hugging Face equivalent",
         }
     )
     patterns = Counter(map(_kind_of, summary["ignored_tensors"]))

@@ -11,7 +11,7 @@ import torch
 from megarun.checkpoint.loader import PathLike
 from megarun.compat.megatron_lm import current_args, get_args, initialize_megatron, load_model
 from megarun.compat.mindspeed_generation import (
-    Call,
+    GenerateCall,
     Keywords,
     Prompter,
     TransformersView,
@@ -69,7 +69,7 @@ class MegatronModuleForCausalLM:
         prompter = self._prompter(given)
         end_ids = _as_ids(chosen_ends) or prompter.template_end_ids or self._end_ids(tokenizer)
         prompts = _rows(prompter, input_ids, broadcast)
-        call = Call(self.llm, tokenizer, keywords, prompts, end_ids, seeds)
+        call = GenerateCall(self.llm, tokenizer, keywords, prompts, end_ids, seeds)
         return call.stream() if keywords.stream else call.finish()
 
     def score(

@@ -54,7 +54,7 @@ class _Row:
     total_logprob: float = 0.0  # of a beam
 
 
-class Call:
+class GenerateCall:
     """One call of `generate`. It is checked when it is made, even if it streams."""
 
     def __init__(

@@ -85,10 +85,10 @@ class Mesh:
         size = self.layout.width // self.layout.ep
         return Group(self.experts.index % size, size)
 
-    def own_experts(self, num_experts: int) -> range:
+    def local_experts(self, num_experts: int) -> range:
         return share(num_experts, self.experts.index // self.within_expert.size, self.layout.ep)
 
-    def own_layers(self, num_layers: int) -> range:
+    def local_layers(self, num_layers: int) -> range:
         """Counted from the end, so that the stage that also makes logits gets no spare layer."""
         from_end = share(num_layers, self.layout.pp - 1 - self.stage, self.layout.pp)
         return range(num_layers - from_end.stop, num_layers - from_end.start)

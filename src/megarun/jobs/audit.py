@@ -17,8 +17,8 @@ from torch import Tensor
 
 from megarun.checkpoint.loader import Save
 from megarun.engine.frontend.prompts import check_token_ids
-from megarun.engine.frontend.tasks import ReadingTask
-from megarun.engine.scheduler.messages import Limits, Reading, ReadingSpec, Update
+from megarun.engine.frontend.tasks import LogprobsTask
+from megarun.engine.scheduler.messages import Limits, LogprobRow, LogprobsSpec, Update
 from megarun.errors import DivergedError, MegarunError, PromptError
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.rows import Row
@@ -106,31 +106,31 @@ def score(
         yield from (task.result() for task in finished)
 
 
-class _Scoring(ReadingTask[Scored]):
+class _Scoring(LogprobsTask[Scored]):
     """A temperature needs whole distributions. Each is reduced as it arrives: they are large."""
 
     def __init__(self, llm: LLM, rollout: Rollout, keeps_distributions: bool) -> None:
         self._rollout, self._keeps_distributions = rollout, keeps_distributions
         *inputs, last = rollout.prompt + rollout.token_ids
         is_whole = keeps_distributions or rollout.temperature != 1
-        report = ReadingSpec(token_ids=(last,), vocabulary="logprobs" if is_whole else None)
+        report = LogprobsSpec(token_ids=(last,), vocabulary="logprobs" if is_whole else None)
         rows = range(len(rollout.prompt) - 1, len(inputs))
         super().__init__(llm.frontend.reading(inputs, rows, report), self._to_scored)
 
     def feed(self, update: Update) -> Delta | None:
-        targets = self._rollout.token_ids[len(self.prompt_readings) :]
-        readings = list(map(self._reduced, update.prompt_readings, targets))
-        return super().feed(replace(update, prompt_readings=readings))
+        targets = self._rollout.token_ids[len(self.prompt_logprob_rows) :]
+        readings = list(map(self._reduced, update.prompt_logprob_rows, targets))
+        return super().feed(replace(update, prompt_logprob_rows=readings))
 
-    def _reduced(self, reading: Reading, target: int) -> Reading:
+    def _reduced(self, reading: LogprobRow, target: int) -> LogprobRow:
         if reading.vocabulary is None:
             return reading
         row = torch.from_numpy(reading.vocabulary) / self._rollout.temperature
         logprob = float(row[target] - row.logsumexp(0))
         kept = reading.vocabulary if self._keeps_distributions else None
-        return Reading(logprob, {}, [logprob], kept)
+        return LogprobRow(logprob, {}, [logprob], kept)
 
-    def _to_scored(self, readings: list[Reading]) -> Scored:
+    def _to_scored(self, readings: list[LogprobRow]) -> Scored:
         logprobs = [*(reading.logprob for reading in readings[:-1]), readings[-1].picked[0]]
         if not all(map(math.isfinite, logprobs)):
             raise DivergedError("the model has diverged: a log-prob is not a finite number")

@@ -138,7 +138,7 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _reading_rates(count: int) -> Iterator[float]:
-    """Of PyTorch's sum and of our own product. A CPU's copy would also read what it writes."""
+    """Of PyTorch's sum and of our own matmul. A CPU's copy would also read what it writes."""
     ops, x, source = CpuOps(), torch.ones(1, 1024), torch.ones(count)
     yield source.nbytes / _seconds(source.sum, ops.device, 0.3)
     del source

@@ -19,7 +19,7 @@ from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.mlp import MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig
 from megarun.model.rope import Rotary
 from megarun.model.sharding import check_layout
@@ -29,10 +29,10 @@ from megarun.tensors import Shape, in_memory
 from megarun.text.tokenizer import MissingTokenizer
 
 
-def _attention(num_heads: int, num_groups: int, size: int, base: float = 5e5) -> AttentionConfig:
+def _attention(num_heads: int, num_kv_heads: int, size: int, base: float = 5e5) -> AttentionConfig:
     rotary = Rotary(size, base)
     return AttentionConfig(
-        num_heads=num_heads, num_groups=num_groups, head_size=size, rotary=rotary
+        num_heads=num_heads, num_kv_heads=num_kv_heads, head_size=size, rotary=rotary
     )
 
 
@@ -42,7 +42,7 @@ def _mlp(size: int) -> MlpConfig:
 
 _QWEN3_LAYER = (
     replace(_attention(32, 4, 128, 1e6), qk_norm=True),
-    ExpertsConfig(
+    MoeConfig(
         num_experts=128, size=768, routing=Routing(top_k=8), activation=Activation.SILU, gated=True
     ),
 )
@@ -61,7 +61,7 @@ _SMALL = ModelConfig(
 # Nemotron-H's proportions: a twelfth is attention, and Mamba-2 and MLPs share the rest.
 _NEMOTRON_H_LAYERS = {
     "M": MambaConfig(num_heads=24, num_groups=2, key_size=128, value_size=64, conv_bias=True),
-    "*": AttentionConfig(num_heads=12, num_groups=4, head_size=64),
+    "*": AttentionConfig(num_heads=12, num_kv_heads=4, head_size=64),
     "-": MlpConfig(mlp_size=3072, activation=Activation.SQUARED_RELU, gated=False),
 }
 _SMALL_EXPERTS = replace(_QWEN3_LAYER[1], num_experts=32, size=256, routing=Routing(top_k=4))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megarun import __version__
-from megarun.checkpoint.huggingface.equivalent import twin_of
+from megarun.checkpoint.huggingface.equivalent import equivalent_of
 from megarun.checkpoint.huggingface.names import from_canonical
 from megarun.checkpoint.storage.tensor_files import write_safetensors
 from megarun.checkpoint.types import Checkpoint
@@ -155,13 +155,13 @@ def export_checkpoint(
     advance: Advance = ignore_progress,
 ) -> str:
     """Gives the name of the class in transformers. Nothing is rounded unless `dtype` is given."""
-    twin = twin_of(checkpoint)
-    predictors = checkpoint.config.predictors
-    config = replace(checkpoint.config, predictors=predictors[: twin.num_predictors])
-    weights = {**checkpoint.weights, **checkpoint.predictor_weights}
+    equivalent = equivalent_of(checkpoint)
+    mtp_layers = checkpoint.config.mtp_layers
+    config = replace(checkpoint.config, mtp_layers=mtp_layers[: equivalent.num_mtp_layers])
+    weights = {**checkpoint.weights, **checkpoint.mtp_weights}
     tensors = {
         name: _in_type(name, tensor, dtype, checkpoint.dtype)
-        for name, tensor in from_canonical(weights, config, twin).items()
+        for name, tensor in from_canonical(weights, config, equivalent).items()
     }
     shards = _divide(tensors, max_shard_bytes)
     total_bytes = sum(map(_num_bytes, tensors.values()))
@@ -174,15 +174,15 @@ def export_checkpoint(
     documents = {
         **({"model.safetensors.index.json": index} if len(shards) > 1 else {}),
         "generation_config.json": _generation_config(checkpoint.tokenizer) | token_ids,
-        "config.json": {**twin.saved.layers[0].values, **token_ids, "torch_dtype": type_name},
+        "config.json": {**equivalent.saved.layers[0].values, **token_ids, "torch_dtype": type_name},
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
     if isinstance(checkpoint.tokenizer, MissingTokenizer):
         logger.warning("The export has %s.", checkpoint.tokenizer.problem)
     else:
-        texts = tokenizer_files(checkpoint.tokenizer, twin.family.model_type) | texts
+        texts = tokenizer_files(checkpoint.tokenizer, equivalent.family.model_type) | texts
 
-    left_out = _left_out(checkpoint, twin.num_predictors)
+    left_out = _left_out(checkpoint, equivalent.num_mtp_layers)
     for part in left_out:
         logger.warning("The export lacks %s.", part)
     source = {
@@ -202,12 +202,12 @@ def export_checkpoint(
         # config.json comes last, so that the draft of a killed export never opens as a model.
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8")
-    return twin.family.architecture
+    return equivalent.family.architecture
 
 
-def _left_out(checkpoint: Checkpoint, num_predictors: int) -> list[str]:
-    depth = len(checkpoint.config.predictors)
-    dropped = [f"depth {index + 1}" for index in range(num_predictors, depth)]
+def _left_out(checkpoint: Checkpoint, num_mtp_layers: int) -> list[str]:
+    depth = len(checkpoint.config.mtp_layers)
+    dropped = [f"depth {index + 1}" for index in range(num_mtp_layers, depth)]
     if not depth:
         dropped = [name for name in checkpoint.ignored if _PREDICTS_AHEAD.match(name)]
     parts = {

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from megarun.checkpoint.huggingface.equivalent import NoTwinError, twin_of
+from megarun.checkpoint.huggingface.equivalent import NoEquivalentError, equivalent_of
 from megarun.checkpoint.loader import Save
 from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
@@ -32,8 +32,8 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
         "parameters": checkpoint.num_parameters,
         "memory": _describe_memory(checkpoint),
         "tokenizer": _describe_tokenizer(checkpoint.tokenizer),
-        "exports_as": _name_twin(checkpoint),
-        "prediction_depth": len(config.predictors),
+        "exports_as": _name_equivalent(checkpoint),
+        "prediction_depth": len(config.mtp_layers),
         "architecture": describe(config),
         **_describe_settings(checkpoint.settings),
         "refusals": list(checkpoint.refusals),
@@ -90,10 +90,10 @@ def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _name_twin(checkpoint: Checkpoint) -> str | None:
+def _name_equivalent(checkpoint: Checkpoint) -> str | None:
     try:
-        return twin_of(checkpoint).family.architecture
-    except NoTwinError:
+        return equivalent_of(checkpoint).family.architecture
+    except NoEquivalentError:
         return None
 
 

@@ -16,8 +16,8 @@ from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import HeadsConfig
 from megarun.model.layers.base import SublayerConfig
-from megarun.model.layers.mla import LatentConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.mla import MlaConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.rope import LinearScaling
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer
@@ -31,6 +31,20 @@ _PROBES = (
 _SAMPLED_WEIGHTS = 1 << 24
 _STRIPES = 4
 _BY_LAYER = ("rotary", "window", "has_experts")
+# Fields and canonical weights, as they were named when digests were first stored.
+_STORED_FIELDS = {
+    "num_kv_heads": "num_groups",
+    "kv_lora_rank": "latent_rank",
+    "q_lora_rank": "query_rank",
+    "min_dt": "min_step",
+}
+_STORED_WEIGHTS = {
+    ".recurrent.dt_bias": ".recurrent.step_bias",
+    ".recurrent.dt.": ".recurrent.step.",
+    ".recurrent.beta.": ".recurrent.rate.",
+    ".recurrent.a_log": ".recurrent.decay_log",
+    ".recurrent.D": ".recurrent.skip",
+}
 _PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
@@ -41,7 +55,7 @@ def fingerprint(checkpoint: Checkpoint, record_version: int = RECORD_VERSION) ->
         config = dataclasses.replace(config, context_length=_context_until_0_2(checkpoint))
     digests = {
         **({"sampling defaults": _digest(defaults)} if defaults else {}),
-        "settings": _digest(_settings(dataclasses.replace(config, predictors=()))),
+        "settings": _digest(_settings(dataclasses.replace(config, mtp_layers=()))),
         "weights": _digest_weights(checkpoint.weights),
         "tokenizer": _digest(_describe(checkpoint.tokenizer)),
     }
@@ -117,21 +131,31 @@ def _settings(config: ModelConfig) -> dict[str, Any]:
 
 def _flatten(sublayer: SublayerConfig) -> dict[str, Any]:
     values: dict[str, Any] = _plain(sublayer)
-    own = [name for name in type(sublayer).__annotations__ if name in values]
-    if isinstance(sublayer, LatentConfig):
+    own = [name for name in map(_stored_field, type(sublayer).__annotations__) if name in values]
+    if isinstance(sublayer, MlaConfig):
         values["latent"] = {name: values.pop(name) for name in own}
         values["num_groups"] = values["num_heads"]
-    elif isinstance(sublayer, ExpertsConfig):
+    elif isinstance(sublayer, MoeConfig):
         values["experts"] = {name: values.pop(name) for name in own}
         values |= {"mlp_size": values["experts"].pop("dense_size", None), "has_experts": "1"}
     return values
+
+
+def _stored_field(name: str) -> str:
+    return _STORED_FIELDS.get(name, name)
+
+
+def _stored_weight(name: str) -> str:
+    for now, then in _STORED_WEIGHTS.items():
+        name = name.replace(now, then)
+    return name
 
 
 def _plain(value: Any) -> Any:
     """Defaults are left out, so that a setting added later changes no old model's digest."""
     if dataclasses.is_dataclass(value):
         return {
-            field.name: _plain(getattr(value, field.name))
+            _stored_field(field.name): _plain(getattr(value, field.name))
             for field in dataclasses.fields(value)
             if getattr(value, field.name) != field.default
         }
@@ -148,7 +172,7 @@ def _plain(value: Any) -> Any:
 def _digest_weights(weights: Mapping[str, LazyTensor]) -> str:
     digest = hashlib.sha256()
     is_small = sum(weight.numel for weight in weights.values()) <= _SAMPLED_WEIGHTS
-    for name, weight in sorted(weights.items()):
+    for name, weight in sorted((_stored_weight(name), it) for name, it in weights.items()):
         share = weight.numel if is_small else _SAMPLED_WEIGHTS // len(weights)
         digest.update(name.encode())
         for part in _sample(weight, share):

@@ -13,7 +13,7 @@ from megarun.model.decoder import Stack
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.interface import Ops
-from megarun.ops.types import CacheSpec, LayerCache, Paging, Runs, StateSpec, StepCache
+from megarun.ops.types import AttentionMetadata, CacheSpec, LayerCache, Runs, StateSpec, StepCache
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer, sample_texts
 from megarun.util import Advance, ignore_progress
@@ -37,8 +37,8 @@ def coarsest_change(pairs: Iterable[tuple[torch.dtype, torch.dtype]]) -> torch.f
 
 def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[TensorGap]:
     first, second = a.weights, b.weights
-    if len(a.config.predictors) == len(b.config.predictors):
-        first, second = {**first, **a.predictor_weights}, {**second, **b.predictor_weights}
+    if len(a.config.mtp_layers) == len(b.config.mtp_layers):
+        first, second = {**first, **a.mtp_weights}, {**second, **b.mtp_weights}
     if a.config.tied_output != b.config.tied_output:
         first, second = _with_output(first), _with_output(second)
     first, second = {**first, **a.other_towers}, {**second, **b.other_towers}
@@ -195,8 +195,10 @@ def empty_cache(ops: Ops, spec: CacheSpec, positions: Tensor) -> StepCache:
     stores = [torch.zeros(num_blocks, *shape) for shape in ops.cache_shapes(spec)]
     tiles = [(first, min(step, count - first), first, 0) for first in range(0, count, step)]
     slots = torch.arange(count, dtype=torch.int32)
-    paging = Paging(positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks])
-    return StepCache(LayerCache(stores[0], stores[-1]), paging)
+    metadata = AttentionMetadata(
+        positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks]
+    )
+    return StepCache(LayerCache(stores[0], stores[-1]), metadata)
 
 
 def compare_tokenizers(a: Tokenizer, b: Tokenizer) -> list[str]:
@@ -260,7 +262,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
     notes = compare_conventions(a.tokenizer, b.tokenizer) if has_tokenizers else []
     if has_tokenizers and sizes[0] < sizes[1] and a.config.vocab_size == b.config.vocab_size:
         notes.append(f"rows from {sizes[0]} are not compared: only one's files name their tokens")
-    first, second = (len(side.config.predictors) for side in (a, b))
+    first, second = (len(side.config.mtp_layers) for side in (a, b))
     if first != second:
         notes.append(f"multi-token prediction has depth {first} in A and {second} in B")
     return Report(

@@ -45,7 +45,7 @@ class ModelConfig:
     shares_input_norm: bool = False  # and only the first of them has a norm
 
     # The layers of each depth of multi-token prediction. They leave the model's logits alone.
-    predictors: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
+    mtp_layers: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         require_positive(self, "vocab_size", "hidden_size", "context_length", "num_layers")
@@ -94,11 +94,11 @@ class ModelConfig:
         if not self.tied_output:
             yield Weight("output.weight", table, BY_OUTPUTS)
 
-    def predictor_weights(self) -> Iterator[Weight]:
+    def mtp_weights(self) -> Iterator[Weight]:
         """`join` reads the next token's embedding, then the hidden state."""
         size = self.hidden_size
-        for depth, layers in enumerate(self.predictors):
-            name = f"predictors.{depth}"
+        for depth, layers in enumerate(self.mtp_layers):
+            name = f"mtp_layers.{depth}"
             yield from norm_weights(self, f"{name}.embedding_norm", size)
             yield from norm_weights(self, f"{name}.hidden_norm", size)
             yield Weight(f"{name}.join.weight", (size, 2 * size))
@@ -125,7 +125,7 @@ class Difference(NamedTuple):
 def describe(config: ModelConfig) -> dict[str, Any]:
     """Settings that are off or play no part are left out. One that varies by layer is a list."""
     values = {"num_layers": config.num_layers, **vars(config)}
-    del values["layers"], values["predictors"]
+    del values["layers"], values["mtp_layers"]
     values["embedding_scale"] = None if config.embedding_scale == 1 else config.embedding_scale
     slots = [" ".join(sublayer.slot for sublayer in layer) for layer in config.layers]
     values["sublayers"] = None if set(slots) == {"attention mlp"} else slots

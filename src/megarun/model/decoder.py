@@ -11,7 +11,7 @@ from megarun.model.config import ModelConfig
 from megarun.model.layers.base import Step, SublayerConfig, sum_over
 from megarun.model.weights import Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import Epilogue, Matrices, StepCache
+from megarun.ops.types import Epilogue, PackedLinear, StepCache
 
 _OPTIONAL = ("embedding", "positions", "embedding_norm", "final_norm")
 
@@ -101,7 +101,7 @@ class Decoder:
         self.embedding = weights.matrix("embedding", to_logits) if "embedding" in held else None
         self.positions = weights.matrix("positions") if "positions" in held else None
         self.embedding_norm = weights.norm("embedding_norm") if "embedding_norm" in held else None
-        self.stack = Stack(weights, mesh.own_layers(config.num_layers), mesh)
+        self.stack = Stack(weights, mesh.local_layers(config.num_layers), mesh)
         self.final_norm = weights.norm("final_norm") if "final_norm" in held else None
         if mesh.is_last_stage:
             tied = self.embedding if config.tied_output else None
@@ -139,25 +139,27 @@ class Decoder:
         own = ops.linear(ops.take_rows(hidden, rows), self.output)
         if ranks.size == 1:
             return own
-        return ops.exchange(partial(ranks.join_columns, total=self.config.vocab_size), own)
+        return ops.collective(partial(ranks.join_columns, total=self.config.vocab_size), own)
 
 
-def embed(ops: Ops, config: ModelConfig, mesh: Mesh, table: Matrices, token_ids: Tensor) -> Tensor:
+def embed(
+    ops: Ops, config: ModelConfig, mesh: Mesh, table: PackedLinear, token_ids: Tensor
+) -> Tensor:
     ranks = mesh.tensor
     first_id = ranks.share(config.vocab_size).start if ranks.size > 1 else None
     return sum_over(ops, ranks, ops.embed(token_ids, table, config.embedding_scale, first_id))
 
 
-class Predictor:
-    """One of `ModelConfig.predictors`, on the last stage. `weights` has `own_predictor_weights`."""
+class MtpLayer:
+    """One of `ModelConfig.mtp_layers`, on the last stage. `weights` has `local_mtp_weights`."""
 
     def __init__(self, weights: Weights, depth: int, decoder: Decoder) -> None:
         self.ops, self.mesh, self.config = weights.ops, decoder.mesh, weights.config
         self.embedding = decoder.embedding or weights.matrix("embedding")
-        own = weights / f"predictors.{depth}"
+        own = weights / f"mtp_layers.{depth}"
         self.embedding_norm, self.hidden_norm = own.norm("embedding_norm"), own.norm("hidden_norm")
         self.join = own.matrix("join", Epilogue(in_float32=True))
-        alone = replace(self.config, layers=self.config.predictors[depth])
+        alone = replace(self.config, layers=self.config.mtp_layers[depth])
         self.stack = Stack(replace(own, config=alone), range(alone.num_layers), self.mesh)
         self.final_norm = own.norm("final_norm")
 

@@ -13,7 +13,7 @@ from megarun.model.decoder import Decoder
 from megarun.model.layers.base import Weight
 from megarun.model.lora import AdaptedOps, Adapter
 from megarun.model.refilling import Refill, Refillable
-from megarun.model.sharding import own_predictor_weights, own_weights
+from megarun.model.sharding import local_mtp_weights, local_weights
 from megarun.model.weights import Weights
 from megarun.ops.interface import Ops
 from megarun.tensors import Shape
@@ -24,7 +24,7 @@ Built = TypeVar("Built")
 class LoadedModel:
     def __init__(
         self,
-        weights: Weights,  # of `own_weights`
+        weights: Weights,  # of `local_weights`
         build: Callable[[Weights], Decoder],
         mesh: Mesh,
         adapters: Sequence[Adapter] = (),
@@ -33,7 +33,7 @@ class LoadedModel:
         self._adapted = AdaptedOps(weights.ops, adapters) if adapters else None
         if self._adapted:
             weights = replace(weights, ops=cast(Ops, self._adapted))
-        share = partial(own_weights, self.config, mesh=mesh)
+        share = partial(local_weights, self.config, mesh=mesh)
         main = Refillable(weights, build, _shapes(self.config.weights()), share)
         if self._adapted:
             self._adapted.read(adapters, main)
@@ -44,11 +44,11 @@ class LoadedModel:
         self.is_asleep = False
         self.offloaded: Callable[[], None] | None = None  # brings the weights back
 
-    def build_predictors(self, weights: Weights, build: Callable[[Weights], Built]) -> Built:
-        """`build(weights)`, which updates then refill too. They are `own_predictor_weights`."""
+    def build_mtp_layers(self, weights: Weights, build: Callable[[Weights], Built]) -> Built:
+        """`build(weights)`, which updates then refill too. They are `local_mtp_weights`."""
         config = self.config
-        shapes = _shapes([next(config.weights()), *config.predictor_weights()])
-        share = partial(own_predictor_weights, config, mesh=self._mesh)
+        shapes = _shapes([next(config.weights()), *config.mtp_weights()])
+        share = partial(local_mtp_weights, config, mesh=self._mesh)
         self.parts.append(part := Refillable(weights, build, shapes, share))
         return part.built
 

@@ -1,4 +1,4 @@
-"""Many LoRA adapters in one batch: each product gains an addend, made by each row's own adapter."""
+"""Many LoRA adapters in one batch: each matmul gains an addend, made by each row's own adapter."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from megarun.model.refilling import Refillable
 from megarun.ops.interface import Ops
-from megarun.ops.types import Epilogue, Matrices
+from megarun.ops.types import Epilogue, PackedLinear
 from megarun.tensors import Box, Derived, LazyTensor, Shape, in_memory
 
 # Low-rank changes to matrices, which can follow a matrix through any rearrangement.
@@ -96,14 +96,14 @@ class Rearrangement(NamedTuple):
 
 
 class _Factors(NamedTuple):
-    """With a group for each of the product's own groups and each adapter."""
+    """With a group for each of the matmul's own groups and each adapter."""
 
-    down: Matrices
-    up: Matrices
+    down: PackedLinear
+    up: PackedLinear
 
 
 class _Order(NamedTuple):
-    """A product's rows, sorted by adapter as `sort_by_expert` gives them."""
+    """A matmul's rows, sorted by adapter as `sort_by_expert` gives them."""
 
     sources: Tensor
     bounds: Tensor
@@ -115,7 +115,7 @@ class AdaptedOps:
 
     def __init__(self, ops: Ops, adapters: Sequence[Adapter]) -> None:
         self._ops, self._count = ops, len(adapters)
-        self._factors: dict[int, _Factors] = {}  # by the identity of the product's matrices
+        self._factors: dict[int, _Factors] = {}  # by the identity of the matmul's matrices
         self._adapter_ids: Tensor | None = None
         self._row_tokens: Tensor | None = None  # of the latest grouped rows, if they are experts'
         self._orders: dict[bool, _Order] = {}  # by whether the rows are grouped
@@ -167,7 +167,7 @@ class AdaptedOps:
     def linear(
         self,
         x: Tensor,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
@@ -188,7 +188,7 @@ class AdaptedOps:
             keys, count = adapter_ids, self._count
             if bounds is not None:
                 tokens = [] if self._row_tokens is None else [self._row_tokens]
-                keys = self._ops.exchange(
+                keys = self._ops.collective(
                     partial(_grouped_keys, count, num_rows), keys, bounds, *tokens
                 )
                 count *= len(bounds) - 1
@@ -212,7 +212,7 @@ class AdaptedOps:
             self._pack_one(downs, Epilogue()), self._pack_one(ups, Epilogue(in_float32=True))
         )
 
-    def _pack_one(self, groups: Sequence[Tensor], epilogue: Epilogue) -> Matrices:
+    def _pack_one(self, groups: Sequence[Tensor], epilogue: Epilogue) -> PackedLinear:
         return self._ops.pack([in_memory(group) for group in groups], [], epilogue, self._ops.dtype)
 
 

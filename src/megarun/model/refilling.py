@@ -1,7 +1,7 @@
 """Reading other weights into the memory of something that has been built.
 
-Loading notes which tensors went into each product. Building again, with no matrix read, then tells
-how to make any one product anew, and gives the small tensors. So no sublayer knows of updates.
+Loading notes which tensors went into each matmul. Building again, with no matrix read, then tells
+how to make any one matmul anew, and gives the small tensors. So no sublayer knows of updates.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megarun.model.weights import Packing, Quantization, Weights
-from megarun.ops.types import Matrices
+from megarun.ops.types import PackedLinear
 from megarun.tensors import Box, Derived, LazyTensor, Shape, common_dtype, in_memory
 from megarun.util import ignore_progress
 
@@ -23,7 +23,7 @@ Tensors = Mapping[str, LazyTensor]
 
 
 class Product(NamedTuple):
-    matrices: Matrices
+    matrices: PackedLinear
     sources: frozenset[str]  # canonical names
 
 
@@ -46,7 +46,7 @@ class Refillable(Generic[Built]):
             being_read[-1].add(name)
             return weights.tensors[name].read_box(box)
 
-        def pack(packing: Packing) -> Matrices:
+        def pack(packing: Packing) -> PackedLinear:
             being_read.append(set())
             self.products.append(Product(packing.read(), frozenset(being_read.pop())))
             return self.products[-1].matrices
@@ -59,7 +59,7 @@ class Refillable(Generic[Built]):
         self.small = {name: _copied(weights.tensors[name]) for name in unpacked}
 
     def packings(self, tensors: Tensors) -> list[Packing]:
-        """How each of `products` would be made of these whole tensors."""
+        """How each of `matmuls` would be made of these whole tensors."""
         return self._build_again(tensors)[1]
 
     def replace_small(self, tensors: Tensors) -> None:
@@ -76,7 +76,7 @@ class Refillable(Generic[Built]):
     def _build_again(self, tensors: Tensors) -> tuple[Built, list[Packing]]:
         packings: list[Packing] = []
 
-        def note(packing: Packing) -> Matrices:
+        def note(packing: Packing) -> PackedLinear:
             packings.append(packing)
             return self.products[len(packings) - 1].matrices
 
@@ -87,7 +87,7 @@ class Refillable(Generic[Built]):
 
 
 class Refill:
-    """One update. A tensor is held only until every product that needs it has been packed."""
+    """One update. A tensor is held only until every matmul that needs it has been packed."""
 
     def __init__(self, target: Refillable[Any], fp8: Quantization | None) -> None:
         target.weights = replace(target.weights, fp8=fp8)
@@ -102,7 +102,7 @@ class Refill:
                 self._users[name].add(index)
 
     def take(self, name: str, tensor: LazyTensor, on_move: Callable[[], None]) -> None:
-        """`on_move` is called if part of a product has to be given other memory."""
+        """`on_move` is called if part of a matmul has to be given other memory."""
         if name in self._target.small:
             self._small[name] = tensor
         for index in sorted(self._users[name]):
@@ -151,10 +151,10 @@ class Refill:
 
 
 def tensors_of(value: object) -> Iterator[Tensor]:
-    """All that some `Matrices` hold, whatever their format."""
+    """All that some `PackedLinear` hold, whatever their format."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Matrices | tuple):
+    elif isinstance(value, PackedLinear | tuple):
         for part in value if isinstance(value, tuple) else vars(value).values():
             yield from tensors_of(part)
 

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+"""Rotary position embeddings (RoPE), and the ways of stretching them over a longer context."""
 
 import math
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from megarun.distributed.layout import Layout
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.base import Split, Weight
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.tensors import LazyTensor
 
 _MAX_SIZE = 1024  # that is suggested for an axis
@@ -17,31 +17,35 @@ _MAX_SIZE = 1024  # that is suggested for an axis
 def workable_sizes(config: ModelConfig, axis: str, layout: Layout) -> list[int]:
     """The sizes of an axis that the model allows. Those of ep depend on `layout.tp`."""
     sizes = range(1, _MAX_SIZE + 1)
-    return [size for size in sizes if not _obstacle(config, axis, replace(layout, **{axis: size}))]
+    return [
+        size for size in sizes if not _layout_problem(config, axis, replace(layout, **{axis: size}))
+    ]
 
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:
     for axis in ("tp", "pp", "ep", "cp"):
-        if obstacle := _obstacle(config, axis, layout):
+        if layout_problem := _layout_problem(config, axis, layout):
             sizes = workable_sizes(config, axis, layout)
             listed = f"1 to {sizes[-1]}" if axis == "pp" else ", ".join(map(str, sizes))
             raise OptionError(
-                f"{axis}={getattr(layout, axis)} is impossible, since {obstacle}; "
+                f"{axis}={getattr(layout, axis)} is impossible, since {layout_problem}; "
                 f"the sizes that would work are {listed}"
             )
 
 
-def _obstacle(config: ModelConfig, axis: str, layout: Layout) -> str | None:
+def _layout_problem(config: ModelConfig, axis: str, layout: Layout) -> str | None:
     if axis == "pp":
         return (
             f"the model has {config.num_layers} layers" if layout.pp > config.num_layers else None
         )
-    if axis == "ep" and layout.ep > 1 and not config.first(ExpertsConfig):
+    if axis == "ep" and layout.ep > 1 and not config.first(MoeConfig):
         return "the model has no experts"
-    return next(filter(None, (each.obstacle(axis, layout) for each in config.sublayers())), None)
+    return next(
+        filter(None, (each.layout_problem(axis, layout) for each in config.sublayers())), None
+    )
 
 
-def own_weights(
+def local_weights(
     config: ModelConfig, tensors: Mapping[str, LazyTensor], mesh: Mesh
 ) -> dict[str, LazyTensor]:
     shares = {
@@ -52,25 +56,25 @@ def own_weights(
     return {name: share for name, share in shares.items() if share}
 
 
-def own_predictor_weights(
+def local_mtp_weights(
     config: ModelConfig, tensors: Mapping[str, LazyTensor], mesh: Mesh
 ) -> dict[str, LazyTensor]:
-    """What a `Predictor` needs beyond `own_weights`. `tensors` has the model's and its own."""
-    if not mesh.is_last_stage or not config.predictors:
+    """What a `MtpLayer` needs beyond `local_weights`. `tensors` has the model's and its own."""
+    if not mesh.is_last_stage or not config.mtp_layers:
         return {}
     embedding = next(config.weights())
-    weights = [weight for weight in config.predictor_weights() if _is_held(config, weight, mesh)]
+    weights = [weight for weight in config.mtp_weights() if _is_held(config, weight, mesh)]
     weights += [] if _is_held(config, embedding, mesh) else [embedding]
     shares = {weight.name: _share(tensors[weight.name], weight.split, mesh) for weight in weights}
     return {name: share for name, share in shares.items() if share}
 
 
 def _is_held(config: ModelConfig, weight: Weight, mesh: Mesh) -> bool:
-    if weight.expert and weight.expert[0] not in mesh.own_experts(weight.expert[1]):
+    if weight.expert and weight.expert[0] not in mesh.local_experts(weight.expert[1]):
         return False
     match weight.name.split("."):
         case ["layers", layer, *_]:
-            return int(layer) in mesh.own_layers(config.num_layers)
+            return int(layer) in mesh.local_layers(config.num_layers)
         case ["embedding", _]:
             return mesh.is_first_stage or (mesh.is_last_stage and config.tied_output)
         case ["positions" | "embedding_norm", _]:

@@ -10,7 +10,7 @@ import torch
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.ops.interface import Ops
-from megarun.ops.types import Epilogue, Fp8, Matrices, Norm, Recipe
+from megarun.ops.types import Epilogue, Fp8, Norm, PackedLinear, Recipe
 from megarun.tensors import LazyTensor, concat, interleave
 from megarun.util import Advance, ignore_progress
 
@@ -31,7 +31,7 @@ class Quantization:
         return self.recipe == Recipe.TENSORWISE
 
     def of(self, names: Sequence[str]) -> Fp8:
-        """For a product that has one matrix of each name."""
+        """For a matmul that has one matrix of each name."""
         if self.recipe != Recipe.DELAYED:
             return Fp8(self.recipe)
         return Fp8(self.recipe, [self.saved_scales[name] for name in names])
@@ -59,7 +59,7 @@ def integer_types(quantize: str | None, config: ModelConfig) -> dict[str, torch.
     """By the weight's name. The vocabulary's tables lose too much in 4 bits, and routers in 8."""
     if not quantize:
         return {}
-    weights = (*config.weights(), *config.predictor_weights())
+    weights = (*config.weights(), *config.mtp_weights())
     types = {weight.name: getattr(torch, quantize) for weight in weights if weight.is_quantized}
     return types | dict.fromkeys(("embedding.weight", "output.weight"), torch.int8)
 
@@ -87,14 +87,14 @@ class Affine(NamedTuple):
 
 
 def stack_outputs(*parts: Affine) -> Affine:
-    """One product that gives the outputs of several, end to end."""
+    """One matmul that gives the outputs of several, end to end."""
     biases = [part.bias for part in parts if part.bias]
     weight = concat([part.weight for part in parts])
     return Affine(weight, concat(biases) if biases else None, parts[0].name)
 
 
 def alternate_outputs(even: Affine, odd: Affine) -> Affine:
-    """One product that gives the outputs of two, in turn."""
+    """One matmul that gives the outputs of two, in turn."""
     bias = interleave(even.bias, odd.bias) if even.bias and odd.bias else None
     return Affine(interleave(even.weight, odd.weight), bias, even.name)
 
@@ -111,7 +111,7 @@ class Weights:
     prefix: str = ""
     fp8: Quantization | None = None
     rounded: Mapping[str, torch.dtype] = field(default_factory=dict)  # of `integer_types`
-    packer: "Callable[[Packing], Matrices] | None" = None  # is asked instead of `Packing.read`
+    packer: "Callable[[Packing], PackedLinear] | None" = None  # is asked instead of `Packing.read`
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -123,11 +123,11 @@ class Weights:
         weight_name = f"{self.prefix}{name}.weight"
         return Affine(self.tensors[weight_name], self.get(f"{name}.bias"), weight_name)
 
-    def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> Matrices:
+    def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> PackedLinear:
         packing = Packing(self, groups, epilogue)
         return self.packer(packing) if self.packer else packing.read()
 
-    def matrix(self, name: str, epilogue: Epilogue = _PLAIN) -> Matrices:
+    def matrix(self, name: str, epilogue: Epilogue = _PLAIN) -> PackedLinear:
         return self.pack([self.affine(name)], epilogue)
 
     def norm(self, name: str, epsilon: float | None = None) -> Norm:
@@ -141,13 +141,13 @@ class Weights:
 
 
 class Packing(NamedTuple):
-    """One product's matrices, not yet read."""
+    """One matmul's matrices, not yet read."""
 
     weights: Weights
     groups: Sequence[Affine]
     epilogue: Epilogue
 
-    def read(self) -> Matrices:
+    def read(self) -> PackedLinear:
         ops, fp8 = self.weights.ops, self.weights.fp8
         weights = [group.weight for group in self.groups]
         biases = [group.bias for group in self.groups if group.bias]

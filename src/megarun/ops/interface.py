@@ -10,15 +10,15 @@ from torch import Tensor
 
 from megarun.ops.types import (
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     Epilogue,
     Filters,
     Fp8,
     History,
     LayerCache,
-    Matrices,
     Norm,
-    Paging,
+    PackedLinear,
     Penalties,
     Routing,
     Runs,
@@ -53,9 +53,9 @@ class Ops(ABC):
         memory, so a result lasts until the next is run.
         """
 
-    def exchange(self, collective: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-        """`collective(*parts)`, which is free to use PyTorch even in a recording."""
-        return collective(*parts)
+    def collective(self, function: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+        """`function(*parts)`, which is free to use PyTorch even in a recording."""
+        return function(*parts)
 
     # Moving values, which is exact
 
@@ -85,7 +85,7 @@ class Ops(ABC):
         """Bounds for `linear` that give each group `size` rows."""
         return torch.arange(num_groups + 1, dtype=torch.int32, device=self.device) * size
 
-    # Matrix products
+    # Matmuls
 
     @contextmanager
     def packing_briefly(self) -> Iterator[None]:
@@ -103,7 +103,7 @@ class Ops(ABC):
         biases: Sequence[LazyTensor],  # [rows] each, or none
         epilogue: Epilogue,
         dtype: torch.dtype | None,  # None keeps the saved type; int8 and int4 round
-    ) -> Matrices:
+    ) -> PackedLinear:
         """Read weights into the layout that `linear` and `embed` take."""
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Ops(ABC):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         how: Fp8,
-    ) -> Matrices:
+    ) -> PackedLinear:
         """Read weights into 8 bits. `linear` then quantises its input too."""
 
     def _stack_biases(self, biases: Sequence[LazyTensor]) -> Tensor | None:
@@ -124,7 +124,7 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(
-        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+        self, ids: Tensor, table: PackedLinear, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
         """Scaled rows of a matrix, in fp32. A table that starts at `first_id` gives others 0."""
 
@@ -132,7 +132,7 @@ class Ops(ABC):
     def linear(
         self,
         x: Tensor,  # [tokens, inputs]
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,  # int32 [groups + 1]
         addend: Tensor | None = None,  # fp32 [tokens, rows]: joins the sums before the epilogue
     ) -> Tensor:
@@ -141,7 +141,9 @@ class Ops(ABC):
         The result for a row outside the bounds is undefined.
         """
 
-    def linear_of_rows(self, x: Tensor, rows: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+    def linear_of_rows(
+        self, x: Tensor, rows: Tensor, matrices: PackedLinear, bounds: Tensor
+    ) -> Tensor:
         """This and the other operations that join two are one launch on a GPU."""
         return self.linear(self.take_rows(x, rows), matrices, bounds)
 
@@ -207,7 +209,7 @@ class Ops(ABC):
     ) -> Tensor:
         """Each token's `query @ state + skip * value`, [tokens, heads * value_size].
 
-        With `step = softplus(steps + step_bias)`, a state first decays by `exp(-exp(decay_log) *
+        With `step = softplus(steps + dt_bias)`, a state first decays by `exp(-exp(a_log) *
         step)`. It then gains `outer(key, new)`, where `new` is `step * value`, or with `rates`,
         `sigmoid(rates) * (value - key @ state)`.
         """
@@ -220,7 +222,7 @@ class Ops(ABC):
 
     @abstractmethod
     def tile_tokens(self, spec: AttentionSpec) -> int:
-        """The most tokens that one of `Paging.tiles` may hold."""
+        """The most tokens that one of `AttentionMetadata.tiles` may hold."""
 
     @abstractmethod
     def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -232,7 +234,7 @@ class Ops(ABC):
         qkv: Tensor,  # [tokens, row of `spec`]; overwritten
         rotations: Tensor | None,
         cache: LayerCache,
-        paging: Paging,
+        metadata: AttentionMetadata,
         spec: AttentionSpec,
         slopes: Tensor | None = None,  # fp32 [heads]: what a score loses a token of distance
     ) -> tuple[Tensor, Tensor]:
@@ -309,12 +311,12 @@ class Ops(ABC):
 
     @abstractmethod
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
-        """Add Gumbel noise in place, after which the largest logit is a fair draw.
+        """Add Gumbel noise in place, after which the largest logit is a fair sample.
 
         A token's noise is a hash of its id and the row's key, int32 [rows, 2]. A key of zeros
         means no noise.
         """
 
     @abstractmethod
-    def pick(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor) -> Tensor:
         """The largest logit's id, int32 [rows]; of equals the first. -1 unless it is finite."""

@@ -12,15 +12,15 @@ from megarun.ops.formats import BITS, rounded
 from megarun.ops.interface import Ops, Work
 from megarun.ops.types import (
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     Epilogue,
     Filters,
     Fp8,
     History,
     LayerCache,
-    Matrices,
     Norm,
-    Paging,
+    PackedLinear,
     Penalties,
     Routing,
     Runs,
@@ -58,7 +58,7 @@ class TorchOps(Ops):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         dtype: torch.dtype | None,
-    ) -> Matrices:
+    ) -> PackedLinear:
         if bits := dtype and BITS.get(dtype):
             weights, dtype = [in_memory(rounded(each.read(), bits)) for each in weights], self.dtype
         shape = (len(weights), *weights[0].shape)
@@ -66,7 +66,7 @@ class TorchOps(Ops):
         for matrix, weight in zip(packed, weights, strict=True):
             for start, rows in weight.slabs():
                 matrix[start : start + len(rows)] = rows
-        return Matrices(packed, self._stack_biases(biases), shape[1], epilogue)
+        return PackedLinear(packed, self._stack_biases(biases), shape[1], epilogue)
 
     def pack_fp8(
         self,
@@ -74,13 +74,13 @@ class TorchOps(Ops):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         how: Fp8,
-    ) -> Matrices:
+    ) -> PackedLinear:
         codes, scaling = formats.quantize_weights(weights, how, self.device)
         bias = self._stack_biases(biases)
-        return Matrices(codes, bias, codes.shape[1], epilogue, scaling=scaling)
+        return PackedLinear(codes, bias, codes.shape[1], epilogue, scaling=scaling)
 
     def embed(
-        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+        self, ids: Tensor, table: PackedLinear, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
         if first_id is None:
             rows = table.weight[0, ids].float()
@@ -91,7 +91,7 @@ class TorchOps(Ops):
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
         sizes = [spec.key_size] if spec.latent else [spec.key_size, spec.value_size]
-        return [(spec.num_groups, self.block_size, size) for size in sizes]
+        return [(spec.num_kv_heads, self.block_size, size) for size in sizes]
 
     def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         angles = positions[:, None] * frequencies
@@ -110,7 +110,7 @@ class TorchOps(Ops):
         is_own = (own.start <= chosen) & (chosen < own.stop)
         return order.int() // chosen.shape[1], bounds, rows.where(is_own, -1)
 
-    def pick(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor) -> Tensor:
         ids = logits.argmax(dim=1)
         return ids.int().where(logits.gather(1, ids[:, None])[:, 0].abs() < torch.inf, -1)
 
@@ -124,7 +124,7 @@ class ReferenceOps(TorchOps):
     def linear(
         self,
         x: Tensor,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
@@ -194,8 +194,8 @@ class ReferenceOps(TorchOps):
         pairs = qkv[:, : -heads * size].reshape(num_tokens, 2, scan.num_groups, key_size, 1)
         queries, keys = pairs.repeat_interleave(heads // scan.num_groups, dim=2).unbind(1)
         values = qkv[:, -heads * size :].reshape(num_tokens, heads, 1, size)
-        steps = functional.softplus(steps + scan.step_bias).clamp(min=scan.min_step)
-        decays, out = (-scan.decay_log.exp() * steps).exp(), torch.zeros_like(values)
+        steps = functional.softplus(steps + scan.dt_bias).clamp(min=scan.min_dt)
+        decays, out = (-scan.a_log.exp() * steps).exp(), torch.zeros_like(values)
         for rows, before, leave in _walk(runs, states):
             padded = before.transpose(1, 2).flatten(2).clone()
             state = padded[..., :size]
@@ -218,11 +218,11 @@ class ReferenceOps(TorchOps):
         qkv: Tensor,
         rotations: Tensor | None,
         cache: LayerCache,
-        paging: Paging,
+        metadata: AttentionMetadata,
         spec: AttentionSpec,
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        num_tokens, heads, groups = len(qkv), spec.num_heads, spec.num_groups
+        num_tokens, heads, groups = len(qkv), spec.num_heads, spec.num_kv_heads
         rotating_size = (heads + groups) * spec.key_size
         rotated = qkv[:, :rotating_size].view(num_tokens, heads + groups, spec.key_size)
         if rotations is not None:
@@ -231,8 +231,8 @@ class ReferenceOps(TorchOps):
             turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
             rotated[..., : rotations.shape[1]] = turned
 
-        stored = paging.slots >= 0
-        block, offset = paging.slots // self.block_size, paging.slots % self.block_size
+        stored = metadata.slots >= 0
+        block, offset = metadata.slots // self.block_size, metadata.slots % self.block_size
         cache.keys[block[stored], :, offset[stored]] = _as_cached(
             rotated[stored, heads:], cache.keys
         )
@@ -242,13 +242,13 @@ class ReferenceOps(TorchOps):
 
         output = qkv.new_zeros(num_tokens, heads, spec.value_size)
         log_sum_exp = qkv.new_zeros(num_tokens, heads, dtype=torch.float32)
-        for first, count, position, table in paging.tiles.tolist():
+        for first, count, position, table in metadata.tiles.tolist():
             rows = slice(first, first + count)
             output[rows], log_sum_exp[rows] = self._attend_tile(
                 rotated[rows, :heads].float(),
                 position,
                 cache,
-                paging.blocks.flatten()[table:],
+                metadata.blocks.flatten()[table:],
                 spec,
                 slopes,
             )
@@ -345,7 +345,7 @@ class ReferenceOps(TorchOps):
         low, high = (keys.long() & 0xFFFFFFFF).T[..., None]
         token_ids = torch.arange(logits.shape[1], device=logits.device)
         bits = _scramble((_scramble(token_ids ^ low) + high) & 0xFFFFFFFF)
-        # Small values of `uniform` win the draw, and there fp32 is at its most precise.
+        # Small values of `uniform` win the sample, and there fp32 is at its most precise.
         uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
         noise = -(-(-uniform).log1p()).log()
         logits += noise.where((low | high) != 0, 0)

@@ -25,7 +25,7 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What a matrix product does to its sums, after adding the bias."""
+    """What a matmul does to its sums, after adding the bias."""
 
     activation: Activation = Activation.NONE
     gated: bool = False  # outputs alternate gate and up, and become activation(gate) * up
@@ -43,7 +43,7 @@ class Recipe(IntEnum):
 
 
 class Fp8(NamedTuple):
-    """How to quantise a product."""
+    """How to quantise a matmul."""
 
     recipe: Recipe
     saved_scales: Sequence[tuple[float, float]] = ()  # each group's input and weight, if delayed
@@ -58,7 +58,7 @@ class Scaling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrices:
+class PackedLinear:
     """One weight matrix, or one for each expert or head, in the layout that its `Ops` chose."""
 
     weight: Tensor
@@ -85,7 +85,7 @@ class AttentionSpec:
     """A token's row holds its query heads, then a key for each group, then a value for each."""
 
     num_heads: int
-    num_groups: int
+    num_kv_heads: int
     key_size: int
     value_size: int
     scale: float
@@ -96,12 +96,12 @@ class AttentionSpec:
 
     @property
     def heads_per_group(self) -> int:
-        return self.num_heads // self.num_groups
+        return self.num_heads // self.num_kv_heads
 
     @property
     def values_per_token(self) -> int:
         """That must be cached."""
-        return self.num_groups * (self.key_size + (0 if self.latent else self.value_size))
+        return self.num_kv_heads * (self.key_size + (0 if self.latent else self.value_size))
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
-class Paging(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a step's tokens are, in their sequences and in the cache. All int32.
 
     A slot or block below 0 is padding, or lives on another rank: it is neither written nor read.
@@ -150,9 +150,9 @@ class Scan(NamedTuple):
 
     num_groups: int
     value_size: int
-    min_step: float
-    decay_log: Tensor
-    step_bias: Tensor
+    min_dt: float
+    a_log: Tensor
+    dt_bias: Tensor
     skip: Tensor | None
 
 
@@ -160,7 +160,7 @@ class StepCache(NamedTuple):
     """A sublayer's cache, and where a step's tokens are in it."""
 
     blocks: LayerCache
-    places: Paging | Runs  # for attention, and for a recurrent sublayer
+    places: AttentionMetadata | Runs  # for attention, and for a recurrent sublayer
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Routing:
 
 
 class Filters(NamedTuple):
-    """How each row of logits is narrowed before a draw. Each is [rows]."""
+    """How each row of logits is narrowed before a sample. Each is [rows]."""
 
     temperature: Tensor  # fp32; 0 leaves the row as it is
     top_k: Tensor  # int32; 0 is off

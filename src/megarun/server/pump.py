@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from megarun.engine.frontend.driver import Driver
 from megarun.engine.frontend.tasks import Task
-from megarun.engine.scheduler.messages import ReadingSpec
+from megarun.engine.scheduler.messages import LogprobsSpec
 from megarun.errors import EngineError, MegarunError
 from megarun.protocols.wire import Refusal
 from megarun.results import Delta
@@ -26,7 +26,7 @@ T = TypeVar("T")
 # How soon an idle engine's death is noticed.
 _IDLE_SECONDS = 0.25
 # Estimates of what Python holds.
-_TOKEN_BYTES, _READING_BYTES, _ALTERNATIVE_BYTES, _DELTA_BYTES = 128, 256, 128, 1024
+_TOKEN_BYTES, _LOGPROB_ROW_BYTES, _ALTERNATIVE_BYTES, _DELTA_BYTES = 128, 256, 128, 1024
 _MAX_UNREAD_BYTES = 2**21  # past this, a stream is paused
 
 # A delta, with the place of its task in its call.
@@ -115,12 +115,12 @@ class Call:
             self._unread.append((row, delta))
             self._changed.set()
 
-    def _size_of(self, report: ReadingSpec | None) -> int:
+    def _size_of(self, report: LogprobsSpec | None) -> int:
         """Of one token, with what is reported about it."""
         if report is None:
             return _TOKEN_BYTES
         whole_row = 8 * self._pump.vocab_size if report.vocabulary else 0
-        return _READING_BYTES + _ALTERNATIVE_BYTES * report.num_top + whole_row
+        return _LOGPROB_ROW_BYTES + _ALTERNATIVE_BYTES * report.num_top + whole_row
 
 
 class Pump:

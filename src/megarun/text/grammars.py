@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from megarun.errors import OptionError, summarize
 from megarun.options import Options
-from megarun.text.markup import BODY, MARKER, Family
+from megarun.text.markup import BODY, MARKER, MarkupFamily
 from megarun.text.tokenizer import SpecialTokens
 from megarun.text.tools import ANNOTATIONS, Tool, is_verbatim, string_choices
 
@@ -135,7 +135,7 @@ class CallGrammar:
     """A tool's schema is enforced if it is strict; any other takes any arguments."""
 
     def __init__(
-        self, writer: GrammarWriter, family: Family, tools: Sequence[Tool], is_single: bool
+        self, writer: GrammarWriter, family: MarkupFamily, tools: Sequence[Tool], is_single: bool
     ) -> None:
         self._writer, self._family = writer, family
         self._head, self._tail = BODY.split(family.call)

@@ -26,7 +26,7 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
-class Family:
+class MarkupFamily:
     signs: tuple[str, ...]  # a chat template that holds all of these is this family's
     # With `{name}` and `{arguments}`, or a JSON `{object}` that has both, or a `{list}` of those.
     call: str
@@ -61,7 +61,7 @@ _RECIPIENT = rf" ?to=functions\.{NAME} ?"
 
 # The first that fits is taken.
 FAMILIES = {
-    "gpt-oss": Family(
+    "gpt-oss": MarkupFamily(
         ("<|channel|>", "<|message|>"),
         "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}<|call|>",
         between=None,
@@ -71,7 +71,7 @@ FAMILIES = {
         ignored=r"<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|> ?\w+)?<\|message\|>"
         r"|<\|start\|>assistant|<\|end\|>",
     ),
-    "Kimi": Family(
+    "Kimi": MarkupFamily(
         ("<|tool_call_argument_begin|>",),
         "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}"
         "<|tool_call_end|>",
@@ -79,7 +79,7 @@ FAMILIES = {
         last="<|tool_calls_section_end|>",
         call_id="functions.{name}:{index}",
     ),
-    "DeepSeek V3 and R1": Family(
+    "DeepSeek V3 and R1": MarkupFamily(
         (_DEEPSEEK["sep"], "```json"),
         f"{_DEEPSEEK['call begin']}function{_DEEPSEEK['sep']}{{name}}\n```json\n{{arguments}}\n```"
         f"{_DEEPSEEK['call end']}",
@@ -87,36 +87,36 @@ FAMILIES = {
         between="\n",
         last=_DEEPSEEK["calls end"],
     ),
-    "DeepSeek V3.1": Family(
+    "DeepSeek V3.1": MarkupFamily(
         (_DEEPSEEK["sep"],),
         f"{_DEEPSEEK['call begin']}{{name}}{_DEEPSEEK['sep']}{{arguments}}{_DEEPSEEK['call end']}",
         first=_DEEPSEEK["calls begin"],
         last=_DEEPSEEK["calls end"],
     ),
-    "GLM": Family(
+    "GLM": MarkupFamily(
         ("<tool_call>", "<arg_key>"),
         "<tool_call>{name}\n{arguments}</tool_call>",
         argument="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
         between="\n",
         call_open=rf"<tool_call>\s{{0,8}}{NAME}(?=[\s<])",
     ),
-    "Qwen3-Coder and Nemotron 3": Family(
+    "Qwen3-Coder and Nemotron 3": MarkupFamily(
         ("<tool_call>", "<function=", "<parameter="),
         "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
         argument="<parameter={key}>\n{value}\n</parameter>\n",
         between="\n",
     ),
-    "Hermes and Qwen": Family(
+    "Hermes and Qwen": MarkupFamily(
         ("<tool_call>",), "<tool_call>\n{object}\n</tool_call>", between="\n"
     ),
-    "Nemotron 2": Family(("<TOOLCALL>",), "<TOOLCALL>{list}</TOOLCALL>"),
-    "Mistral with [ARGS]": Family(
+    "Nemotron 2": MarkupFamily(("<TOOLCALL>",), "<TOOLCALL>{list}</TOOLCALL>"),
+    "Mistral with [ARGS]": MarkupFamily(
         ("[TOOL_CALLS]", "[ARGS]"),
         "[TOOL_CALLS]{name}[ARGS]{arguments}",
         call_open=rf"\[TOOL_CALLS\] ?{NAME}(?:\[CALL_ID\]\w{{0,64}})?\[ARGS\]",
     ),
-    "Mistral": Family(("[TOOL_CALLS]",), "[TOOL_CALLS]{list}"),
-    "Llama 3": Family(
+    "Mistral": MarkupFamily(("[TOOL_CALLS]",), "[TOOL_CALLS]{list}"),
+    "Llama 3": MarkupFamily(
         ("<|start_header_id|>", "parameters"),
         "{object}",
         between=None,
@@ -125,10 +125,10 @@ FAMILIES = {
     ),
 }
 # For a call that is required of a model whose own markup is not known.
-PLAIN_JSON = Family((), "{object}", between=None, call_open=r"\A\s*(?=\{)")
+PLAIN_JSON = MarkupFamily((), "{object}", between=None, call_open=r"\A\s*(?=\{)")
 
 
-def family_of(template: str) -> Family | None:
+def family_of(template: str) -> MarkupFamily | None:
     fitting = (each for each in FAMILIES.values() if all(sign in template for sign in each.signs))
     return next(fitting, None)
 
@@ -148,7 +148,7 @@ def reasoning_region(reasoning: Reasoning) -> Region:
     return Region("reasoning", rf"\A\s*{re.escape(reasoning.open)}", re.escape(reasoning.close))
 
 
-def call_region(family: Family, tools: Mapping[str, Tool]) -> Region:
+def call_region(family: MarkupFamily, tools: Mapping[str, Tool]) -> Region:
     head, tail = BODY.split(family.call)
     first = f"(?:{_pattern(family.first)}{_SPACE})?" if family.first else ""
     last = f"(?:{_SPACE}{_pattern(family.last)})?" if family.last else ""
@@ -174,7 +174,7 @@ def _pattern(layout: str) -> str:
 
 
 def _read(
-    family: Family, tools: Mapping[str, Tool], body: str, groups: Mapping[str, str]
+    family: MarkupFamily, tools: Mapping[str, Tool], body: str, groups: Mapping[str, str]
 ) -> list[Any]:
     if "{arguments}" not in family.call:
         return _json_values(body)

@@ -14,9 +14,9 @@ from megarun.checkpoint.saved_settings import Doubt, SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.ops.types import Routing
 from megarun.text.tokenizer import Tokenizer
@@ -65,10 +65,10 @@ class Sublayers:
             "attention_output_bias": settings.is_on("attention_output_bias"),
         }
         if self._is_latent:
-            return LatentConfig(
+            return MlaConfig(
                 **heads,
-                query_rank=settings.get(int, "q_lora_rank"),
-                latent_rank=settings.require(int, "kv_lora_rank"),
+                q_lora_rank=settings.get(int, "q_lora_rank"),
+                kv_lora_rank=settings.require(int, "kv_lora_rank"),
                 rotary_size=self._rotary_size,
                 value_size=settings.require(int, "v_head_dim"),
                 norm_epsilon=settings.get(float, "latent_norm_epsilon"),
@@ -79,7 +79,7 @@ class Sublayers:
             raise CheckpointError("use_qk_norm is not supported with YaRN's attention_factor")
         return AttentionConfig(
             **heads,
-            num_groups=settings.get(int, "num_key_value_heads") or self._num_heads,
+            num_kv_heads=settings.get(int, "num_key_value_heads") or self._num_heads,
             qk_norm=qk_norm,
             qk_norm_weightless=is_weightless,
             qk_norm_across_heads=settings.is_on("qk_norm_across_heads"),
@@ -131,7 +131,7 @@ class Sublayers:
         settings = self._settings
         match settings.get(list, "time_step_limit") or [0, math.inf]:
             case [int() | float() as least, most] if 0 <= least < 1e30 and most in _NO_LIMIT:
-                min_step = float(least)
+                min_dt = float(least)
             case _:
                 raise settings.unsupported("time_step_limit")
         return MambaConfig(
@@ -143,7 +143,7 @@ class Sublayers:
             conv_bias=settings.is_on("use_conv_bias"),
             projection_bias=settings.is_on("mamba_bias"),
             norm_epsilon=settings.require(float, "norm_epsilon"),
-            min_step=min_step,
+            min_dt=min_dt,
         )
 
     @cached_property
@@ -163,7 +163,7 @@ class Sublayers:
         )
 
     @cached_property
-    def experts(self) -> ExpertsConfig:
+    def experts(self) -> MoeConfig:
         settings, dense_size = self._settings, self.mlp.mlp_size
         shared = {each.name: getattr(self.mlp, each.name) for each in fields(FeedForwardConfig)}
         size = settings.get(int, "moe_intermediate_size") or dense_size
@@ -176,7 +176,7 @@ class Sublayers:
             1.0 if scale is None else scale,
             *self._expert_groups(),
         )
-        return ExpertsConfig(
+        return MoeConfig(
             **shared,
             num_experts=settings.require(int, "num_experts"),
             size=size,
@@ -228,10 +228,10 @@ class Sublayers:
 
 
 def read_config(
-    saved: SavedSettings, num_tensors: int, tokenizer: Tokenizer, num_predictors: int = 0
+    saved: SavedSettings, num_tensors: int, tokenizer: Tokenizer, num_mtp_layers: int = 0
 ) -> ModelConfig:
     """`num_tensors` bounds the number of layers that the file may claim."""
-    settings = FamilySettings(find_family(saved), saved, num_predictors=num_predictors)
+    settings = FamilySettings(find_family(saved), saved, num_mtp_layers=num_mtp_layers)
     num_layers = settings.require(int, "num_hidden_layers")
     if num_layers > num_tensors:
         raise CheckpointError(f"{num_layers} layers cannot be in {num_tensors} tensors")
@@ -282,14 +282,14 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         parallel_sublayers=settings.is_on("parallel_attn"),
         shares_input_norm=settings.is_on("shares_input_norm"),
     )
-    if not settings.num_predictors:
+    if not settings.num_mtp_layers:
         return config
     if "layer_pattern" in settings.family.settings:
-        predictor = _read_pattern(settings, sublayers, "predictor_pattern")
+        mtp_layer = _read_pattern(settings, sublayers, "predictor_pattern")
     else:
         mixer, mlp = layers[-1]
-        predictor = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)
-    return replace(config, predictors=(predictor,) * settings.num_predictors)
+        mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)
+    return replace(config, mtp_layers=(mtp_layer,) * settings.num_mtp_layers)
 
 
 def _refuse_other_maths(settings: FamilySettings) -> None:

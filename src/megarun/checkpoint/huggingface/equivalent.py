@@ -18,25 +18,25 @@ from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import Difference, Layer, ModelConfig, find_differences, show_setting
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
 
 
-class NoTwinError(CheckpointError):
+class NoEquivalentError(CheckpointError):
     """No class in transformers computes exactly what this model does."""
 
 
-def twin_of(checkpoint: Checkpoint) -> FamilySettings:
+def equivalent_of(checkpoint: Checkpoint) -> FamilySettings:
     """Of several families with the same maths, the one that it came from."""
     saved = checkpoint.settings
     # Bridge writes Qwen3.5 as a pattern of layers, and Qwen3-Next as a GPT model.
     usual = "qwen3_5_moe_text" if saved.peek("hybrid_layer_pattern") else None
-    return find_twin(checkpoint.config, saved.peek("model_type") or usual)
+    return find_equivalent(checkpoint.config, saved.peek("model_type") or usual)
 
 
-def find_twin(config: ModelConfig, preferred: str | None = None) -> FamilySettings:
+def find_equivalent(config: ModelConfig, preferred: str | None = None) -> FamilySettings:
     """The settings have one layer, which is the content of config.json."""
     nearest: list[tuple[Family, list[Difference]]] = []
     families = [family for family in FAMILIES.values() if family.is_exported]
@@ -50,46 +50,48 @@ def find_twin(config: ModelConfig, preferred: str | None = None) -> FamilySettin
         if family.needs_whole_heads and heads and config.hidden_size % heads.num_heads:
             differences.append(Difference("hidden_size", config.hidden_size, "a multiple of heads"))
         if not differences:
-            return _written(config, family, _count_kept_predictors(config, family))
+            return _written(config, family, _count_kept_mtp_layers(config, family))
         nearest.append((family, differences))
     if not nearest:
-        raise NoTwinError("this model has no exact Hugging Face twin, and no family is near it")
+        raise NoEquivalentError(
+            "this model has no exact Hugging Face equivalent, and no family is near it"
+        )
     family, differences = min(nearest, key=lambda candidate: len(candidate[1]))
     reasons = [
         f"{name} ({show_setting(own)} here, {show_setting(its)} there)"
         for name, own, its in differences
     ]
-    raise NoTwinError(
-        "this model has no exact Hugging Face twin. The nearest is "
+    raise NoEquivalentError(
+        "this model has no exact Hugging Face equivalent. The nearest is "
         f"{family.architecture}, which differs in {summarize(reasons)}"
     )
 
 
-def _written(config: ModelConfig, family: Family, num_predictors: int) -> FamilySettings:
-    layer = SettingsSource("config.json", _write_settings(config, family, num_predictors))
-    settings = FamilySettings(family, SavedSettings([layer]), num_predictors=num_predictors)
+def _written(config: ModelConfig, family: Family, num_mtp_layers: int) -> FamilySettings:
+    layer = SettingsSource("config.json", _write_settings(config, family, num_mtp_layers))
+    settings = FamilySettings(family, SavedSettings([layer]), num_mtp_layers=num_mtp_layers)
     if find_family(settings.saved) is not family:
         raise CheckpointError(f"these settings would not be read as {family.architecture}")
     return settings
 
 
-def _count_kept_predictors(config: ModelConfig, family: Family) -> int:
+def _count_kept_mtp_layers(config: ModelConfig, family: Family) -> int:
     """How many depths the family has a place for."""
-    join = family.modules.get("predictors.#.join")
-    if not (join and config.predictors):
+    join = family.modules.get("mtp_layers.#.join")
+    if not (join and config.mtp_layers):
         return 0
     try:
-        (its,) = to_model_config(_written(config, family, 1), config.vocab_size).predictors
+        (its,) = to_model_config(_written(config, family, 1), config.vocab_size).mtp_layers
     except CheckpointError:
         return 0
     fits = [
         not find_differences(replace(config, layers=own), replace(config, layers=its))
-        for own in config.predictors[: None if "#" in join else 1]
+        for own in config.mtp_layers[: None if "#" in join else 1]
     ]
     return [*fits, False].index(False)
 
 
-def _write_settings(config: ModelConfig, family: Family, num_predictors: int) -> dict[str, Any]:
+def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) -> dict[str, Any]:
     is_parallel = config.parallel_sublayers
     wanted: dict[str, Any] = {
         "vocab_size": config.vocab_size,
@@ -105,10 +107,10 @@ def _write_settings(config: ModelConfig, family: Family, num_predictors: int) ->
         "num_ln_in_parallel_attn": 2 - config.shares_input_norm if is_parallel else None,
         "layer_pattern": _pattern(config.layers),
     }
-    if num_predictors or family.settings.get("num_nextn_predict_layers", Saved()).default:
-        wanted["num_nextn_predict_layers"] = num_predictors
-    if num_predictors:
-        wanted["predictor_pattern"] = _pattern(config.predictors[0])
+    if num_mtp_layers or family.settings.get("num_nextn_predict_layers", Saved()).default:
+        wanted["num_nextn_predict_layers"] = num_mtp_layers
+    if num_mtp_layers:
+        wanted["predictor_pattern"] = _pattern(config.mtp_layers[0])
     if heads := config.first(HeadsConfig):
         wanted |= _attention_settings(heads) | _by_layer_settings(config, family)
     if recurrent := config.first(RecurrentConfig):
@@ -117,7 +119,7 @@ def _write_settings(config: ModelConfig, family: Family, num_predictors: int) ->
         activations = [name for name, kind in family.activations.items() if kind == mlp.activation]
         wanted |= {"hidden_act": [*activations, "silu"][0], "mlp_bias": mlp.mlp_bias}
         wanted["swiglu_limit"] = mlp.glu_limit and float(mlp.glu_limit)
-    if experts := config.first(ExpertsConfig):
+    if experts := config.first(MoeConfig):
         wanted |= _expert_settings(config, experts)
     if dense := config.first(MlpConfig):
         wanted["intermediate_size"] = dense.mlp_size
@@ -143,7 +145,7 @@ def _write_settings(config: ModelConfig, family: Family, num_predictors: int) ->
 
 
 def _pattern(layers: Sequence[Layer]) -> str:
-    letters = {MambaConfig: "M", AttentionConfig: "*", MlpConfig: "-", ExpertsConfig: "E"}
+    letters = {MambaConfig: "M", AttentionConfig: "*", MlpConfig: "-", MoeConfig: "E"}
     return "".join(letters.get(type(layer[0]), "?") for layer in layers)
 
 
@@ -185,8 +187,8 @@ def _recurrent_settings(recurrent: RecurrentConfig) -> dict[str, Any]:
         ("conv_kernel", "linear_conv_kernel_dim"): recurrent.conv_width,
     }
     values: dict[str, Any] = {name: size for names, size in sizes.items() for name in names}
-    if recurrent.min_step:
-        values["time_step_limit"] = [float(recurrent.min_step), math.inf]
+    if recurrent.min_dt:
+        values["time_step_limit"] = [float(recurrent.min_dt), math.inf]
     return values | {"use_conv_bias": recurrent.conv_bias, "mamba_bias": recurrent.projection_bias}
 
 
@@ -203,16 +205,16 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
     }
     if isinstance(heads, AttentionConfig):
         values |= {
-            "num_key_value_heads": heads.num_groups,
-            "num_kv_heads": heads.num_groups,
-            "multi_query": heads.num_groups == 1,
+            "num_key_value_heads": heads.num_kv_heads,
+            "num_kv_heads": heads.num_kv_heads,
+            "multi_query": heads.num_kv_heads == 1,
             "qkv_bias": heads.qkv_bias,
             "alibi": heads.alibi_slopes is not None,
         }
-    if isinstance(heads, LatentConfig):
+    if isinstance(heads, MlaConfig):
         values |= {
-            "q_lora_rank": heads.query_rank,
-            "kv_lora_rank": heads.latent_rank,
+            "q_lora_rank": heads.q_lora_rank,
+            "kv_lora_rank": heads.kv_lora_rank,
             "qk_nope_head_dim": heads.head_size - heads.rotary_size,
             "qk_rope_head_dim": heads.rotary_size,
             "v_head_dim": heads.value_size,
@@ -221,9 +223,9 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
     return values
 
 
-def _expert_settings(config: ModelConfig, experts: ExpertsConfig) -> dict[str, Any]:
+def _expert_settings(config: ModelConfig, experts: MoeConfig) -> dict[str, Any]:
     routing = experts.routing
-    has_experts = [isinstance(layer[-1], ExpertsConfig) for layer in config.layers]
+    has_experts = [isinstance(layer[-1], MoeConfig) for layer in config.layers]
     sparse = [index for index, has in enumerate(has_experts) if has] or [0]
     step = math.gcd(*(index + 1 for index in sparse)) if len(sparse) > 1 else 1
     is_grouped = routing.top_groups < routing.num_groups

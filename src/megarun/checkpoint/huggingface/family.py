@@ -61,7 +61,7 @@ class FamilySettings:
     family: Family
     saved: SavedSettings
     is_multimodal: bool = False
-    num_predictors: int = 0  # depths of multi-token prediction
+    num_mtp_layers: int = 0  # depths of multi-token prediction
 
     def get(self, kind: type[T], name: str) -> T | None:
         setting: Any = self.family.settings.get(name)
@@ -119,8 +119,8 @@ def mlp_modules(ours: str, theirs: str) -> dict[str, str]:
 def predictor_modules(prefix: str, *names: str, layers: str = "") -> dict[str, str]:
     """`names` are of the embedding's norm, the hidden state's, the join and the last norm."""
     ours = ("embedding_norm", "hidden_norm", "join", "final_norm")
-    modules = {f"predictors.#.{own}": f"{prefix}.{it}" for own, it in zip(ours, names, strict=True)}
-    return modules | {"predictors.#.layers": layers or prefix}
+    modules = {f"mtp_layers.#.{own}": f"{prefix}.{it}" for own, it in zip(ours, names, strict=True)}
+    return modules | {"mtp_layers.#.layers": layers or prefix}
 
 
 def fused(slot: str, theirs: str, *parts: str) -> dict[str, str]:

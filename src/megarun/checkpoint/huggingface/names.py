@@ -14,8 +14,8 @@ from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.base import SublayerConfig
-from megarun.model.layers.mla import LatentConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.mla import MlaConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
 from megarun.tensors import LazyTensor, Shape, concat, interleave
 
@@ -31,8 +31,8 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:predictors\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
 _TABLES = ("embedding.weight", "output.weight")
 # Of the parts of a fused tensor.
-_ORDER = ("query", "key", "value", "gate", "rate", "step")
-_MAMBA_ORDER = ("gate", "value", "key", "query", "step")
+_ORDER = ("query", "key", "value", "gate", "beta", "dt")
+_MAMBA_ORDER = ("gate", "value", "key", "query", "dt")
 
 
 def unstack_experts(
@@ -40,7 +40,7 @@ def unstack_experts(
 ) -> Iterator[tuple[str, LazyTensor]]:
     """Any other tensor passes as it is."""
     stack = _STACK.fullmatch(name)
-    if not stack or not (experts := config.first(ExpertsConfig)):
+    if not stack or not (experts := config.first(MoeConfig)):
         yield name, tensor
         return
     prefix, parts, is_bias = stack[1], stack[2].split("_"), bool(stack[3])
@@ -97,7 +97,7 @@ def predicts_ahead(name: str, settings: FamilySettings) -> bool:
 
 def count_predictors(tensors: _Tensors, settings: FamilySettings) -> int:
     """By the tensors, since fine-tuning often drops them and leaves the setting."""
-    template = settings.family.modules.get("predictors.#.join")
+    template = settings.family.modules.get("mtp_layers.#.join")
     joins = re.compile(re.escape(f"{template}.weight").replace(r"\#", r"\d+"))
     return sum(bool(joins.fullmatch(name)) for name in tensors)
 
@@ -110,7 +110,7 @@ def to_canonical(
     if not (has_prefix or any(_renamed(name, settings).startswith(body) for name in tensors)):
         tensors = {n if n.startswith("lm_head.") else body + n: t for n, t in tensors.items()}
     left = dict(chain(*(_in_usual_form(*each, config, settings) for each in tensors.items())))
-    if (experts := config.first(ExpertsConfig)) and experts.num_experts > len(left):
+    if (experts := config.first(MoeConfig)) and experts.num_experts > len(left):
         raise CheckpointError(f"{experts.num_experts} experts cannot be in {len(left)} tensors")
     weights: dict[str, LazyTensor] = {}
     for saved_name, parts in _group_by_saved_name(config, settings).items():
@@ -159,7 +159,7 @@ def from_canonical(
 
 
 def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> str:
-    if name.startswith("predictors."):
+    if name.startswith("mtp_layers."):
         return _predictor_name(name, config, settings)
     modules, pattern = settings.family.modules, _NUMBER.sub("#", name)
     module, _, kind = pattern.rpartition(".")
@@ -172,20 +172,20 @@ def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> 
 def _predictor_name(name: str, config: ModelConfig, settings: FamilySettings) -> str:
     """The layers of all depths are numbered in one run, which may go on from the model's own."""
     _, depth, rest = name.split(".", 2)
-    modules, length = settings.family.modules, len(config.predictors[0])
-    prefix = modules["predictors.#.layers"]
+    modules, length = settings.family.modules, len(config.mtp_layers[0])
+    prefix = modules["mtp_layers.#.layers"]
     first = int(depth) * length + (config.num_layers if prefix == "model.layers.#" else 0)
     if rest.startswith("layers."):
         *_, index, inner = _saved_name_of(rest, config, settings).split(".", 3)
         return f"{prefix.replace('#', str(first + int(index)))}.{inner}"
     module, kind = rest.split(".")
     number = first + length - 1 if module == "final_norm" else first
-    return f"{modules[f'predictors.#.{module}'].replace('#', str(number))}.{kind}"
+    return f"{modules[f'mtp_layers.#.{module}'].replace('#', str(number))}.{kind}"
 
 
 def _group_by_saved_name(config: ModelConfig, settings: FamilySettings) -> dict[str, _Parts]:
     groups: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for name, shape, *_ in chain(config.weights(), config.predictor_weights()):
+    for name, shape, *_ in chain(config.weights(), config.mtp_weights()):
         groups[_saved_name_of(name, config, settings)][name] = shape
     return dict(groups)
 
@@ -248,8 +248,11 @@ def _saved_rows(parts: _Parts, config: ModelConfig, settings: FamilySettings) ->
     num_runs = 1  # in each of which every part has its share of the rows
     if isinstance(sublayer, HeadsConfig) and len(parts) == 2:
         num_runs = sublayer.num_heads
-    elif isinstance(sublayer, AttentionConfig | RecurrentConfig) and ".conv_" not in first:
-        num_runs = sublayer.num_groups if settings.is_on("fused_by_group") else 1
+    elif settings.is_on("fused_by_group") and ".conv_" not in first:
+        if isinstance(sublayer, AttentionConfig):
+            num_runs = sublayer.num_kv_heads
+        elif isinstance(sublayer, RecurrentConfig):
+            num_runs = sublayer.num_groups
     sizes = [parts[name][0] // num_runs for name in names]
     runs = torch.arange(sum(sizes) * num_runs).view(num_runs, -1).split_with_sizes(sizes, dim=1)
     return {name: rows.flatten() for name, rows in zip(names, runs, strict=True)}
@@ -261,7 +264,7 @@ def _rotating_first(
     """Each head's rotating dims come first, with a pair's two half of them apart."""
     is_interleaved = settings.is_on("rope_interleave")
     by_head = rows.view(-1, len(rows) if role == "latent_down" else heads.head_size)
-    if isinstance(heads, LatentConfig):
+    if isinstance(heads, MlaConfig):
         plain, rotating = by_head.tensor_split([-heads.rotary_size], dim=1)
     elif is_interleaved and heads.rotary:
         rotating, plain = by_head.tensor_split([heads.rotary.num_dims], dim=1)
@@ -276,7 +279,7 @@ def _locate(name: str, config: ModelConfig) -> tuple[SublayerConfig | None, str]
     if not (found := _SUBLAYER.match(name)):
         return None, ""
     depth, index, slot, role = found.groups()
-    layer = (config.predictors[int(depth)] if depth else config.layers)[int(index)]
+    layer = (config.mtp_layers[int(depth)] if depth else config.layers)[int(index)]
     return next((sublayer for sublayer in layer if sublayer.slot == slot), None), role
 
 

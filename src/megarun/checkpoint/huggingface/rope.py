@@ -1,4 +1,4 @@
-"""Rotary settings, as transformers 4 (`rope_scaling`) and 5 (`rope_parameters`) write them."""
+"""RoPE settings, as transformers 4 (`rope_scaling`) and 5 (`rope_parameters`) write them."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from megarun.checkpoint.huggingface.family import Family, FamilySettings
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.rope import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -183,7 +183,7 @@ def _write_gain(factor: float, heads: HeadsConfig) -> dict[str, float]:
 
 
 def _write_yarn_strengths(factor: float, amplitude: float, heads: HeadsConfig) -> dict[str, float]:
-    if not isinstance(heads, LatentConfig) or factor <= 1:
+    if not isinstance(heads, MlaConfig) or factor <= 1:
         return {"attention_factor": amplitude}
     all_dims = math.sqrt(heads.softmax_scale * heads.head_size**0.5)
     gains = {"mscale": amplitude * all_dims, "mscale_all_dim": all_dims}

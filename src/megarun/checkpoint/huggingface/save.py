@@ -119,14 +119,14 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     for name in ignored:
         saved.pop(name, None)
     ahead = {name: saved.pop(name) for name in list(saved) if predicts_ahead(name, settings)}
-    predictor_weights, unused = _read_predictors(ahead, config, settings)
-    config = config if predictor_weights else replace(config, predictors=())
+    mtp_weights, unused = _read_predictors(ahead, config, settings)
+    config = config if mtp_weights else replace(config, mtp_layers=())
     return Checkpoint(
         path=folder.path,
         format=" in ".join([f"Hugging Face {storage}", *formats[:1]]),
         config=config,
         weights=match_schema(config, to_canonical(saved, config, settings)),
-        predictor_weights=predictor_weights,
+        mtp_weights=mtp_weights,
         tokenizer=tokenizer,
         settings=saved_settings,
         ignored=ignored + unused,
@@ -138,12 +138,12 @@ def _read_predictors(
     tensors: _Tensors, config: ModelConfig, settings: FamilySettings
 ) -> tuple[_Tensors, list[str]]:
     """With the names that it did not use. The model runs without them, so a misfit is no error."""
-    if not config.predictors:
+    if not config.mtp_layers:
         return {}, list(tensors)
     own = {name: tensor for name, tensor in tensors.items() if not name.endswith(_COPIED_TABLES)}
     try:
         found = to_canonical(own, config, settings, has_prefix=True)
-        expected = [weight.name for weight in config.predictor_weights()]
+        expected = [weight.name for weight in config.mtp_weights()]
         if misfits := sorted(found.keys() ^ expected):
             raise CheckpointError(f"missing or unused: {summarize(misfits, 2)}")
         if any(tensor.dtype.itemsize < 2 for tensor in found.values()):

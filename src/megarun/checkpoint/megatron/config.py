@@ -21,9 +21,9 @@ from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
 from megarun.model.layers.base import SublayerConfig
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.ops.types import Activation, Routing
 
 _MAX_LAYERS = 10_000
@@ -52,7 +52,7 @@ _ACTIVATIONS = {
 }
 
 
-def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 0) -> ModelConfig:
+def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 0) -> ModelConfig:
     settings.refuse(*_UNSUPPORTED)
     settings.refuse("softmax_type", harmless=["vanilla", "learnable"])
     settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net"])
@@ -107,7 +107,7 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
         is_weightless = bool(settings.get(bool, "qk_l2_norm"))
         attention = AttentionConfig(
             **heads,
-            num_groups=(is_grouped and settings.get(int, "num_query_groups")) or num_heads,
+            num_kv_heads=(is_grouped and settings.get(int, "num_query_groups")) or num_heads,
             head_size=head_size,
             rotary=read_rotary(settings, head_size, positions == "yarn") if rotates else None,
             attention_scale=_read_softmax_scale(settings),
@@ -130,17 +130,17 @@ def read_config(settings: SavedSettings, vocab_size: int, num_predictors: int = 
         layers = read_hybrid(patterns[0], attentions)
     else:
         layers = _read_gpt_layers(settings, attentions, mlp, experts)
-    predictors: list[tuple[Layer, ...]] = [layers[-1:]] * num_predictors
+    mtp_layers: list[tuple[Layer, ...]] = [layers[-1:]] * num_mtp_layers
     if patterns:
-        usual = [str(settings.peek("mtp_hybrid_override_pattern") or "")] * num_predictors
-        own = [*filter(None, patterns[1:]), *usual][:num_predictors]
-        predictors = []
+        usual = [str(settings.peek("mtp_hybrid_override_pattern") or "")] * num_mtp_layers
+        own = [*filter(None, patterns[1:]), *usual][:num_mtp_layers]
+        mtp_layers = []
         with suppress(CheckpointError):  # the model runs without them
-            predictors = [read_hybrid(pattern, [attention] * len(pattern)) for pattern in own]
+            mtp_layers = [read_hybrid(pattern, [attention] * len(pattern)) for pattern in own]
 
     return ModelConfig(
         layers=layers,
-        predictors=tuple(predictors),
+        mtp_layers=tuple(mtp_layers),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         context_length=settings.require(int, "max_position_embeddings", "seq_length"),
@@ -208,7 +208,7 @@ def _read_gpt_layers(
     settings: SavedSettings,
     attentions: Sequence[HeadsConfig],
     mlp: MlpConfig,
-    experts: ExpertsConfig | None,
+    experts: MoeConfig | None,
 ) -> tuple[Layer, ...]:
     count, mixers = len(attentions), list[SublayerConfig](attentions)
     if settings.get(str, "experimental_attention_variant"):
@@ -229,7 +229,7 @@ def _read_hybrid_layers(
     settings: SavedSettings,
     hidden_size: int,
     mlp: MlpConfig,
-    experts: ExpertsConfig | None,
+    experts: MoeConfig | None,
     pattern: str,
     attentions: Sequence[HeadsConfig],
 ) -> tuple[Layer, ...]:
@@ -263,7 +263,7 @@ def _read_window(settings: SavedSettings) -> int | None:
     raise settings.unsupported("window_size", "is not [keys before, 0]")
 
 
-def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool) -> LatentConfig:
+def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool) -> MlaConfig:
     settings.refuse("rotary_interleaved", "no_rope_freq", "qk_l2_norm", "attention_output_gate")
     settings.refuse("softmax_type", harmless=["vanilla"])
     # Megatron saves this one, but its latent attention takes the model's epsilon.
@@ -271,13 +271,13 @@ def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool
     rotary_size = settings.get(int, "qk_pos_emb_head_dim", default=64)
     head_size = settings.get(int, "qk_head_dim", default=128) + rotary_size
     rotary, factor = read_latent_rotary(settings, rotary_size)
-    return LatentConfig(
+    return MlaConfig(
         **heads,
         head_size=head_size,
         rotary=rotary,
         attention_scale=factor / max(1, head_size) ** 0.5,
-        query_rank=settings.get(int, "q_lora_rank"),
-        latent_rank=settings.require(int, "kv_lora_rank"),
+        q_lora_rank=settings.get(int, "q_lora_rank"),
+        kv_lora_rank=settings.require(int, "kv_lora_rank"),
         rotary_size=rotary_size,
         value_size=settings.get(int, "v_head_dim", default=128),
         has_norms=has_norms,
@@ -319,7 +319,7 @@ _BALANCING = "moe_router_load_balancing_type"
 _ONLY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
 
 
-def read_experts(settings: SavedSettings, mlp: MlpConfig) -> ExpertsConfig | None:
+def read_experts(settings: SavedSettings, mlp: MlpConfig) -> MoeConfig | None:
     settings.refuse(*_UNSUPPORTED_FOR_EXPERTS)
     num_experts = settings.get(int, "num_moe_experts")
     if not num_experts:
@@ -331,7 +331,7 @@ def read_experts(settings: SavedSettings, mlp: MlpConfig) -> ExpertsConfig | Non
                 "capacity, which would make an answer depend on its batch."
             )
     shared_size = settings.get(int, "moe_shared_expert_intermediate_size") or 0
-    return ExpertsConfig(
+    return MoeConfig(
         num_experts=num_experts,
         size=settings.get(int, "moe_ffn_hidden_size", default=mlp.mlp_size),
         dense_size=mlp.mlp_size,

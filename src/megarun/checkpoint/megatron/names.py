@@ -8,9 +8,9 @@ from megarun.checkpoint.types import check_shape
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.tensors import Derived, LazyTensor, Mosaic, concat
 
@@ -66,11 +66,11 @@ _WHOLE_NAMES = {
     "mlp.router.expert_bias": "mlp.router.choice_bias",
     "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
     "self_attention.core_attention.softmax_offset": "attention.sinks",
-    "mixer.A_log": "recurrent.decay_log",
-    "mixer.dt_bias": "recurrent.step_bias",
-    "mixer.D": "recurrent.skip",
-    "self_attention.A_log": "recurrent.decay_log",
-    "self_attention.dt_bias": "recurrent.step_bias",
+    "mixer.A_log": "recurrent.a_log",
+    "mixer.dt_bias": "recurrent.dt_bias",
+    "mixer.D": "recurrent.D",
+    "self_attention.A_log": "recurrent.a_log",
+    "self_attention.dt_bias": "recurrent.dt_bias",
 }
 _LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
 _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
@@ -123,7 +123,7 @@ def usual_saved_name(canonical: str, config: ModelConfig) -> str:
     expert = re.search(r"mlp\.(experts\.\d+|shared)\.", canonical)
     within = expert[0].replace("shared", "shared_experts") if expert else "mlp."
     modules = [module.replace("mlp.", within) for module in _MODULES]
-    if config.first(LatentConfig):
+    if config.first(MlaConfig):
         modules = [module for module in reversed(modules) if "linear_qkv" not in module]
     kind = canonical.rpartition(".")[2]
     wrong = "mixer." if config.first(DeltaNetConfig) else "self_attention."
@@ -144,7 +144,7 @@ def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[s
         return
     # The rows come in groups, each with a run for every part.
     if ".linear_qkv." in name and (attention := config.first(AttentionConfig)):
-        size, num_groups = attention.head_size, attention.num_groups
+        size, num_groups = attention.head_size, attention.num_kv_heads
         lengths = [attention.num_heads // num_groups * size] * 2 + [size] * 2
         if not attention.output_gate:
             del names[1], lengths[1]
@@ -156,7 +156,7 @@ def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[s
         lengths = [rows[each.split(".")[-2].removeprefix("conv_")] for each in names]
         if len(tensor.shape) == 3 and tensor.shape[1] == 1:
             tensor = _without_middle_dim(tensor)
-    elif ".linear_kv_up_proj." in name and (latent := config.first(LatentConfig)):
+    elif ".linear_kv_up_proj." in name and (latent := config.first(MlaConfig)):
         num_groups = latent.num_heads
         lengths = [latent.head_size - latent.rotary_size, latent.value_size]
     elif ".linear_fc1." not in name:
@@ -180,7 +180,7 @@ def _without_middle_dim(tensor: LazyTensor) -> LazyTensor:
 
 
 def _mlp_size(name: str, config: ModelConfig) -> int:
-    experts = config.first(ExpertsConfig)
+    experts = config.first(MoeConfig)
     if "experts." not in name:
         if not (dense := config.first(MlpConfig)):
             raise CheckpointError(f"{name} is unused: the settings give every layer experts")

@@ -53,7 +53,7 @@ from megarun.checkpoint.types import (
 from megarun.errors import CheckpointError, OptionError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
-from megarun.model.layers.mla import LatentConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.recurrent import MambaConfig
 from megarun.tensors import LazyTensor
 from megarun.text.loader import as_token_ids
@@ -138,18 +138,18 @@ def assemble(
     guess_name = partial(usual_saved_name, config=config)
     weights = match_schema(config, found, lambda name: saved_names.get(name) or guess_name(name))
     try:
-        predictor_weights = _read_predictors(ahead, config, settings)
+        mtp_weights = _read_predictors(ahead, config, settings)
     except CheckpointError as error:  # the model runs without them
         if ahead:
             settings.notes.append(f"Ignoring the multi-token prediction layers: {error}.")
-        config, predictor_weights = replace(config, predictors=()), {}
+        config, mtp_weights = replace(config, mtp_layers=()), {}
         ignored += ahead
     return Checkpoint(
         path=path,
         format=format,
         config=config,
         weights=_rearrange(weights, config, settings),
-        predictor_weights=predictor_weights,
+        mtp_weights=mtp_weights,
         tokenizer=tokenizer,
         settings=settings,
         saved_layout={**_stated_layout(settings), **saved.layout},
@@ -168,10 +168,10 @@ def canonical_reader(
     def read(saved_name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         name = to_core_name(unwrapped(saved_name))
         is_ahead = name.startswith("mtp.")
-        if is_training_only(name) or name == FREQUENCIES or (is_ahead and not config.predictors):
+        if is_training_only(name) or name == FREQUENCIES or (is_ahead and not config.mtp_layers):
             return {}
         if is_ahead:
-            return _predictor_parts(name, tensor, config, settings)
+            return _mtp_parts(name, tensor, config, settings)
         if not canonical_names(name):
             raise CheckpointError(f"{saved_name} is not one of this model's tensors")
         return _rearrange(to_canonical({name: tensor}, config, per_layer)[0], config, settings)
@@ -188,16 +188,16 @@ def _read_predictors(
 ) -> dict[str, LazyTensor]:
     found: dict[str, LazyTensor] = {}
     for name, tensor in saved.items():
-        found |= _predictor_parts(name, tensor, config, settings)
-    return match_weights(config.predictor_weights(), found)
+        found |= _mtp_parts(name, tensor, config, settings)
+    return match_weights(config.mtp_weights(), found)
 
 
-def _predictor_parts(
+def _mtp_parts(
     name: str, tensor: LazyTensor, config: ModelConfig, settings: SavedSettings
 ) -> dict[str, LazyTensor]:
     """Its layers are read as those of a model of their own."""
     match = _PREDICTOR.fullmatch(name)
-    if not match or not (layers := (config.predictors[int(match[1]) :] or [()])[0]):
+    if not match or not (layers := (config.mtp_layers[int(match[1]) :] or [()])[0]):
         raise CheckpointError(f"{name} is unused")
     alone, (module, _, rest) = replace(config, layers=layers), match[2].partition(".")
     parts = {f"{_PREDICTOR_MODULES.get(module, module)}.{rest}": tensor}
@@ -206,7 +206,7 @@ def _predictor_parts(
     elif module == "mtp_model_layer":
         parts, _ = to_canonical({f"decoder.layers.0.{rest}": tensor}, alone)
     parts = _rearrange(parts, alone, settings)
-    return {f"predictors.{int(match[1])}.{each}": part for each, part in parts.items()}
+    return {f"mtp_layers.{int(match[1])}.{each}": part for each, part in parts.items()}
 
 
 def _stated_layout(settings: SavedSettings) -> dict[str, int]:
@@ -317,7 +317,7 @@ def _rearrange(
     has_normed_head = settings.get(bool, "use_normhead")
     if has_normed_head and config.tied_output:
         raise settings.unsupported("use_normhead", "is not supported with a tied output")
-    latent, paired = config.first(LatentConfig), None
+    latent, paired = config.first(MlaConfig), None
     if settings.get(bool, "rotary_interleaved"):
         paired = next((each for each in config.every(AttentionConfig) if each.rotary), None)
 

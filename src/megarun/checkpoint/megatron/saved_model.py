@@ -8,7 +8,7 @@ from typing import Any
 
 from megarun.checkpoint.megatron.names import canonical_names, join_named_parts
 from megarun.checkpoint.storage.files import Blob, parsing
-from megarun.checkpoint.storage.pickles import Record, read_torch_save, unpickle
+from megarun.checkpoint.storage.pickles import InertObject, read_torch_save, unpickle
 from megarun.checkpoint.storage.tensor_files import Contents, check_tiled
 from megarun.checkpoint.types import join_gated
 from megarun.errors import CheckpointError
@@ -198,7 +198,7 @@ def _decode(name: str, state: Any) -> dict[str, Any]:
         state = read_torch_save(state)
     if isinstance(state, list):  # torch_dist's wrapping
         (state,) = state
-    if isinstance(state, Record):  # a BytesIO, from Transformer Engine 1
+    if isinstance(state, InertObject):  # a BytesIO, from Transformer Engine 1
         state = load(state.state[0])
     elif isinstance(state, LazyTensor) and state.numel:
         functions = {"torch.storage._load_from_bytes": load}

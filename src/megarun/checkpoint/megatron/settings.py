@@ -35,7 +35,7 @@ from megarun.checkpoint.saved_settings import (
     set_flag,
 )
 from megarun.checkpoint.storage.files import Blob
-from megarun.checkpoint.storage.pickles import Record
+from megarun.checkpoint.storage.pickles import InertObject
 from megarun.errors import CheckpointError
 
 # The arguments that say how the files were written, and not which architecture they hold.
@@ -156,7 +156,7 @@ def _read_first(paths: Sequence[Path]) -> SettingsSource | None:
 
 
 def _read_arguments(args: object) -> SettingsSource:
-    values = args.fields if isinstance(args, Record) else args
+    values = args.fields if isinstance(args, InertObject) else args
     if not isinstance(values, Mapping):
         raise CheckpointError("the saved args are damaged: they are not named settings")
     # Where the defaults of the arguments are not those of the config classes.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from megarun.checkpoint.storage.pickles import Record
+from megarun.checkpoint.storage.pickles import InertObject
 
 _MAX_NODES = 200_000  # shared nodes are copied, so a small graph can stand for a vast tree
 _LABEL = re.compile(r"\w+\((?:\w+=)?['\"]?(.*?)['\"]?\)")  # Attr(name='x'), Key(key='x')
@@ -35,7 +35,7 @@ def from_omegaconf(pickled: object) -> Any:
 
     def to_plain(node: object) -> Any:
         budget.spend()
-        if isinstance(node, Record):
+        if isinstance(node, InertObject):
             return to_plain(node.fields.get("_content", node.fields.get("_val", node.entries)))
         if isinstance(node, dict):
             return {key: to_plain(value) for key, value in node.items()}

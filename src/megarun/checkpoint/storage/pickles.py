@@ -82,7 +82,7 @@ FindStorage = Callable[[str, torch.dtype], Blob]
 Functions = Mapping[str, Callable[..., Any]]
 
 
-class Record:
+class InertObject:
     """Stands for an object of any class, or the result of any call, and only remembers."""
 
     label = ""  # the dotted name that the file gave
@@ -189,7 +189,7 @@ class _Unpickler(pickle.Unpickler):
         # Always a new object: a pickle can set attributes on whatever this returns.
         if function := self._functions.get(label):
             return lambda *args: function(*args)
-        return type("Record", (Record,), {"label": label})
+        return type("InertObject", (InertObject,), {"label": label})
 
     def persistent_load(self, persistent_id: Any) -> Storage:
         _, dtype, key, *_ = persistent_id

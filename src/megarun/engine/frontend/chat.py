@@ -15,7 +15,7 @@ from megarun.options import MAX_CONSTRAINT_CHARACTERS, Options
 from megarun.text import markup
 from megarun.text.chat import render_chat
 from megarun.text.grammars import CallGrammar, GrammarWriter
-from megarun.text.markup import Family, Reasoning, call_region, reasoning_region
+from megarun.text.markup import MarkupFamily, Reasoning, call_region, reasoning_region
 from megarun.text.masks import Grammar, MaskRecipe, ThinkingBudget, Vocabulary
 from megarun.text.parser import Region, ReplyParser
 from megarun.text.response_template import ResponseTemplate
@@ -146,7 +146,7 @@ class Replies:
         self,
         turn: Turn,
         options: Options,
-        family: Family | None,
+        family: MarkupFamily | None,
         tools: Sequence[Tool],
         choice: str,
         reasoning: Reasoning | None,
@@ -191,7 +191,7 @@ class Replies:
         is_open = not rest.strip() or (is_in_message and reasoning.close not in rest)
         return opening + rest if opening and is_open else ""
 
-    def _check_markup(self, turn: Turn, family: Family | None, is_enforced: bool) -> None:
+    def _check_markup(self, turn: Turn, family: MarkupFamily | None, is_enforced: bool) -> None:
         if family and "tools" not in turn.template:  # as DeepSeek's own
             self._warn("The chat template does not show tools; describe them in a system message.")
         elif turn.tool_choice and "tools" not in turn.template:

@@ -29,13 +29,13 @@ from megarun.engine.frontend.rewards import (
 )
 from megarun.engine.frontend.tasks import (
     Generation,
-    ReadingTask,
+    LogprobsTask,
     Task,
     Windows,
     stack_rows,
     to_partial_score,
 )
-from megarun.engine.scheduler.messages import Limits, ReadingSpec, Request
+from megarun.engine.scheduler.messages import Limits, LogprobsSpec, Request
 from megarun.errors import ContextLengthError, OptionError, refuse_unknown
 from megarun.fields import flag, integer
 from megarun.options import DEFAULT_MAX_TOKENS, Options
@@ -129,7 +129,7 @@ class Frontend:
         positions = [position + len(token_ids) - len(plain) for position in positions]
         report = _report(options.prompt_logprobs, options)
         request = self.reading(token_ids, [i - 1 for i in positions], report, options)
-        return ReadingTask(request, partial(to_partial_score, report, token_ids, positions))
+        return LogprobsTask(request, partial(to_partial_score, report, token_ids, positions))
 
     def score(self, prompt: Prompt, context: Prompt | None, options: Options) -> Task[Score]:
         """Of `options`, this reads those of log-probs, `add_bos`, and those that `reading` does."""
@@ -162,23 +162,23 @@ class Frontend:
         add_bos: bool | None = None,
     ) -> Task[list[float]]:
         """A fault in `marker` or `reward_tokens` is an OptionError, whatever the prompt."""
-        report = ReadingSpec(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
+        report = LogprobsSpec(token_ids=to_reward_ids(self.tokenizer, reward_tokens))
         marker = checked_marker(marker, self.limits.vocab_size)
         token_ids = bounded_token_ids(self.tokenizer, prompt, add_bos, self.limits.max_length)
         check_prompt(token_ids, self.limits)
         rows = reward_rows(self.tokenizer, prompt, token_ids, marker)
-        return ReadingTask(self.reading(token_ids, rows, report), to_rewards)
+        return LogprobsTask(self.reading(token_ids, rows, report), to_rewards)
 
     def logits(self, prompt: Prompt) -> Task[NDArray[np.float32]]:
         token_ids = bounded_token_ids(self.tokenizer, prompt, None, self.limits.max_length)
-        request = self.reading(token_ids, range(len(token_ids)), ReadingSpec(vocabulary="logits"))
-        return ReadingTask(request, stack_rows)
+        request = self.reading(token_ids, range(len(token_ids)), LogprobsSpec(vocabulary="logits"))
+        return LogprobsTask(request, stack_rows)
 
     def reading(
         self,
         token_ids: list[int],
         rows: Sequence[int],
-        report: ReadingSpec,
+        report: LogprobsSpec,
         options: Options = _DEFAULTS,
     ) -> Request:
         """A request that generates nothing, and reports on the logits at `rows`.
@@ -330,5 +330,5 @@ def _salt(options: Options) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest() if text else b""
 
 
-def _report(num_top: int | None, options: Options) -> ReadingSpec:
-    return ReadingSpec(num_top or 0, vocabulary="logprobs" if options.full_logprobs else None)
+def _report(num_top: int | None, options: Options) -> LogprobsSpec:
+    return LogprobsSpec(num_top or 0, vocabulary="logprobs" if options.full_logprobs else None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megarun.engine.scheduler.messages import Reading
+from megarun.engine.scheduler.messages import LogprobRow
 from megarun.errors import OptionError, PromptError
 from megarun.fields import integer, invalid
 from megarun.text.detokenizer import token_texts
@@ -90,7 +90,7 @@ def _find_in_text(tokenizer: Tokenizer, token_ids: list[int], marker: str) -> li
     return starts
 
 
-def to_rewards(readings: Sequence[Reading]) -> list[float]:
+def to_rewards(logprob_rows: Sequence[LogprobRow]) -> list[float]:
     """The first reward token's share of the probability that they all have."""
-    logprobs = np.array([reading.picked for reading in readings])
+    logprobs = np.array([logprob_row.picked for logprob_row in logprob_rows])
     return list(map(float, np.exp(logprobs[:, 0] - np.logaddexp.reduce(logprobs, axis=1))))

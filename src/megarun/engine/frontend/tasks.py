@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megarun.engine.scheduler.messages import Reading, ReadingSpec, Request, Update
+from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec, Request, Update
 from megarun.errors import DivergedError, OptionError
 from megarun.results import Alternatives, Choice, Delta, Result, Score, ToolCall
 from megarun.text.detokenizer import ByteDetokenizer, Detokenizer, StopMatcher
@@ -27,7 +27,7 @@ T = TypeVar("T", covariant=True)
 class Task(ABC, Generic[T]):
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.prompt_readings: list[Reading] = []
+        self.prompt_logprob_rows: list[LogprobRow] = []
         self.expert_routes: dict[int, list[NDArray[np.int32]]] = {}  # by choice
         self.error: BaseException | None = None
         self.version: str | None = None  # of the weights, from when it is submitted
@@ -53,7 +53,7 @@ class Task(ABC, Generic[T]):
         # With steps in flight, a choice that a stop string ended can run on for a moment.
         if self.is_done or update.choice not in self._open_choices:
             return None
-        self.prompt_readings += update.prompt_readings
+        self.prompt_logprob_rows += update.prompt_logprob_rows
         if update.expert_routes is not None:
             self.expert_routes.setdefault(update.choice, []).append(update.expert_routes)
         if not update.token_ids and not update.finish_reason:
@@ -77,19 +77,21 @@ class Task(ABC, Generic[T]):
     def _result(self) -> T: ...
 
 
-class ReadingTask(Task[T]):
-    """Generates nothing: its result is a function of the readings of its prompt."""
+class LogprobsTask(Task[T]):
+    """Generates nothing: its result is a function of the log-prob rows of its prompt."""
 
-    def __init__(self, request: Request, finish: Callable[[list[Reading]], T]) -> None:
+    def __init__(self, request: Request, finish: Callable[[list[LogprobRow]], T]) -> None:
         super().__init__(request)
         self._finish = finish
 
     def _result(self) -> T:
-        return self._finish(self.prompt_readings)
+        return self._finish(self.prompt_logprob_rows)
 
 
-def stack_rows(readings: Sequence[Reading]) -> NDArray[np.float32]:
-    rows = [reading.vocabulary for reading in readings if reading.vocabulary is not None]
+def stack_rows(logprob_rows: Sequence[LogprobRow]) -> NDArray[np.float32]:
+    rows = [
+        logprob_row.vocabulary for logprob_row in logprob_rows if logprob_row.vocabulary is not None
+    ]
     return np.stack(rows) if rows else np.empty((0, 0), np.float32)
 
 
@@ -119,7 +121,7 @@ class Windows:
                 window[0] = self.token_ids[0]
             request = self.make_request(window, range(max(first - begin, 1) - 1, len(window) - 1))
             scored = window[first - begin :]
-            yield ReadingTask(request, partial(to_score, request.prompt_report, scored))
+            yield LogprobsTask(request, partial(to_score, request.prompt_report, scored))
             first = begin + len(window)
 
     def _begins(self) -> range:
@@ -131,29 +133,36 @@ class Windows:
         return max(0, -(-beyond // self.stride)) * self.stride
 
 
-def to_score(report: ReadingSpec, token_ids: list[int], readings: Sequence[Reading]) -> Score:
-    """The readings are of the last of `token_ids`: all of them, or all but the first."""
-    unread = [None] * (len(token_ids) - len(readings))
-    top: list[Alternatives | None] = [*unread, *(reading.top for reading in readings)]
+def to_score(
+    report: LogprobsSpec, token_ids: list[int], logprob_rows: Sequence[LogprobRow]
+) -> Score:
+    """The log-prob rows are of the last of `token_ids`: all of them, or all but the first."""
+    unread = [None] * (len(token_ids) - len(logprob_rows))
+    top: list[Alternatives | None] = [*unread, *(logprob_row.top for logprob_row in logprob_rows)]
     return Score(
         token_ids,
-        [*unread, *(reading.logprob for reading in readings)],
+        [*unread, *(logprob_row.logprob for logprob_row in logprob_rows)],
         top if report.num_top else None,
-        stack_rows(readings) if report.vocabulary else None,
+        stack_rows(logprob_rows) if report.vocabulary else None,
     )
 
 
 def to_partial_score(
-    report: ReadingSpec, token_ids: list[int], positions: list[int], readings: Sequence[Reading]
+    report: LogprobsSpec,
+    token_ids: list[int],
+    positions: list[int],
+    logprob_rows: Sequence[LogprobRow],
 ) -> Score:
-    """The readings are of the tokens at `positions`."""
-    by_position = dict(zip(positions, readings, strict=True))
+    """The log-prob rows are of the tokens at `positions`."""
+    by_position = dict(zip(positions, logprob_rows, strict=True))
     each = list(map(by_position.get, range(len(token_ids))))
     return Score(
         token_ids,
-        [reading.logprob if reading else None for reading in each],
-        [reading.top if reading else None for reading in each] if report.num_top else None,
-        stack_rows(readings) if report.vocabulary else None,
+        [logprob_row.logprob if logprob_row else None for logprob_row in each],
+        [logprob_row.top if logprob_row else None for logprob_row in each]
+        if report.num_top
+        else None,
+        stack_rows(logprob_rows) if report.vocabulary else None,
     )
 
 
@@ -177,21 +186,23 @@ class Generation(Task[Result]):
     def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
         super().__init__(request)
         self._tokenizer, self._reply = tokenizer, reply
-        self._drafts: dict[int, _Draft] = {}
+        self._choices: dict[int, _GrowingChoice] = {}
 
     def prompt_score(self) -> Score | None:
         """Complete by the time of the first delta."""
         if self.request.options.prompt_logprobs is None:
             return None
-        return to_score(self.request.prompt_report, self.request.prompt, self.prompt_readings)
+        return to_score(self.request.prompt_report, self.request.prompt, self.prompt_logprob_rows)
 
     def _extend(self, update: Update) -> Delta:
-        if update.choice not in self._drafts:
-            self._drafts[update.choice] = _Draft(self.request, self._tokenizer, self._reply)
-        return self._drafts[update.choice].extend(update)
+        if update.choice not in self._choices:
+            self._choices[update.choice] = _GrowingChoice(
+                self.request, self._tokenizer, self._reply
+            )
+        return self._choices[update.choice].extend(update)
 
     def _result(self) -> Result:
-        choices = [self._drafts[i].to_choice(i, self._routes(i)) for i in sorted(self._drafts)]
+        choices = [self._choices[i].to_choice(i, self._routes(i)) for i in sorted(self._choices)]
         found = [choice for choice in choices if choice.score != -math.inf]
         prompt_score = self.prompt_score()
         return Result(
@@ -204,7 +215,7 @@ class Generation(Task[Result]):
         return [token for rows in self.expert_routes.get(choice, []) for token in rows.tolist()]
 
 
-class _Draft:
+class _GrowingChoice:
     """One choice, while it grows."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
@@ -222,7 +233,7 @@ class _Draft:
         self._unshown: deque[tuple[int, str]] = deque()
         self._num_decoded = self._num_shown = 0  # characters
         self._token_ids: list[int] = []
-        self._readings: list[Reading] = []
+        self._readings: list[LogprobRow] = []
         self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
         self._tool_calls: list[ToolCall] = []
         self._finish_reason: Any = None
@@ -231,7 +242,7 @@ class _Draft:
 
     def extend(self, update: Update) -> Delta:
         self._token_ids += update.token_ids
-        self._readings += update.readings
+        self._readings += update.logprob_rows
         stop_id = None
         if update.finish_reason == "stop":
             stop_id = next((i for i in self._token_ids[-1:] if i in self._request.stop_ids), None)
@@ -254,7 +265,7 @@ class _Draft:
             reasoning=reasoning,
             tool_calls=calls,
             stop_reason=self._stop_reason,
-            **self._reported(update.readings),
+            **self._reported(update.logprob_rows),
         )
 
     def to_choice(self, index: int, expert_routes: list[list[list[int]]] | None) -> Choice:
@@ -298,11 +309,11 @@ class _Draft:
             marked, taken = marked + text[taken : place - start] + marker, place - start
         return marked + text[taken:]
 
-    def _reported(self, readings: list[Reading]) -> dict[str, Any]:
+    def _reported(self, logprob_rows: list[LogprobRow]) -> dict[str, Any]:
         if (report := self._request.report) is None:
             return {}
         return {
-            "logprobs": [reading.logprob for reading in readings],
-            "top_logprobs": [reading.top for reading in readings],
-            "full_logprobs": stack_rows(readings) if report.vocabulary else None,
+            "logprobs": [logprob_row.logprob for logprob_row in logprob_rows],
+            "top_logprobs": [logprob_row.top for logprob_row in logprob_rows],
+            "full_logprobs": stack_rows(logprob_rows) if report.vocabulary else None,
         }

@@ -25,7 +25,7 @@ from megarun.engine.launch.messages import (
 from megarun.engine.runner.builder import build_loop, build_runner
 from megarun.engine.runner.devices import choose_ops
 from megarun.engine.runner.leader import follow
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from megarun.engine.scheduler.loop import StepLoop
 from megarun.engine.scheduler.messages import Command
 from megarun.util import collector_paused
@@ -49,7 +49,7 @@ def work(parent: Parent) -> None:
 
 
 @collector_paused()
-def _load(parent: Parent, replica: int, rank: int) -> Runner:
+def _load(parent: Parent, replica: int, rank: int) -> ModelRunner:
     task = parent.assignment
     checkpoint = task.open_checkpoint()
     # The parent has opened the checkpoint too, and given the warnings about that.

@@ -12,19 +12,19 @@ from megarun.distributed.layout import Layout
 from megarun.engine.runner.devices import choose_ops, chosen_dtype, free_bytes, policy_of
 from megarun.engine.runner.kv_cache import longest_sequence, max_step_tokens, size_cache
 from megarun.engine.runner.leader import Leader
-from megarun.engine.runner.model_runner import Runner, cache_specs
+from megarun.engine.runner.model_runner import ModelRunner, cache_specs
 from megarun.engine.scheduler.loop import StepLoop
-from megarun.engine.scheduler.messages import Limits, ReadingSpec
-from megarun.engine.scheduler.plan import Chunk, Draw, Executor, Plan, TableWrite
+from megarun.engine.scheduler.messages import Limits, LogprobsSpec
+from megarun.engine.scheduler.plan import Chunk, Executor, Plan, Sample, TableWrite
 from megarun.engine.scheduler.scheduler import Policy, Scheduler
 from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposer, Speculator
 from megarun.errors import CheckpointError, OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.decoder import Decoder, Predictor
+from megarun.model.decoder import Decoder, MtpLayer
 from megarun.model.layers.base import Weight
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
-from megarun.model.sharding import own_predictor_weights, own_weights
+from megarun.model.sharding import local_mtp_weights, local_weights
 from megarun.model.weights import Weights, choose_quantization, integer_types
 from megarun.ops.formats import bytes_a_weight
 from megarun.ops.interface import Ops
@@ -37,7 +37,7 @@ _PROPOSERS = ("auto", "off", "ngram", "mtp")
 _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.2, 0.02
 _NUM_COMPARED_TOKENS = 512
 
-_PREDICTORS_SHARE = 0.2  # of the memory that is free once the model has loaded
+_MTP_SHARE = 0.2  # of the memory that is free once the model has loaded
 _DRAFT_SHARE = 0.2  # of the memory for caches
 
 
@@ -51,7 +51,7 @@ def open_draft(
             f"speculate={name!r} could change the answers with fp8={settings.fp8!r}, which takes "
             "a scale from the batch; use speculate='off' or fp8='rowwise'"
         )
-    if name == "mtp" and not checkpoint.config.predictors:
+    if name == "mtp" and not checkpoint.config.mtp_layers:
         raise OptionError(
             f"speculate='mtp', but {checkpoint.path} has no multi-token prediction layers; "
             "use 'ngram' or a draft model's path"
@@ -70,7 +70,7 @@ def open_draft(
 
 
 def choose_speculator(
-    runner: Runner, settings: Settings, draft_scheduler: Scheduler | None
+    runner: ModelRunner, settings: Settings, draft_scheduler: Scheduler | None
 ) -> Speculator | None:
     if settings.speculate == "off" or not runner.is_batch_invariant:
         return None
@@ -80,15 +80,15 @@ def choose_speculator(
     if (draft := runner.draft) and draft_scheduler:
         cost = _num_read(draft.decoder.config) / num_read
         proposer = DraftModel(draft_scheduler, draft, draft.limits.max_length, cost)
-    elif depth := len(runner.predictors):
-        own = sum(_size(weight) for weight in config.predictor_weights()) / depth
+    elif depth := len(runner.mtp_layers):
+        own = sum(_size(weight) for weight in config.mtp_weights()) / depth
         proposer = Proposer(depth, (own + config.vocab_size * config.hidden_size) / num_read)
     else:
         proposer = Ngrams()
     return Speculator(proposer, _token_cost(runner, settings), settings.speculate != "auto")
 
 
-def _token_cost(runner: Runner, settings: Settings) -> float:
+def _token_cost(runner: ModelRunner, settings: Settings) -> float:
     config = runner.decoder.config
     cost = _GPU_TOKEN_COST if runner.decoder.ops.is_asynchronous else _CPU_TOKEN_COST
     if settings.quantize or settings.fp8:  # which shortens the reading, but not the arithmetic
@@ -146,7 +146,7 @@ def build_runner(
     mesh: Mesh,
     advance: Advance = ignore_progress,
     num_local_ranks: int = 1,
-) -> Runner:
+) -> ModelRunner:
     """Every rank of `mesh` must call this. `num_local_ranks` are on this machine."""
     config = checkpoint.config
     longest_sequence(config, settings)  # which may refuse, and should before the weights are read
@@ -155,41 +155,37 @@ def build_runner(
     draft = open_draft(checkpoint, settings, is_batch_invariant)
     adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    tensors = own_weights(config, checkpoint.weights, mesh)
+    tensors = local_weights(config, checkpoint.weights, mesh)
     rounded = integer_types(settings.quantize, config)
     weights = Weights(config, tensors, ops, dtype, advance, fp8=fp8, rounded=rounded)
     _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
     model = LoadedModel(weights, partial(Decoder, mesh=mesh), mesh, adapters)
 
     num_sharing = num_local_ranks if policy_of(ops.device).ranks_share_memory else 1
-    predictors, predictor_specs = [], []
-    if is_batch_invariant and settings.speculate in ("auto", "mtp") and config.predictors:
-        tensors = {**checkpoint.weights, **checkpoint.predictor_weights}
-        own = Weights(
-            config, own_predictor_weights(config, tensors, mesh), ops, dtype, rounded=rounded
-        )
-        if _takes_predictors(
+    mtp_layers, mtp_specs = [], []
+    if is_batch_invariant and settings.speculate in ("auto", "mtp") and config.mtp_layers:
+        tensors = {**checkpoint.weights, **checkpoint.mtp_weights}
+        own = Weights(config, local_mtp_weights(config, tensors, mesh), ops, dtype, rounded=rounded)
+        if _takes_mtp_layers(
             _num_bytes(own, checkpoint, settings) * num_sharing, ops, mesh, settings
         ):
-            predictors = model.build_predictors(own, partial(_predictors, decoder=model.decoder))
-            predictor_specs = replace(config, layers=sum(config.predictors, ())).caches()
+            mtp_layers = model.build_mtp_layers(own, partial(_mtp_layers, decoder=model.decoder))
+            mtp_specs = replace(config, layers=sum(config.mtp_layers, ())).caches()
     draft_runner = _build_draft(draft, settings, ops) if draft and mesh.rank == 0 else None
 
-    specs = cache_specs(model, predictors)
-    groups, max_length = size_cache(
-        config, predictor_specs, specs, ops, mesh, settings, num_sharing
-    )
-    has_experts = config.first(ExpertsConfig) is not None
+    specs = cache_specs(model, mtp_layers)
+    groups, max_length = size_cache(config, mtp_specs, specs, ops, mesh, settings, num_sharing)
+    has_experts = config.first(MoeConfig) is not None
     names = tuple(settings.adapters or ())
     limits = Limits(config.vocab_size, max_length, settings.max_batch_size, 1, has_experts, names)
-    runner = Runner(model, groups, limits, is_batch_invariant, predictors)
+    runner = ModelRunner(model, groups, limits, is_batch_invariant, mtp_layers)
     runner.draft = draft_runner
     if not ops.is_asynchronous:
         _warm_up(runner)
     return runner
 
 
-def build_loop(runner: Runner, settings: Settings) -> StepLoop:
+def build_loop(runner: ModelRunner, settings: Settings) -> StepLoop:
     """On rank 0 of a replica. The others must `follow`."""
     ops, layout = runner.decoder.ops, runner.decoder.mesh.layout
     executor: Executor = runner if layout.replica_size == 1 else Leader(runner)
@@ -200,20 +196,20 @@ def build_loop(runner: Runner, settings: Settings) -> StepLoop:
     return StepLoop(Scheduler(runner.groups, policy), executor, runner.limits, speculator)
 
 
-def _takes_predictors(num_bytes: int, ops: Ops, mesh: Mesh, settings: Settings) -> bool:
+def _takes_mtp_layers(num_bytes: int, ops: Ops, mesh: Mesh, settings: Settings) -> bool:
     """Unasked, only out of memory that the cache will not miss."""
     if settings.speculate == "mtp":
         _check_weights_fit(num_bytes, ops)
         return True
-    return bool(mesh.least(int(num_bytes <= _PREDICTORS_SHARE * free_bytes(ops.device))))
+    return bool(mesh.least(int(num_bytes <= _MTP_SHARE * free_bytes(ops.device))))
 
 
-def _predictors(weights: Weights, decoder: Decoder) -> list[Predictor]:
-    depths = range(len(weights.config.predictors) if decoder.mesh.is_last_stage else 0)
-    return [Predictor(weights, depth, decoder) for depth in depths]
+def _mtp_layers(weights: Weights, decoder: Decoder) -> list[MtpLayer]:
+    depths = range(len(weights.config.mtp_layers) if decoder.mesh.is_last_stage else 0)
+    return [MtpLayer(weights, depth, decoder) for depth in depths]
 
 
-def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> Runner:
+def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> ModelRunner:
     """Whole on one rank, so that it needs no collective and suits every layout."""
     fraction = settings.memory_fraction or policy_of(ops.device).memory_fraction
     own = settings.replace(
@@ -226,13 +222,13 @@ def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> Runner:
     return build_runner(draft, own, ops, ALONE)
 
 
-def _warm_up(runner: Runner) -> None:
+def _warm_up(runner: ModelRunner) -> None:
     """One token, so that kernels are compiled while loading and not during the first request."""
     paged = [index for index, group in enumerate(runner.groups) if not group.is_recurrent]
     chunk = Chunk(0, [0], 0, [[-1, 0] if group.is_recurrent else [0] for group in runner.groups])
-    draw = Draw(0, temperature=1.0, noise_key=1, report=ReadingSpec())
+    sample = Sample(0, temperature=1.0, noise_key=1, report=LogprobsSpec())
     writes = [TableWrite(group, 0, 0, [0]) for group in paged]
-    runner.launch(Plan([], writes, [chunk], [draw], num_tokens=1, wants_guesses=True))()
+    runner.launch(Plan([], writes, [chunk], [sample], num_tokens=1, wants_mtp=True))()
 
 
 def _num_bytes(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> int:

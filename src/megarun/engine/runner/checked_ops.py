@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from megarun.ops.interface import Ops
 from megarun.ops.reference import ReferenceOps
-from megarun.ops.types import Matrices
+from megarun.ops.types import PackedLinear
 
 # Each sums or chooses. The others only move values, or are checked through these.
 _COMPARED = (
     *("linear", "norm", "norm_heads", "attend", "gate", "glu", "convolve", "scan", "route"),
-    *("combine", "log_sum_exp", "penalize", "filter_logits", "add_noise", "pick"),
+    *("combine", "log_sum_exp", "penalize", "filter_logits", "add_noise", "argmax"),
     *("linear_of_rows", "norm_and_attend", "route_and_sort"),
 )
 _MOST_ROWS = 1024  # of a matrix, since the reference widens it
@@ -32,7 +32,7 @@ class _Comparison:
         self._reference.block_size = ops.block_size
 
     def call(self, name: str, tuned: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        shapes = [arg.weight.shape if isinstance(arg, Matrices) else None for arg in args]
+        shapes = [arg.weight.shape if isinstance(arg, PackedLinear) else None for arg in args]
         key = repr((name, args[0].shape[1:], shapes))
         if key in self._seen or any(_is_packed(arg) for arg in args):
             return tuned(*args, **keywords)
@@ -54,7 +54,7 @@ class _Comparison:
         self,
         actual: Tensor,
         x: Tensor,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
@@ -83,7 +83,7 @@ class _Comparison:
             self.failures.append(name)
 
 
-def start_comparing(runner: Runner) -> None:
+def start_comparing(runner: ModelRunner) -> None:
     ops = runner.decoder.ops
     comparison = _Comparison(ops)
     stand_ins = {name: partial(comparison.call, name, getattr(ops, name)) for name in _COMPARED}
@@ -92,7 +92,7 @@ def start_comparing(runner: Runner) -> None:
     vars(ops).update(stand_ins, records_steps=False, comparing=(comparison, replaced))
 
 
-def stop_comparing(runner: Runner) -> list[str]:
+def stop_comparing(runner: ModelRunner) -> list[str]:
     """The kernels that differed."""
     own = vars(runner.decoder.ops)
     comparison, replaced = own.pop("comparing")
@@ -104,7 +104,7 @@ def stop_comparing(runner: Runner) -> list[str]:
 
 def _is_packed(value: object) -> bool:
     """In a form that the reference does not read."""
-    return isinstance(value, Matrices) and type(value) is not Matrices
+    return isinstance(value, PackedLinear) and type(value) is not PackedLinear
 
 
 def _copy(value: Any) -> Any:

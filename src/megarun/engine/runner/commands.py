@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from megarun.checkpoint.storage.files import check_unchanged
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from megarun.errors import OptionError
 from megarun.model.refilling import Refill, tensors_of
 from megarun.model.weights import Quantization, choose_quantization
@@ -105,7 +105,7 @@ class Batch:
         self.tensors = {name: in_memory(tensor) for name, tensor in values.items()}
 
 
-def prepare_save(save: OpenedSave, runner: Runner) -> None:
+def prepare_save(save: OpenedSave, runner: ModelRunner) -> None:
     """Changes nothing, so that any rank can still refuse."""
     model, checkpoint = runner.model, save.checkpoint or save.open()
     fp8 = model.parts[0].weights.fp8
@@ -114,38 +114,38 @@ def prepare_save(save: OpenedSave, runner: Runner) -> None:
 
     def read() -> None:
         _begin(runner, fp8)
-        take(Batch({**checkpoint.weights, **checkpoint.predictor_weights}), runner)
+        take(Batch({**checkpoint.weights, **checkpoint.mtp_weights}), runner)
         finish(runner)
         check_unchanged(checkpoint.stamps)
 
     model.prepared = read
 
 
-def read_save(runner: Runner) -> None:
+def read_save(runner: ModelRunner) -> None:
     read, runner.model.prepared = runner.model.prepared, None
     assert read
     read()
 
 
-def begin(runner: Runner) -> None:
+def begin(runner: ModelRunner) -> None:
     """Tensors come with no FP8 scales, so any that were saved are kept."""
     _begin(runner, runner.model.parts[0].weights.fp8)
 
 
 @collector_paused()
-def take(batch: Batch, runner: Runner) -> None:
+def take(batch: Batch, runner: ModelRunner) -> None:
     for name, tensor in batch.tensors.items():
         for refill in runner.model.refills:
             refill.take(name, tensor, on_move=runner.forget_graphs)
 
 
-def finish(runner: Runner) -> None:
+def finish(runner: ModelRunner) -> None:
     refills, runner.model.refills = runner.model.refills, []
     for refill in refills:
         refill.finish()
 
 
-def sleep(weights: bool, runner: Runner) -> None:
+def sleep(weights: bool, runner: ModelRunner) -> None:
     model = runner.model
     if not model.is_asleep:
         runner.sleep()
@@ -155,20 +155,20 @@ def sleep(weights: bool, runner: Runner) -> None:
         model.offloaded = offload([t for each in products for t in tensors_of(each.matrices)])
 
 
-def wake(runner: Runner) -> None:
+def wake(runner: ModelRunner) -> None:
     _restore_weights(runner)
     if runner.model.is_asleep:
         runner.wake()
         runner.model.is_asleep = False
 
 
-def _begin(runner: Runner, fp8: Quantization | None) -> None:
+def _begin(runner: ModelRunner, fp8: Quantization | None) -> None:
     _restore_weights(runner)
     main, *others = runner.model.parts
     runner.model.refills = [Refill(main, fp8), *(Refill(p, p.weights.fp8) for p in others)]
 
 
-def _restore_weights(runner: Runner) -> None:
+def _restore_weights(runner: ModelRunner) -> None:
     if runner.model.offloaded:
         runner.model.offloaded()
         runner.model.offloaded = None

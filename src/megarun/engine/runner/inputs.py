@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megarun.engine.runner.kv_cache import Cache
-from megarun.engine.scheduler.plan import CacheGroup, Chunk, Draw, Plan
-from megarun.ops.types import Filters, Paging, Runs, StepCache
+from megarun.engine.runner.kv_cache import KVCache
+from megarun.engine.scheduler.plan import CacheGroup, Chunk, Plan, Sample
+from megarun.ops.types import AttentionMetadata, Filters, Runs, StepCache
 
 
 class Sizes(NamedTuple):
@@ -18,11 +18,11 @@ class Sizes(NamedTuple):
 
     num_tokens: int
     num_tiles: int  # also of runs, since a chunk has at least one tile
-    num_draws: int
+    num_samples: int
 
     def section_lengths(self, groups: Sequence[CacheGroup]) -> list[int]:
-        lengths = [self.num_tokens] * 4 + [4 * self.num_tiles] + [self.num_draws] * 5
-        lengths.append(2 * self.num_draws)
+        lengths = [self.num_tokens] * 4 + [4 * self.num_tiles] + [self.num_samples] * 5
+        lengths.append(2 * self.num_samples)
         lengths += [4 * self.num_tiles if g.is_recurrent else self.num_tokens for g in groups]
         # Whole multiples of 16 bytes keep every section aligned alike, whatever the batch. Triton
         # compiles a kernel anew for each alignment.
@@ -34,27 +34,27 @@ class Inputs(NamedTuple):
     positions: Tensor
     id_slots: Tensor  # where the cache keeps each id
     adapter_ids: Tensor
-    caches: list[StepCache]  # one for each of `Cache.layers`
-    draw_rows: Tensor
+    caches: list[StepCache]  # one for each of `KVCache.layers`
+    sample_rows: Tensor
     filters: Filters
     noise_keys: Tensor
 
 
 def exact_sizes(plan: Plan, tile_tokens: int) -> Sizes:
     num_tiles = sum(-(-len(chunk.token_ids) // tile_tokens) for chunk in plan.chunks)
-    return Sizes(plan.num_tokens, num_tiles, len(plan.draws))
+    return Sizes(plan.num_tokens, num_tiles, len(plan.samples))
 
 
-def pack(plan: Plan, sizes: Sizes, cache: Cache) -> NDArray[np.int32]:
-    """Room that the plan does not fill becomes tokens, tiles and draws that change nothing."""
+def pack(plan: Plan, sizes: Sizes, cache: KVCache) -> NDArray[np.int32]:
+    """Room that the plan does not fill becomes tokens, tiles and samples that change nothing."""
     lengths = sizes.section_lengths(cache.groups)
     buffer = np.zeros(sum(lengths), np.int32)
     token_ids, positions, id_slots, adapter_ids, tiles, *rest = _split(buffer, lengths)
     sections = token_ids, positions, adapter_ids, tiles
     for section, values in zip(sections, _lay_out(plan.chunks, cache), strict=True):
         section[: len(values)] = values
-    if plan.draws:
-        _pack_draws(plan.draws, rest[:6])
+    if plan.samples:
+        _pack_samples(plan.samples, rest[:6])
     for index, (group, section) in enumerate(zip(cache.groups, rest[6:], strict=True)):
         if group.is_recurrent:
             section[: 4 * len(plan.chunks)] = _runs(plan.chunks, index)
@@ -63,11 +63,11 @@ def pack(plan: Plan, sizes: Sizes, cache: Cache) -> NDArray[np.int32]:
         section[: plan.num_tokens] = _slots(plan.chunks, index, cache.block_size)
         if index == 0:
             id_slots[:] = section
-        section[:] = cache.own_slots(section)
+        section[:] = cache.local_slots(section)
     return buffer
 
 
-def unpack(buffer: Tensor, sizes: Sizes, cache: Cache) -> Inputs:
+def unpack(buffer: Tensor, sizes: Sizes, cache: KVCache) -> Inputs:
     """Views of `buffer`, which stay valid when it is filled again."""
     sections = _split(buffer, sizes.section_lengths(cache.groups))
     token_ids, positions, id_slots, adapter_ids = (s[: sizes.num_tokens] for s in sections[:4])
@@ -75,10 +75,12 @@ def unpack(buffer: Tensor, sizes: Sizes, cache: Cache) -> Inputs:
     places = [
         Runs(section.view(-1, 4))
         if group.is_recurrent
-        else Paging(positions, section[: sizes.num_tokens], tiles.view(-1, 4), cache.own_tables[i])
+        else AttentionMetadata(
+            positions, section[: sizes.num_tokens], tiles.view(-1, 4), cache.local_tables[i]
+        )
         for i, (group, section) in enumerate(zip(cache.groups, of_groups, strict=True))
     ]
-    count = sizes.num_draws
+    count = sizes.num_samples
     temperature, top_p, min_p = (f[:count].view(torch.float32) for f in (temperature, top_p, min_p))
     return Inputs(
         token_ids,
@@ -92,12 +94,12 @@ def unpack(buffer: Tensor, sizes: Sizes, cache: Cache) -> Inputs:
     )
 
 
-def _lay_out(chunks: Sequence[Chunk], cache: Cache) -> list[list[int]]:
+def _lay_out(chunks: Sequence[Chunk], cache: KVCache) -> list[list[int]]:
     token_ids: list[int] = []
     positions: list[int] = []
     adapter_ids: list[int] = []
     tiles: list[int] = []
-    tile_tokens, table_length = cache.tile_tokens, cache.own_tables.shape[2]
+    tile_tokens, table_length = cache.tile_tokens, cache.local_tables.shape[2]
     for start, new_ids, table, _, adapter, _ in chunks:
         for offset in range(0, len(new_ids), tile_tokens):
             count = min(tile_tokens, len(new_ids) - offset)
@@ -125,11 +127,11 @@ def _runs(chunks: Sequence[Chunk], group: int) -> list[int]:
     return runs
 
 
-def _pack_draws(draws: Sequence[Draw], sections: Sequence[NDArray[np.int32]]) -> None:
+def _pack_samples(samples: Sequence[Sample], sections: Sequence[NDArray[np.int32]]) -> None:
     types = np.int32, np.float32, np.int32, np.float32, np.float32, np.uint64
     # The sections are in the order of a Draw's first fields.
-    for section, dtype, values in zip(sections, types, zip(*draws, strict=True), strict=False):
-        section.view(dtype)[: len(draws)] = np.array(values, dtype)
+    for section, dtype, values in zip(sections, types, zip(*samples, strict=True), strict=False):
+        section.view(dtype)[: len(samples)] = np.array(values, dtype)
 
 
 def _split(buffer: Any, lengths: Sequence[int]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The memory of the cache: each sublayer's blocks, the tokens' ids, and the tables of blocks."""
+"""The memory of the KV cache: each sublayer's blocks, the tokens' ids, and the tables of blocks."""
 
 import logging
 import math
@@ -48,7 +48,7 @@ def _layout(ops: Ops, spec: CacheSpec) -> tuple[tuple[Shape, ...], torch.dtype]:
     return tuple(ops.cache_shapes(spec)), ops.cache_dtype
 
 
-class Cache:
+class KVCache:
     """Left uninitialised, so that on a CPU a block takes no memory until it is written.
 
     A plan's block is made of one from each rank of `context`, so position alone decides which of
@@ -78,7 +78,7 @@ class Cache:
         num_paged = sum(not group.is_recurrent for group in groups)  # which come first
         self._tables = ids.new_full((num_paged, _padded(num_tables), -(-max_length // size)), -1)
         self.history = History(ids, self._tables[0])
-        self.own_tables = (
+        self.local_tables = (
             self._tables.repeat(1, 1, context.size) if context.size > 1 else self._tables
         )
 
@@ -109,9 +109,9 @@ class Cache:
         at, values = upload([places, blocks], torch.int32, self._device)
         tables.view(-1)[at] = values
         if context.size > 1:
-            self.own_tables.view(-1)[at * context.size + context.index] = values
+            self.local_tables.view(-1)[at * context.size + context.index] = values
 
-    def own_slots(self, slots: NDArray[np.int32]) -> NDArray[np.int32]:
+    def local_slots(self, slots: NDArray[np.int32]) -> NDArray[np.int32]:
         """Where this rank keeps the keys of a plan's slots; -1 if it does not."""
         if self._context.size == 1:
             return slots

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from megarun.engine.runner.model_runner import Runner
+from megarun.engine.runner.model_runner import ModelRunner
 from megarun.engine.scheduler.messages import Command
 from megarun.engine.scheduler.plan import Plan, PlanResult
 
@@ -15,11 +15,11 @@ from megarun.engine.scheduler.plan import Plan, PlanResult
 class Leader:
     """The `Executor` of a replica, on its rank 0."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._layout = layout = runner.decoder.mesh.layout
         self.depth = runner.depth if layout.pp == 1 else layout.pp
-        # The first stage cannot see what the last has drawn.
+        # The first stage cannot see what the last has sampled.
         self.resolves_tokens = runner.resolves_tokens and layout.pp == 1
 
     def launch(self, plan: Plan) -> Callable[[], PlanResult]:
@@ -59,7 +59,7 @@ class Leader:
         return wait
 
 
-def follow(runner: Runner) -> None:
+def follow(runner: ModelRunner) -> None:
     """Run the plans and commands of rank 0, until it closes."""
     while message := _receive():
         if isinstance(message, Plan):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from megarun.engine.runner.devices import download, fence, made_current, staged
 from megarun.engine.runner.inputs import Inputs, Sizes, exact_sizes, pack, unpack
-from megarun.engine.runner.kv_cache import Cache
-from megarun.engine.runner.mtp import guess
+from megarun.engine.runner.kv_cache import KVCache
+from megarun.engine.runner.mtp import propose
 from megarun.engine.runner.sampler import Sampler, is_plain
 from megarun.engine.scheduler.messages import Command, Limits
-from megarun.engine.scheduler.plan import CacheGroup, DrawResult, Plan, PlanResult
-from megarun.model.decoder import Predictor
-from megarun.model.layers.moe import ExpertsConfig
+from megarun.engine.scheduler.plan import CacheGroup, Plan, PlanResult, SampleResult
+from megarun.model.decoder import MtpLayer
+from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
 from megarun.ops.interface import Ops, Work
 from megarun.ops.types import CacheSpec
@@ -26,8 +26,8 @@ BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384
 _MAX_KEPT = 128
 
 _Collect = Callable[[], PlanResult]
-# A recurrent state that lags behind accepted drafts gives a step a few tokens with no draws.
-_MAX_SPARE_DRAWS = 8
+# A recurrent state that lags behind accepted drafts gives a step a few tokens with no samples.
+_MAX_SPARE_SAMPLES = 8
 
 
 class Graphs:
@@ -40,13 +40,13 @@ class Graphs:
 
     def sizes(self, exact: Sizes) -> Sizes | None:
         """Those of the graph for a step, if there is one."""
-        size = max(exact.num_tokens, exact.num_draws)
+        size = max(exact.num_tokens, exact.num_samples)
         if size > BUCKETS[-1] or not self._ops.records_steps:
             return None
         if self._may_pad:
             return Sizes(*[next(bucket for bucket in BUCKETS if bucket >= size)] * 3)
         # A graph of its own for each size pays only for decoding, where sizes recur.
-        return exact if exact.num_tokens == exact.num_draws else None
+        return exact if exact.num_tokens == exact.num_samples else None
 
     def run(self, key: Hashable, work: Work) -> Tensor:
         """The result is valid until the next call: all graphs share their memory."""
@@ -59,12 +59,12 @@ class Graphs:
         return result
 
 
-def cache_specs(model: LoadedModel, predictors: Sequence[Predictor]) -> list[CacheSpec]:
-    stacks = model.decoder.stack, *(predictor.stack for predictor in predictors)
+def cache_specs(model: LoadedModel, mtp_layers: Sequence[MtpLayer]) -> list[CacheSpec]:
+    stacks = model.decoder.stack, *(mtp_layer.stack for mtp_layer in mtp_layers)
     return [spec for stack in stacks for spec in stack.caches]
 
 
-class Runner:
+class ModelRunner:
     """The `Executor` of one device. Where it is one rank of several, all must run each plan.
 
     It replays small steps as graphs, and on an asynchronous device keeps two steps in flight.
@@ -76,11 +76,11 @@ class Runner:
         groups: list[CacheGroup],
         limits: Limits,
         is_batch_invariant: bool = True,
-        predictors: Sequence[Predictor] = (),
+        mtp_layers: Sequence[MtpLayer] = (),
     ) -> None:
-        self.model, self.decoder, self.predictors = model, model.decoder, predictors
+        self.model, self.decoder, self.mtp_layers = model, model.decoder, mtp_layers
         self.groups, self.limits, self.is_batch_invariant = groups, limits, is_batch_invariant
-        self.draft: Runner | None = None  # of a draft model, on the rank that schedules
+        self.draft: ModelRunner | None = None  # of a draft model, on the rank that schedules
         ops, mesh, config = self.decoder.ops, self.decoder.mesh, self.decoder.config
         self.depth = 2 if ops.is_asynchronous else 1
         self.resolves_tokens = ops.is_asynchronous
@@ -92,12 +92,12 @@ class Runner:
         self._fixed_buffer = torch.zeros(length, dtype=torch.int32, device=ops.device)
         shape = 0 if mesh.is_first_stage else largest, config.hidden_size
         self._fixed_residual = torch.zeros(shape, dtype=torch.float32, device=ops.device)
-        top_ks = [experts.routing.top_k for experts in config.every(ExpertsConfig)]
+        top_ks = [experts.routing.top_k for experts in config.every(MoeConfig)]
         self._fixed_routes = self._fixed_buffer.new_full(
             (largest, len(top_ks), max(top_ks, default=0)), -1
         )
-        earlier = config.sublayers(range(mesh.own_layers(config.num_layers).start))
-        self._first_mixture = sum(isinstance(sublayer, ExpertsConfig) for sublayer in earlier)
+        earlier = config.sublayers(range(mesh.local_layers(config.num_layers).start))
+        self._first_mixture = sum(isinstance(sublayer, MoeConfig) for sublayer in earlier)
         self.wake()
 
     def launch(self, plan: Plan) -> _Collect:
@@ -132,10 +132,10 @@ class Runner:
 
     def wake(self) -> None:
         ops, tables = self.decoder.ops, (self.limits.max_batch_size, self.limits.max_length)
-        specs = cache_specs(self.model, self.predictors)
-        self.cache = Cache(ops, specs, self.groups, *tables, self._mesh.context)
+        specs = cache_specs(self.model, self.mtp_layers)
+        self.cache = KVCache(ops, specs, self.groups, *tables, self._mesh.context)
         if ops.is_asynchronous:
-            # Predictors sit out some steps, and later read the slots that they did not write.
+            # MTP layers sit out some steps, and later read the slots that they did not write.
             for layer in self.cache.layers[len(self.decoder.stack.caches) :]:
                 layer.keys.zero_()
                 layer.values.zero_()
@@ -171,23 +171,23 @@ class Runner:
             return lambda: PlanResult([], [])
 
         self.cache.history.token_ids.view(-1)[inputs.id_slots] = inputs.token_ids
-        # Every row of a graph is drawn from, which is wasteful unless nearly all were asked for.
-        is_wasteful = (fixed or exact).num_draws > max(64, 2 * len(plan.draws))
-        is_guessing = plan.wants_guesses and self.predictors
+        # Every row of a graph is sampled from, which is wasteful unless nearly all were asked for.
+        is_wasteful = (fixed or exact).num_samples > max(64, 2 * len(plan.samples))
+        runs_mtp = plan.wants_mtp and self.mtp_layers
         collect: _Collect
-        if is_plain(plan) and not (is_wasteful or is_guessing):
-            tokens = run(self._forward_and_draw)[: len(plan.draws)]
+        if is_plain(plan) and not (is_wasteful or runs_mtp):
+            tokens = run(self._forward_and_sample)[: len(plan.samples)]
             collect = partial(_plain_result, download(tokens))
         else:
             hidden = run(self._forward)
             tokens, collect = self._sampler.run(hidden, inputs, plan)
-            if is_guessing:
+            if runs_mtp:
                 caches = iter(inputs.caches[len(self.decoder.stack.caches) :])
-                guesses = guess(
-                    self.predictors, caches, self._sampler, hidden, tokens, inputs, plan
+                proposal = propose(
+                    self.mtp_layers, caches, self._sampler, hidden, tokens, inputs, plan
                 )
-                collect = partial(_with_guesses, collect, list(map(download, guesses)))
-        if self.resolves_tokens and plan.draws:
+                collect = partial(_with_proposals, collect, list(map(download, proposal)))
+        if self.resolves_tokens and plan.samples:
             self._last_tokens = tokens.clamp(min=0)
         if routes is None:
             return collect
@@ -195,9 +195,9 @@ class Runner:
         return lambda: collect()._replace(routes=host_routes.numpy())
 
     def _graph_sizes(self, exact: Sizes) -> Sizes | None:
-        sizes, num_spare = self._graphs.sizes(exact), exact.num_tokens - exact.num_draws
-        if not sizes and self.groups[-1].is_recurrent and 0 < num_spare <= _MAX_SPARE_DRAWS:
-            return self._graphs.sizes(exact._replace(num_draws=exact.num_tokens))
+        sizes, num_spare = self._graphs.sizes(exact), exact.num_tokens - exact.num_samples
+        if not sizes and self.groups[-1].is_recurrent and 0 < num_spare <= _MAX_SPARE_SAMPLES:
+            return self._graphs.sizes(exact._replace(num_samples=exact.num_tokens))
         return sizes
 
     def _upload(self, plan: Plan, sizes: Sizes, *, is_fixed: bool) -> Inputs:
@@ -229,19 +229,19 @@ class Runner:
         return routes
 
     def _resolve_tokens_in_flight(self, token_ids: Tensor) -> None:
-        drawn = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
-        torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
+        sampled_token = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
+        torch.where(token_ids < 0, sampled_token, token_ids, out=token_ids)
 
     def _forward(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
         chosen: list[Tensor] | None = None if routes is None else []
         with self.model.adapters_applied(inputs.adapter_ids):
             hidden = self.decoder(start, inputs.positions, inputs.caches, chosen)
         if chosen and routes is not None:
-            self.decoder.ops.exchange(partial(_keep, routes[:, self._first_mixture :]), *chosen)
+            self.decoder.ops.collective(partial(_keep, routes[:, self._first_mixture :]), *chosen)
         return hidden
 
-    def _forward_and_draw(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
-        return self._sampler.draw_plainly(self._forward(start, inputs, routes), inputs)
+    def _forward_and_sample(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
+        return self._sampler.sample_plainly(self._forward(start, inputs, routes), inputs)
 
 
 def _keep(routes: Tensor, *chosen: Tensor) -> Tensor:
@@ -251,10 +251,13 @@ def _keep(routes: Tensor, *chosen: Tensor) -> Tensor:
 
 
 def _plain_result(tokens: Tensor) -> PlanResult:
-    return PlanResult(list(map(DrawResult, tokens.tolist())), [])
+    return PlanResult(list(map(SampleResult, tokens.tolist())), [])
 
 
-def _with_guesses(collect: _Collect, guesses: list[Tensor]) -> PlanResult:
-    result, by_draw = collect(), zip(*(depth.tolist() for depth in guesses), strict=True)
-    draws = [drawn._replace(guesses=own) for drawn, own in zip(result.draws, by_draw, strict=True)]
-    return result._replace(draws=draws)
+def _with_proposals(collect: _Collect, proposal: list[Tensor]) -> PlanResult:
+    result, by_sample = collect(), zip(*(depth.tolist() for depth in proposal), strict=True)
+    samples = [
+        sampled_token._replace(proposal=own)
+        for sampled_token, own in zip(result.samples, by_sample, strict=True)
+    ]
+    return result._replace(samples=samples)

@@ -13,31 +13,31 @@ from torch import Tensor
 
 from megarun.engine.runner.devices import download, policy_of, upload
 from megarun.engine.runner.inputs import Inputs
-from megarun.engine.scheduler.messages import Reading, ReadingSpec
+from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec
 from megarun.engine.scheduler.plan import (
     ALL_BANNED,
     Candidates,
-    Draw,
-    DrawResult,
     Plan,
     PlanResult,
     RowToRead,
+    Sample,
+    SampleResult,
 )
 from megarun.model.decoder import Decoder
 from megarun.ops.types import Filters, History, Penalties
 
 # Each returns what a slice of rows gave, and may be called once the device has finished.
-_Readings = Callable[[], list[Reading | None]]
-_Draws = Callable[[], list[DrawResult]]
+_LogprobRows = Callable[[], list[LogprobRow | None]]
+_Samples = Callable[[], list[SampleResult]]
 
 _CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the logits
 
 
 def is_plain(plan: Plan) -> bool:
-    """Whether `Sampler.draw_plainly` is all that a plan needs."""
+    """Whether `Sampler.sample_plainly` is all that a plan needs."""
     return not plan.rows_to_read and not any(
-        draw.penalty or draw.mask is not None or draw.report or draw.num_candidates
-        for draw in plan.draws
+        sample.penalty or sample.mask is not None or sample.report or sample.num_candidates
+        for sample in plan.samples
     )
 
 
@@ -46,26 +46,26 @@ class Sampler:
         self._decoder, self._history = decoder, history
         self._ops = decoder.ops
         budget = policy_of(self._ops.device).logits_at_once
-        # A power of two, so that the product's tiles of rows are full.
+        # A power of two, so that the matmul's tiles of rows are full.
         self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
 
-    def draw_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        """A token for each draw. Reads nothing from the host, so it can be part of a graph."""
+    def sample_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        """A token for each sample. Reads nothing from the host, so it can be part of a graph."""
         tokens = []
-        for rows in self._slices(len(inputs.draw_rows)):
-            logits = self._decoder.logits(hidden, inputs.draw_rows[rows])
+        for rows in self._slices(len(inputs.sample_rows)):
+            logits = self._decoder.logits(hidden, inputs.sample_rows[rows])
             self._ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
             self._ops.add_noise(logits, inputs.noise_keys[rows])
-            tokens.append(self._ops.pick(logits))
+            tokens.append(self._ops.argmax(logits))
         return self._join(tokens)
 
     def run(
         self, hidden: Tensor, inputs: Inputs, plan: Plan
     ) -> tuple[Tensor, Callable[[], PlanResult]]:
-        """A token for each draw, and a function that collects the whole outcome."""
-        draws = [
-            self._draw(hidden, inputs, plan.draws[rows], rows)
-            for rows in self._slices(len(plan.draws))
+        """A token for each sample, and a function that collects the whole outcome."""
+        samples = [
+            self._sample(hidden, inputs, plan.samples[rows], rows)
+            for rows in self._slices(len(plan.samples))
         ]
         rows_to_read = [
             self._read_out(hidden, plan.rows_to_read[rows])
@@ -74,11 +74,11 @@ class Sampler:
 
         def collect() -> PlanResult:
             return PlanResult(
-                [drawn for _, part in draws for drawn in part()],
-                [reading for part in rows_to_read for reading in part() if reading],
+                [sampled_token for _, part in samples for sampled_token in part()],
+                [logprob_row for part in rows_to_read for logprob_row in part() if logprob_row],
             )
 
-        return self._join([tokens for tokens, _ in draws]), collect
+        return self._join([tokens for tokens, _ in samples]), collect
 
     def _join(self, tokens: list[Tensor]) -> Tensor:
         if len(tokens) > 1:
@@ -89,61 +89,61 @@ class Sampler:
         for start in range(0, count, self.rows_at_once):
             yield slice(start, min(start + self.rows_at_once, count))
 
-    def _read_out(self, hidden: Tensor, rows_to_read: Sequence[RowToRead]) -> _Readings:
+    def _read_out(self, hidden: Tensor, rows_to_read: Sequence[RowToRead]) -> _LogprobRows:
         rows, token_ids, reports = zip(*rows_to_read, strict=True)
         logits = self._decoder.logits(hidden, self._upload(rows, torch.int32))
         return self._read(logits, self._upload(token_ids), reports)
 
-    def _draw(
-        self, hidden: Tensor, inputs: Inputs, draws: Sequence[Draw], rows: slice
-    ) -> tuple[Tensor, _Draws]:
+    def _sample(
+        self, hidden: Tensor, inputs: Inputs, samples: Sequence[Sample], rows: slice
+    ) -> tuple[Tensor, _Samples]:
         ops = self._ops
-        raw = self._decoder.logits(hidden, inputs.draw_rows[rows])
-        reports = [draw.report for draw in draws]
-        beams = [index for index, draw in enumerate(draws) if draw.num_candidates]
+        raw = self._decoder.logits(hidden, inputs.sample_rows[rows])
+        reports = [sample.report for sample in samples]
+        beams = [index for index, sample in enumerate(samples) if sample.num_candidates]
         logits = raw.clone() if beams or any(reports) else raw
-        may_ban = any(draw.penalty or draw.mask is not None for draw in draws)
-        unchanged_tokens = download(ops.pick(raw)) if may_ban else None
-        self._penalize(logits, draws)
-        self._mask(logits, draws)
+        may_ban = any(sample.penalty or sample.mask is not None for sample in samples)
+        unchanged_tokens = download(ops.argmax(raw)) if may_ban else None
+        self._penalize(logits, samples)
+        self._mask(logits, samples)
         ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
-        if sampled := [index for index, draw in enumerate(draws) if draw.reports_sampled]:
+        if sampled := [index for index, sample in enumerate(samples) if sample.reports_sampled]:
             sampled_rows = self._upload(sampled)
             raw.index_copy_(0, sampled_rows, logits.index_select(0, sampled_rows))
         if beams:
             beam_rows = self._upload(beams)
             filtered = logits.index_select(0, beam_rows)
         ops.add_noise(logits, inputs.noise_keys[rows])
-        tokens = self._ops.pick(logits)
+        tokens = self._ops.argmax(logits)
 
         host_tokens = download(tokens)
-        readings = self._read(raw, tokens.clamp(min=0), reports) if any(reports) else None
+        logprob_rows = self._read(raw, tokens.clamp(min=0), reports) if any(reports) else None
         offers = None
         if beams:
-            count = max(draw.num_candidates for draw in draws)
+            count = max(sample.num_candidates for sample in samples)
             noisy, plain = (values.index_select(0, beam_rows) for values in (logits, raw))
             offers = self._candidates(filtered, noisy, plain, count)
 
-        def collect() -> list[DrawResult]:
-            found = readings() if readings else [None] * len(draws)
+        def collect() -> list[SampleResult]:
+            found = logprob_rows() if logprob_rows else [None] * len(samples)
             token_ids = host_tokens.tolist()
             if unchanged_tokens is not None:
                 pairs = zip(token_ids, unchanged_tokens.tolist(), strict=True)
                 token_ids = [ALL_BANNED if own < 0 <= before else own for own, before in pairs]
-            drawn = list(map(DrawResult, token_ids, found))
+            sampled_token = list(map(SampleResult, token_ids, found))
             for index, offer in zip(beams, offers() if offers else (), strict=True):
-                wanted = Candidates(*(column[: draws[index].num_candidates] for column in offer))
-                drawn[index] = drawn[index]._replace(candidates=wanted)
-            return drawn
+                wanted = Candidates(*(column[: samples[index].num_candidates] for column in offer))
+                sampled_token[index] = sampled_token[index]._replace(candidates=wanted)
+            return sampled_token
 
         return tokens, collect
 
-    def _penalize(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def _penalize(self, logits: Tensor, samples: Sequence[Sample]) -> None:
         integers: list[int] = []
         amounts: list[float] = []
         bias_ids, biases = [0], [0.0]  # never empty, so that each has an address
-        for row, draw in enumerate(draws):
-            if penalty := draw.penalty:
+        for row, sample in enumerate(samples):
+            if penalty := sample.penalty:
                 own_biases = len(biases), len(biases) + len(penalty.biases)
                 integers += row, penalty.table, *penalty.span, *own_biases, *penalty.never_after
                 amounts += penalty.amounts
@@ -158,8 +158,8 @@ class Sampler:
             )
             self._ops.penalize(logits, self._history, penalties)
 
-    def _mask(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        masks = {row: draw.mask for row, draw in enumerate(draws) if draw.mask is not None}
+    def _mask(self, logits: Tensor, samples: Sequence[Sample]) -> None:
+        masks = {row: sample.mask for row, sample in enumerate(samples) if sample.mask is not None}
         if not masks:
             return
         width = -(-logits.shape[1] // 8)
@@ -181,10 +181,10 @@ class Sampler:
         return lambda: list(map(Candidates, *(column.numpy() for column in columns)))
 
     def _read(
-        self, logits: Tensor, token_ids: Tensor, reports: Sequence[ReadingSpec | None]
-    ) -> _Readings:
+        self, logits: Tensor, token_ids: Tensor, reports: Sequence[LogprobsSpec | None]
+    ) -> _LogprobRows:
         """Every row gets as many columns as the greediest wants: token, picked, top."""
-        wanted = [report or ReadingSpec() for report in reports]
+        wanted = [report or LogprobsSpec() for report in reports]
         num_picked = max(len(report.token_ids) for report in wanted)
         num_top = max(report.num_top for report in wanted)
         columns = [token_ids.long()[:, None]]
@@ -202,12 +202,12 @@ class Sampler:
             if report.vocabulary
         }
 
-        def collect() -> list[Reading | None]:
+        def collect() -> list[LogprobRow | None]:
             all_ids, all_logprobs = host_ids.tolist(), host_logprobs.tolist()
-            readings: list[Reading | None] = []
+            logprob_rows: list[LogprobRow | None] = []
             for row, report in enumerate(reports):
                 if report is None:
-                    readings.append(None)
+                    logprob_rows.append(None)
                     continue
                 end = 1 + num_picked + report.num_top
                 logprobs = all_logprobs[row][:end]
@@ -217,8 +217,8 @@ class Sampler:
                 picked = logprobs[1 : 1 + len(report.token_ids)]
                 # A copy, or the caller would keep pinned memory.
                 whole = whole_rows[row].numpy().copy() if row in whole_rows else None
-                readings.append(Reading(logprobs[0], top, picked, whole))
-            return readings
+                logprob_rows.append(LogprobRow(logprobs[0], top, picked, whole))
+            return logprob_rows
 
         return collect
 

@@ -8,8 +8,8 @@ from heapq import merge
 from itertools import starmap
 from typing import NamedTuple
 
-from megarun.engine.scheduler.messages import Reading, Request, Update
-from megarun.engine.scheduler.plan import DrawResult
+from megarun.engine.scheduler.messages import LogprobRow, Request, Update
+from megarun.engine.scheduler.plan import SampleResult
 from megarun.engine.scheduler.sequence import Sequence
 from megarun.results import FinishReason
 
@@ -20,7 +20,7 @@ class Extension(NamedTuple):
     beam: Sequence
     token_id: int
     total_logprob: float
-    readings: list[Reading]  # none, or the token's
+    logprob_rows: list[LogprobRow]  # none, or the token's
 
 
 class BeamSearch:
@@ -29,22 +29,22 @@ class BeamSearch:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._width = request.options.num_beams
-        self._offers: list[tuple[Sequence, DrawResult]] = []
+        self._offers: list[tuple[Sequence, SampleResult]] = []
         self._num_live = 1
         self._finished: list[Update] = []
 
-    def offer(self, beam: Sequence, drawn: DrawResult) -> bool:
+    def offer(self, beam: Sequence, sampled_token: SampleResult) -> bool:
         """Returns whether every live beam has now made its offer."""
-        self._offers.append((beam, drawn))
+        self._offers.append((beam, sampled_token))
         return len(self._offers) == self._num_live
 
     def advance(self) -> list[Extension]:
         """The next live beams, or none if the search is over."""
         length = self._offers[0][0].num_new_tokens + 1
         best_total = max(
-            beam.total_logprob + float(drawn.candidates.logprobs.max())
-            for beam, drawn in self._offers
-            if drawn.candidates
+            beam.total_logprob + float(sampled_token.candidates.logprobs.max())
+            for beam, sampled_token in self._offers
+            if sampled_token.candidates
         )
         may_stop = length > self._request.options.min_tokens
         live: list[Extension] = []
@@ -88,7 +88,7 @@ class BeamSearch:
             self._request.id,
             choice=0,
             token_ids=[*beam.token_ids[len(self._request.prompt) :], extension.token_id],
-            readings=beam.readings + extension.readings,
+            logprob_rows=beam.logprob_rows + extension.logprob_rows,
             finish_reason=reason,
             score=self._score(extension.total_logprob, length),
             expert_routes=beam.joined_routes(),
@@ -100,15 +100,21 @@ class BeamSearch:
         return total_logprob / math.pow(length, self._request.options.length_penalty)
 
 
-def _extensions_of(beam: Sequence, drawn: DrawResult) -> Iterator[tuple[float, Extension]]:
-    """Best first, each with what it is ranked by. Gumbel noise makes that ranking a draw."""
-    assert drawn.candidates
-    for candidate in zip(*drawn.candidates, strict=True):
+def _extensions_of(
+    beam: Sequence, sampled_token: SampleResult
+) -> Iterator[tuple[float, Extension]]:
+    """Best first, each with what it is ranked by. Gumbel noise makes that ranking a sample."""
+    assert sampled_token.candidates
+    for candidate in zip(*sampled_token.candidates, strict=True):
         token_id, logprob, noisy_logprob, raw_logprob = (value.item() for value in candidate)
         if not logprob > -math.inf:
             continue
-        readings = [replace(drawn.reading, logprob=raw_logprob)] if drawn.reading else []
-        extension = Extension(beam, token_id, beam.total_logprob + logprob, readings)
+        logprob_rows = (
+            [replace(sampled_token.logprob_row, logprob=raw_logprob)]
+            if sampled_token.logprob_row
+            else []
+        )
+        extension = Extension(beam, token_id, beam.total_logprob + logprob, logprob_rows)
         yield beam.total_logprob + noisy_logprob, extension
 
 

@@ -1,4 +1,4 @@
-"""The bookkeeping of a cache: reference-counted blocks, found again by content."""
+"""The bookkeeping of the KV cache: reference-counted blocks, found again by content."""
 
 import hashlib
 from array import array

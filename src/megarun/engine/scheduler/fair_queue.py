@@ -22,7 +22,7 @@ class _Caller:
     waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
 
 
-class Turns:
+class FairQueue:
     def __init__(self, load: Callable[[Sequence], float]) -> None:
         """`load` is the share of the cache that a sequence needs."""
         self._load = load
@@ -116,14 +116,14 @@ class Turns:
                 queue = queues.popleft()
                 for sequence in queue:
                     # A beam that waits for its siblings must leave its place to them.
-                    if sequence.next is not Next.AWAITED or sequence.num_drawing:
+                    if sequence.next is not Next.AWAITED or sequence.num_sampling:
                         yield sequence
                         queues.append(queue)
                         break
 
     def _file(self, sequence: Sequence) -> None:
         caller = self._callers[sequence]
-        if sequence.holdings:
+        if sequence.kv_blocks:
             caller.running[sequence] = self.running[sequence] = None
             if caller in self._loads:
                 self._loads[caller] += self._load(sequence)

@@ -1,4 +1,4 @@
-"""Which blocks a sequence holds in each group of the cache, and for how long.
+"""Which blocks a sequence holds in each group of the KV cache, and for how long.
 
 Steps run in the order that they are planned. So a block can be shared from the moment a plan fills
 it, and reused from the moment that no later plan needs it, even while that plan is in flight.
@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from megarun.engine.scheduler.block_pool import BlockPool
 from megarun.engine.scheduler.plan import CacheGroup, Plan, TableWrite
-from megarun.engine.scheduler.sequence import Holding, Sequence
+from megarun.engine.scheduler.sequence import Sequence, SequenceBlocks
 
 
 class _Group(ABC):
@@ -27,7 +27,7 @@ class _Group(ABC):
         """The most tokens, up to `limit`, after which all that this group needs is cached."""
 
     @abstractmethod
-    def attach(self, sequence: Sequence, length: int) -> Holding: ...
+    def attach(self, sequence: Sequence, length: int) -> SequenceBlocks: ...
 
     @abstractmethod
     def num_usual(self, num_tokens: int) -> int:
@@ -71,53 +71,53 @@ class _Keys(_Group):
             end -= size
         return length
 
-    def attach(self, sequence: Sequence, length: int) -> Holding:
+    def attach(self, sequence: Sequence, length: int) -> SequenceBlocks:
         first = self._first_in_reach(length)
         hits = self._share(sequence, range((first + 1) * self.size, length + 1, self.size))
-        return Holding([-1] * first + hits, first, num_published=length // self.size)
+        return SequenceBlocks([-1] * first + hits, first, num_published=length // self.size)
 
     def num_usual(self, num_tokens: int) -> int:
         return -(-num_tokens // self.size) - self._first_in_reach(num_tokens)
 
     def num_wanted(self, sequence: Sequence, end: int) -> int:
-        num_more = self._num_blocks_for(sequence, end) - len(sequence.holdings[self.index].blocks)
+        num_more = self._num_blocks_for(sequence, end) - len(sequence.kv_blocks[self.index].blocks)
         return max(num_more, 0) + self._shares_tail(sequence)
 
     def take(self, sequence: Sequence, end: int, plan: Plan) -> list[int]:
-        holding, first = sequence.holdings[self.index], sequence.num_computed // self.size
-        blocks = holding.blocks
+        held_blocks, first = sequence.kv_blocks[self.index], sequence.num_computed // self.size
+        blocks = held_blocks.blocks
         if self._shares_tail(sequence):
             shared, blocks[first] = blocks[first], self.pool.allocate()
             plan.copies.append((self.index, shared, blocks[first]))
             self.pool.release([shared])
-            holding.num_listed = min(holding.num_listed, first)
+            held_blocks.num_listed = min(held_blocks.num_listed, first)
         for _ in range(len(blocks), self._num_blocks_for(sequence, end)):
             blocks.append(self.pool.allocate())
 
         for start, stop in (
-            (holding.num_cleared, min(holding.num_dropped, holding.num_listed)),
-            (holding.num_listed, len(blocks)),
+            (held_blocks.num_cleared, min(held_blocks.num_dropped, held_blocks.num_listed)),
+            (held_blocks.num_listed, len(blocks)),
         ):
             if start < stop:
                 write = TableWrite(self.index, sequence.table, start, blocks[start:stop])
                 plan.table_writes.append(write)
-        holding.num_cleared, holding.num_listed = holding.num_dropped, len(blocks)
+        held_blocks.num_cleared, held_blocks.num_listed = held_blocks.num_dropped, len(blocks)
         return blocks[first : -(-end // self.size)]
 
     def publish(self, sequence: Sequence) -> None:
-        holding = sequence.holdings[self.index]
+        held_blocks = sequence.kv_blocks[self.index]
         num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.size
-        if self._is_findable and num_full > holding.num_published:
-            for index in range(max(holding.num_published, holding.num_dropped), num_full):
+        if self._is_findable and num_full > held_blocks.num_published:
+            for index in range(max(held_blocks.num_published, held_blocks.num_dropped), num_full):
                 key = sequence.key_at((index + 1) * self.size, self._key_size)
-                self.pool.publish(holding.blocks[index], key)
-            holding.num_published = num_full
+                self.pool.publish(held_blocks.blocks[index], key)
+            held_blocks.num_published = num_full
 
     def trim(self, sequence: Sequence) -> None:
-        holding = sequence.holdings[self.index]
-        for index in range(holding.num_dropped, self._first_in_reach(sequence.num_computed)):
-            self.pool.release([holding.blocks[index]])
-            holding.blocks[index], holding.num_dropped = -1, index + 1
+        held_blocks = sequence.kv_blocks[self.index]
+        for index in range(held_blocks.num_dropped, self._first_in_reach(sequence.num_computed)):
+            self.pool.release([held_blocks.blocks[index]])
+            held_blocks.blocks[index], held_blocks.num_dropped = -1, index + 1
 
     def _first_in_reach(self, position: int) -> int:
         return max(position + 1 - self.window, 0) // self.size if self.window else 0
@@ -129,7 +129,7 @@ class _Keys(_Group):
     def _shares_tail(self, sequence: Sequence) -> bool:
         """Whether the next token would be written into a block that a fork also uses."""
         index, offset = divmod(sequence.num_computed, self.size)
-        return offset > 0 and self.pool.num_users(sequence.holdings[self.index].blocks[index]) > 1
+        return offset > 0 and self.pool.num_users(sequence.kv_blocks[self.index].blocks[index]) > 1
 
 
 class _States(_Group):
@@ -143,21 +143,21 @@ class _States(_Group):
         ends = range(limit // self.size * self.size, 0, -self.size)
         return next((end for end in ends if self._find(sequence, end) is not None), 0)
 
-    def attach(self, sequence: Sequence, length: int) -> Holding:
-        return Holding(self._share(sequence, [length] if length else []))
+    def attach(self, sequence: Sequence, length: int) -> SequenceBlocks:
+        return SequenceBlocks(self._share(sequence, [length] if length else []))
 
     def num_usual(self, num_tokens: int) -> int:
         return 1
 
     def num_wanted(self, sequence: Sequence, end: int) -> int:
-        blocks = sequence.holdings[self.index].blocks
+        blocks = sequence.kv_blocks[self.index].blocks
         if not blocks or sequence.drafts or self._is_snapshot(sequence):
             return 1
         return self.pool.num_users(blocks[0]) > 1
 
     def take(self, sequence: Sequence, end: int, plan: Plan) -> list[int]:
         self.publish(sequence)
-        blocks = sequence.holdings[self.index].blocks
+        blocks = sequence.kv_blocks[self.index].blocks
         source = blocks[0] if blocks else -1
         if self.num_wanted(sequence, end):
             blocks.append(self.pool.allocate())
@@ -168,15 +168,15 @@ class _States(_Group):
         length = sequence.num_computed
         if self._is_snapshot(sequence) and 0 < length <= len(sequence.token_ids):
             key = sequence.key_at(length, self._key_size)
-            self.pool.publish(sequence.holdings[self.index].blocks[0], key)
+            self.pool.publish(sequence.kv_blocks[self.index].blocks[0], key)
 
     def trim(self, sequence: Sequence) -> None:
-        blocks = sequence.holdings[self.index].blocks
+        blocks = sequence.kv_blocks[self.index].blocks
         if len(blocks) > 1 and not sequence.drafts:
             self.pool.release([blocks.pop(0)])
 
     def undo(self, sequence: Sequence) -> None:
-        self.pool.release([sequence.holdings[self.index].blocks.pop()])
+        self.pool.release([sequence.kv_blocks[self.index].blocks.pop()])
 
     def _is_snapshot(self, sequence: Sequence) -> bool:
         return self._is_findable and sequence.num_computed % self.size == 0
@@ -203,19 +203,22 @@ class CacheGroups:
             previous = length
             for group in self._groups:
                 length = group.longest_hit(sequence, length)
-        sequence.holdings = [group.attach(sequence, length) for group in self._groups]
+        sequence.kv_blocks = [group.attach(sequence, length) for group in self._groups]
         sequence.num_computed = length
 
-    def share(self, sequence: Sequence) -> list[Holding]:
-        for pool, holding in zip(self.pools, sequence.holdings, strict=False):
-            pool.share(holding.held)
-        return [replace(holding, blocks=list(holding.blocks)) for holding in sequence.holdings]
+    def share(self, sequence: Sequence) -> list[SequenceBlocks]:
+        for pool, held_blocks in zip(self.pools, sequence.kv_blocks, strict=False):
+            pool.share(held_blocks.held)
+        return [
+            replace(held_blocks, blocks=list(held_blocks.blocks))
+            for held_blocks in sequence.kv_blocks
+        ]
 
     def release(self, sequence: Sequence) -> None:
-        for group, holding in zip(self._groups, sequence.holdings, strict=False):
+        for group, held_blocks in zip(self._groups, sequence.kv_blocks, strict=False):
             group.publish(sequence)
-            group.pool.release(holding.held)
-        sequence.holdings, sequence.num_computed = [], 0
+            group.pool.release(held_blocks.held)
+        sequence.kv_blocks, sequence.num_computed = [], 0
         if self._tables.get(sequence.table) is sequence:
             self._tables[sequence.table] = None
             self._tables.move_to_end(sequence.table, last=False)
@@ -242,8 +245,8 @@ class CacheGroups:
         if self._tables.get(sequence.table) is not sequence:
             sequence.table = next(iter(self._tables))
             self._tables[sequence.table] = sequence
-            for holding in sequence.holdings:
-                holding.num_listed = 0
+            for held_blocks in sequence.kv_blocks:
+                held_blocks.num_listed = 0
         self._tables.move_to_end(sequence.table)
         blocks = [group.take(sequence, end, plan) for group in self._groups]
         if not (self._states and sequence.drafts):
@@ -258,7 +261,7 @@ class CacheGroups:
         index, offset = divmod(sequence.num_computed, group.size)
         if len(self._groups) > 1 or not 0 < offset < group.size - 1:
             return None
-        block = sequence.holdings[0].blocks[index]
+        block = sequence.kv_blocks[0].blocks[index]
         if self._tables.get(sequence.table) is not sequence or group.pool.num_users(block) > 1:
             return None
         self._tables.move_to_end(sequence.table)
@@ -273,7 +276,7 @@ class CacheGroups:
     def settle_drafts(self, sequence: Sequence, num_accepted: int) -> None:
         """After the tokens that they gave have been appended."""
         drafts, sequence.drafts = sequence.drafts, []
-        if not (drafts and sequence.holdings):
+        if not (drafts and sequence.kv_blocks):
             return
         if not self._states:
             sequence.num_computed += num_accepted
@@ -288,4 +291,4 @@ class CacheGroups:
     def audit(self, running: Iterable[Sequence]) -> None:
         sequences = list(running)
         for index, pool in enumerate(self.pools):
-            pool.audit(Counter(block for s in sequences for block in s.holdings[index].held))
+            pool.audit(Counter(block for s in sequences for block in s.kv_blocks[index].held))

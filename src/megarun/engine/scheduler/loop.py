@@ -14,13 +14,13 @@ from megarun.engine.scheduler.messages import (
     Command,
     Constraint,
     Limits,
-    Reading,
+    LogprobRow,
     Request,
     Stats,
     Update,
     raise_first_error,
 )
-from megarun.engine.scheduler.plan import ALL_BANNED, DrawResult, Executor, PlanResult
+from megarun.engine.scheduler.plan import ALL_BANNED, Executor, PlanResult, SampleResult
 from megarun.engine.scheduler.scheduler import PlannedStep, Scheduled, Scheduler
 from megarun.engine.scheduler.sequence import Next, Sequence
 from megarun.engine.scheduler.speculation import Speculator
@@ -36,7 +36,7 @@ _COMPILING_WAIT_SECONDS = 0.02  # callers submit between steps, so one must not 
 
 
 @dataclass
-class _Family:
+class _RequestState:
     """The live sequences of one request."""
 
     sequences: dict[Sequence, None]
@@ -60,7 +60,7 @@ class StepLoop:
         assert executor.depth <= 2 or not scheduler.policy.run_ahead
         self.scheduler, self.executor, self.limits = scheduler, executor, limits
         self.speculator = speculator
-        self._families: dict[int, _Family] = {}
+        self._requests: dict[int, _RequestState] = {}
         self._paused: set[int] = set()
         self._in_flight: deque[tuple[PlannedStep, Callable[[], PlanResult]]] = deque()
         self._compiler = futures.ThreadPoolExecutor(_COMPILING_THREADS, "megarun-constraint")
@@ -68,7 +68,7 @@ class StepLoop:
 
     @property
     def is_idle(self) -> bool:
-        return len(self._families) == len(self._paused) and not self._in_flight
+        return len(self._requests) == len(self._paused) and not self._in_flight
 
     @property
     def stats(self) -> Stats:
@@ -76,12 +76,12 @@ class StepLoop:
         return replace(
             scheduler.stats,
             num_used_blocks=pool.num_blocks - pool.num_free,
-            num_running=len(scheduler.turns.running),
-            num_waiting=scheduler.turns.num_waiting,
+            num_running=len(scheduler.queue.running),
+            num_waiting=scheduler.queue.num_waiting,
         )
 
     def submit(self, request: Request) -> None:
-        assert request.id not in self._families
+        assert request.id not in self._requests
         sequence = Sequence(request, list(request.prompt))
         if request.options.expert_routes:
             sequence.num_routed = 0
@@ -89,19 +89,19 @@ class StepLoop:
             sequence.next = Next.AWAITED
             self._compiling[sequence] = self._compiler.submit(_start_constraint, request)
         beams = BeamSearch(request) if request.options.num_beams > 1 else None
-        self._families[request.id] = _Family({sequence: None}, beams)
+        self._requests[request.id] = _RequestState({sequence: None}, beams)
         self.scheduler.add(sequence)
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
-        if family := self._families.get(request_id):
-            for sequence in list(family.sequences):
+        if state := self._requests.get(request_id):
+            for sequence in list(state.sequences):
                 if choice in (None, sequence.choice):
                     self._remove(sequence)
 
     def pause(self, request_id: int, is_paused: bool = True) -> None:
-        if family := self._families.get(request_id):
+        if state := self._requests.get(request_id):
             (self._paused.add if is_paused else self._paused.discard)(request_id)
-            for sequence in family.sequences:
+            for sequence in state.sequences:
                 self.scheduler.pause(sequence, is_paused)
 
     def step(self) -> list[Update]:
@@ -116,7 +116,7 @@ class StepLoop:
                 futures.wait(pending, _COMPILING_WAIT_SECONDS, futures.FIRST_COMPLETED)
             return updates
         except BaseException:
-            for collection in (self._families, self._paused, self._in_flight, self._compiling):
+            for collection in (self._requests, self._paused, self._in_flight, self._compiling):
                 collection.clear()
             self.scheduler.reset()
             if self.speculator:
@@ -156,26 +156,30 @@ class StepLoop:
                 return
             self._in_flight.append((step, self.executor.launch(step.plan)))
             for sequence, scheduled in step.sequences.items():
-                if (family := self._families[sequence.request.id]).start is None:
-                    family.start = scheduled.positions.start, time.monotonic() - family.submitted_at
+                if (state := self._requests[sequence.request.id]).start is None:
+                    state.start = scheduled.positions.start, time.monotonic() - state.submitted_at
 
     def _commit(self, step: PlannedStep, result: PlanResult) -> list[Update]:
         updates: list[Update] = []
-        num_draws = num_readings = 0
+        num_samples = num_logprob_rows = 0
         for sequence, scheduled in step.sequences.items():
-            draws = result.draws[num_draws : (num_draws := num_draws + scheduled.num_draws)]
-            readings = result.readings[num_readings : num_readings + scheduled.num_readings]
-            num_readings += scheduled.num_readings
+            samples = result.samples[
+                num_samples : (num_samples := num_samples + scheduled.num_samples)
+            ]
+            logprob_rows = result.logprob_rows[
+                num_logprob_rows : num_logprob_rows + scheduled.num_logprob_rows
+            ]
+            num_logprob_rows += scheduled.num_logprob_rows
             if sequence.is_finished:
                 continue
-            family = self._families[sequence.request.id]
+            state = self._requests[sequence.request.id]
             try:
-                own = self._commit_chunk(sequence, scheduled, draws, readings, result.routes)
+                own = self._commit_chunk(sequence, scheduled, samples, logprob_rows, result.routes)
             except OptionError as error:  # from its constraint
                 own = [self._fail(sequence, str(error))]
-            if own and family.start and not family.has_reported:
-                own[0].num_cached_tokens, own[0].queue_seconds = family.start
-                family.has_reported = True
+            if own and state.start and not state.has_reported:
+                own[0].num_cached_tokens, own[0].queue_seconds = state.start
+                state.has_reported = True
             updates += own
         return updates
 
@@ -183,25 +187,27 @@ class StepLoop:
         self,
         sequence: Sequence,
         scheduled: Scheduled,
-        draws: list[DrawResult],
-        readings: list[Reading],
+        samples: list[SampleResult],
+        logprob_rows: list[LogprobRow],
         routes: Any,
     ) -> list[Update]:
         request, updates = sequence.request, []
-        if readings:
+        if logprob_rows:
             # The logits themselves are how one would look into such a fault.
             is_checked = request.prompt_report.vocabulary != "logits"
-            if is_checked and not all(math.isfinite(reading.logprob) for reading in readings):
+            if is_checked and not all(
+                math.isfinite(logprob_row.logprob) for logprob_row in logprob_rows
+            ):
                 return [self._fail(sequence, _NOT_FINITE, blames_model=True)]
-            updates.append(Update(request.id, 0, prompt_readings=readings))
+            updates.append(Update(request.id, 0, prompt_logprob_rows=logprob_rows))
         _take_routes(sequence, scheduled, routes, scheduled.positions.stop)
-        if draws:
-            sequence.num_drawing -= 1
-            if sequence.num_drawing == 0 and request.options.num_beams == 1:
+        if samples:
+            sequence.num_sampling -= 1
+            if sequence.num_sampling == 0 and request.options.num_beams == 1:
                 sequence.next = Next.KNOWN
             if scheduled.drafts:
-                return updates + self._commit_drafts(sequence, scheduled, draws, routes)
-            return updates + self._commit_draws(sequence, draws)
+                return updates + self._commit_drafts(sequence, scheduled, samples, routes)
+            return updates + self._commit_samples(sequence, samples)
         if scheduled.ends_input:
             self._remove(sequence)
             ending = Update(request.id, 0, finish_reason="length")
@@ -210,50 +216,52 @@ class StepLoop:
         return updates
 
     def _commit_drafts(
-        self, sequence: Sequence, scheduled: Scheduled, draws: list[DrawResult], routes: Any
+        self, sequence: Sequence, scheduled: Scheduled, samples: list[SampleResult], routes: Any
     ) -> list[Update]:
         """An update for each token, or a stop string would keep the tokens after it."""
-        updates, num_accepted = self._commit_draws(sequence, draws[:1]), 0
-        for draft, drawn in zip(scheduled.drafts, draws[1:], strict=True):
+        updates, num_accepted = self._commit_samples(sequence, samples[:1]), 0
+        for draft, sampled_token in zip(scheduled.drafts, samples[1:], strict=True):
             if sequence.is_finished or draft != sequence.token_ids[-1]:
                 break
             num_accepted += 1
             _take_routes(sequence, scheduled, routes, len(sequence.token_ids))
-            updates += self._commit_draws(sequence, [drawn])
+            updates += self._commit_samples(sequence, [sampled_token])
         self.scheduler.cache.settle_drafts(sequence, num_accepted)
         self.scheduler.stats.num_drafted_tokens += len(scheduled.drafts)
         self.scheduler.stats.num_accepted_tokens += num_accepted
         return updates
 
-    def _commit_draws(self, sequence: Sequence, draws: list[DrawResult]) -> list[Update]:
+    def _commit_samples(self, sequence: Sequence, samples: list[SampleResult]) -> list[Update]:
         """Of one position: several are the first tokens of a request's choices."""
-        for drawn in draws:
-            if drawn.token_id == ALL_BANNED:
+        for sampled_token in samples:
+            if sampled_token.token_id == ALL_BANNED:
                 return [self._fail(sequence, _ALL_BANNED)]
-            if drawn.token_id < 0 or (drawn.reading and math.isnan(drawn.reading.logprob)):
+            if sampled_token.token_id < 0 or (
+                sampled_token.logprob_row and math.isnan(sampled_token.logprob_row.logprob)
+            ):
                 return [self._fail(sequence, _NOT_FINITE, blames_model=True)]
-        family = self._families[sequence.request.id]
-        if family.beams:
-            is_complete = family.beams.offer(sequence, draws[0])
-            return self._advance_beams(family, family.beams) if is_complete else []
-        if len(draws) == 1:
-            return [self._extend(sequence, draws[0])]
-        forks = [self._fork(sequence, choice) for choice in range(1, len(draws))]
-        return list(map(self._extend, [sequence, *forks], draws))
+        state = self._requests[sequence.request.id]
+        if state.beams:
+            is_complete = state.beams.offer(sequence, samples[0])
+            return self._advance_beams(state, state.beams) if is_complete else []
+        if len(samples) == 1:
+            return [self._extend(sequence, samples[0])]
+        forks = [self._fork(sequence, choice) for choice in range(1, len(samples))]
+        return list(map(self._extend, [sequence, *forks], samples))
 
-    def _extend(self, sequence: Sequence, drawn: DrawResult) -> Update:
+    def _extend(self, sequence: Sequence, sampled_token: SampleResult) -> Update:
         request, constraint = sequence.request, sequence.constraint
-        sequence.token_ids.append(drawn.token_id)
+        sequence.token_ids.append(sampled_token.token_id)
         self.scheduler.stats.num_new_tokens += 1
         if self.speculator:
-            self.speculator.observe(sequence, drawn)
-        readings = [drawn.reading] if drawn.reading else []
-        update = Update(request.id, sequence.choice, [drawn.token_id], readings)
+            self.speculator.observe(sequence, sampled_token)
+        logprob_rows = [sampled_token.logprob_row] if sampled_token.logprob_row else []
+        update = Update(request.id, sequence.choice, [sampled_token.token_id], logprob_rows)
         if sequence.routes:
             update.expert_routes, sequence.routes = sequence.joined_routes(), []
-        is_stop = drawn.token_id in request.stop_ids
+        is_stop = sampled_token.token_id in request.stop_ids
         if constraint and not is_stop:
-            constraint.accept(drawn.token_id)
+            constraint.accept(sampled_token.token_id)
             is_stop = constraint.is_complete
         if is_stop or len(sequence.token_ids) - len(request.prompt) == request.max_tokens:
             update.finish_reason = "stop" if is_stop else "length"
@@ -262,8 +270,8 @@ class StepLoop:
             sequence.masks = [constraint.mask()]
         return update
 
-    def _advance_beams(self, family: _Family, search: BeamSearch) -> list[Update]:
-        unextended, extensions = dict(family.sequences), search.advance()
+    def _advance_beams(self, state: _RequestState, search: BeamSearch) -> list[Update]:
+        unextended, extensions = dict(state.sequences), search.advance()
         beams = []
         for parent, *_ in extensions:
             # A beam's first extension takes its place, which saves copying it.
@@ -272,7 +280,7 @@ class StepLoop:
         for choice, (beam, extension) in enumerate(zip(beams, extensions, strict=True)):
             beam.token_ids.append(extension.token_id)
             beam.choice, beam.total_logprob, beam.next = choice, extension.total_logprob, Next.KNOWN
-            beam.readings += extension.readings
+            beam.logprob_rows += extension.logprob_rows
         for parent in unextended:
             self._remove(parent)
         self.scheduler.stats.num_new_tokens += len(extensions)
@@ -280,7 +288,7 @@ class StepLoop:
 
     def _fork(self, parent: Sequence, choice: int) -> Sequence:
         child = self.scheduler.fork(parent, choice)
-        self._families[parent.request.id].sequences[child] = None
+        self._requests[parent.request.id].sequences[child] = None
         if parent.constraint:
             child.constraint = parent.constraint.fork()
         return child
@@ -295,10 +303,10 @@ class StepLoop:
             self.speculator.forget(sequence)
         if compiling := self._compiling.pop(sequence, None):
             compiling.cancel()
-        family = self._families[sequence.request.id]
-        del family.sequences[sequence]
-        if not family.sequences:
-            del self._families[sequence.request.id]
+        state = self._requests[sequence.request.id]
+        del state.sequences[sequence]
+        if not state.sequences:
+            del self._requests[sequence.request.id]
             self._paused.discard(sequence.request.id)
 
 

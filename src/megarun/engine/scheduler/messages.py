@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from megarun.engine.runner.model_runner import Runner
+    from megarun.engine.runner.model_runner import ModelRunner
 
 
 @dataclass(frozen=True)
-class ReadingSpec:
+class LogprobsSpec:
     """What to say about a row of logits, beyond the log-prob of the token that follows."""
 
     num_top: int = 0
@@ -26,8 +26,8 @@ class ReadingSpec:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The answer to a `ReadingSpec`: of the raw logits, unless `sampled_logprobs` is set."""
+class LogprobRow:
+    """The answer to a `LogprobsSpec`: of the raw logits, unless `sampled_logprobs` is set."""
 
     logprob: float
     top: Alternatives
@@ -68,10 +68,10 @@ class Request:
     max_tokens: int
     seed: int
     stop_ids: frozenset[int] = frozenset()
-    never_after: tuple[int, int] | None = None  # (a, b): do not draw b straight after a
-    report: ReadingSpec | None = None  # for each new token
+    never_after: tuple[int, int] | None = None  # (a, b): do not sample b straight after a
+    report: LogprobsSpec | None = None  # for each new token
     prompt_rows: Sequence[int] = ()  # rising positions, whose logits predict the token after
-    prompt_report: ReadingSpec = ReadingSpec()
+    prompt_report: LogprobsSpec = LogprobsSpec()
     salt: bytes = b""  # only requests with the same salt share cached prefixes
     constraint: ConstraintRecipe | None = None
     adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
@@ -85,14 +85,16 @@ class Update:
     request_id: int
     choice: int
     token_ids: list[int] = field(default_factory=list)
-    readings: list[Reading] = field(default_factory=list)  # one for each token, if reported
-    prompt_readings: list[Reading] = field(default_factory=list)  # for the next `prompt_rows`
+    logprob_rows: list[LogprobRow] = field(default_factory=list)  # one for each token, if reported
+    prompt_logprob_rows: list[LogprobRow] = field(
+        default_factory=list
+    )  # for the next `prompt_rows`
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a beam
     error: str | None = None  # ends the whole request
     blames_model: bool = False  # for the error: the request was sound
     # [tokens, layers with experts, top_k], for the choice's next tokens that went through the
-    # model. They start with the prompt's, and the last token that is drawn has none.
+    # model. They start with the prompt's, and the last token that is sampled has none.
     expert_routes: NDArray[np.int32] | None = None
     # Both only in a request's first update.
     num_cached_tokens: int = 0  # of the prompt
@@ -128,7 +130,7 @@ class Stats:
 class Command:
     """Work for every rank, done between the same two steps on each. It must pickle."""
 
-    run: Callable[[Runner], Any]
+    run: Callable[[ModelRunner], Any]
     salt: bytes | None = None  # later requests find only the prefixes cached under this
 
 

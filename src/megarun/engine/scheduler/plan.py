@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from megarun.engine.scheduler.messages import Command, Reading, ReadingSpec
+from megarun.engine.scheduler.messages import Command, LogprobRow, LogprobsSpec
 
-NOT_FINITE = -1  # drawn from logits that the model did not keep finite
-ALL_BANNED = -2  # drawn from sound logits, of which the request's options left none
+NOT_FINITE = -1  # sampled from logits that the model did not keep finite
+ALL_BANNED = -2  # sampled from sound logits, of which the request's options left none
 
 
 class CacheGroup(NamedTuple):
@@ -20,9 +20,9 @@ class CacheGroup(NamedTuple):
     max_idle: int | None = None  # see `BlockPool`
 
 
-def token_in_flight(draw_index: int) -> int:
-    """Stands for the token of a draw in the step before, which the host has not seen yet."""
-    return -1 - draw_index
+def token_in_flight(sample_index: int) -> int:
+    """Stands for the token of a sample in the step before, which the host has not seen yet."""
+    return -1 - sample_index
 
 
 class Chunk(NamedTuple):
@@ -47,7 +47,7 @@ class TableWrite(NamedTuple):
 
 
 class Penalty(NamedTuple):
-    """What a draw does to its logits first. The fields are those of `ops.types.Penalties`."""
+    """What a sample does to its logits first. The fields are those of `ops.types.Penalties`."""
 
     table: int
     span: tuple[int, int, int]
@@ -56,7 +56,7 @@ class Penalty(NamedTuple):
     biases: Mapping[int, float]
 
 
-class Draw(NamedTuple):
+class Sample(NamedTuple):
     """A request for the next token, from the logits of one row."""
 
     row: int  # among all the plan's tokens
@@ -66,11 +66,11 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     noise_key: int = 0  # 64 bits; 0 takes the largest logit
     penalty: Penalty | None = None
-    report: ReadingSpec | None = None
+    report: LogprobsSpec | None = None
     num_candidates: int = 0  # for a beam: give this many tokens instead of one
     mask: bytes | None = None  # see `Constraint.mask`
     reports_sampled: bool = False  # report on the logits after the filters
-    later_keys: tuple[int, ...] = ()  # the noise of the tokens after this, for guessing them
+    later_keys: tuple[int, ...] = ()  # the noise of the tokens after this, for proposing them
 
 
 class RowToRead(NamedTuple):
@@ -78,7 +78,7 @@ class RowToRead(NamedTuple):
 
     row: int
     token_id: int
-    report: ReadingSpec
+    report: LogprobsSpec
 
 
 @dataclass
@@ -86,11 +86,11 @@ class Plan:
     copies: list[tuple[int, int, int]] = field(default_factory=list)  # group, from, to; done first
     table_writes: list[TableWrite] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     rows_to_read: list[RowToRead] = field(default_factory=list)
     num_tokens: int = 0
     wants_routes: bool = False
-    wants_guesses: bool = False  # from the model's multi-token prediction layers
+    wants_mtp: bool = False  # from the model's multi-token prediction layers
 
 
 class Candidates(NamedTuple):
@@ -98,20 +98,20 @@ class Candidates(NamedTuple):
 
     token_ids: Any
     logprobs: Any  # after the penalties, temperature and filters
-    noisy_logprobs: Any  # the same with the draw's noise, if it has any
+    noisy_logprobs: Any  # the same with the sample's noise, if it has any
     raw_logprobs: Any
 
 
-class DrawResult(NamedTuple):
+class SampleResult(NamedTuple):
     token_id: int
-    reading: Reading | None = None
+    logprob_row: LogprobRow | None = None
     candidates: Candidates | None = None
-    guesses: tuple[int, ...] = ()  # of the tokens after it
+    proposal: tuple[int, ...] = ()  # of the tokens after it
 
 
 class PlanResult(NamedTuple):
-    draws: list[DrawResult]
-    readings: list[Reading]
+    samples: list[SampleResult]
+    logprob_rows: list[LogprobRow]
     routes: Any = None  # an int32 array, [tokens, layers with experts, top_k]
 
 

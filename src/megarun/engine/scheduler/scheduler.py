@@ -12,11 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 from megarun.engine.scheduler.block_pool import block_key
-from megarun.engine.scheduler.fair_queue import Turns
+from megarun.engine.scheduler.fair_queue import FairQueue
 from megarun.engine.scheduler.kv_cache_groups import CacheGroups
 from megarun.engine.scheduler.messages import Stats
 from megarun.engine.scheduler.plan import CacheGroup, Chunk, Plan, RowToRead, token_in_flight
-from megarun.engine.scheduler.sequence import Next, Sequence, draws_at
+from megarun.engine.scheduler.sequence import Next, Sequence, samples_at
 
 _PATIENCE_STEPS = 1000  # for which small requests may overtake one that is waiting for room
 
@@ -29,18 +29,18 @@ class Policy:
     max_batch_size: int
     max_step_tokens: int
     prefix_cache: bool = True
-    run_ahead: bool = False  # plan on tokens that the step in flight is still drawing
+    run_ahead: bool = False  # plan on tokens that the step in flight is still sampling
     num_stages: int = 1  # of a pipeline: sequences are spread over this many steps in flight
 
 
 class Scheduled(NamedTuple):
-    """A sequence's part in a plan. Its draws and readings follow those of the one before."""
+    """A sequence's part in a plan. Its samples and log-prob rows follow those of the one before."""
 
     positions: range  # without drafts
     first_row: int
     drafts: list[int]
-    num_draws: int
-    num_readings: int
+    num_samples: int
+    num_logprob_rows: int
     ends_input: bool  # it computes the last token that the sequence had
 
 
@@ -60,28 +60,28 @@ class Scheduler:
     def reset(self) -> None:
         """Forget everything, including blocks that an interrupted step may not have filled."""
         self.cache = CacheGroups(self._groups, self.policy.max_batch_size, self.policy.prefix_cache)
-        self.turns = Turns(self.cache.load)
+        self.queue = FairQueue(self.cache.load)
         self._owed: Sequence | None = None  # blocks that the last step had already planned on
         self._blocked: dict[Sequence, int] = {}  # the first with no room, and since which step
 
     def add(self, sequence: Sequence) -> None:
         request = sequence.request
         sequence.salt = block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
-        self.turns.add(sequence)
+        self.queue.add(sequence)
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A copy that shares its parent's blocks."""
         child = parent.copy(choice, self.cache.share(parent))
-        self.turns.add(child, self.turns.is_paused(parent))
+        self.queue.add(child, self.queue.is_paused(parent))
         return child
 
     def pause(self, sequence: Sequence, is_paused: bool) -> None:
-        if is_paused != self.turns.is_paused(sequence):
-            self.turns.remove(sequence)
-            self.turns.add(sequence, is_paused)
+        if is_paused != self.queue.is_paused(sequence):
+            self.queue.remove(sequence)
+            self.queue.add(sequence, is_paused)
 
     def remove(self, sequence: Sequence) -> None:
-        self.turns.remove(sequence)
+        self.queue.remove(sequence)
         self.cache.release(sequence)
         sequence.is_finished = True
 
@@ -90,17 +90,17 @@ class Scheduler:
     ) -> PlannedStep | None:
         policy, step = self.policy, PlannedStep()
         size = min(policy.max_batch_size, policy.max_step_tokens * policy.num_stages)
-        batch = self.turns.batch(size)
+        batch = self.queue.batch(size)
         ready = [sequence for sequence in batch if sequence.next is not Next.AWAITED]
         ordered = self._in_order(ready)[: -(-len(batch) // policy.num_stages)]
         if propose:
-            likely = [s for s in ordered if s.holdings] if self._blocked else ordered
+            likely = [s for s in ordered if s.kv_blocks] if self._blocked else ordered
             propose(likely, policy.max_step_tokens)
         self._fill(step, ordered)
         if device_is_idle and not step.sequences and ready:
             # Beams can hold the whole cache while they wait for a sibling that is in the queue.
-            first = next((sequence for sequence in ready if sequence.holdings), ready[0])
-            self._try(first, step, self.turns.least_entitled)
+            first = next((sequence for sequence in ready if sequence.kv_blocks), ready[0])
+            self._try(first, step, self.queue.least_entitled)
         for sequence in ordered:
             if sequence not in step.sequences:
                 sequence.drafts = []
@@ -110,15 +110,15 @@ class Scheduler:
         return step if step.sequences else None
 
     def audit(self) -> None:
-        self.cache.audit(self.turns.running)
+        self.cache.audit(self.queue.running)
 
     def _in_order(self, ready: list[Sequence]) -> list[Sequence]:
         """Decoding comes first. Prompts go by turns, and at every other step by their length."""
-        by_length = self.turns.is_shared and self.stats.num_steps % 2
+        by_length = self.queue.is_shared and self.stats.num_steps % 2
         owed, self._owed, block_size = self._owed, None, self._groups[0].block_size
 
         def place(sequence: Sequence) -> tuple[bool, int, bool, int]:
-            is_decoding = bool(sequence.holdings) and sequence.num_new_tokens > 0
+            is_decoding = bool(sequence.kv_blocks) and sequence.num_new_tokens > 0
             is_prompt = not (is_decoding and sequence.num_pending <= block_size)
             length = sequence.num_pending if is_prompt and by_length else 0
             return sequence is not owed, sequence.request.options.priority, is_prompt, length
@@ -128,31 +128,31 @@ class Scheduler:
     def _fill(self, step: PlannedStep, ordered: list[Sequence]) -> None:
         num_preemptions, now = self.stats.num_preemptions, self.stats.num_steps
         self._blocked = {
-            s: at for s, at in self._blocked.items() if s in ordered and not s.holdings
+            s: at for s, at in self._blocked.items() if s in ordered and not s.kv_blocks
         }
         may_overtake = all(now - since < _PATIENCE_STEPS for since in self._blocked.values())
         is_full = False
-        for sequence, was_running in [(each, bool(each.holdings)) for each in ordered]:
+        for sequence, was_running in [(each, bool(each.kv_blocks)) for each in ordered]:
             if step.plan.num_tokens == self.policy.max_step_tokens:
                 return
             if was_running:
                 if self._decode_in_place(sequence, step):
                     continue
-                if sequence.holdings and not self._try(sequence, step, self._to_grow):
+                if sequence.kv_blocks and not self._try(sequence, step, self._to_grow):
                     is_full = True
                 is_full |= self.stats.num_preemptions > num_preemptions
                 continue
-            is_modest = may_overtake and self.turns.is_modest(sequence)
+            is_modest = may_overtake and self.queue.is_modest(sequence)
             is_behind = is_full or any(_outranks(blocked, sequence) for blocked in self._blocked)
             if self._owed or (is_behind and not is_modest):
                 continue
-            if not self._try(sequence, step, partial(self.turns.yielding_to, is_modest=is_modest)):
+            if not self._try(sequence, step, partial(self.queue.yielding_to, is_modest=is_modest)):
                 is_full, may_overtake = True, may_overtake and not is_modest
                 self._blocked = self._blocked or {sequence: now}
 
     def _decode_in_place(self, sequence: Sequence, step: PlannedStep) -> bool:
         start = sequence.num_computed
-        if sequence.drafts or not sequence.holdings or sequence.num_pending != 1:
+        if sequence.drafts or not sequence.kv_blocks or sequence.num_pending != 1:
             return False
         if blocks := self.cache.take_in_place(sequence):
             self._plan(sequence, start, start + 1, blocks, step)
@@ -160,7 +160,7 @@ class Scheduler:
 
     def _to_grow(self, sequence: Sequence) -> Sequence | None:
         """The least entitled waits with its blocks, until another needs them or frees its own."""
-        victim = self.turns.least_entitled()
+        victim = self.queue.least_entitled()
         return None if victim is sequence else victim
 
     def _try(
@@ -170,7 +170,7 @@ class Scheduler:
         victim_for: Callable[[Sequence], Sequence | None],
     ) -> bool:
         """Plan its next chunk, if pre-empting those that `victim_for` names makes room."""
-        is_new = not sequence.holdings
+        is_new = not sequence.kv_blocks
         if is_new:
             sequence.drafts = []
             self.cache.attach(sequence, _most_from_cache(sequence))
@@ -192,7 +192,7 @@ class Scheduler:
                 self.cache.release(sequence)
             return False
         if is_new:
-            self.turns.refile(sequence)
+            self.queue.refile(sequence)
             if not sequence.was_preempted:
                 self.stats.num_prompt_tokens += sequence.num_tokens
                 self.stats.num_cache_hit_tokens += sequence.num_computed
@@ -208,7 +208,7 @@ class Scheduler:
         victim.was_preempted = True
         if victim.next is Next.ON_DEVICE:
             victim.next = Next.AWAITED
-        self.turns.refile(victim)
+        self.queue.refile(victim)
         self.stats.num_preemptions += 1
 
     def _plan(
@@ -217,15 +217,15 @@ class Scheduler:
         plan, request, drafts = step.plan, sequence.request, sequence.drafts
         num_tokens, first_row = sequence.num_tokens, plan.num_tokens
         token_ids = sequence.token_ids[start:end]
-        if sequence.num_drawing:
-            token_ids.append(token_in_flight(sequence.draw_index))
+        if sequence.num_sampling:
+            token_ids.append(token_in_flight(sequence.sample_index))
         following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
         plan.chunks.append(
             Chunk(start, token_ids + drafts, sequence.table, blocks, request.adapter, following)
         )
         plan.num_tokens += end - start
         plan.wants_routes |= sequence.num_routed is not None
-        plan.wants_guesses |= sequence.num_guesses > 0
+        plan.wants_mtp |= sequence.num_proposed > 0
 
         rows = request.prompt_rows[sequence.num_rows_read : bisect_left(request.prompt_rows, end)]
         sequence.num_rows_read += len(rows)
@@ -235,29 +235,29 @@ class Scheduler:
             row = first_row + position - start
             plan.rows_to_read.append(RowToRead(row, token_id, request.prompt_report))
 
-        ends_input, first_draw = end >= num_tokens, len(plan.draws)
+        ends_input, first_sample = end >= num_tokens, len(plan.samples)
         if ends_input:
             sequence.next = Next.AWAITED
         if ends_input and request.max_tokens > 0:
             for length in range(max(num_tokens, start + 1), end + 1):
-                plan.draws += draws_at(sequence, length, first_row + length - 1 - start)
-            sequence.draw_index = first_draw
-            sequence.num_drawing += 1
+                plan.samples += samples_at(sequence, length, first_row + length - 1 - start)
+            sequence.sample_index = first_sample
+            sequence.num_sampling += 1
             if (
                 self.policy.run_ahead
-                and len(plan.draws) == first_draw + 1
+                and len(plan.samples) == first_sample + 1
                 and _can_run_ahead(sequence)
             ):
                 sequence.next = Next.ON_DEVICE
-        positions, num_draws = range(start, end - len(drafts)), len(plan.draws) - first_draw
+        positions, num_samples = range(start, end - len(drafts)), len(plan.samples) - first_sample
         step.sequences[sequence] = Scheduled(
-            positions, first_row, list(drafts), num_draws, len(rows), ends_input
+            positions, first_row, list(drafts), num_samples, len(rows), ends_input
         )
 
 
 def _outranks(blocked: Sequence, sequence: Sequence) -> bool:
     is_as_urgent = blocked.request.options.priority <= sequence.request.options.priority
-    return is_as_urgent and blocked is not sequence and not blocked.holdings
+    return is_as_urgent and blocked is not sequence and not blocked.kv_blocks
 
 
 def _most_from_cache(sequence: Sequence) -> int:
@@ -269,5 +269,5 @@ def _most_from_cache(sequence: Sequence) -> int:
 
 def _can_run_ahead(sequence: Sequence) -> bool:
     request = sequence.request
-    needs_host = request.options.num_beams > 1 or sequence.constraint or sequence.num_guesses
+    needs_host = request.options.num_beams > 1 or sequence.constraint or sequence.num_proposed
     return not needs_host and sequence.num_new_tokens < request.max_tokens

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarun.engine.scheduler.block_pool import block_key
-from megarun.engine.scheduler.messages import Constraint, Reading, Request
-from megarun.engine.scheduler.plan import Draw, Penalty
+from megarun.engine.scheduler.messages import Constraint, LogprobRow, Request
+from megarun.engine.scheduler.plan import Penalty, Sample
 
 
 class Next(Enum):
     """Where a sequence's next token stands."""
 
     KNOWN = auto()  # the host has every token that there is to compute
-    ON_DEVICE = auto()  # being drawn by the step in flight, and usable by the next one
+    ON_DEVICE = auto()  # being sampled by the step in flight, and usable by the next one
     AWAITED = auto()  # nothing can be done until the host has seen a result
 
 
 @dataclass(slots=True)
-class Holding:
+class SequenceBlocks:
     """A sequence's blocks in one cache group. Each count is of leading blocks."""
 
     blocks: list[int]
@@ -44,39 +44,41 @@ class Sequence:
     token_ids: list[int]
     choice: int = 0
     num_computed: int = 0  # tokens in the cache, or on their way there
-    num_drawing: int = 0  # steps in flight that draw for it
+    num_sampling: int = 0  # steps in flight that sample for it
     num_rows_read: int = 0  # of `request.prompt_rows`, counting those in flight
-    draw_index: int = 0  # in the plan that last drew for it
+    sample_index: int = 0  # in the plan that last drew for it
     next: Next = Next.KNOWN
     is_finished: bool = False
     was_preempted: bool = False
-    holdings: list[Holding] = field(default_factory=list)  # one a group while it runs, else none
+    kv_blocks: list[SequenceBlocks] = field(
+        default_factory=list
+    )  # one a group while it runs, else none
     block_keys: list[bytes] = field(default_factory=list)
     salt: bytes = b""  # what the first block's key follows
     table: int = -1  # that last listed its blocks
     constraint: Constraint | None = None
     masks: list[bytes] = field(default_factory=list)  # for the next token, then after each draft
-    # Kept out of `token_ids`, so that nothing is published under a token that was never drawn.
+    # Kept out of `token_ids`, so that nothing is published under a token that was never sampled.
     drafts: list[int] = field(default_factory=list)
-    num_guesses: int = 0  # that a model should make after its next draw
+    num_proposed: int = 0  # that a model should make after its next sample
     num_routed: int | None = None  # tokens whose expert routes have come back, if any are wanted
     routes: list[NDArray[np.int32]] = field(default_factory=list)  # not yet reported
     # A beam is reported only when its search ends.
     total_logprob: float = 0.0
-    readings: list[Reading] = field(default_factory=list)
+    logprob_rows: list[LogprobRow] = field(default_factory=list)
 
     @property
     def num_tokens(self) -> int:
-        """Counting those still being drawn."""
-        return len(self.token_ids) + self.num_drawing
+        """Counting those still being sampled."""
+        return len(self.token_ids) + self.num_sampling
 
     @property
     def num_new_tokens(self) -> int:
-        return len(self.token_ids) + self.num_drawing - len(self.request.prompt)
+        return len(self.token_ids) + self.num_sampling - len(self.request.prompt)
 
     @property
     def num_pending(self) -> int:
-        return len(self.token_ids) + self.num_drawing - self.num_computed
+        return len(self.token_ids) + self.num_sampling - self.num_computed
 
     def key_at(self, length: int, block_size: int) -> bytes:
         """Names its first `length` tokens, which are whole blocks of the first group."""
@@ -89,17 +91,17 @@ class Sequence:
     def joined_routes(self) -> NDArray[np.int32] | None:
         return np.concatenate(self.routes) if self.routes else None
 
-    def copy(self, choice: int, holdings: list[Holding]) -> Sequence:
+    def copy(self, choice: int, kv_blocks: list[SequenceBlocks]) -> Sequence:
         return replace(
             self,
             choice=choice,
-            holdings=holdings,
+            kv_blocks=kv_blocks,
             token_ids=list(self.token_ids),
             block_keys=list(self.block_keys),
             masks=list(self.masks),
             drafts=[],
             routes=list(self.routes),
-            readings=list(self.readings),
+            logprob_rows=list(self.logprob_rows),
         )
 
 
@@ -109,7 +111,7 @@ def derive_seed(*parts: int) -> int:
     return int.from_bytes(digest, "little") or 1
 
 
-def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
+def samples_at(sequence: Sequence, length: int, row: int) -> list[Sample]:
     """For the token after `length` others: one; or, straight after the prompt, one a choice."""
     request, options = sequence.request, sequence.request.options
     position, is_beam = length - len(request.prompt), options.num_beams > 1
@@ -121,7 +123,7 @@ def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
         if position:
             top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
         filters = options.temperature, min(options.top_k, 2**31 - 1), top_p, options.min_p
-    elif reports_sampled and not is_beam:  # which draws from its likeliest token alone
+    elif reports_sampled and not is_beam:  # which samples from its likeliest token alone
         filters = 1.0, 1, 1.0, 0.0
     else:
         filters = 0.0, 0, 1.0, 0.0
@@ -130,14 +132,14 @@ def draws_at(sequence: Sequence, length: int, row: int) -> list[Draw]:
     num_candidates = options.num_beams + len(request.stop_ids) if is_beam else 0
     mask = sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None
     is_noisy = not is_greedy and (options.sample_beams or not is_beam)
-    draws, later = [], range(position + 1, position + 1 + sequence.num_guesses * is_noisy)
+    samples, later = [], range(position + 1, position + 1 + sequence.num_proposed * is_noisy)
     for choice in range(options.n) if position == 0 and not is_beam else (sequence.choice,):
         key = derive_seed(request.seed, choice, position) if is_noisy else 0
         keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
-        draws.append(
-            Draw(row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, keys)
+        samples.append(
+            Sample(row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, keys)
         )
-    return draws
+    return samples
 
 
 def _penalty(sequence: Sequence, end: int) -> Penalty | None:

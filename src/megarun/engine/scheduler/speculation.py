@@ -1,6 +1,6 @@
 """Speculative decoding: where drafts come from, and how many each sequence gets.
 
-A draft is right if it equals the token that is drawn in its place, so none can change an answer.
+A draft is right if it equals the token that is sampled in its place, so none can change an answer.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-from megarun.engine.scheduler.plan import DrawResult, Executor
+from megarun.engine.scheduler.plan import Executor, SampleResult
 from megarun.engine.scheduler.scheduler import Scheduler
 from megarun.engine.scheduler.sequence import Next, Sequence
 from megarun.errors import OptionError
@@ -19,29 +19,29 @@ _LONGEST_MATCH = 16  # that is worth telling from a longer one
 
 MAX_DRAFTS = 7
 _MAX_PENDING = 4  # accepted tokens that a recurrent state may lag behind by
-_HOPELESS = 0.85  # no time is spent on guessing when a draft must be likelier than this
+_HOPELESS = 0.85  # no time is spent on proposing when a draft must be likelier than this
 _LEAST_CHANCE = 0.15
 _MOST_ASKED_OF_NAMED = 0.8
-_PROBE_TOKENS = 32  # how often a sequence that has backed off tries a model's guesses again
-# The chance that a guess is right, until a sequence's own record says otherwise. The first is for
-# a model's; the others are by the bit length of the match that an n-gram's continues.
+_PROBE_TOKENS = 32  # how often a sequence that has backed off tries a model's proposals again
+# The chance that a proposal is right, until a sequence's own record says otherwise. The first is
+# for a model's; the others are by the bit length of the match that an n-gram's continues.
 _FIRST_CHANCES = (0.7, 0.1, 0.12, 0.5, 0.8, 0.93)
 _LEARNING_RATE = 0.125
 
 
-class Guesses(NamedTuple):
+class Proposal(NamedTuple):
     token_ids: tuple[int, ...] = ()
     match_length: int = 0  # of the n-gram that they followed before; 0 for a model's
 
 
 class Proposer:
-    """As it is, it stands for the model's own prediction layers, whose guesses come with draws."""
+    """As it is, it stands for the model's own MTP layers, whose proposals come with samples."""
 
     def __init__(self, num_ahead: int = 0, cost: float = 0.0) -> None:
-        self.num_ahead = num_ahead  # see `Sequence.num_guesses`; 0 if no model guesses
-        self.cost = cost  # of a guess, in steps
+        self.num_ahead = num_ahead  # see `Sequence.num_proposed`; 0 if no model proposals
+        self.cost = cost  # of a proposal, in steps
 
-    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Guesses]:
+    def propose(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Proposal]:
         """Up to so many of the tokens that follow each sequence's `token_ids`."""
         return {}
 
@@ -60,14 +60,14 @@ class _Index:
 
 
 class Ngrams(Proposer):
-    """Guesses that the text goes on as it did where its last few tokens came before."""
+    """Proposals that the text goes on as it did where its last few tokens came before."""
 
     def __init__(self) -> None:
         super().__init__()
         self._indices: dict[Sequence, _Index] = {}
 
-    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Guesses]:
-        return {sequence: self._guess(sequence, count) for sequence, count in wanted.items()}
+    def propose(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Proposal]:
+        return {sequence: self._propose(sequence, count) for sequence, count in wanted.items()}
 
     def forget(self, sequence: Sequence) -> None:
         self._indices.pop(sequence, None)
@@ -75,7 +75,7 @@ class Ngrams(Proposer):
     def reset(self) -> None:
         self._indices.clear()
 
-    def _guess(self, sequence: Sequence, count: int) -> Guesses:
+    def _propose(self, sequence: Sequence, count: int) -> Proposal:
         if (index := self._indices.get(sequence)) is None:
             index = self._indices[sequence] = _Index()
         tokens, ends = sequence.token_ids, index.ends
@@ -91,9 +91,9 @@ class Ngrams(Proposer):
             if end and (found := _match_length(tokens, length - end)) > best:
                 best, index.lag = found, length - end
         if best < 2:
-            return Guesses()
+            return Proposal()
         start = length - index.lag
-        return Guesses(tuple(tokens[start + at % index.lag] for at in range(count)), best)
+        return Proposal(tuple(tokens[start + at % index.lag] for at in range(count)), best)
 
 
 def _match_length(tokens: list[int], lag: int) -> int:
@@ -102,9 +102,9 @@ def _match_length(tokens: list[int], lag: int) -> int:
 
 
 class DraftModel(Proposer):
-    """A smaller model with a scheduler and a cache of its own, which draws with the same noise.
+    """A smaller model with a scheduler and a cache of its own, which samples with the same noise.
 
-    It follows each sequence with one that shares its list of tokens. Its guesses so far are that
+    It follows each sequence with one that shares its list of tokens. Its proposals so far are that
     one's drafts, and are never accepted, so there is nothing to take back when they prove wrong.
     """
 
@@ -115,16 +115,18 @@ class DraftModel(Proposer):
         self.scheduler, self._executor, self._max_length = scheduler, executor, max_length
         self._followers: dict[Sequence, Sequence] = {}
 
-    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Guesses]:
+    def propose(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Proposal]:
         counts = {}
         for sequence, count in wanted.items():
             if (count := min(count, self._max_length - len(sequence.token_ids))) > 0:
                 counts[self._follower(sequence)] = count
         found: dict[Sequence, list[int]] = {follower: [] for follower in counts}
         for depth in range(max(counts.values(), default=0)):
-            self._guess_next({f: found[f] for f in counts if len(found[f]) == depth < counts[f]})
-        guessed = (sequence for sequence in wanted if self._followers.get(sequence) in found)
-        return {sequence: Guesses(tuple(found[self._followers[sequence]])) for sequence in guessed}
+            self._propose_next({f: found[f] for f in counts if len(found[f]) == depth < counts[f]})
+        proposed = (sequence for sequence in wanted if self._followers.get(sequence) in found)
+        return {
+            sequence: Proposal(tuple(found[self._followers[sequence]])) for sequence in proposed
+        }
 
     def forget(self, sequence: Sequence) -> None:
         if follower := self._followers.pop(sequence, None):
@@ -143,17 +145,17 @@ class DraftModel(Proposer):
         self._followers[sequence].masks = sequence.masks[:1]
         return self._followers[sequence]
 
-    def _guess_next(self, found: dict[Sequence, list[int]]) -> None:
+    def _propose_next(self, found: dict[Sequence, list[int]]) -> None:
         """One step, which a follower that is far behind spends on catching up."""
         for follower, token_ids in found.items():
             follower.drafts, follower.next = list(token_ids), Next.KNOWN
         if step := self.scheduler.schedule(device_is_idle=True):
-            all_draws = iter(self._executor.launch(step.plan)().draws)
+            all_samples = iter(self._executor.launch(step.plan)().samples)
             for follower, scheduled in step.sequences.items():
-                draws = list(islice(all_draws, scheduled.num_draws))
-                if draws and scheduled.drafts == found[follower] and draws[-1].token_id >= 0:
-                    found[follower].append(draws[-1].token_id)
-                follower.num_drawing = 0
+                samples = list(islice(all_samples, scheduled.num_samples))
+                if samples and scheduled.drafts == found[follower] and samples[-1].token_id >= 0:
+                    found[follower].append(samples[-1].token_id)
+                follower.num_sampling = 0
                 self.scheduler.cache.settle_drafts(follower, 0)
         for follower in found:
             follower.drafts, follower.next = [], Next.AWAITED
@@ -162,7 +164,7 @@ class DraftModel(Proposer):
 @dataclass(slots=True)
 class _Record:
     chances: list[float] = field(default_factory=lambda: list(_FIRST_CHANCES))
-    guesses: Guesses = field(default_factory=Guesses)  # of what follows the host's tokens
+    proposal: Proposal = field(default_factory=Proposal)  # of what follows the host's tokens
 
 
 def _kind(match_length: int) -> int:
@@ -173,7 +175,7 @@ class Speculator:
     def __init__(self, proposer: Proposer, token_cost: float, is_named: bool = False) -> None:
         """A step of n tokens takes about `1 + n * token_cost`.
 
-        A proposer that was asked for by name gets at least one draft whenever it has a guess.
+        A proposer that was asked for by name gets at least one draft whenever it has a proposal.
         """
         self.proposer, self._token_cost, self._is_named = proposer, token_cost, is_named
         self._records: dict[Sequence, _Record] = {}
@@ -181,7 +183,7 @@ class Speculator:
     def propose(self, ready: list[Sequence], budget: int) -> None:
         num_tokens = sum(sequence.num_pending for sequence in ready)
         if self.proposer.num_ahead:
-            self._ask_for_guesses(ready)
+            self._ask_for_proposals(ready)
         least, spare = self._least_chance(num_tokens), budget - num_tokens
         if least > _HOPELESS or spare <= 0:
             return
@@ -189,28 +191,28 @@ class Speculator:
         wanted = {}
         for sequence, record in records.items():
             if not self.proposer.num_ahead:
-                wanted[sequence] = MAX_DRAFTS + sequence.num_drawing
-            elif not (record.guesses.token_ids or sequence.num_drawing):
+                wanted[sequence] = MAX_DRAFTS + sequence.num_sampling
+            elif not (record.proposal.token_ids or sequence.num_sampling):
                 wanted[sequence] = self._num_worthwhile(sequence, 0, least)
-        for sequence, guesses in self.proposer.guess(wanted).items():
-            records[sequence].guesses = guesses
+        for sequence, proposal in self.proposer.propose(wanted).items():
+            records[sequence].proposal = proposal
         for sequence, record in records.items():
-            if token_ids := record.guesses.token_ids[sequence.num_drawing :]:
-                count = self._num_worthwhile(sequence, record.guesses.match_length, least)
+            if token_ids := record.proposal.token_ids[sequence.num_sampling :]:
+                count = self._num_worthwhile(sequence, record.proposal.match_length, least)
                 sequence.drafts = _allowed(sequence, token_ids[: min(count, spare)])
                 spare -= len(sequence.drafts)
 
-    def observe(self, sequence: Sequence, drawn: DrawResult) -> None:
-        """Every guess is scored, whether or not it was a draft, so backing off costs no news."""
+    def observe(self, sequence: Sequence, sampled_token: SampleResult) -> None:
+        """Every proposal is scored, whether or not it was a draft, so backing off costs no news."""
         if (record := self._records.get(sequence)) is None:
             return
-        token_ids, match_length = record.guesses
+        token_ids, match_length = record.proposal
         if token_ids:
-            is_right, kind = token_ids[0] == drawn.token_id, _kind(match_length)
+            is_right, kind = token_ids[0] == sampled_token.token_id, _kind(match_length)
             record.chances[kind] += _LEARNING_RATE * (is_right - record.chances[kind])
-            record.guesses = Guesses(token_ids[1:] * is_right, match_length and match_length + 1)
-        if drawn.guesses:
-            record.guesses = Guesses(drawn.guesses)
+            record.proposal = Proposal(token_ids[1:] * is_right, match_length and match_length + 1)
+        if sampled_token.proposal:
+            record.proposal = Proposal(sampled_token.proposal)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
@@ -231,14 +233,14 @@ class Speculator:
         least = max(_LEAST_CHANCE, (cost + self.proposer.cost) / (1 + cost))
         return min(least, _MOST_ASKED_OF_NAMED) if self._is_named else least
 
-    def _ask_for_guesses(self, ready: list[Sequence]) -> None:
+    def _ask_for_proposals(self, ready: list[Sequence]) -> None:
         least = self._least_chance(len(ready))
         for sequence in ready:
             request, is_wanted = sequence.request, False
             if least <= _HOPELESS and request.options.num_beams == 1 and request.max_tokens > 2:
                 is_probe = sequence.num_new_tokens % _PROBE_TOKENS == 0
                 is_wanted = self._is_named or is_probe or self._record(sequence).chances[0] > least
-            sequence.num_guesses = self.proposer.num_ahead * is_wanted
+            sequence.num_proposed = self.proposer.num_ahead * is_wanted
 
     def _num_worthwhile(self, sequence: Sequence, match_length: int, least: float) -> int:
         most = min(MAX_DRAFTS, sequence.request.max_tokens - sequence.num_new_tokens - 1)
@@ -252,7 +254,7 @@ class Speculator:
 
 
 def _is_decoding(sequence: Sequence) -> bool:
-    has_started = bool(sequence.holdings) and sequence.num_new_tokens > 0
+    has_started = bool(sequence.kv_blocks) and sequence.num_new_tokens > 0
     is_beam = sequence.request.options.num_beams > 1
     return has_started and sequence.num_pending <= _MAX_PENDING and not is_beam
 

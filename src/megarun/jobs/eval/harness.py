@@ -16,8 +16,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from megarun.engine.frontend.tasks import ReadingTask, Task
-from megarun.engine.scheduler.messages import Reading, ReadingSpec
+from megarun.engine.frontend.tasks import LogprobsTask, Task
+from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec
 from megarun.errors import DivergedError, OptionError, PromptError
 from megarun.jobs.eval.samples import without_padding
 from megarun.llm import LLM
@@ -178,11 +178,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             )
         *inputs, last = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :]
         rows = range(len(inputs) - len(continuation), len(inputs))
-        report = ReadingSpec(num_top, token_ids=(last, *self._padding_ids))
+        report = LogprobsSpec(num_top, token_ids=(last, *self._padding_ids))
         request = self.llm.frontend.reading(inputs, rows, report, Options(adapter=self._adapter))
-        return ReadingTask(request, partial(self._summed, continuation))
+        return LogprobsTask(request, partial(self._summed, continuation))
 
-    def _summed(self, targets: list[int], readings: list[Reading]) -> tuple[float, bool | None]:
+    def _summed(self, targets: list[int], readings: list[LogprobRow]) -> tuple[float, bool | None]:
         """The log-likelihood, and whether greedy decoding gives the targets, if that is known."""
         terms = [*(reading.logprob for reading in readings[:-1]), readings[-1].picked[0]]
         if self._padding_ids:

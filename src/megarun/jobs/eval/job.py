@@ -25,7 +25,12 @@ from megarun.errors import CheckpointError, EngineError, MegarunError, OptionErr
 from megarun.jobs.batch.spec import Question
 from megarun.jobs.eval import loss
 from megarun.jobs.eval.data import DataSet, TokenFile
-from megarun.jobs.eval.loss import Packing, consumed_tokens, ignores_attention_mask, packing_of
+from megarun.jobs.eval.loss import (
+    SamplePacking,
+    consumed_tokens,
+    ignores_attention_mask,
+    packing_of,
+)
 from megarun.jobs.eval.results import Results, Row, new_row, put_measurement, set_aside, take_back
 from megarun.jobs.eval.samples import draw_samples
 from megarun.jobs.stored import changes_since_0_2
@@ -297,7 +302,11 @@ class Evaluation:
         self._on_row(row)
 
     def _review_old_rows(
-        self, row: Row, checkpoint: Checkpoint, packing: Packing, files: Mapping[str, TokenFile]
+        self,
+        row: Row,
+        checkpoint: Checkpoint,
+        packing: SamplePacking,
+        files: Mapping[str, TokenFile],
     ) -> None:
         """Sets aside what 0.2.0 measured in another way, in all the rows of this run."""
         changed = changes_since_0_2(checkpoint)
@@ -326,7 +335,7 @@ class Evaluation:
         key: str,
         llm: LLM,
         padding_ids: range,
-        packing: Packing,
+        packing: SamplePacking,
         files: Mapping[str, TokenFile],
         bar: Callable[..., Any],
     ) -> Any:
@@ -346,7 +355,9 @@ class Evaluation:
         with bar(data.max_tokens) as advance:
             return loss.conversation_loss(llm, data, spec.adapter, advance)
 
-    def _prepare(self, run: Path, checkpoint: Checkpoint) -> tuple[Packing, dict[str, TokenFile]]:
+    def _prepare(
+        self, run: Path, checkpoint: Checkpoint
+    ) -> tuple[SamplePacking, dict[str, TokenFile]]:
         spec, tokenizer = self._spec, checkpoint.tokenizer
         needs_text = spec.benchmarks or any(data.indexed is None for data in spec.sets)
         needs_text = needs_text or any(isinstance(q.prompt, str) for q in spec.questions)

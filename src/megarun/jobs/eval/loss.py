@@ -19,13 +19,13 @@ from megarun.checkpoint.megatron.tokenizer import has_old_tokenizers
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.types import Checkpoint
-from megarun.engine.frontend.tasks import ReadingTask, Task
-from megarun.engine.runner.model_runner import Runner
-from megarun.engine.scheduler.messages import Command, Reading, ReadingSpec
+from megarun.engine.frontend.tasks import LogprobsTask, Task
+from megarun.engine.runner.model_runner import ModelRunner
+from megarun.engine.scheduler.messages import Command, LogprobRow, LogprobsSpec
 from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
 from megarun.jobs.eval.data import WINDOW, DataSet, TokenFile
 from megarun.llm import LLM
-from megarun.ops.types import Matrices, StateSpec
+from megarun.ops.types import PackedLinear, StateSpec
 from megarun.options import Options
 from megarun.results import Score
 from megarun.tensors import LazyTensor, in_memory
@@ -46,7 +46,7 @@ Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Packing:
+class SamplePacking:
     """How documents become samples. The names are Megatron's."""
 
     seq_length: int
@@ -57,9 +57,9 @@ class Packing:
     pad_id: int | None = None  # a target that is this does not count
 
 
-def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Packing:
+def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SamplePacking:
     saved = _SavedValues(checkpoint)
-    values = {each.name: saved.get(each.name) for each in fields(Packing)}
+    values = {each.name: saved.get(each.name) for each in fields(SamplePacking)}
     if saved.get("create_attention_mask") is False or ignores_attention_mask(checkpoint):
         values["reset_attention_mask"] = False  # no mask reached the model
     values["seq_length"] = values["seq_length"] or min(
@@ -67,7 +67,7 @@ def packing_of(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Packing:
     )
     values = {name: value or False for name, value in (values | {**overrides}).items()}
     values["pad_id"] = _pad_id(checkpoint)
-    return Packing(**values)
+    return SamplePacking(**values)
 
 
 def ignores_attention_mask(checkpoint: Checkpoint) -> bool:
@@ -166,7 +166,7 @@ class _Totals:
         return sum(int(counts[i]) * len(tokenizer.token_bytes(i)) for i in used)
 
 
-def count_samples(file: TokenFile, packing: Packing) -> int:
+def count_samples(file: TokenFile, packing: SamplePacking) -> int:
     return max(0, file.ids.size - 1) // packing.seq_length
 
 
@@ -175,7 +175,9 @@ def holds_token(file: TokenFile, token_id: int | None) -> bool:
     return any((file.ids.read(start, start + WINDOW) == token_id).any() for start in starts)
 
 
-def check_packing(data: DataSet, file: TokenFile, packing: Packing, checkpoint: Checkpoint) -> None:
+def check_packing(
+    data: DataSet, file: TokenFile, packing: SamplePacking, checkpoint: Checkpoint
+) -> None:
     """All that can be known before the model loads."""
     config, length = checkpoint.config, packing.seq_length
     if data.largest_id >= config.vocab_size:
@@ -202,7 +204,12 @@ def check_packing(data: DataSet, file: TokenFile, packing: Packing, checkpoint: 
 
 
 def packed_loss(
-    llm: LLM, name: str, file: TokenFile, packing: Packing, adapter: str | None, advance: Advance
+    llm: LLM,
+    name: str,
+    file: TokenFile,
+    packing: SamplePacking,
+    adapter: str | None,
+    advance: Advance,
 ) -> dict[str, Any]:
     """`llm` should have kept its padding rows. `advance` is told of tokens."""
     totals, length = _Totals(llm.tokenizer, llm.vocab_size), packing.seq_length
@@ -219,7 +226,7 @@ def packed_loss(
     return totals.result(name) | how
 
 
-def _spans(llm: LLM, file: TokenFile, start: int, packing: Packing) -> Iterator[_Span]:
+def _spans(llm: LLM, file: TokenFile, start: int, packing: SamplePacking) -> Iterator[_Span]:
     """Attention that stops at a document's end is the same as scoring the documents apart."""
     length = packing.seq_length
     ids = file.ids.read(start, start + length + 1).astype(np.int64)
@@ -265,21 +272,21 @@ def _score(
 def _to_task(llm: LLM, span: _Span, options: Options) -> Task[list[float]]:
     """The last target is read from the last row, so it needs no place in the context."""
     *inputs, last_target = span.ids.tolist()
-    report = ReadingSpec(token_ids=(last_target,))
+    report = LogprobsSpec(token_ids=(last_target,))
     request = llm.frontend.reading(inputs, range(len(inputs)), report, options)
     if span.positions is not None:
         request = replace(request, salt=span.positions.tobytes())
-    return ReadingTask(request, _target_logprobs)
+    return LogprobsTask(request, _target_logprobs)
 
 
-def _target_logprobs(readings: list[Reading]) -> list[float]:
+def _target_logprobs(readings: list[LogprobRow]) -> list[float]:
     return [*(reading.logprob for reading in readings[:-1]), readings[-1].picked[0]]
 
 
-_original_tables: WeakKeyDictionary[Runner, Matrices] = WeakKeyDictionary()
+_original_tables: WeakKeyDictionary[ModelRunner, PackedLinear] = WeakKeyDictionary()
 
 
-def _rearrange_positions(positions: Ids | None, runner: Runner) -> None:
+def _rearrange_positions(positions: Ids | None, runner: ModelRunner) -> None:
     """Row i of the table becomes row `positions[i]`; None puts it back. Runs on every rank."""
     decoder, ops = runner.decoder, runner.decoder.ops
     if decoder.positions is None:

@@ -1,4 +1,4 @@
-"""Grouped-query attention, and what every kind of attention shares."""
+"""Grouped-query attention (GQA), and what every kind of attention shares."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from megarun.model.layers.base import (
 from megarun.model.rope import Llama3Scaling, Rotary
 from megarun.model.weights import Weights, stack_outputs
 from megarun.ops.interface import Ops
-from megarun.ops.types import Activation, AttentionSpec, Norm, Paging, Routing, StepCache
+from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, Norm, Routing, StepCache
 
 _NORMED = ("query", "key")
 
@@ -73,7 +73,7 @@ class HeadsConfig(SublayerConfig):
         spec = self.cache()
         return spec.num_heads * (spec.key_size + spec.value_size) + spec.values_per_token
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
         if axis == "tp" and self.num_heads % layout.tp:
             return f"it does not divide the model's {self.num_heads} attention heads"
         return None
@@ -92,7 +92,7 @@ class HeadsConfig(SublayerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(HeadsConfig):
-    num_groups: int  # key and value heads
+    num_kv_heads: int
     qk_norm: bool = False  # norm each query and key head before it rotates
     qk_norm_weightless: bool = False  # and as an RMS norm with no weights
     qk_norm_across_heads: bool = False  # or all the queries as one vector, and all the keys
@@ -108,10 +108,10 @@ class AttentionConfig(HeadsConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "num_groups")
+        require_positive(self, "num_kv_heads")
         require(
-            self.num_heads % self.num_groups == 0,
-            f"{self.num_heads} heads do not divide into {self.num_groups} key/value groups",
+            self.num_heads % self.num_kv_heads == 0,
+            f"{self.num_heads} heads do not divide into {self.num_kv_heads} key/value groups",
         )
         require(
             self.qk_norm_weightless + self.qk_norm_across_heads <= self.qk_norm,
@@ -127,7 +127,7 @@ class AttentionConfig(HeadsConfig):
         )
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:
-        counts = {"query": self.num_heads, "key": self.num_groups, "value": self.num_groups}
+        counts = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
         for name, count in (
             counts | ({"gate": self.num_heads} if self.output_gate else {})
         ).items():
@@ -149,13 +149,13 @@ class AttentionConfig(HeadsConfig):
         return super().describe(model) | {"alibi_slopes": list(self.alibi_slopes or ())}
 
     def cache(self, tp: int = 1) -> AttentionSpec:
-        return replace(super().cache(tp), num_groups=max(1, self.num_groups // tp))
+        return replace(super().cache(tp), num_kv_heads=max(1, self.num_kv_heads // tp))
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
-        if axis != "tp" or either_divides(layout.tp, self.num_groups):
-            return super().obstacle(axis, layout)
-        return super().obstacle(axis, layout) or (
-            f"it neither divides nor is a multiple of the {self.num_groups} key/value heads"
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
+        if axis != "tp" or either_divides(layout.tp, self.num_kv_heads):
+            return super().layout_problem(axis, layout)
+        return super().layout_problem(axis, layout) or (
+            f"it neither divides nor is a multiple of the {self.num_kv_heads} key/value heads"
         )
 
     def build(self, weights: Weights, mesh: Mesh) -> "Attention":
@@ -174,12 +174,12 @@ class Heads:
     def attend(
         self, qkv: Tensor, step: Step, cache: StepCache | None, norm: Norm | None = None
     ) -> Tensor:
-        assert cache and isinstance(cache.places, Paging)
+        assert cache and isinstance(cache.places, AttentionMetadata)
         rotations = step.rotations[self.rotary] if self.rotary else None
         how = rotations, cache.blocks, cache.places, self.spec, self.slopes
         own = self.ops.norm_and_attend(qkv, norm, *how) if norm else self.ops.attend(qkv, *how)
         if self.mesh.context.size > 1:
-            return self.ops.exchange(self._merge, *own)
+            return self.ops.collective(self._merge, *own)
         if self.minus_sinks is not None:
             self.ops.gate(*own, Activation.SIGMOID, self.minus_sinks)
         return own[0]
@@ -238,7 +238,7 @@ class Attention(Heads):
         return ops.norm(y, self.output_norm) if self.output_norm else y
 
     def _norm_for_each_head(self, weights: Weights) -> Norm:
-        heads, groups, size = self.spec.num_heads, self.spec.num_groups, self.config.head_size
+        heads, groups, size = self.spec.num_heads, self.spec.num_kv_heads, self.config.head_size
         if self.config.qk_norm_weightless:
             ones = torch.ones(heads + groups, size, dtype=torch.float32, device=self.ops.device)
             return Norm(ones, None, weights.config.norm_epsilon, centered=False)
@@ -253,7 +253,7 @@ class Attention(Heads):
             size = len(norm.weight) // ranks.size
             whole = ops.join(qkv[:, start : (start := start + size)])
             if ranks.size > 1:
-                whole = ops.exchange(partial(ranks.join_columns, total=len(norm.weight)), whole)
+                whole = ops.collective(partial(ranks.join_columns, total=len(norm.weight)), whole)
             parts.append(ops.norm(whole, norm)[:, ranks.index * size :][:, :size])
         return ops.join(*parts, qkv[:, start:])
 

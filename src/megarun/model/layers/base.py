@@ -30,7 +30,7 @@ Ranks = Literal["tensor", "experts", "within_expert"]  # a group of a `Mesh`
 
 
 class Split(NamedTuple):
-    """A pair of products is split by the first's outputs, which are the second's inputs."""
+    """A pair of matmuls is split by the first's outputs, which are the second's inputs."""
 
     dim: int | None  # None gives it whole to the first rank alone, since their results are summed
     over: Ranks = "tensor"
@@ -44,7 +44,7 @@ class Weight(NamedTuple):
     name: str
     shape: Shape
     split: Split | None = None  # None gives it whole to every rank
-    is_quantized: bool = False  # as in Transformer Engine: blocks' products, but not routers
+    is_quantized: bool = False  # as in Transformer Engine: blocks' matmuls, but not routers
     expert: tuple[int, int] | None = None  # which, and of how many
     use: float = 1.0  # the share of tokens that meet it
 
@@ -107,7 +107,7 @@ class SublayerConfig(ABC):
     def rotaries(self) -> Iterable[Rotary]:
         return ()
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
         """Why it cannot run with that size of "tp", "cp" or "ep"."""
         return None
 
@@ -117,7 +117,7 @@ class SublayerConfig(ABC):
 
 
 def sum_over(ops: Ops, ranks: Group, part: Tensor) -> Tensor:
-    return part if ranks.size == 1 else ops.exchange(partial(ranks.sum, ops.add_in_order), part)
+    return part if ranks.size == 1 else ops.collective(partial(ranks.sum, ops.add_in_order), part)
 
 
 def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

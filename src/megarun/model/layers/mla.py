@@ -1,4 +1,4 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention (MLA)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,70 +24,72 @@ from megarun.model.layers.base import (
 from megarun.model.weights import Affine, Weights
 from megarun.ops.types import (
     AttentionSpec,
-    Matrices,
     Norm,
+    PackedLinear,
     StepCache,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentConfig(HeadsConfig):
+class MlaConfig(HeadsConfig):
     """A head's first dims rotate; the rest come from the latent."""
 
-    query_rank: int | None  # None projects queries in one step
-    latent_rank: int
+    q_lora_rank: int | None  # None projects queries in one step
+    kv_lora_rank: int
     rotary_size: int
     value_size: int
     has_norms: bool = True
     norm_epsilon: float | None = None  # None is the model's
-    norms_query_input: bool = False  # with no `query_rank`: queries get a second norm of the input
+    norms_query_input: bool = False  # with no `q_lora_rank`: queries get a second norm of the input
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "query_rank", "latent_rank", "rotary_size", "value_size")
+        require_positive(self, "q_lora_rank", "kv_lora_rank", "rotary_size", "value_size")
         require(self.rotary_size < self.head_size, "a latent head has no plain dims")
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:
         """Each head of `query` is [rotating, plain], and `latent_down` [rotating key, latent]."""
-        hidden, heads, rank = model.hidden_size, self.num_heads, self.latent_rank
+        hidden, heads, rank = model.hidden_size, self.num_heads, self.kv_lora_rank
         product = partial(linear_weights, is_quantized=True)
-        if self.query_rank:
-            yield from product("query_down", (self.query_rank, hidden), None)
-        if self.has_norms if self.query_rank else self.norms_query_input:
-            yield from norm_weights(model, "query_norm", self.query_rank or hidden)
-        yield from product("query", (heads * self.head_size, self.query_rank or hidden), BY_OUTPUTS)
+        if self.q_lora_rank:
+            yield from product("query_down", (self.q_lora_rank, hidden), None)
+        if self.has_norms if self.q_lora_rank else self.norms_query_input:
+            yield from norm_weights(model, "query_norm", self.q_lora_rank or hidden)
+        yield from product(
+            "query", (heads * self.head_size, self.q_lora_rank or hidden), BY_OUTPUTS
+        )
         yield from product("latent_down", (self.rotary_size + rank, hidden), None)
         if self.has_norms:
             yield from norm_weights(model, "latent_norm", rank)
-        # These are folded into attention's own products, which no recipe quantises.
+        # These are folded into attention's own matmuls, which no recipe quantises.
         yield Weight("key.weight", (heads * (self.head_size - self.rotary_size), rank), BY_OUTPUTS)
         yield Weight("value.weight", (heads * self.value_size, rank), BY_OUTPUTS)
         yield from self.output_weights(model, self.value_size)
 
     def cache(self, tp: int = 1) -> AttentionSpec:
-        key_size = self.rotary_size + self.latent_rank
-        spec = replace(super().cache(tp), num_groups=1, latent=True)
-        return replace(spec, key_size=key_size, value_size=self.latent_rank)
+        key_size = self.rotary_size + self.kv_lora_rank
+        spec = replace(super().cache(tp), num_kv_heads=1, latent=True)
+        return replace(spec, key_size=key_size, value_size=self.kv_lora_rank)
 
     def describe(self, model: ModelConfig) -> dict[str, Any]:
         values = super().describe(model)
         epsilon = model.norm_epsilon if self.norm_epsilon is None else self.norm_epsilon
         values["norm_epsilon"] = self.has_norms and epsilon
-        own = {name: values.pop(name) for name in LatentConfig.__annotations__}
+        own = {name: values.pop(name) for name in MlaConfig.__annotations__}
         return values | prefixed("latent", own)
 
-    def build(self, weights: Weights, mesh: Mesh) -> "LatentAttention":
-        return LatentAttention(self, weights, mesh)
+    def build(self, weights: Weights, mesh: Mesh) -> "MlaAttention":
+        return MlaAttention(self, weights, mesh)
 
 
-class LatentAttention(Heads):
+class MlaAttention(Heads):
     """Only the latent and the shared rotary key are cached.
 
     Each head's key projection is applied to its query, and its value projection to its output.
     Prompts take the same path as decoding, so that they give the same bits.
     """
 
-    def __init__(self, config: LatentConfig, weights: Weights, mesh: Mesh) -> None:
+    def __init__(self, config: MlaConfig, weights: Weights, mesh: Mesh) -> None:
         super().__init__(config, weights.ops, mesh)
         self.rotary_size = config.rotary_size
 
@@ -95,7 +97,7 @@ class LatentAttention(Heads):
             is_saved = weights.get(f"{name}.weight")
             return weights.norm(name, config.norm_epsilon) if is_saved else None
 
-        self.query_down = weights.matrix("query_down") if config.query_rank else None
+        self.query_down = weights.matrix("query_down") if config.q_lora_rank else None
         self.query_norm = norm_if_any("query_norm")
         self.query = weights.matrix("query")
         self.latent_down = weights.matrix("latent_down")
@@ -122,7 +124,7 @@ class LatentAttention(Heads):
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.ops.norm(x, norm) if norm else x
 
-    def _for_each_head(self, x: Tensor, matrices: Matrices) -> Tensor:
+    def _for_each_head(self, x: Tensor, matrices: PackedLinear) -> Tensor:
         """Multiply each head of `x`, [tokens, heads, size], by its own matrix."""
         ops, (num_tokens, num_heads, _) = self.ops, x.shape
         rows = ops.join(x.transpose(0, 1)).flatten(0, 1)

@@ -80,7 +80,7 @@ class MlpConfig(FeedForwardConfig):
         if self.inner_norms:
             yield from norm_weights(model, "inner_norm", self.mlp_size, BY_OUTPUTS)
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
         if axis == "tp" and self.inner_norms % layout.tp:
             return f"it does not divide the {self.inner_norms} norms inside an MLP"
         return None

@@ -1,4 +1,4 @@
-"""A mixture of experts."""
+"""A mixture of experts (MoE)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ from megarun.ops.types import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertsConfig(FeedForwardConfig):
+class MoeConfig(FeedForwardConfig):
     num_experts: int
     size: int  # of one expert's hidden layer
     routing: Routing
@@ -78,7 +78,7 @@ class ExpertsConfig(FeedForwardConfig):
     def working_floats(self, model: ModelConfig) -> int:
         return self.routing.top_k * (model.hidden_size + self.size) + self.shared_size
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
         if axis == "ep" and self.num_experts % layout.ep:
             return f"it does not divide the model's {self.num_experts} experts"
         if axis == "ep" and not either_divides(layout.ep, layout.tp):
@@ -87,28 +87,28 @@ class ExpertsConfig(FeedForwardConfig):
 
     def describe(self, model: ModelConfig) -> dict[str, Any]:
         values = super().describe(model) | {"has_experts": True}
-        own = {name: values.pop(name) for name in ExpertsConfig.__annotations__}
+        own = {name: values.pop(name) for name in MoeConfig.__annotations__}
         own |= vars(self.routing) | {"routing": None, "dense_size": None}
         if self.routing.top_groups == self.routing.num_groups:
             del own["num_groups"], own["top_groups"], own["group_score_size"]
         return values | prefixed("experts", own)
 
-    def build(self, weights: Weights, mesh: Mesh) -> "MixtureOfExperts":
-        return MixtureOfExperts(self, weights, mesh)
+    def build(self, weights: Weights, mesh: Mesh) -> "Moe":
+        return Moe(self, weights, mesh)
 
 
-class MixtureOfExperts:
+class Moe:
     """Tokens are sorted by expert on the device, so the host never waits for the routing.
 
     Every rank routes every token, and gives the part of the result that its own experts make.
     """
 
-    def __init__(self, config: ExpertsConfig, weights: Weights, mesh: Mesh) -> None:
+    def __init__(self, config: MoeConfig, weights: Weights, mesh: Mesh) -> None:
         self.ops, self.routing, self.ranks = weights.ops, config.routing, mesh.experts
         self.router = weights.matrix("router", Epilogue(in_float32=True))
         choice_bias = weights.get("router.choice_bias")
         self.choice_bias = self.ops.vector(choice_bias) if choice_bias else None
-        self.own = mesh.own_experts(config.num_experts)
+        self.own = mesh.local_experts(config.num_experts)
         self.experts = Mlps(config, [weights / f"experts.{index}" for index in self.own])
         self.shared = Mlps(config, [weights / "shared"]) if config.shared_size else None
         self.weighs_inputs = config.weighs_inputs

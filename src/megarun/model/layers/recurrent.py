@@ -1,6 +1,6 @@
 """Mamba-2 and the gated delta net: a short convolution, then a matrix of state for each head.
 
-Both are written as attention is. Mamba's C, B, x, z and dt are query, key, value, gate and step.
+Both are written as attention is. Mamba's C, B, x and z are query, key, value and gate.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class RecurrentConfig(SublayerConfig):
     conv_width: int = 4
     conv_bias: bool = False
     projection_bias: bool = False
-    min_step: float = 0.0  # after the softplus
+    min_dt: float = 0.0  # after the softplus
 
     def __post_init__(self) -> None:
         require_positive(self, "num_heads", "num_groups", "key_size", "value_size")
@@ -66,7 +66,7 @@ class RecurrentConfig(SublayerConfig):
     def projections(self) -> dict[str, int]:
         """How many rows each has."""
         keys, values = self.num_groups * self.key_size, self.num_heads * self.value_size
-        return {"query": keys, "key": keys, "value": values, "step": self.num_heads, "gate": values}
+        return {"query": keys, "key": keys, "value": values, "dt": self.num_heads, "gate": values}
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:
         rows, has_bias = self.projections(), self.projection_bias
@@ -81,13 +81,13 @@ class RecurrentConfig(SublayerConfig):
                 is_quantized=False,
                 has_bias=self.conv_bias,
             )
-        yield Weight("decay_log", (self.num_heads,), BY_OUTPUTS)
-        yield Weight("step_bias", (self.num_heads,), BY_OUTPUTS)
-        yield from self.own_weights(model)
+        yield Weight("a_log", (self.num_heads,), BY_OUTPUTS)
+        yield Weight("dt_bias", (self.num_heads,), BY_OUTPUTS)
+        yield from self.extra_weights(model)
         shape = model.hidden_size, rows["value"]
         yield from linear_weights("output", shape, BY_INPUTS, is_quantized=True, has_bias=has_bias)
 
-    def own_weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def extra_weights(self, model: ModelConfig) -> Iterator[Weight]:
         return norm_weights(model, "output_norm", self.value_size)
 
     def cache(self, tp: int = 1) -> StateSpec:
@@ -99,7 +99,7 @@ class RecurrentConfig(SublayerConfig):
     def working_floats(self, model: ModelConfig) -> int:
         return 2 * sum(self.projections().values())
 
-    def obstacle(self, axis: str, layout: Layout) -> str | None:
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
         if axis == "tp" and self.num_groups % layout.tp:
             return f"it does not divide the {self.num_groups} groups of the recurrent layers"
         if axis == "cp" and layout.cp > 1:
@@ -111,8 +111,8 @@ class RecurrentConfig(SublayerConfig):
 class MambaConfig(RecurrentConfig):
     norm_epsilon: float = 1e-5  # of the RMS norm over each group's gated outputs
 
-    def own_weights(self, model: ModelConfig) -> Iterator[Weight]:
-        yield Weight("skip", (self.num_heads,), BY_OUTPUTS)
+    def extra_weights(self, model: ModelConfig) -> Iterator[Weight]:
+        yield Weight("D", (self.num_heads,), BY_OUTPUTS)
         yield Weight("output_norm.weight", (self.num_heads * self.value_size,), BY_OUTPUTS)
 
     def describe(self, model: ModelConfig) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class MambaConfig(RecurrentConfig):
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetConfig(RecurrentConfig):
     def projections(self) -> dict[str, int]:
-        return super().projections() | {"rate": self.num_heads}
+        return super().projections() | {"beta": self.num_heads}
 
     def describe(self, model: ModelConfig) -> dict[str, Any]:
         return prefixed("delta", vars(self))
@@ -135,7 +135,7 @@ class DeltaNetConfig(RecurrentConfig):
 
 
 class Recurrent:
-    """Everything between the two products is in fp32."""
+    """Everything between the two matmuls is in fp32."""
 
     def __init__(self, config: RecurrentConfig, weights: Weights, mesh: Mesh) -> None:
         self.ops, self.ranks = ops, ranks = weights.ops, mesh.tensor
@@ -149,14 +149,14 @@ class Recurrent:
         taps, bias, _ = stack_outputs(*(weights.affine(f"conv_{name}") for name in CONVOLVED))
         self.taps = ops.vector(taps.transposed())
         self.conv_bias = ops.vector(bias) if bias else None
-        decay_log, step_bias, skip = map(weights.get, ("decay_log", "step_bias", "skip"))
-        assert decay_log and step_bias
+        a_log, dt_bias, skip = map(weights.get, ("a_log", "dt_bias", "D"))
+        assert a_log and dt_bias
         self.scan = Scan(
             self.num_groups,
             config.value_size,
-            config.min_step,
-            ops.vector(decay_log),
-            ops.vector(step_bias),
+            config.min_dt,
+            ops.vector(a_log),
+            ops.vector(dt_bias),
             ops.vector(skip) if skip else None,
         )
         self.output = weights.matrix("output")
@@ -172,7 +172,7 @@ class Recurrent:
     def _scan(self, qkv: Tensor, parts: dict[str, Tensor], cache: StepCache) -> Tensor:
         assert isinstance(cache.places, Runs)
         return self.ops.scan(
-            qkv, parts["step"], parts.get("rate"), self.scan, cache.blocks.values, cache.places
+            qkv, parts["dt"], parts.get("beta"), self.scan, cache.blocks.values, cache.places
         )
 
     def _project(self, y: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Paged attention, as two matrix products around a softmax.
+"""Paged attention, as two matmuls around a softmax.
 
 A block holds keys as [groups, key_size, BLOCK_SIZE] and values as [groups, BLOCK_SIZE, padded
 value_size], so that both are panels for `multiply_tile`. Every sum runs in the order of position,
@@ -257,7 +257,7 @@ def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
 
 
 def _attention(pairs_on: Unit | None) -> Any:
-    """With `pairs_on`, that unit multiplies, and both sides of both products are bf16s."""
+    """With `pairs_on`, that unit multiplies, and both sides of both matmuls are bf16s."""
     prepare, as_pairs = (pairs_on or VECTORS).prepare, pairs_on is not None
     attend_rows = _rows_attender(tile_in_pairs(pairs_on) if pairs_on else multiply_tile, as_pairs)
 

@@ -10,12 +10,12 @@ from megarun.ops.cpu.packed_linear import CpuProducts
 from megarun.ops.cpu.target import BLOCK_SIZE, PAIRED_ROWS, PANEL, TILE_ROWS
 from megarun.ops.types import (
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     Filters,
     History,
     LayerCache,
     Norm,
-    Paging,
     Penalties,
     Routing,
     Runs,
@@ -120,20 +120,20 @@ class CpuOps(CpuProducts):
             "recurrent.scan",
             num_parts,
             *(out, qkv, _first(steps), NO_VECTOR if rates is None else _first(rates)),
-            *(steps.stride(0), scan.decay_log, scan.step_bias, or_absent(scan.skip, NO_VECTOR)),
+            *(steps.stride(0), scan.a_log, scan.dt_bias, or_absent(scan.skip, NO_VECTOR)),
             *(states, runs.table, self._empty(num_parts, key_size * width)),
-            *(scan.num_groups, float(scan.min_step)),
+            *(scan.num_groups, float(scan.min_dt)),
         )
         return out
 
     # Attention
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
-        # The two products need different layouts, so even a latent value is stored apart.
+        # The two matmuls need different layouts, so even a latent value is stored apart.
         value_width = spec.value_size + -spec.value_size % PANEL
         return [
-            (spec.num_groups, spec.key_size, self.block_size),
-            (spec.num_groups, self.block_size, value_width),
+            (spec.num_kv_heads, spec.key_size, self.block_size),
+            (spec.num_kv_heads, self.block_size, value_width),
         ]
 
     def tile_tokens(self, spec: AttentionSpec) -> int:
@@ -151,7 +151,7 @@ class CpuOps(CpuProducts):
         qkv: Tensor,
         rotations: Tensor | None,
         cache: LayerCache,
-        paging: Paging,
+        metadata: AttentionMetadata,
         spec: AttentionSpec,
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -159,19 +159,19 @@ class CpuOps(CpuProducts):
         self._run(
             "attention.rotate_and_store",
             self._parts(qkv),
-            *(qkv, or_absent(rotations, NO_MATRIX), *cache, paging.slots, heads, spec.value_size),
+            *(qkv, or_absent(rotations, NO_MATRIX), *cache, metadata.slots, heads, spec.value_size),
         )
         out, log_sum_exp = (
             self._empty(num_tokens, heads * spec.value_size),
             self._empty(num_tokens, heads),
         )
-        num_parts = min(self.num_threads, num_tokens * spec.num_groups)
-        longest = paging.blocks.shape[-1] * BLOCK_SIZE
+        num_parts = min(self.num_threads, num_tokens * spec.num_kv_heads)
+        longest = metadata.blocks.shape[-1] * BLOCK_SIZE
         row_size = longest + spec.key_size + cache.values.shape[3] + 128
         self._run(
             f"attention.attend_{self.bfloat16_unit or 'pairs' if self.rounds_inputs else 'plain'}",
             num_parts,
-            *(out, log_sum_exp, qkv, *cache, paging.tiles, paging.blocks.flatten()),
+            *(out, log_sum_exp, qkv, *cache, metadata.tiles, metadata.blocks.flatten()),
             self._empty(num_parts, PAIRED_ROWS if self.rounds_inputs else TILE_ROWS, row_size),
             or_absent(slopes, NO_VECTOR),
             *(float(spec.scale), float(spec.softcap), spec.window, spec.chunked),
@@ -227,9 +227,9 @@ class CpuOps(CpuProducts):
     def add_noise(self, logits: Tensor, keys: Tensor) -> None:
         self._run("sampling.add_noise", self._parts(logits), logits, keys)
 
-    def pick(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor) -> Tensor:
         out = self._empty(logits.shape[0], dtype=torch.int32)
-        self._run("sampling.pick", self._parts(logits), out, logits)
+        self._run("sampling.argmax", self._parts(logits), out, logits)
         return out
 
     def _row_scratch(self, logits: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,12 +17,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megarun.ops.cpu.kernel_cache import Call, bind
+from megarun.ops.cpu.kernel_cache import BoundKernel, bind
 from megarun.ops.cpu.target import BLOCK_SIZE
 from megarun.ops.interface import Ops, Work
 from megarun.tensors import Shape
 
-Row = tuple[Call, int]  # and into how many parts its work is cut
+Row = tuple[BoundKernel, int]  # and into how many parts its work is cut
 _NO_ROWS = torch.empty(0, 3, dtype=torch.int64)
 
 # With fewer multiplications than this, or values to move, a thread costs more than it saves.
@@ -42,7 +42,7 @@ class Threads:
         self._shared = torch.from_numpy(self._memory)
         self._alarms: list[threading.Event] = []
 
-    def run(self, call: Call, num_parts: int) -> None:
+    def run(self, call: BoundKernel, num_parts: int) -> None:
         """As `prepare` and a call of its result, in a fraction of the time."""
         row, lead = self._lone_row
         arguments = ctypes.cast(ctypes.c_char_p(call.arguments), ctypes.c_void_p)
@@ -51,7 +51,7 @@ class Threads:
         lead.run()
 
     @cached_property
-    def _lone_row(self) -> tuple[NDArray[np.int64], Call]:
+    def _lone_row(self) -> tuple[NDArray[np.int64], BoundKernel]:
         table = torch.empty(1, 3, dtype=torch.int64)
         return table.numpy(), bind("driver.work", self._shared, table, table.data_ptr())
 
@@ -92,7 +92,7 @@ class Threads:
 
 
 def _help(
-    follow: Call, kept_alive: object, alarm: threading.Event, is_over: threading.Event
+    follow: BoundKernel, kept_alive: object, alarm: threading.Event, is_over: threading.Event
 ) -> None:
     """Touches no tensor: a thread that is inside PyTorch as Python exits aborts the process."""
     while not is_over.is_set() and alarm.wait():
@@ -146,11 +146,11 @@ class Program:
         self._kept_alive += [self.buffers.without_loan(a) for a in args if isinstance(a, Tensor)]
 
     def add_exchange(
-        self, collective: Callable[..., Tensor], parts: Sequence[Tensor], result: Tensor
+        self, function: Callable[..., Tensor], parts: Sequence[Tensor], result: Tensor
     ) -> None:
         self.end_table()
         target, *sources = map(self.buffers.without_loan, (result, *parts))
-        self._stages.append(lambda: target.copy_(collective(*sources)))
+        self._stages.append(lambda: target.copy_(function(*sources)))
 
     def end_table(self) -> None:
         if self._rows:
@@ -185,14 +185,14 @@ class CpuLauncher(Ops):
 
         return result, replay
 
-    def exchange(self, collective: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    def collective(self, function: Callable[..., Tensor], *parts: Tensor) -> Tensor:
         if not (program := self._recording):
-            return collective(*parts)
+            return function(*parts)
         self._recording = None
-        first = collective(*parts)
+        first = function(*parts)
         self._recording = program
         result = self._empty(*first.shape, dtype=first.dtype).copy_(first)
-        program.add_exchange(collective, parts, result)
+        program.add_exchange(function, parts, result)
         return result
 
     def _run(self, kernel: str, num_parts: int, *args: Tensor | float | None) -> None:

@@ -61,7 +61,7 @@ def scalar(function: Function) -> Function:
 
 @global_compiler_lock
 def compile_kernel(name: str, kinds: tuple[Any, ...]) -> bytes:
-    """Marshalled object files: the kernel's, and one whose `entry` unpacks a `Call` for it."""
+    """Marshalled object files: the kernel's, and one whose `entry` unpacks its arguments."""
     module, _, function_name = name.partition(".")
     function = getattr(importlib.import_module(f"{__package__}.{module}"), function_name)
     argument_types = [

@@ -39,7 +39,7 @@ _LOCK = threading.Lock()
 _ENGINES: list[binding.ExecutionEngine] = []  # they own the code
 
 
-class Call(NamedTuple):
+class BoundKernel(NamedTuple):
     """A kernel with its arguments, whose tensors the caller must keep alive."""
 
     address: int
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         self.function(_ROOM, _ROOM, self.arguments, part, num_parts)
 
 
-def bind(kernel: str, *args: Tensor | float | None) -> Call:
+def bind(kernel: str, *args: Tensor | float | None) -> BoundKernel:
     """`kernel` names a module of this package and a function in it."""
     kinds: list[Any] = []
     numbers: list[float] = []
@@ -63,7 +63,7 @@ def bind(kernel: str, *args: Tensor | float | None) -> Call:
             kinds.append(type(arg))
             numbers.append(arg or 0)
     address, layout, function = _load(kernel, tuple(kinds))
-    return Call(address, layout.pack(*numbers), function)
+    return BoundKernel(address, layout.pack(*numbers), function)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The matrix product, for each way that panels of weights are stored."""
+"""The matmul, for each way that panels of weights are stored."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Products of bf16s, for `arithmetic="bfloat16"`.
+"""Matmuls of bf16s, for `arithmetic="bfloat16"`.
 
 The instructions take words that hold two neighbouring inputs, or one output's weights for them.
 AMX multiplies whole tiles, of 16 rows by `CHUNK` inputs. Every batch uses it alike, and no row
@@ -202,7 +202,7 @@ def _nothing(most_rows: int) -> None:
 class Unit(NamedTuple):
     """The instructions that multiply."""
 
-    prepare: Callable[[int], None]  # for products of up to so many rows, and at least one
+    prepare: Callable[[int], None]  # for matmuls of up to so many rows, and at least one
     multiply: Callable[..., None]
 
 

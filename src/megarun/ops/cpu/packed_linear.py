@@ -1,4 +1,4 @@
-"""The CPU's matrices: how they are packed, and their products."""
+"""The CPU's matrices: how they are packed, and their matmuls."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ from megarun.ops.cpu.target import (
     RARE,
     bfloat16_unit,
 )
-from megarun.ops.types import Epilogue, Fp8, Matrices, Recipe, Scaling
+from megarun.ops.types import Epilogue, Fp8, PackedLinear, Recipe, Scaling
 from megarun.tensors import LazyTensor, Shape, common_dtype, in_memory
 
 _REGION_BYTES = 1 << 28
@@ -59,7 +59,7 @@ class WeightArena:
 
 
 @dataclass(frozen=True)
-class Panels(Matrices):
+class Panels(PackedLinear):
     """`weight` is [groups, panels, inputs, PANEL], or packed as `unpacking.py` describes."""
 
     form: str  # "plain", "fp8", "mxfp4" or the bits of a packed weight: it names the kernels
@@ -69,7 +69,7 @@ class Panels(Matrices):
 
 
 class CpuProducts(CpuLauncher):
-    rounds_inputs = False  # to bf16, for every product but those of FP8
+    rounds_inputs = False  # to bf16, for every matmul but those of FP8
 
     @cached_property
     def bfloat16_unit(self) -> str | None:
@@ -85,7 +85,7 @@ class CpuProducts(CpuLauncher):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         dtype: torch.dtype | None,
-    ) -> Matrices:
+    ) -> PackedLinear:
         dtype, (num_rows, depth) = dtype or common_dtype(weights), weights[0].shape
         bits = formats.BITS.get(dtype)
         if not bits and formats.seems_to_hold(weights):
@@ -110,7 +110,7 @@ class CpuProducts(CpuLauncher):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         how: Fp8,
-    ) -> Matrices:
+    ) -> PackedLinear:
         plain, scaling = formats.quantize_weights(weights, how, self.device)
         codes, factors = (
             self._panels([*map(in_memory, values)], values.dtype)
@@ -178,7 +178,7 @@ class CpuProducts(CpuLauncher):
         return [packed, scales]
 
     def embed(
-        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+        self, ids: Tensor, table: PackedLinear, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
         assert isinstance(table, Panels)
         out = self._empty(ids.shape[0], table.depth)
@@ -193,7 +193,7 @@ class CpuProducts(CpuLauncher):
     def linear(
         self,
         x: Tensor,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
@@ -232,7 +232,7 @@ class CpuProducts(CpuLauncher):
 
         basis = NO_VECTOR
         if scaling.recipe in (Recipe.DELAYED, Recipe.TENSORWISE):
-            basis = self.exchange(find_basis, *([x] if bounds is None else [x, bounds]))
+            basis = self.collective(find_basis, *([x] if bounds is None else [x, bounds]))
         out, size = self._empty(*x.shape), formats.block_size(scaling.recipe, x.shape[1])
         self._run("quantize.quantize", self._parts(x), out, x, basis, int(scaling.recipe), size)
         return out

@@ -1,4 +1,4 @@
-"""Rounding a product's inputs to FP8 or bf16, and its weights' bits into 12."""
+"""Rounding a matmul's inputs to FP8 or bf16, and its weights' bits into 12."""
 
 import numpy as np
 from numpy import float32 as f32

@@ -111,14 +111,14 @@ def scan(
     steps: Array,  # the first of [tokens, heads]
     rates: Array,  # likewise, or empty
     stride: int,  # of their rows
-    decay_log: Array,
-    step_bias: Array,
+    a_log: Array,
+    dt_bias: Array,
     skip: Array,  # or empty
     states: Array,  # [blocks, heads, panels, key_size, STATE_PANEL]
     runs: Array,
     scratch: Array,  # [parts, key_size * STATE_PANEL]
     num_groups: int,
-    min_step: float,
+    min_dt: float,
     part: int,
     num_parts: int,
 ) -> None:
@@ -142,14 +142,14 @@ def scan(
                     state[i] = earlier[i]
             column = head * value_size + panel * STATE_PANEL
             width = min(STATE_PANEL, value_size - panel * STATE_PANEL)
-            speed = exp(decay_log[head])
+            speed = exp(a_log[head])
             for token in range(first, first + count):
                 row = advance(address(qkv), token * qkv.shape[1])
                 query = advance(row, head // (heads // num_groups) * key_size)
                 key = advance(query, num_groups * key_size)
                 value = advance(row, 2 * num_groups * key_size + column)
-                step = _softplus(address(steps)[token * stride + head] + step_bias[head])
-                step = max(step, f32(min_step))
+                step = _softplus(address(steps)[token * stride + head] + dt_bias[head])
+                step = max(step, f32(min_dt))
                 decay = exp(-speed * step)
                 if rates.size:
                     for at in range(0, STATE_PANEL, PANEL):

@@ -198,7 +198,7 @@ def add_noise(logits: Array, keys: Array, part: int, num_parts: int) -> None:
 
 
 @kernel
-def pick(out: Array, logits: Array, part: int, num_parts: int) -> None:
+def argmax(out: Array, logits: Array, part: int, num_parts: int) -> None:
     size = logits.shape[1]
     for index in share_of(len(logits), part, num_parts):
         row = advance(address(logits), index * size)

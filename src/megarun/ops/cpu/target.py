@@ -25,7 +25,7 @@ RARE = -1  # the first word of a step of 12-bit weights that is stored elsewhere
 
 @cache
 def bfloat16_unit() -> str | None:
-    """The best instructions for products of bf16s, as the kernels' names have them."""
+    """The best instructions for matmuls of bf16s, as the kernels' names have them."""
     if not HAS_BFLOAT16:
         return None
     if "+amx-bf16" in FEATURES and sys.platform == "linux":

@@ -44,7 +44,7 @@ _AHEAD_BYTES = 2048
 Decoder = Callable[[Any, Any, Any, Any, Any], Iterator[list[Any]]]
 
 
-class Packing(NamedTuple):
+class PanelFormat(NamedTuple):
     num_inputs: int  # of a step
     num_vectors: int
     decode: Decoder
@@ -86,7 +86,7 @@ def _mxfp4_values(builder: Any, codes: Any) -> Any:
     return values
 
 
-def _integers(bits: int, is_mxfp4: bool = False) -> Packing:
+def _integers(bits: int, is_mxfp4: bool = False) -> PanelFormat:
     def decode(builder: Any, at: Any, scales: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
         block = builder.mul(builder.udiv(step, I64(BLOCK // 8)), I64(LANES))
         factors = split_halves(builder, load(builder, builder.gep(scales, [block]), vector(I32)))
@@ -97,7 +97,7 @@ def _integers(bits: int, is_mxfp4: bool = False) -> Packing:
                 code = _mxfp4_values(builder, builder.ashr(code, words(32 - bits)))
                 return builder.fmul(builder.sitofp(code, vector(F32)), factor)
             # In the fraction of a float whose bit there is worth 1, it needs no conversion. The
-            # product then has an excess, which is as exact as the product itself.
+            # matmul then has an excess, which is as exact as the matmul itself.
             shift, place, sign = (builder.lshr if byte else builder.shl), 8 + bit, 1 << bits - 1
             code = builder.and_(
                 shift(codes, words(8 * abs(byte - 1))), words(2 * sign - 1 << place)
@@ -110,21 +110,23 @@ def _integers(bits: int, is_mxfp4: bool = False) -> Packing:
             for first in range(0, 32, 2 * bits):
                 yield [weight(codes, *divmod(first + i * bits, 8), factors[i]) for i in (0, 1)]
 
-    return Packing(8, bits // 2, decode)
+    return PanelFormat(8, bits // 2, decode)
 
 
-PACKINGS: dict[int | str, Packing] = {12: Packing(4, 3, _decode_12), 8: _integers(8)}
+PACKINGS: dict[int | str, PanelFormat] = {12: PanelFormat(4, 3, _decode_12), 8: _integers(8)}
 PACKINGS |= {4: _integers(4), "mxfp4": _integers(4, is_mxfp4=True)}
 
 
-def _decode(builder: Any, packing: Packing, panel: Any, scales: Any, rare: Any, step: Any) -> Any:
+def _decode(
+    builder: Any, packing: PanelFormat, panel: Any, scales: Any, rare: Any, step: Any
+) -> Any:
     at = builder.gep(panel, [builder.mul(step, I64(packing.num_vectors * LANES))])
     for line in range(0, packing.num_vectors * LANES * 4, 64):
         prefetch(builder, builder.gep(builder.bitcast(at, BYTES), [I64(_AHEAD_BYTES + line)]), 1)
     return packing.decode(builder, at, scales, rare, step)
 
 
-def unpacker(packing: Packing, as_pairs: bool = False) -> Any:
+def unpacker(packing: PanelFormat, as_pairs: bool = False) -> Any:
     """Writes some steps as a panel for `multiply_tile`: in fp32, or as pairs of bf16s."""
 
     @intrinsic
@@ -154,7 +156,7 @@ def unpacker(packing: Packing, as_pairs: bool = False) -> Any:
     return unpack
 
 
-def few_rows_multiplier(packing: Packing) -> Any:
+def few_rows_multiplier(packing: PanelFormat) -> Any:
     """Gives `multiply_tile`'s bits for up to FEW_ROWS rows, with no weight stored on the way.
 
     With `num_rows` 0, it takes one row through this panel and the next: one panel's sums are too

@@ -48,7 +48,7 @@ def rotate_and_store(
     epsilon: tl.constexpr,
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
-    num_groups: tl.constexpr,
+    num_kv_heads: tl.constexpr,
     key_size: tl.constexpr,
     value_size: tl.constexpr,
     half: tl.constexpr,
@@ -58,7 +58,7 @@ def rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
     row, dims = qkv + token * row_size, tl.arange(0, triton.next_power_of_2(key_size))[None, :]
-    exists, head_at = heads < num_heads + num_groups, row + heads * key_size
+    exists, head_at = heads < num_heads + num_kv_heads, row + heads * key_size
     vectors = tl.load(head_at + dims, mask=exists & (dims < key_size), other=0.0).to(tl.float32)
     turning = dims < 2 * half
     is_changed = exists & (turning if gains is None else dims < key_size)
@@ -79,12 +79,12 @@ def rotate_and_store(
 
     slot, groups = tl.load(slots + token + 0 * heads).to(tl.int64), heads - num_heads
     is_cached = exists & (groups >= 0) & (slot >= 0)
-    places = (slot // BLOCK_SIZE * num_groups + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
+    places = (slot // BLOCK_SIZE * num_kv_heads + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
     vectors = vectors.to(qkv.dtype.element_ty)  # as the reference rounds them first
     _store_narrowed(keys + places * key_size + dims, vectors, is_cached & (dims < key_size))
     if values is not None:
         lanes = tl.arange(0, triton.next_power_of_2(value_size))[None, :]
-        source = row + (num_heads + num_groups) * key_size + groups * value_size
+        source = row + (num_heads + num_kv_heads) * key_size + groups * value_size
         mask = is_cached & (lanes < value_size)
         _store_narrowed(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
 
@@ -177,7 +177,7 @@ def attend(
     long_context: Scalar,
     row_size: tl.constexpr,
     num_heads: tl.constexpr,
-    num_groups: tl.constexpr,
+    num_kv_heads: tl.constexpr,
     key_size: tl.constexpr,
     value_size: tl.constexpr,
     value_stride: tl.constexpr,
@@ -193,7 +193,7 @@ def attend(
 ) -> None:
     """Program (tile, group and run of rows, first segment). A row is one head of one token."""
     take_turn()
-    per_group: tl.constexpr = num_heads // num_groups
+    per_group: tl.constexpr = num_heads // num_kv_heads
     index, first_segment, num_splits = (
         tl.program_id(0) - num_helpers,
         tl.program_id(2),
@@ -209,9 +209,9 @@ def attend(
             index = -1
     if index < 0:
         return
-    tile, group = tiles + 4 * index, tl.program_id(1) % num_groups
+    tile, group = tiles + 4 * index, tl.program_id(1) % num_kv_heads
     count, first_position = tl.load(tile + 1), tl.load(tile + 2)
-    first_row = tl.program_id(1) // num_groups * tile_rows
+    first_row = tl.program_id(1) // num_kv_heads * tile_rows
     end = first_position + count
     if (first_row >= count * per_group) | (_segment_start(first_segment) >= end):
         return
@@ -242,7 +242,7 @@ def attend(
             # Slots past the end hold whatever was in memory, and 0 * NaN is not 0.
             written = key_positions < tl.where(block >= 0, end, 0)
             # Only the block's own offset needs 64 bits.
-            base = (block.to(tl.int64) * num_groups + group) * BLOCK_SIZE
+            base = (block.to(tl.int64) * num_kv_heads + group) * BLOCK_SIZE
             offsets = key_positions % BLOCK_SIZE
             key_at = keys + base * key_size + offsets * key_size
             key = _load_dims(key_at, written, 0, key_width, key_size).to(queries.dtype)

@@ -12,12 +12,12 @@ from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.cuda.packed_linear import CudaProducts
 from megarun.ops.types import (
     Activation,
+    AttentionMetadata,
     AttentionSpec,
     Filters,
     History,
     LayerCache,
     Norm,
-    Paging,
     Penalties,
     Routing,
     Runs,
@@ -116,10 +116,10 @@ class CudaChoosing(CudaLauncher):
         grid = len(logits), cdiv(tile["size"], tile["width"])
         self.launch(sampling.add_noise, grid, logits, keys, **tile)
 
-    def pick(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor) -> Tensor:
         out = logits.new_empty(len(logits), dtype=torch.int32)
         self.launch(
-            sampling.pick, (len(logits),), out, logits, **launcher.for_logits(logits.shape[1])
+            sampling.argmax, (len(logits),), out, logits, **launcher.for_logits(logits.shape[1])
         )
         return out
 
@@ -193,9 +193,9 @@ class CudaOps(CudaProducts, CudaChoosing):
             recurrent.scan,
             (len(runs.table), heads, panels),
             *(out, qkv, _first(steps), None if rates is None else _first(rates)),
-            *(scan.decay_log, scan.step_bias, scan.skip),
+            *(scan.a_log, scan.dt_bias, scan.skip),
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
-            *(key_size, scan.value_size, float(scan.min_step)),
+            *(key_size, scan.value_size, float(scan.min_dt)),
         )
         return out
 
@@ -216,11 +216,11 @@ class CudaOps(CudaProducts, CudaChoosing):
         qkv: Tensor,
         rotations: Tensor | None,
         cache: LayerCache,
-        paging: Paging,
+        metadata: AttentionMetadata,
         spec: AttentionSpec,
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return self._attend(qkv, None, rotations, cache, paging, spec, slopes)
+        return self._attend(qkv, None, rotations, cache, metadata, spec, slopes)
 
     def _attend(
         self,
@@ -228,18 +228,18 @@ class CudaOps(CudaProducts, CudaChoosing):
         norm: Norm | None,
         rotations: Tensor | None,
         cache: LayerCache,
-        paging: Paging,
+        metadata: AttentionMetadata,
         spec: AttentionSpec,
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (num_tokens, row_size), heads = qkv.shape, spec.num_heads
         if cache.keys.itemsize == 1:  # as bytes, which any GPU can hold
             cache = LayerCache(*(stored.view(torch.int8) for stored in cache))
-        sizes = row_size, heads, spec.num_groups, spec.key_size, spec.value_size
+        sizes = row_size, heads, spec.num_kv_heads, spec.key_size, spec.value_size
         self.launch(
             attention.rotate_and_store,
-            (num_tokens, cdiv(heads + spec.num_groups, attention.HEADS_AT_ONCE.value)),
-            *(qkv, rotations, cache.keys, None if spec.latent else cache.values, paging.slots),
+            (num_tokens, cdiv(heads + spec.num_kv_heads, attention.HEADS_AT_ONCE.value)),
+            *(qkv, rotations, cache.keys, None if spec.latent else cache.values, metadata.slots),
             *((norm.weight, norm.epsilon) if norm else (None, 0.0)),
             *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
         )
@@ -248,12 +248,12 @@ class CudaOps(CudaProducts, CudaChoosing):
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
         tile = launcher.for_attention(spec, self.dtype.itemsize, self.card)
         num_runs = cdiv(spec.heads_per_group, tile["tile_rows"])
-        num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_groups * num_runs
+        num_segments, num_programs = attention.NUM_SEGMENTS.value, spec.num_kv_heads * num_runs
         num_splits = self.num_attention_programs // (num_tokens * num_programs)
         num_splits = min(max(num_splits, 1), num_segments)
-        num_tiles, num_helpers = len(paging.tiles), 0
+        num_tiles, num_helpers = len(metadata.tiles), 0
         num_split_tokens = num_tokens if num_splits > 1 else 0
-        reach = spec.window or paging.blocks.shape[-1] * self.block_size
+        reach = spec.window or metadata.blocks.shape[-1] * self.block_size
         is_crowd = num_splits == 1 and num_tiles <= attention.MOST_HELPED_TILES.value
         if is_crowd and reach > self.long_context:
             num_helpers = min(max(self.num_attention_programs // num_programs, 2), num_segments)
@@ -265,7 +265,7 @@ class CudaOps(CudaProducts, CudaChoosing):
         self.launch(
             attention.attend,
             (num_helpers + num_tiles, num_programs, num_splits),
-            *(out, log_sum_exp, partials, qkv, *cache, paging.tiles, paging.blocks, slopes),
+            *(out, log_sum_exp, partials, qkv, *cache, metadata.tiles, metadata.blocks, slopes),
             *(num_helpers, self.long_context),
             *(*sizes, cache.values.shape[-1], spec.scale, spec.softcap, spec.window, spec.chunked),
             **tile,
@@ -274,7 +274,7 @@ class CudaOps(CudaProducts, CudaChoosing):
             self.launch(
                 attention.fold_segments,
                 (num_split_tokens, heads),
-                *(out, log_sum_exp, partials, paging.positions, paging.tiles),
+                *(out, log_sum_exp, partials, metadata.positions, metadata.tiles),
                 *(num_tiles if num_helpers else 0, self.long_context),
                 *(spec.value_size, tile["value_width"]),
                 num_warps=1,

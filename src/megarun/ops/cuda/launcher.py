@@ -16,7 +16,7 @@ from megarun.ops.types import AttentionSpec
 from megarun.util import collector_paused
 
 # How work is cut into programs. It follows from the card, and is never chosen by timing.
-# A product's tile changes which program makes an output, but not the order of its sum.
+# A matmul's tile changes which program makes an output, but not the order of its sum.
 
 
 class Card(NamedTuple):
@@ -44,7 +44,7 @@ class Tile(NamedTuple):
         return self._replace(num_stages=min(self.num_stages, shared_bytes // stage_bytes))
 
 
-class Product(NamedTuple):
+class MatmulShape(NamedTuple):
     num_rows: int
     num_groups: int  # that can have rows
     width: int
@@ -72,7 +72,7 @@ FOR_MANY_ROWS = (
 
 
 @lru_cache(maxsize=1024)
-def for_product(product: Product, itemsize: int) -> Tile:
+def for_product(product: MatmulShape, itemsize: int) -> Tile:
     """Small tiles read the same bytes many times, and large ones leave SMs idle."""
     has_few_rows = product.rows_per_group <= 16
     if itemsize == 4:
@@ -81,7 +81,7 @@ def for_product(product: Product, itemsize: int) -> Tile:
 
 
 @lru_cache(maxsize=1024)
-def for_fp8_product(product: Product, has_blocks: bool) -> Tile:
+def for_fp8_product(product: MatmulShape, has_blocks: bool) -> Tile:
     """Never under 64 rows: Hopper has FP8 units only for those, and they round in their own way."""
     if has_blocks:
         return Tile(64, 64, MX_BLOCK, 4, 8)

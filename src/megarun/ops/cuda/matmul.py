@@ -1,4 +1,4 @@
-"""The matrix product. One program makes each output, summing in the order of the inputs."""
+"""The matmul. One program makes each output, summing in the order of the inputs."""
 
 import triton
 import triton.language as tl

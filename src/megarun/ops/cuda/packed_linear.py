@@ -1,4 +1,4 @@
-"""The GPU's matrix products."""
+"""The GPU's matmuls."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from megarun.ops.cuda import elementwise, launcher, matmul, moe
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.types import (
     Epilogue,
-    Matrices,
+    PackedLinear,
     Recipe,
     Scaling,
 )
@@ -22,7 +22,7 @@ from megarun.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Rounded(Matrices):
+class Rounded(PackedLinear):
     """`weight` is int8 [groups, rows, bytes]; with 4 bits, a byte's first code is its low half."""
 
     scales: Tensor  # bf16 [groups, rows, blocks]
@@ -38,7 +38,7 @@ class CudaProducts(CudaLauncher):
         biases: Sequence[LazyTensor],
         epilogue: Epilogue,
         dtype: torch.dtype | None,
-    ) -> Matrices:
+    ) -> PackedLinear:
         if bits := dtype and formats.BITS.get(dtype):
             return self._in_integers(weights, biases, epilogue, bits)
         if formats.seems_to_hold(weights):
@@ -70,7 +70,7 @@ class CudaProducts(CudaLauncher):
         return Rounded(packed, bias, num_rows, epilogue, scales, depth, bits, is_mxfp4)
 
     def embed(
-        self, ids: Tensor, table: Matrices, scale: float = 1.0, first_id: int | None = None
+        self, ids: Tensor, table: PackedLinear, scale: float = 1.0, first_id: int | None = None
     ) -> Tensor:
         if not isinstance(table, Rounded):
             return super().embed(ids, table, scale, first_id)
@@ -86,13 +86,15 @@ class CudaProducts(CudaLauncher):
     def linear(
         self,
         x: Tensor,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
         return self._multiply(x, None, matrices, bounds, addend)
 
-    def linear_of_rows(self, x: Tensor, rows: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+    def linear_of_rows(
+        self, x: Tensor, rows: Tensor, matrices: PackedLinear, bounds: Tensor
+    ) -> Tensor:
         if matrices.scaling and matrices.scaling.recipe in (Recipe.TENSORWISE, Recipe.DELAYED):
             return super().linear_of_rows(x, rows, matrices, bounds)  # each group has its scale
         return self._multiply(x, rows, matrices, bounds, None)
@@ -101,7 +103,7 @@ class CudaProducts(CudaLauncher):
         self,
         x: Tensor,
         rows: Tensor | None,
-        matrices: Matrices,
+        matrices: PackedLinear,
         bounds: Tensor | None,
         addend: Tensor | None,
     ) -> Tensor:
@@ -110,7 +112,9 @@ class CudaProducts(CudaLauncher):
         num_rows, epilogue = len(x if rows is None else rows), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
-        product = launcher.Product(num_rows, min(num_groups, num_rows), width, self.card.num_sms)
+        product = launcher.MatmulShape(
+            num_rows, min(num_groups, num_rows), width, self.card.num_sms
+        )
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)

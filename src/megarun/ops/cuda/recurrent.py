@@ -82,8 +82,8 @@ def scan(
     qkv: Pointer,
     steps: Pointer,  # [tokens, stride]
     rates: Pointer,  # likewise, or None
-    decay_log: Pointer,
-    step_bias: Pointer,
+    a_log: Pointer,
+    dt_bias: Pointer,
     skip: Pointer,  # or None
     states: Pointer,  # [blocks, heads, panels, key_size, _PANEL]
     runs: Pointer,
@@ -92,7 +92,7 @@ def scan(
     groups: tl.constexpr,
     key_size: tl.constexpr,
     value_size: tl.constexpr,
-    min_step: tl.constexpr,
+    min_dt: tl.constexpr,
 ) -> None:
     """Program (run, head, panel) keeps its part of the state in registers."""
     take_turn()
@@ -107,7 +107,7 @@ def scan(
     place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
     block_size: tl.constexpr = heads * panels * key_size * _PANEL
     state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
-    speed, bias = tl.exp(tl.load(decay_log + head)), tl.load(step_bias + head)
+    speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     columns = head * value_size + panel * _PANEL + lanes
     for index in range(count):
         token = first + index
@@ -116,7 +116,7 @@ def scan(
         query = tl.load(query_at, is_dim, 0.0)
         key = tl.load(query_at + groups * key_size, is_dim, 0.0)
         value = tl.load(row + 2 * groups * key_size + columns, is_lane, 0.0)
-        step = tl.maximum(_softplus(tl.load(steps + token * stride + head) + bias), min_step)
+        step = tl.maximum(_softplus(tl.load(steps + token * stride + head) + bias), min_dt)
         state *= tl.exp(-speed * step)
         if rates is not None:
             new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))

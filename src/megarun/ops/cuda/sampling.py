@@ -268,7 +268,7 @@ def add_noise(logits: Pointer, keys: Pointer, size: tl.constexpr, width: tl.cons
         return
     bits = _scramble(_scramble((start + tl.arange(0, width)).to(tl.uint32) ^ low) + high)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # -log(1 - u). A series keeps its precision where u is small, which is where draws are won.
+    # -log(1 - u). A series keeps its precision where u is small, which is where samples are won.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4 + uniform / 5))))
     exponential = tl.where(uniform < 1 / 16, series, -tl.log(1 - uniform))
     row = logits + index.to(tl.int64) * size
@@ -276,7 +276,7 @@ def add_noise(logits: Pointer, keys: Pointer, size: tl.constexpr, width: tl.cons
 
 
 @triton.jit
-def pick(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
+def argmax(out: Pointer, logits: Pointer, size: tl.constexpr, width: tl.constexpr) -> None:
     take_turn()
     row = logits + tl.program_id(0).to(tl.int64) * size
     top, firsts = _max_of(row, size, width), tl.full((width,), size, tl.int32)

@@ -171,7 +171,7 @@ SARVAM_MOE = like(
     },
     {
         "embedding": "model.word_embeddings",
-        "predictors.#.final_norm": "model.layers.#.final_layernorm",
+        "mtp_layers.#.final_norm": "model.layers.#.final_layernorm",
         **in_layer(
             {
                 **fused("attention", "attention.query_key_value"),
@@ -221,7 +221,7 @@ HY_V3 = like(
         **dict.fromkeys(("topk_method", "n_group", "topk_group")),
     },
     {
-        "predictors.#.final_norm": "model.layers.#.final_layernorm",
+        "mtp_layers.#.final_norm": "model.layers.#.final_layernorm",
         **in_layer(
             {
                 "mlp.router": "mlp.router.gate",

@@ -19,8 +19,8 @@ from megarun.checkpoint.huggingface.family import (
 def _recurrent_modules(theirs: str) -> dict[str, str]:
     return {
         **fused("recurrent", f"{theirs}.conv1d", "conv_query", "conv_key", "conv_value"),
-        "recurrent.decay_log": f"{theirs}.A_log",
-        "recurrent.step_bias": f"{theirs}.dt_bias",
+        "recurrent.a_log": f"{theirs}.A_log",
+        "recurrent.dt_bias": f"{theirs}.dt_bias",
         "recurrent.output_norm": f"{theirs}.norm",
         "recurrent.output": f"{theirs}.out_proj",
     }
@@ -55,8 +55,8 @@ QWEN3_5 = like(
             **_recurrent_modules("linear_attn"),
             **fused("recurrent", "linear_attn.in_proj_qkv"),
             "recurrent.gate": "linear_attn.in_proj_z",
-            "recurrent.rate": "linear_attn.in_proj_b",
-            "recurrent.step": "linear_attn.in_proj_a",
+            "recurrent.beta": "linear_attn.in_proj_b",
+            "recurrent.dt": "linear_attn.in_proj_a",
             "mlp.shared_gate": "mlp.shared_expert_gate",
             **mlp_modules("mlp.shared", "mlp.shared_expert"),
         }
@@ -92,7 +92,7 @@ QWEN3_NEXT = like(
     },
     in_layer(
         fused("recurrent", "linear_attn.in_proj_qkvz", "query", "key", "value", "gate")
-        | fused("recurrent", "linear_attn.in_proj_ba", "rate", "step")
+        | fused("recurrent", "linear_attn.in_proj_ba", "beta", "dt")
     ),
 )
 
@@ -150,8 +150,8 @@ NEMOTRON_H = Family(
                 "attention.value": "mixer.v_proj",
                 "attention.output": "mixer.o_proj",
                 **_recurrent_modules("mixer"),
-                **fused("recurrent", "mixer.in_proj", "gate", "value", "key", "query", "step"),
-                "recurrent.skip": "mixer.D",
+                **fused("recurrent", "mixer.in_proj", "gate", "value", "key", "query", "dt"),
+                "recurrent.D": "mixer.D",
                 "mlp.router": "mixer.gate",
                 "mlp.router.choice_bias": "mixer.gate.e_score_correction_bias",
                 "mlp.latent_in": "mixer.fc1_latent_proj",
