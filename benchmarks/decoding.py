@@ -3,13 +3,16 @@
 python benchmarks/decoding.py beams
 python benchmarks/decoding.py penalty
 python benchmarks/decoding.py host
+python benchmarks/decoding.py crowd --against OTHER_CHECKOUT
 python benchmarks/decoding.py memory
 python benchmarks/decoding.py rows
 """
 
 import argparse
 import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -25,8 +28,21 @@ from safetensors.torch import save_file
 
 import megarun
 from megarun.engine.runner.model_runner import ModelRunner
-from megarun.jobs.bench_shapes import load_shape
+from megarun.loader import load_shape
 from megarun.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+CROWD = """
+import statistics, sys, time, megarun
+model, tokenizer, num_tokens = sys.argv[1:]
+options, times = megarun.Options(max_tokens=int(num_tokens), top_p=0.95, ignore_eos=True), []
+with megarun.load(model, tokenizer=tokenizer, progress=False) as llm:
+    for turn in range(8):
+        start = time.perf_counter()
+        llm.generate([f"The baker counts {turn} and {row} boats" for row in range(256)], options)
+        times.append(time.perf_counter() - start)
+print(statistics.median(times[1:]))
+"""
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -68,7 +84,7 @@ def host(args: argparse.Namespace) -> None:
     """With the model's own work taken out, as on a card that takes no time."""
 
     def draw_at_random(runner, start, inputs, routes):
-        return torch.randint(512, inputs.sample_rows.shape)
+        return torch.randint(512, inputs.sample_rows.shape, dtype=torch.int32)
 
     prompts = torch.randint(512, (args.requests, 1000)).tolist()
     settings = Settings(max_length=1200, cache_tokens=1 << 19, max_step_tokens=8192, graphs=False)
@@ -89,6 +105,25 @@ def host(args: argparse.Namespace) -> None:
             times.clear()
             llm.generate(prompts, max_tokens=150, ignore_eos=True, **options)
             print(f"{1e3 * statistics.median(times):.2f} ms a step with {options}")
+
+
+def crowd(args: argparse.Namespace) -> None:
+    """Sampled requests with text, on a model too small to matter, here and in another checkout."""
+    tokenizer = ROOT / "tests/checkpoints/megatron-llama3-dist-tp2pp2/tokenizer"
+    with tempfile.TemporaryDirectory() as folder:
+        write_wide_model(Path(folder), 420, 2048)
+        for window in (None, 16):
+            config = {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": window}
+            file = Path(folder, "config.json")
+            file.write_text(json.dumps(json.loads(file.read_text()) | config))
+            command = [sys.executable, "-c", CROWD, folder, tokenizer, str(args.tokens)]
+            theirs, ours = (
+                float(
+                    subprocess.check_output(command, env=os.environ | {"PYTHONPATH": f"{it}/src"})
+                )
+                for it in (args.against, ROOT)
+            )
+            print(f"{theirs / ours:.1f}x with {window=}: {ours:.3f} s against {theirs:.3f} s")
 
 
 def write_wide_model(folder: Path, vocab_size: int, context_length: int) -> None:
@@ -178,6 +213,10 @@ def main() -> None:
     command = commands.add_parser("host")
     command.set_defaults(run=host)
     command.add_argument("--requests", type=int, default=256)
+    command = commands.add_parser("crowd")
+    command.set_defaults(run=crowd)
+    command.add_argument("--against", type=Path, required=True)
+    command.add_argument("--tokens", type=int, default=128)
     command = commands.add_parser("memory")
     command.set_defaults(run=memory)
     command.add_argument("--tokens", type=int, default=8000)

@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from contestant import Contestant
 
+from megarun.checkpoint.random_shapes import SHAPES, random_checkpoint
 from megarun.jobs.bench import WORKLOADS, Costs, Lengths, Workload, measure_hardware
-from megarun.jobs.bench_shapes import SHAPES, random_checkpoint
 from megarun.jobs.export import export_checkpoint
 
 MODELS = {"8B": "llama3-8b", "1B": "llama3-1b"}

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 from contestant import Contestant
 
+from megarun.checkpoint.random_shapes import SHAPES, with_random_weights
 from megarun.engine.runner.builder import build_engine
 from megarun.jobs.bench import Costs, Lengths, Workload, measure_hardware, run_workload
-from megarun.jobs.bench_shapes import SHAPES, with_random_weights
 from megarun.jobs.export import export_checkpoint
 from megarun.llm import LLM
 from megarun.settings import Settings

@@ -30,8 +30,8 @@ PROGRAM = """
 import logging, sys
 from pathlib import Path
 import megarun
-from megarun.checkpoint.opening import open_checkpoint
-from megarun.jobs.export.folder import export_checkpoint
+from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.export import export_checkpoint
 logging.disable()
 {}
 print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -41,7 +41,7 @@ def time_updates(llm, path, repeats):
     def read_and_pack():
         checkpoint = open_checkpoint(path, tokenizer="<no tokenizer>")
         ops = choose_ops(Settings(), checkpoint.dtype)
-        Decoder(Weights(checkpoint.config, checkpoint.weights, ops, None))
+        Decoder(checkpoint.config, Weights(checkpoint.config, checkpoint.weights, ops, None))
 
     state = {n: t.clone() for f in path.glob("*.safetensors") for n, t in load_file(f).items()}
     works = {

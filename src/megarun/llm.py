@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megarun.checkpoint.types import Checkpoint
-    from megarun.engine.frontend.async_engine import Background
-    from megarun.weight_updates import Source, Updater
+    from megarun.engine.frontend.async_engine import OnDemand
+    from megarun.weight_updates import FileCheck, Source, Updater
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
@@ -119,7 +119,7 @@ class LLM:
         self, prompts: Prompts, options: OptionsForEach = None, **keywords: Any
     ) -> list[Result]:
         """`generate` for an event loop. Cancelling it cancels its requests."""
-        return await self._background.results(
+        return await self._async_engine.results(
             partial(self._generations, prompts, options, keywords)
         )
 
@@ -127,7 +127,7 @@ class LLM:
         self, conversations: Conversations, options: OptionsForEach = None, **keywords: Any
     ) -> list[Result]:
         """`chat` for an event loop, with the same keywords."""
-        return await self._background.results(
+        return await self._async_engine.results(
             partial(self._chats, conversations, options, **keywords)
         )
 
@@ -135,7 +135,7 @@ class LLM:
         self, prompt: Prompt | Conversation, options: Options | None = None, **keywords: Any
     ) -> AsyncGenerator[Delta]:
         """`stream` for an event loop."""
-        return self._background.deltas(partial(self._one_task, prompt, options, keywords))
+        return self._async_engine.deltas(partial(self._one_task, prompt, options, keywords))
 
     def score(
         self,
@@ -206,8 +206,7 @@ class LLM:
 
         Requests that are running finish first, on the old weights.
         """
-        with self.driver.exclusive():
-            self._updater.update(source, version)
+        self._update(source, version, None)
 
     def sleep(self, weights: bool = False) -> None:
         """Give up the cache's memory, and perhaps the weights', until `wake`."""
@@ -227,6 +226,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _update(self, source: "Source", version: str | None, check: "FileCheck | None") -> None:
+        with self.driver.exclusive():
+            self._updater.update(source, version, check)
+
     @cached_property
     def _updater(self) -> "Updater":
         from megarun.weight_updates import Updater
@@ -234,10 +237,10 @@ class LLM:
         return Updater(self.checkpoint, self.driver)
 
     @cached_property
-    def _background(self) -> "Background":
-        from megarun.engine.frontend.async_engine import Background
+    def _async_engine(self) -> "OnDemand":
+        from megarun.engine.frontend.async_engine import OnDemand
 
-        return Background(self.driver)
+        return OnDemand(self.driver)
 
     def _generations(
         self, prompts: Any, options: Any, keywords: dict[str, Any]
@@ -252,12 +255,8 @@ class LLM:
         batch = [conversations] if _is_conversation(conversations) else conversations
         own = {name: keywords.pop(name) for name in _CHAT_KEYWORDS if name in keywords}
         variables = dict(keywords.pop("template_variables", None) or {})
-        if own.get("tools") is not None:
-            if "tools" in variables:
-                raise OptionError("tools is given twice: by itself, and in template_variables")
-            own["tool_choice"] = own.get("tool_choice") or "auto"
-        elif own.get("tool_choice") == "auto":  # tools among the variables are only the template's
-            del own["tool_choice"]
+        if "tools" in variables:
+            raise OptionError("tools is a keyword of its own, and not among template_variables")
         each = _options_for_each(len(batch), options, keywords)
         return for_each_prompt(partial(self.frontend.chat, **own | variables), batch, each)
 

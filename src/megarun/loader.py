@@ -1,16 +1,16 @@
 """From a path to a running model."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.loader import ConfigSource, PathLike, open_checkpoint
+from megarun.checkpoint.random_shapes import random_checkpoint
 from megarun.checkpoint.storage.files import check_unchanged
-from megarun.checkpoint.types import Checkpoint
 from megarun.distributed.layout import Layout
+from megarun.engine.commands import Address
 from megarun.engine.launch.environment import current_job
 from megarun.engine.launch.launcher import MirrorEngine, start_ranks
 from megarun.engine.launch.rendezvous import join
@@ -78,6 +78,15 @@ def load_isolated(model: PathLike, **keywords: Any) -> LLM:
     return _load(model, True, **keywords)
 
 
+def load_shape(name: str, settings: Settings) -> LLM:
+    """A well-known model's shape, with random weights."""
+    checkpoint, layout, job = random_checkpoint(name), Layout.of(settings), current_job()
+    check_layout(checkpoint.config, layout)
+    if job or layout.num_ranks > 1:
+        return LLM(checkpoint, start_ranks(name, settings, job))
+    return LLM(checkpoint, build_engine(checkpoint, settings))
+
+
 def follow(llm: LLM) -> bool:
     """Under torchrun or Slurm, let rank 0 make all further calls alone.
 
@@ -93,8 +102,9 @@ def follow(llm: LLM) -> bool:
 def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywords: Any) -> LLM:
     opening = {name: keywords.pop(name) for name in _OPENING if name in keywords}
     chosen, job = Settings(**keywords), current_job()
-    open_at: Callable[..., Checkpoint] = partial(open_checkpoint, **opening)
-    checkpoint, layout = open_at(model), Layout.of(chosen)
+    checkpoint, layout = open_checkpoint(model, **opening), Layout.of(chosen)
+    found = checkpoint.path, checkpoint.version, checkpoint.overrides
+    address = Address(Path(model), *found, opening.get("revision"))
     check_layout(checkpoint.config, layout)
     is_leader = job is None or job.rank == 0
     if is_leader and isinstance(checkpoint.tokenizer, MissingTokenizer):
@@ -111,8 +121,7 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
         engine: Engine
         with progress_bar("Loading", checkpoint.num_parameters, show=progress) as advance:
             if job or is_isolated or layout.num_ranks > 1:
-                reopen = partial(_reopen, open_at, model, checkpoint.path, checkpoint.version)
-                engine = start_ranks(reopen, settings, job, advance)
+                engine = start_ranks(address, settings, job, advance)
                 # Each rank opened the files for itself, after this process did.
                 with ExitStack() as on_failure:
                     on_failure.callback(engine.close)
@@ -148,11 +157,3 @@ def _say_what_was_chosen(llm: LLM, settings: Settings) -> None:
         logger.warning("With plain kernels, the last bits of an answer depend on its batch.")
     if settings.device == "auto" and (reason := unusable_card()):
         logger.warning("NOT USING THE GPU: %s. device='cpu' silences this.", reason)
-
-
-def _reopen(
-    open_at: Callable[..., Checkpoint], model: PathLike, found: Path, version: str
-) -> Checkpoint:
-    """What was `found` for `model` before, even if training has saved a later iteration since."""
-    checkpoint = open_at(model)
-    return checkpoint if checkpoint.version == version else open_at(found, revision=None)

@@ -104,8 +104,8 @@ class Options(CheckedFields):
     )
 
     temperature: float = checked(1.0, number(0, 1e6), "Divides the logits; 0 is greedy.")
-    top_k: int = checked(0, integer(0), "Draw from the k likeliest tokens; 0 is off, 1 greedy.")
-    top_p: float = checked(1.0, number(0, 1), "Draw from this much probability; 0 and 1 are off.")
+    top_k: int = checked(0, integer(0), "Sample from the k likeliest tokens; 0 is off, 1 greedy.")
+    top_p: float = checked(1.0, number(0, 1), "Sample from this much probability; 0 and 1 are off.")
     top_p_decay: float = checked(1.0, number(1e-6, 1), "Multiplies top_p after each new token.")
     top_p_floor: float = checked(0.0, number(0, 1), "The least that top_p decays to.")
     min_p: float = checked(0.0, number(0, 1), "Drop tokens below this share of the likeliest.")

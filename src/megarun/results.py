@@ -50,12 +50,7 @@ class Choice(_EqualByValue):
     expert_routes: list[list[list[int]]] | None = None  # [token][layer with experts][choice]
 
     def to_json(self) -> dict[str, Any]:
-        """Without `stop_reason`, and with the parts of `text` only if it has several."""
-        fields = vars(self) | {"stop_reason": None}
-        fields["tool_calls"] = list(map(vars, self.tool_calls)) or None
-        if self.reasoning is None and not self.tool_calls:
-            fields["content"] = None
-        return _json_fields(fields)
+        return _json_fields(vars(self) | {"tool_calls": list(map(vars, self.tool_calls))})
 
     def to_message(self) -> dict[str, Any]:
         """The assistant's turn, to append to the conversation."""

@@ -7,13 +7,12 @@ collectives, so that whatever lacks memory or cannot run shows before any traffi
 import logging
 import random
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
-from megarun.engine.runner.checked_ops import start_comparing, stop_comparing
+from megarun.engine.commands import CheckKernels
+from megarun.engine.runner.checked_ops import SelfCheckError
 from megarun.engine.runner.model_runner import BUCKETS
-from megarun.engine.scheduler.messages import Command
-from megarun.errors import EngineError, MegarunError, summarize
+from megarun.errors import MegarunError
 from megarun.llm import LLM
 from megarun.options import Options
 from megarun.results import Result
@@ -26,10 +25,6 @@ _REPORTING = _PLAIN.replace(logprobs=2)
 _PROBE_LENGTH = 289  # past several runs of keys, and one token more than whole blocks
 _LARGEST_STEP, _LEAST_MEMORY_FRACTION = 8192, 0.4
 _WRONG_GAP = 0.25  # in a log-prob. Another order of sums stays far below it.
-
-
-class SelfCheckError(EngineError):
-    """The kernels gave a wrong answer."""
 
 
 def load_proven(load: Callable[[Settings], LLM], settings: Settings) -> LLM:
@@ -76,17 +71,16 @@ def check(llm: LLM, settings: Settings) -> bool:
         return llm.generate(prompts * limits.num_replicas, options)
 
     probe = prompt(_PROBE_LENGTH)
-    llm.driver.control(Command(start_comparing))
+    llm.driver.control(CheckKernels(True))
     run([prompt(16)], _REPORTING.replace(repetition_penalty=1.1))
     alone = run([probe], _REPORTING)[0]
-    if failures := [name for own in llm.driver.control(Command(stop_comparing)) for name in own]:
-        raise SelfCheckError(f"{summarize(dict.fromkeys(failures))} differs from the reference")
+    llm.driver.control(CheckKernels(False))
 
     largest = settings.max_step_tokens or _LARGEST_STEP
     count = min(-(-largest // max(1, longest)), limits.max_batch_size)
     run([prompt(largest // count) for _ in range(count)], _PLAIN.replace(prompt_logprobs=0))
     # A recipe that takes its scales from the batch moves log-probs as far as a fault might.
-    is_exact = is_judged = all(llm.driver.control(Command(attrgetter("is_batch_invariant"))))
+    is_exact = is_judged = settings.fp8 != "tensorwise"
     for size in reversed(BUCKETS):
         fits = size <= limits.max_batch_size
         for options in _REPORTING, _PLAIN:

@@ -61,10 +61,10 @@ class Settings(CheckedFields):
     cache_dtype: str = checked(
         "auto",
         one_of("auto", "bfloat16", "float16", "fp8"),
-        "The type of the attention cache: bfloat16, float16 or fp8.",
+        "The type of the KV cache: bfloat16, float16 or fp8.",
     )
     arithmetic: str = checked(
-        "auto", one_of("auto", "bfloat16"), "bfloat16 rounds each product's input on a CPU too."
+        "auto", one_of("auto", "bfloat16"), "bfloat16 rounds each matmul's input on a CPU too."
     )
     kernels: str = checked(
         "auto", one_of("auto", "tuned", "plain"), "On a GPU: tuned, or plain for PyTorch's own."
@@ -77,7 +77,7 @@ class Settings(CheckedFields):
         True, flag, "On a GPU, check the kernels and run every size of step while loading."
     )
     speculate: str = checked(
-        "auto", _proposer, "Where drafts come from: off, ngram, mtp or a draft model's path."
+        "auto", _proposer, "Speculative decoding: off, ngram, mtp or a draft model's path."
     )
     adapters: Mapping[str, str] | None = checked(
         None, _adapters, "LoRA adapters that requests may name."
@@ -100,7 +100,7 @@ class Settings(CheckedFields):
         None, integer(1), "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
     )
     cache_tokens: int | None = checked(
-        None, integer(1), "Size of the attention cache. Default: from memory_fraction."
+        None, integer(1), "Size of the KV cache. Default: from memory_fraction."
     )
     memory_fraction: float | None = checked(
         None,

@@ -3,10 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,34 +14,24 @@ from megarun.checkpoint.loader import open_local
 from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
 from megarun.checkpoint.megatron.saved_model import is_training_only, unwrapped
 from megarun.checkpoint.saved_settings import SettingsSource
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.types import Checkpoint
+from megarun.engine import commands
 from megarun.engine.frontend.driver import Driver
-from megarun.engine.runner import commands
 from megarun.engine.scheduler.messages import Command
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.fields import flag, invalid
-from megarun.model.config import ModelConfig, find_differences, show_setting
+from megarun.model.config import find_differences, show_setting
 from megarun.tensors import Box, Derived, LazyTensor, as_slices, in_memory
 from megarun.text.loader import UNWANTED
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+FileCheck = Callable[[Path], None]
 Parts = dict[str, LazyTensor]
 
 _BATCH_BYTES = 1 << 24  # of small tensors that go to the ranks in one message
 _COMPARED_ROWS = 16
 _BROKEN = "an update of the weights broke off, so nothing can be answered until another succeeds"
 _ASLEEP = "the model is asleep; call wake() first"
-_guard: ContextVar[Callable[[Path], None]] = ContextVar("guard", default=lambda file: None)
-
-
-@contextmanager
-def guarding(check: Callable[[Path], None]) -> Iterator[None]:
-    """Meanwhile `check` sees each file of an update before any weight is taken, and may raise."""
-    token = _guard.set(check)
-    try:
-        yield
-    finally:
-        _guard.reset(token)
 
 
 class Updater:
@@ -57,11 +44,12 @@ class Updater:
         self._num_updates = 0
         self._is_broken = self._is_asleep = False
 
-    def update(self, source: Source, version: str | None) -> None:
+    def update(self, source: Source, version: str | None, check_file: FileCheck | None) -> None:
+        """`check_file` sees each file of a save before any weight is taken, and may raise."""
         if version is not None and not (isinstance(version, str) and version):
             raise invalid("version", version, "a name")
         if isinstance(source, str | os.PathLike):
-            own_version = self._from_path(source)
+            own_version = self._from_path(source, check_file)
         else:
             self._from_tensors(source)
             own_version = f"update_{self._num_updates + 1}"
@@ -70,18 +58,18 @@ class Updater:
         self._set(is_broken=False)
 
     def sleep(self, weights: bool) -> None:
-        work = partial(commands.sleep, flag("weights", weights))
+        work = commands.Sleep(flag("weights", weights))
         self._is_asleep = True
         self._set(self._is_broken)
         self._run(work)
 
     def wake(self) -> None:
         if self._is_asleep:
-            self._run(commands.wake)
+            self._run(commands.Wake())
             self._is_asleep = False
             self._set(self._is_broken)
 
-    def _from_path(self, path: str | os.PathLike[str]) -> str:
+    def _from_path(self, path: str | os.PathLike[str], check_file: FileCheck | None) -> str:
         if not os.fspath(path):
             raise CheckpointError("'' does not exist")
         loaded = self._checkpoint
@@ -94,16 +82,15 @@ class Updater:
                 overrides, settings=[count._replace(is_override=True), *overrides.settings]
             )
             new = open_local(Path(path), overrides)
-        for file in new.stamps:
-            _guard.get()(file)
+        if check_file:
+            for file in new.stamps:
+                check_file(file)
         _check_same_model(loaded, new)
         # A run may have gained a save by the time that the ranks look.
-        reopen = partial(_reopen, Path(path).absolute(), new.path, overrides, loaded.config)
-        self._run(
-            partial(commands.prepare_save, commands.OpenedSave(reopen, _fitted(new, loaded.config)))
-        )
+        address = commands.Address(Path(path).absolute(), new.path, new.version, overrides)
+        self._run(commands.PrepareSave(address, commands.Opened(new)))
         self._set(is_broken=True)
-        self._run(commands.read_save)
+        self._run(commands.ReadSave())
         self._base = new.base or new.path
         return new.version
 
@@ -121,17 +108,17 @@ class Updater:
         parts: Iterator[Parts] = self._canonical(naming, pairs, is_stream)
         checked = [next(parts)] if is_stream else list(parts)
         self._set(is_broken=True)
-        self._run(commands.begin)
+        self._run(commands.BeginUpdate())
         batch: Parts = {}
         num_bytes = 0
         for part in itertools.chain(checked, parts):
             batch |= part
             num_bytes += sum(tensor.numel * tensor.dtype.itemsize for tensor in part.values())
             if num_bytes >= _BATCH_BYTES:
-                self._run(partial(commands.take, commands.Batch(batch)))
+                self._run(commands.TakeTensors(commands.Tensors(batch)))
                 batch, num_bytes = {}, 0
-        self._run(partial(commands.take, commands.Batch(batch)))
-        self._run(commands.finish)
+        self._run(commands.TakeTensors(commands.Tensors(batch)))
+        self._run(commands.FinishUpdate())
 
     def _canonical(self, naming: Naming, pairs: Iterable[Any], is_stream: bool) -> Iterator[Parts]:
         """Raises at the end unless they made a whole model."""
@@ -163,10 +150,9 @@ class Updater:
             names = naming.usual_names(missing, like=next(iter(given.values())))
             raise CheckpointError(f"the new weights lack {summarize(names)}")
 
-    def _run(self, work: Callable[..., None]) -> None:
-        self._driver.control(
-            Command(work, salt=next(self._salts) if self._driver.refusal else None)
-        )
+    def _run(self, command: Command) -> None:
+        salt = next(self._salts) if self._driver.refusal else None
+        self._driver.control(replace(command, salt=salt))
 
     def _set(self, is_broken: bool) -> None:
         self._is_broken = is_broken
@@ -207,17 +193,3 @@ def _check_same_model(loaded: Checkpoint, new: Checkpoint) -> None:
 def _could_be_padded(loaded: Checkpoint, num_rows: int) -> bool:
     """It was opened without a tokenizer, which would have told tokens from padding."""
     return loaded.tokenizer.real_rows(num_rows) == loaded.config.vocab_size
-
-
-def _fitted(new: Checkpoint, config: ModelConfig) -> Checkpoint:
-    """Without padding rows, nor predictors of another shape."""
-    weights = dict(new.weights)
-    for name in weights.keys() & {EMBEDDING, OUTPUT}:
-        weights[name] = weights[name].narrow(0, 0, config.vocab_size)
-    mtp_layers = new.mtp_weights if new.config.mtp_layers == config.mtp_layers else {}
-    return replace(new, weights=weights, mtp_weights=mtp_layers)
-
-
-def _reopen(path: Path, found: Path, overrides: Overrides, config: ModelConfig) -> Checkpoint:
-    checkpoint = open_local(path, overrides)
-    return _fitted(checkpoint if checkpoint.path == found else open_local(found, overrides), config)

@@ -6,17 +6,18 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers.modeling_layers import MtpLayer
+from transformers import modeling_layers
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import megarun
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.jobs.export import export_checkpoint
-from megarun.jobs.verify import compare_checkpoints, empty_cache
+from megarun.jobs.verify import compare_checkpoints
 from megarun.model.decoder import Decoder, MtpLayer
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from support import twins
+from support.forward import whole_pass
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +115,9 @@ def write_with_predictor(case, folder):
     body, is_mimo = model.model, "mtp_layers" in prefix
     model.save_pretrained(folder)
     model.config.mtp_hidden_states_first = is_mimo
-    ahead = twins.randomized(MtpLayer(model.config, type(body.layers[2]), type(body.norm), 2))
+    ahead = twins.randomized(
+        modeling_layers.MtpLayer(model.config, type(body.layers[2]), type(body.norm), 2)
+    )
     ahead.mtp_block = body.layers[2]
     modules = zip(names, (ahead.enorm, ahead.hnorm, ahead.eh_proj, ahead.post_norm), strict=True)
     more = {f"{name}.weight": module.weight for name, module in modules}
@@ -136,13 +139,10 @@ def write_with_predictor(case, folder):
 def predict(checkpoint):
     tensors, ops = {**checkpoint.weights, **checkpoint.mtp_weights}, CpuOps()
     weights = Weights(checkpoint.config, tensors, ops, torch.float32)
-    decoder, ids = Decoder(weights), twins.token_ids().int()
+    decoder, ids = Decoder(checkpoint.config, weights), twins.token_ids().int()
     mtp_layer, positions = MtpLayer(weights, 0, decoder), torch.arange(len(ids) - 1).int()
-    own, ahead = (
-        [empty_cache(ops, spec, positions) for spec in it.stack.caches]
-        for it in (decoder, mtp_layer)
-    )
-    hidden = mtp_layer(decoder(ids[:-1], positions, own), ids[1:], positions, ahead)
+    own, ahead = (whole_pass(ops, it.stack, len(positions)) for it in (decoder, mtp_layer))
+    hidden = mtp_layer(decoder(ids[:-1], own), ids[1:], ahead)
     return decoder.logits(hidden, positions)
 
 

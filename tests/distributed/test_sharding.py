@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 FOUR_HEADS = replace(ATTENTION, num_heads=4)
 EIGHT_EXPERTS = replace(
-    EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_kv_heads=4)
+    EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_groups=4)
 )
 MODELS = ARCHITECTURES | {
     "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
@@ -200,7 +200,8 @@ def test_each_context_rank_holds_its_share_of_the_cache(ranks):
     def cache_bytes(cp):
         with ranks.load(opener("llama"), cp=cp, cache_tokens=1024) as llm:
             executor = llm.driver.engine.executor
-            return getattr(executor, "_runner", executor).cache.layers[0].keys.nbytes
+            layers = getattr(executor, "_runner", executor).cache.layers
+            return layers["layers.0.attention."].keys.nbytes
 
     assert (
         cache_bytes(1)

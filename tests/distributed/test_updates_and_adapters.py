@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from megarun import Options
-from megarun.engine.runner import builder, commands
-from megarun.engine.scheduler.messages import Command
+from megarun.engine import commands
+from megarun.engine.runner import builder
 from megarun.tensors import in_memory
 from support import backends
 from support.adapters import open_with_adapters, random_adapter
@@ -86,8 +86,7 @@ def test_layouts(name, layout, ranks):
         expected = answers(llm, prompts, ["wide"])
         assert_like_merged(llm, checkpoint)
         for weights in (merged(checkpoint, "narrow").weights, checkpoint.weights):
-            take = partial(commands.take, commands.Batch(weights))
-            for work in (commands.begin, take, commands.finish):
-                llm.driver.control(Command(work, salt=bytes([weights is checkpoint.weights])))
+            llm.driver.control(commands.BeginUpdate(salt=bytes([weights is checkpoint.weights])))
+            llm.driver.control(commands.TakeTensors(commands.Tensors(weights)))
             is_restored = weights is checkpoint.weights
             assert (answers(llm, prompts, ["wide"]) == expected) == is_restored

@@ -51,7 +51,7 @@ def test_threads_change_no_bit_even_with_more_than_there_are_cores(name):
 def run_a_kernel(**variables):
     program = (
         "import sys, torch; from megarun.ops.cpu.backend import CpuOps; ops = CpuOps();"
-        "print(ops.pick(torch.eye(3)[1:]).tolist(), ops.num_threads, 'numba' in sys.modules)"
+        "print(ops.argmax(torch.eye(3)[1:]).tolist(), ops.num_threads, 'numba' in sys.modules)"
     )
     return subprocess.check_output([sys.executable, "-c", program], env=os.environ | variables)
 

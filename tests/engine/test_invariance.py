@@ -1,8 +1,11 @@
 """A request's tokens and log-probs have the same bits, whatever else the engine is doing."""
 
+from unittest import mock
+
 import pytest
 
 from megarun import Options
+from megarun.engine.runner import inputs
 from support import backends
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 
@@ -55,6 +58,18 @@ def test_when_preempted(start, prompts, alone):
     assert llm.generate(prompts, OPTIONS) == alone
     assert llm.stats.num_preemptions > 0
     assert llm.stats.num_used_blocks == 0
+
+
+@pytest.mark.parametrize("cache_tokens", [4096, 512])
+def test_in_a_steady_batch(start, cache_tokens):
+    prompts = random_prompts(*range(1, 49, 4))
+    plain = [{"temperature": 0}, {"top_k": 20}, {"top_p": 0.9, "min_p": 0.01}, {"logprobs": 1}]
+    options = [Options(seed=i, max_tokens=70 - i, **plain[i % 4]) for i in range(len(prompts))]
+    llm = start(speculate="off", cache_tokens=cache_tokens)
+    alone = [llm.generate(p, o)[0] for p, o in zip(prompts, options, strict=True)]
+    with mock.patch.object(inputs, "_pack_decodes", wraps=inputs._pack_decodes) as steady:
+        assert llm.generate(prompts, options) == alone
+    assert steady.called
 
 
 def test_from_the_prefix_cache(start, prompts, alone):

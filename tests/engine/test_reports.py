@@ -12,7 +12,7 @@ from megarun.model.decoder import Decoder
 from megarun.model.weights import Weights
 from megarun.tensors import in_memory
 from support.backends import make_ops
-from support.forward import fresh_caches
+from support.forward import whole_pass
 from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
 from support.scripted import table_model
 
@@ -37,9 +37,8 @@ def test_sampled_logprobs_are_of_what_was_drawn_from(options, chances):
 
 def routes_of_a_whole_pass(checkpoint, token_ids):
     ops, routes = make_ops("cpu"), []
-    decoder = Decoder(Weights(checkpoint.config, checkpoint.weights, ops, None))
-    ids, positions = torch.tensor(token_ids).int(), torch.arange(len(token_ids)).int()
-    decoder(ids, positions, list(fresh_caches(ops, decoder.stack.caches, len(ids))), routes)
+    decoder = Decoder(checkpoint.config, Weights(checkpoint.config, checkpoint.weights, ops, None))
+    decoder(torch.tensor(token_ids).int(), whole_pass(ops, decoder.stack, len(token_ids), routes))
     return torch.stack(routes, dim=1).tolist()
 
 

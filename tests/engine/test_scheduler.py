@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from megarun import Options
-from megarun.engine.scheduler.messages import Request
 from megarun.engine.scheduler.scheduler import Policy, Scheduler
 from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposal, Proposer, Speculator
 from support.hashing import (
@@ -22,6 +21,7 @@ from support.hashing import (
     cache_groups,
     following,
     make_loop,
+    request_of,
 )
 
 GREEDY = Options(temperature=0)
@@ -60,7 +60,7 @@ def random_request(index, rng):
         **rng.choice(OPTIONS), priority=rng.choice([0, 0, 0, 1]), expert_routes=rng.random() < 0.2
     )
     is_constrained = options.num_beams == 1 and rng.random() < 0.15
-    return Request(
+    return request_of(
         index,
         prompt,
         options,
@@ -71,6 +71,7 @@ def random_request(index, rng):
         constraint=Alternating(rng.randint(1, 12)) if is_constrained else None,
         adapter=rng.choice([0, 0, 0, 1]),
         caller=rng.choice([None, 0]),
+        streams=rng.random() < 0.5,
     )
 
 
@@ -84,7 +85,9 @@ def random_groups(rng, max_step_tokens):
 def make_proposer(kind, expected, policy, rng):
     if kind == "model":
         groups = random_groups(rng, policy.max_step_tokens)
-        scheduler = Scheduler(groups, replace(policy, run_ahead=False, num_stages=1))
+        scheduler = Scheduler(
+            groups, replace(policy, run_ahead=False, num_stages=1, min_steady_batch=None)
+        )
         return DraftModel(scheduler, HashingExecutor(groups), rng.randint(20, 32), 0.1)
     if kind in ("right", "wrong", "random"):
         return Told(expected, {"right": 1, "wrong": 0, "random": 0.6}[kind], rng)
@@ -99,6 +102,8 @@ def run_traffic(kind, seed):
         [(1, False, 1), (2, True, 1), (3, False, 1), (3, False, 3)]
     )
     policy = Policy(rng.randint(1, 6), rng.randint(1, 20), rng.random() < 0.7, run_ahead, stages)
+    if stages == 1:
+        policy = replace(policy, min_steady_batch=rng.choice([None, 1, 1, 2]))
     speculator = None
     if kind != "off":
         speculator = Speculator(
@@ -143,9 +148,41 @@ def test_no_block_is_lost_and_no_answer_changes(kind):
         assert accepted == drafted
 
 
+@pytest.mark.parametrize(("kind", "seed"), [("right", 153), ("model", 248), ("mtp", 81)])
+def test_beams_in_a_full_cache_do_not_trade_it_for_ever_with_a_lower_priority(kind, seed):
+    assert run_traffic(kind, seed).num_preemptions > 0
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_steady_batch_changes_no_answer(seed):
+    rng = random.Random(seed)
+    depth, run_ahead = rng.choice([(1, False), (2, True), (2, False)])
+    policy = Policy(rng.randint(2, 8), rng.randint(8, 20), run_ahead=run_ahead, min_steady_batch=1)
+    loop, answers = make_loop(random_groups(rng, policy.max_step_tokens), policy, depth), Answers()
+    requests = []
+    for index in range(12):
+        prompt = rng.choices([0, 1], k=rng.randint(1, 9))
+        options = rng.choice([GREEDY, Options(), Options(n=2)])
+        stop_ids = frozenset([STOP] * (index % 3 == 0))
+        fields = {"stop_ids": stop_ids, "adapter": index % 2, "streams": rng.random() < 0.3}
+        requests.append(request_of(index, prompt, options, rng.randint(8, 22), index, **fields))
+        loop.submit(requests[-1])
+        for _ in range(rng.randint(0, 5)):
+            answers.step(loop)
+        loop.pause(rng.randrange(12), rng.random() < 0.4)
+    for request in requests:
+        loop.pause(request.id, False)
+
+    assert answers.drain(loop) == {request.id: answer_alone(request) for request in requests}
+    assert loop.executor.num_decodes > 0
+    assert all(pool.num_free == pool.num_blocks for pool in loop.scheduler.cache.pools)
+
+
 def test_a_greedy_answer_and_its_routes_follow_the_whole_history():
     history = [0, 1, 1, 0, 1]
-    request = Request(0, list(history), GREEDY.replace(expert_routes=True), max_tokens=12, seed=0)
+    request = request_of(
+        0, list(history), GREEDY.replace(expert_routes=True), max_tokens=12, seed=0
+    )
     for _ in range(12):
         history.append(following(history))
     tokens, _, routes, _ = answer_alone(request)[0]
@@ -156,7 +193,7 @@ def test_a_greedy_answer_and_its_routes_follow_the_whole_history():
 def test_a_plan_does_not_grow_with_the_context():
     def bytes_of_a_later_plan(length):
         loop = make_loop(cache_groups(400, window=6, num_states=4), Policy(4, 2000))
-        loop.submit(Request(0, [0] * length, Options(repetition_penalty=1.2), 10, 0))
+        loop.submit(request_of(0, [0] * length, Options(repetition_penalty=1.2), 10, 0))
         for _ in range(4):
             loop.step()
         return len(pickle.dumps(loop.scheduler.schedule(device_is_idle=True).plan))
@@ -166,7 +203,7 @@ def test_a_plan_does_not_grow_with_the_context():
 
 def test_windows_and_states_hold_as_little_at_any_length():
     loop = make_loop(cache_groups(100, window=6, num_states=50), Policy(4, 64))
-    loop.submit(Request(0, [0], GREEDY, 300, 0))
+    loop.submit(request_of(0, [0], GREEDY, 300, 0))
     held = set()
     while not loop.is_idle:
         loop.step()
@@ -180,10 +217,10 @@ def test_windows_and_states_hold_as_little_at_any_length():
 def test_a_second_turn_recomputes_at_most_one_span(length, num_kept, run_ahead):
     groups = cache_groups(100, window=6, num_states=20)
     loop = make_loop(groups, Policy(4, 64, run_ahead=run_ahead), depth=1 + run_ahead)
-    loop.submit(Request(0, [1] * length, GREEDY, 21, 0))
+    loop.submit(request_of(0, [1] * length, GREEDY, 21, 0))
     chat = [1] * length + Answers().drain(loop)[0][0][0][:num_kept]
     before = loop.executor.num_computed
-    loop.submit(Request(1, [*chat, 5, 5, 5], GREEDY, 1, 0))
+    loop.submit(request_of(1, [*chat, 5, 5, 5], GREEDY, 1, 0))
     Answers().drain(loop)
     assert loop.executor.num_computed - before <= SPAN + 3
 
@@ -199,11 +236,11 @@ def steps_until_a_token(loop, request):
 
 
 GREEDY_CALLERS = {
-    "many choices": [Request(0, [0] * 3, Options(n=64), 200, 0)],
-    "many beams": [Request(0, [0] * 3, Options(num_beams=7), 200, 0)],
-    "many prompts": [Request(i, [i % 7] * 30, GREEDY, 200, 0, caller=0) for i in range(64)],
-    "a long prompt": [Request(0, [0] * 256, GREEDY, 0, 0)],
-    "the whole cache": [Request(0, [0] * 253, GREEDY, 3, 0)],
+    "many choices": [request_of(0, [0] * 3, Options(n=64), 200, 0)],
+    "many beams": [request_of(0, [0] * 3, Options(num_beams=7), 200, 0)],
+    "many prompts": [request_of(i, [i % 7] * 30, GREEDY, 200, 0, caller=0) for i in range(64)],
+    "a long prompt": [request_of(0, [0] * 256, GREEDY, 0, 0)],
+    "the whole cache": [request_of(0, [0] * 253, GREEDY, 3, 0)],
 }
 
 
@@ -215,7 +252,7 @@ def test_a_small_request_starts_within_a_few_steps(name, num_states):
         loop.submit(request)
     for _ in range(20):
         loop.step()
-    assert steps_until_a_token(loop, Request(99, [1, 2], GREEDY, 1, 0)) <= 4
+    assert steps_until_a_token(loop, request_of(99, [1, 2], GREEDY, 1, 0)) <= 4
     assert not loop.is_idle
 
 
@@ -224,9 +261,9 @@ def test_small_requests_do_not_starve_one_that_needs_the_whole_cache():
     loop, answers = make_loop(cache_groups(16), Policy(8, 8)), Answers()
     for index in range(1, 2200):
         if loop.stats.num_waiting < 3:
-            loop.submit(Request(index, [1, 2], GREEDY, 5, 0))
+            loop.submit(request_of(index, [1, 2], GREEDY, 5, 0))
         if index == 2:
-            loop.submit(Request(0, [0] * 61, GREEDY, 3, 0))
+            loop.submit(request_of(0, [0] * 61, GREEDY, 3, 0))
         answers.step(loop)
     assert answers[0][0][3] == ["length"]
 
@@ -234,15 +271,15 @@ def test_small_requests_do_not_starve_one_that_needs_the_whole_cache():
 def test_a_lower_priority_number_goes_first():
     loop = make_loop(cache_groups(12), Policy(2, 16))
     for index in range(6):
-        loop.submit(Request(index, [index] * 20, GREEDY, 4, 0))
+        loop.submit(request_of(index, [index] * 20, GREEDY, 4, 0))
     loop.step()
-    urgent = Request(9, [0, 1] * 20, GREEDY.replace(priority=-1), 4, 0)
+    urgent = request_of(9, [0, 1] * 20, GREEDY.replace(priority=-1), 4, 0)
     assert steps_until_a_token(loop, urgent) == 3  # for 40 tokens
 
 
 def test_a_paused_request_makes_nothing_and_gives_up_its_cache():
     loop, answers = make_loop(cache_groups(8), Policy(4, 32)), Answers()
-    slow, other = (Request(index, [index] * 20, GREEDY, 10, 0) for index in range(2))
+    slow, other = (request_of(index, [index] * 20, GREEDY, 10, 0) for index in range(2))
     loop.submit(slow)
     answers.step(loop)
     loop.pause(slow.id)
@@ -256,8 +293,8 @@ def test_a_paused_request_makes_nothing_and_gives_up_its_cache():
 @pytest.mark.parametrize("fails_at", [0, 3])
 def test_a_constraint_ends_its_answer_and_fails_alone(fails_at):
     loop = make_loop(cache_groups(30), Policy(8, 32))
-    loop.submit(Request(0, [0], Options(n=2), 9, 0, constraint=Alternating(5)))
-    loop.submit(Request(1, [0], Options(), 9, 0, constraint=Alternating(5, fails_at)))
+    loop.submit(request_of(0, [0], Options(n=2), 9, 0, constraint=Alternating(5)))
+    loop.submit(request_of(1, [0], Options(), 9, 0, constraint=Alternating(5, fails_at)))
     answers = Answers().drain(loop)
     assert [([t % 2 for t in tokens], end) for tokens, *_, end in answers[0].values()] == [
         ([0, 1, 0, 1, 0], ["stop"])
@@ -274,8 +311,8 @@ def test_a_constraint_that_is_compiling_stalls_nobody():
             return Alternating(2)
 
     loop = make_loop(cache_groups(30), Policy(8, 32))
-    loop.submit(Request(0, [0], GREEDY, 9, 0, constraint=Slow()))
-    assert steps_until_a_token(loop, Request(1, [0], GREEDY, 1, 0)) == 1
+    loop.submit(request_of(0, [0], GREEDY, 9, 0, constraint=Slow()))
+    assert steps_until_a_token(loop, request_of(1, [0], GREEDY, 1, 0)) == 1
     may_finish.set()
     assert len(Answers().drain(loop)[0][0][0]) == 2
 
@@ -285,7 +322,7 @@ def test_a_constraint_that_is_compiling_stalls_nobody():
     [(1, 1, 0.8, 1), (0, 1, 0, 0.25), (1, 64, 0, 0)],
 )
 def test_drafts_follow_their_record_and_the_room(chance, num_requests, least, most):
-    requests = [Request(i, [0], GREEDY, 200 // num_requests + 2, 0) for i in range(num_requests)]
+    requests = [request_of(i, [0], GREEDY, 200 // num_requests + 2, 0) for i in range(num_requests)]
     expected = {request.id: answer_alone(request) for request in requests}
     speculator = Speculator(Told(expected, chance, random.Random(0)), token_cost=0.2)
     loop = make_loop(cache_groups(400), Policy(64, 512), speculator=speculator)

@@ -13,8 +13,7 @@ import torch
 
 import megarun
 from megarun import CheckpointError, EngineError, OptionError
-from megarun.engine.runner import commands
-from megarun.engine.scheduler.messages import Command
+from megarun.engine import commands
 from megarun.tensors import in_memory
 from support import backends, twins
 from support.fixtures import DEEPSEEK, GPT3, LLAMA3, QWEN2, QWEN3, Fixture
@@ -51,10 +50,10 @@ def through_one_buffer(tensors):
 
 def spoil(llm, config):
     """Gives every weight another value, whatever the model's names."""
-    rows = (*config.weights(), *config.mtp_weights())
+    rows = config.all_weights()
     weights = {row.name: in_memory(torch.randn(row.shape).bfloat16()) for row in rows}
-    for work in (commands.begin, partial(commands.take, commands.Batch(weights)), commands.finish):
-        llm.driver.control(Command(work, salt=b"spoilt"))
+    llm.driver.control(commands.BeginUpdate(salt=b"spoilt"))
+    llm.driver.control(commands.TakeTensors(commands.Tensors(weights)))
 
 
 @pytest.mark.parametrize("case", ["gpt2", "gemma2", "qwen3", "qwen2_moe", "deepseek_v3"])
@@ -82,14 +81,13 @@ def test_every_kind_of_layer_is_refilled_where_it_lies(name, backend):
         runner = llm.driver.engine.executor
         if backend != "cpu":
             runner.forget_graphs = lambda: pytest.fail("the graphs must stay valid")
-        products = runner.model.parts[0].products
-        expected, addresses = answer(llm), [each.matrices.weight.data_ptr() for each in products]
+        linears = runner.model.linears
+        expected, addresses = answer(llm), [each.packed.weight.data_ptr() for each in linears]
         spoil(llm, checkpoint.config)
         assert answer(llm) != expected
-        save = commands.OpenedSave(None, checkpoint)
-        llm.driver.control(Command(partial(commands.prepare_save, save)))
-        llm.driver.control(Command(commands.read_save, salt=b"restored"))
-        assert [each.matrices.weight.data_ptr() for each in products] == addresses
+        llm.driver.control(commands.PrepareSave(None, commands.Opened(checkpoint)))
+        llm.driver.control(commands.ReadSave(salt=b"restored"))
+        assert [each.packed.weight.data_ptr() for each in linears] == addresses
         assert answer(llm) == expected
 
 
@@ -133,13 +131,13 @@ def test_megatrons_own_saves_and_names(fixture):
 def test_recurrent_layers_and_predictors(name):
     fixture = Fixture(f"modern/megatron-{name}")
     with megarun.load(fixture.path, **SMALL) as llm:
-        parts = llm.driver.engine.executor.model.parts
+        model = llm.driver.engine.executor.model
 
         def packed():
-            return [each.matrices.weight.clone() for part in parts for each in part.products]
+            return [each.packed.weight.clone() for each in model.linears]
 
         expected, loaded = answer(llm), packed()
-        assert len(parts) == 1 + bool(llm.checkpoint.config.mtp_layers)
+        assert len(model.mtp_layers) == len(llm.checkpoint.config.mtp_layers)
         spoil(llm, llm.checkpoint.config)
         assert not any(map(torch.equal, packed(), loaded))
         llm.update(fixture.path)

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from megarun.checkpoint.random_shapes import SHAPES, random_checkpoint
 from megarun.jobs.bench import WORKLOADS, Costs, Hardware, Lengths, Workload
-from megarun.jobs.bench_shapes import SHAPES, random_checkpoint
 from megarun.model.layers.attention import HeadsConfig
 from support.commands import run_megarun
 from support.fixtures import LLAMA3

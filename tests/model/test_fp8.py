@@ -35,8 +35,8 @@ def test_only_the_products_inside_blocks_are_quantised(architecture):
     assert {name.split(".")[-2] for name in names} == QUANTIZED[architecture]
     decoder = run_on(backends.make_ops("cpu"), checkpoint, fp8=True).driver.engine.executor.decoder
     mlp = decoder.stack.residuals[-1].sublayer
-    assert (mlp.experts if "experts" in architecture else mlp.mlp).up.weight.itemsize == 1
-    assert decoder.embedding.form == decoder.output.form == "12"
+    assert (mlp.experts if "experts" in architecture else mlp.mlp).up.packed.weight.itemsize == 1
+    assert decoder.embedding.packed.form == decoder.output.packed.form == "12"
 
 
 @pytest.mark.parametrize("backend", ["cpu", backends.ON_GPU[0]])

@@ -49,7 +49,7 @@ def attend(ops, spec, qkv, num_turning, cache, start, blocks, norm=None):
 
 
 def attend_in_chunks(ops, spec, qkv, num_turning, ends):
-    cache = KVCache(ops, [spec], 16, 1, 1).layers[0]
+    cache = KVCache(ops, {"": spec}, 16, 1, 1).layers[""]
     for stored in cache:
         stored.fill_(torch.nan)
     results = [
@@ -64,7 +64,7 @@ def continue_a_random_cache(ops, case, position, num_tokens):
     (spec, num_turning), reference = case, ReferenceOps(ops.device, ops.dtype)
     reference.block_size = ops.block_size
     torch.manual_seed(0)
-    cache, qkv = KVCache(ops, [spec], 8, 1, 1).layers[0], random_qkv(ops, spec, num_tokens)
+    cache, qkv = KVCache(ops, {"": spec}, 8, 1, 1).layers[""], random_qkv(ops, spec, num_tokens)
     for stored in cache:
         stored.normal_()
         stored[6, :, position % ops.block_size :] = stored[7] = torch.nan
@@ -151,7 +151,7 @@ def test_heads_are_normed_on_the_way(backend, num_turning):
         Norm(randn(ops, 8, 24, dtype=torch.float32), None, 1e-3, False),
     )
     for each in ops, ReferenceOps(ops.device, ops.dtype):
-        cache = KVCache(each, [SPEC], 1, 1, 1).layers[0]
+        cache = KVCache(each, {"": SPEC}, 1, 1, 1).layers[""]
         results.append(attend(each, SPEC, qkv, num_turning, cache, 0, [0], norm))
     assert_close(ops, *results)
 
@@ -164,7 +164,7 @@ def test_the_longest_request_of_a_crowd_is_split_and_keeps_its_bits(backend, lon
     positions, qkv = ints([5, 199, 200, 130, 199]), random_qkv(ops, SPEC, 5)
     tiles = ints([(0, 1, 5, 0), (1, 2, 199, 0), (3, 1, 130, 0), (4, 1, 199, 0), (0, 0, 0, 0)])
     metadata = AttentionMetadata(positions, ints([-1] * 5), tiles, ints([[3, 0, 2, 1]]))
-    cache = KVCache(ops, [SPEC], 4, 1, 1).layers[0]
+    cache = KVCache(ops, {"": SPEC}, 4, 1, 1).layers[""]
     for stored in cache:
         stored.normal_()
     ops.num_attention_programs = 4

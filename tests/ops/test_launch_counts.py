@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megarun.distributed.collectives import ALONE, Group
 from megarun.distributed.layout import Layout
 from megarun.model.decoder import Stack
+from megarun.model.layers.base import Step
 from megarun.model.sharding import local_weights
 from megarun.model.weights import Weights
 from megarun.ops.cuda.backend import CudaOps
@@ -35,13 +36,15 @@ def launches_a_layer(layer, tp, monkeypatch):
     monkeypatch.setattr("megarun.distributed.collectives._all_gather", ops.launch)
     mesh = replace(ALONE, layout=Layout(tp=tp), tensor=Group(0, tp))
     tensors = local_weights(config, random_checkpoint(config).weights, mesh)
-    stack = Stack(Weights(config, tensors, ops, ops.dtype), range(1), mesh)
+    stack = Stack(config, Weights(config, tensors, ops, ops.dtype), range(1), mesh)
     ints, floats = (
         torch.empty(1, 48, dtype=t, device="meta") for t in (torch.int32, torch.float32)
     )
-    blocks = LayerCache(*(floats.new_empty(1, *s) for s in ops.cache_shapes(stack.caches[0])))
+    ((name, spec),) = stack.caches.items()
+    blocks = LayerCache(*(floats.new_empty(1, *s) for s in ops.cache_shapes(spec)))
     with ops:
-        stack(floats, ints[0, :1], [StepCache(blocks, AttentionMetadata(ints, ints, ints, ints))])
+        cache = StepCache(blocks, AttentionMetadata(ints, ints, ints, ints))
+        stack(floats, Step(ops, ints[0, :1], {name: cache}))
     return ops.count
 
 

@@ -123,11 +123,11 @@ def test_bfloat16_arithmetic_rounds_the_inputs_and_nothing_else(unit, depth):
 
 COMPILE_FOR_ANOTHER_CPU = """
 import sys, torch
-from megarun.ops.cpu import jit, linear
+from megarun.ops.cpu import jit, matmul
 floats, words = torch.float32, torch.int32
 kinds = *[(floats, 2)] * 2, *[(words, 4)] * 2, (words, 1), (floats, 2), (words, 1), (floats, 2)
-jit.compile_kernel("linear." + sys.argv[1], (*kinds, int, bool, float))
-kernel = getattr(linear, sys.argv[1])
+jit.compile_kernel("matmul." + sys.argv[1], (*kinds, int, bool, float))
+kernel = getattr(matmul, sys.argv[1])
 print(kernel.inspect_asm(kernel.signatures[0]))
 """
 

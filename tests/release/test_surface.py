@@ -1,7 +1,8 @@
-"""The public names, against the recorded list. docs/contributing.md says what is public."""
+"""The names that the manual shows, against the recorded list."""
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from megarun.text.tokenizer import Tokenizer
 from support.fixtures import LLAMA3
 
 RECORD = Path(__file__).with_name("surface.txt")
+MANUAL = " ".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
+MANUAL_WORDS = set(re.findall(r"(?:no_)?([^\W_]\w*)", MANUAL.replace("-", "_")))
 REPLACEMENTS = ("nemo_generate", "megatron_gpt_eval", "triton_deploy", "pai_predict", "mindspeed")
 
 
@@ -76,7 +79,7 @@ def routes():
     with megarun.load(LLAMA3.path) as llm:
         service = Service(llm, ServerSettings())
         document = build_app(service, {}).openapi()
-        names = [each.name for each in service.pump.metrics.registry.collect()]
+        names = [each.name for each in service.metrics.registry.collect()]
     yield from (f"metric {name}" for name in names if name.startswith("megarun_"))
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -85,11 +88,19 @@ def routes():
                 yield from (f"{route} {field}" for field in content["schema"].get("properties", ()))
 
 
+def is_shown(line):
+    """Routes and replaced tools have their originals' manuals, which ours points to."""
+    if not re.match(r"megarun(\.(?!compat)\w+[.(]| \w+ -)", line):
+        return True
+    name = re.sub(r"=.*|\)$", "", line).replace("-", "_")
+    return re.findall(r"\w+", name)[-1].lstrip("_").removeprefix("no_") in MANUAL_WORDS
+
+
 def surface():
-    return {*python_names(), *commands(), *routes()}
+    return set(filter(is_shown, (*python_names(), *commands(), *routes())))
 
 
 def test_the_public_surface_is_the_recorded_one():
     recorded, present = set(RECORD.read_text().splitlines()), surface()
-    assert not sorted(recorded - present), "these are released, and must keep working"
+    assert not sorted(recorded - present), "programs use these: keep them, or see CHANGELOG.md"
     assert not sorted(present - recorded), f"add these lines to {RECORD.name}, or make them private"

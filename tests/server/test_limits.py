@@ -248,7 +248,7 @@ def test_an_unread_stream_is_paused_and_loses_nothing(start_server, llm, referen
     server, client = start_server(name="m" * 2**13)
     before, fields = llm.stats.num_new_tokens, LONG_ANSWER | {"max_tokens": 250, "n": 32}
     with send_without_reading(server.port, COMPLETIONS, **fields, stream=True) as connection:
-        wait_until(lambda: any(call.is_paused for call in list(server.service.pump._running)))
+        wait_until(lambda: any(call.is_paused for call in list(server.service.engine._running)))
         wait_until_still(llm)
         assert llm.stats.num_new_tokens - before < 250 * 32
         client.ask(COMPLETIONS, **SHORT_ANSWER)

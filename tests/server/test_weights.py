@@ -91,7 +91,7 @@ def test_a_paused_stream_does_not_hold_up_an_update(own_llm, start_server, run):
     server, client = start_server(own_llm, allow_updates=run, name="m" * 2**13)
     fields = LONG_ANSWER | {"max_tokens": 250, "n": 32, "stream": True}
     with send_without_reading(server.port, COMPLETIONS, **fields):
-        wait_until(lambda: any(call.is_paused for call in list(server.service.pump._running)))
+        wait_until(lambda: any(call.is_paused for call in list(server.service.engine._running)))
         assert client.ask(WEIGHTS, path=str(run))["version"] == "checkpoint-1"
         assert own_llm.stats.num_new_tokens == 250 * 32
     server.stop()
@@ -207,7 +207,7 @@ def test_an_adapter_is_a_model_name(start_server, reference, tmp_path):
 
         def adapter_in_batch(name):
             row = {"body": {"model": name, "prompt": PROMPT, "max_tokens": 1}}
-            return start_request(llm, row, megarun.Options(), True).tasks[0].request.options.adapter
+            return start_request(llm, row, megarun.Options(), True).tasks[0].options.adapter
 
         names = "pirate", None, f"org/{reference.folder.name}"
         assert list(map(adapter_in_batch, names)) == ["pirate", None, None]

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megarun.engine.scheduler.loop import StepLoop
-from megarun.engine.scheduler.messages import Limits, LogprobRow
+from megarun.engine.scheduler.messages import Limits, LogprobRow, Request, SamplingParams
 from megarun.engine.scheduler.plan import (
     ALL_BANNED,
     CacheGroup,
     Candidates,
+    Chunk,
     PlanResult,
+    Sample,
     SampleResult,
 )
 from megarun.engine.scheduler.scheduler import Scheduler
@@ -25,6 +27,22 @@ def following(history, noise_key=0):
     return zlib.crc32(repr((history, noise_key)).encode()) % VOCAB_SIZE
 
 
+def request_of(number, prompt, options, max_tokens, seed, **fields):
+    return Request(number, prompt, SamplingParams.of(options), max_tokens, seed, **fields)
+
+
+def with_decodes_as_chunks(plan, groups):
+    chunks, samples, decodes = list(plan.chunks), list(plan.samples), plan.decodes
+    for index in range(plan.num_decodes):
+        token, position, table, adapter = (int(column[index]) for column in decodes[:4])
+        blocks = zip(decodes.blocks[:, index].tolist(), groups, strict=True)
+        blocks = [[block] * (1 + group.is_recurrent) for block, group in blocks]
+        chunks.append(Chunk(position, [token], table, blocks, adapter))
+        row = plan.num_tokens - plan.num_decodes + index
+        samples.append(Sample(row, noise_key=int(decodes.noise_keys[index])))
+    return replace(plan, chunks=chunks, samples=samples)
+
+
 class HashingExecutor:
     """Checks that each group's blocks hold just what its kind of layer would read."""
 
@@ -32,16 +50,20 @@ class HashingExecutor:
         self.groups, self.depth, self.resolves_tokens = groups, depth, resolves_tokens
         self.num_proposed, self.last_tokens, self.num_computed = num_proposed, [], 0
         self.caches = [defaultdict(lambda: [None] * BLOCK_SIZE) for _ in groups]
-        self.tables = defaultdict(dict)
+        self.tables, self.num_decodes = defaultdict(dict), 0
 
     def launch(self, plan):
+        num_samples, plan = len(plan.samples), with_decodes_as_chunks(plan, self.groups)
+        self.num_decodes += plan.num_decodes
         for group, source, target in plan.copies:
             self.caches[group][target] = list(self.caches[group][source])
         for group, table, start, blocks in plan.table_writes:
             self.tables[group, table].update(enumerate(blocks, start))
         for chunk in plan.chunks:
             self.store(chunk)
-        histories = [history for chunk in plan.chunks for history in self.read(chunk)]
+        first_steady = len(plan.chunks) - plan.num_decodes
+        each = (self.read(chunk, i >= first_steady) for i, chunk in enumerate(plan.chunks))
+        histories = [history for of_chunk in each for history in of_chunk]
         if self.groups[-1].is_recurrent:
             for source, target in (states := [chunk.blocks[-1] for chunk in plan.chunks]):
                 assert sum(target in each for each in states) == 1, (source, target)
@@ -54,7 +76,8 @@ class HashingExecutor:
             LogprobRow(following(histories[r.row]), {}, [], None) for r in plan.rows_to_read
         ]
         routes = np.array([[[following(h, 1)]] for h in histories]) if plan.wants_routes else None
-        return lambda: PlanResult(samples, logprob_rows, routes)
+        decoded = np.array([each.token_id for each in samples[num_samples:]], np.int32)
+        return lambda: PlanResult(samples[:num_samples], logprob_rows, routes, decoded)
 
     def store(self, chunk):
         for index, group in enumerate(self.groups):
@@ -64,7 +87,7 @@ class HashingExecutor:
                 token = token if token >= 0 else self.last_tokens[-1 - token]
                 self.caches[index][block][at % BLOCK_SIZE] = token + VOCAB_SIZE * chunk.adapter
 
-    def read(self, chunk):
+    def read(self, chunk, is_steady):
         def held(group, start, end):
             table, cache = self.tables[group, chunk.table], self.caches[group]
             return [cache[table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(start, end)]
@@ -75,7 +98,10 @@ class HashingExecutor:
             if group.window:
                 first = max(0, start + 1 - group.window)
                 assert held(index, first, end) == history[first:]
-                assert all(self.tables[index, chunk.table][i] == -1 for i in range(first // 4))
+                # A steady sequence keeps the last block that its window has left, for a while.
+                kept = [i for i in range(first // 4) if self.tables[index, chunk.table][i] != -1]
+                assert kept in ([], [first // 4 - 1] * is_steady)
+                assert not kept or held(index, 4 * kept[0], end) == history[4 * kept[0] :]
             if group.is_recurrent:
                 source, target = chunk.blocks[index]
                 assert (self.caches[index][source] if source >= 0 else []) == history[:start]

@@ -104,7 +104,7 @@ NORM_ORDERS = {
 def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(1)
     weights = {}
-    for name, shape, *_ in (*config.weights(), *config.mtp_weights()):
+    for name, shape, *_ in config.all_weights():
         values = torch.randn(shape, generator=generator)
         if len(shape) == 2:
             values *= shape[1] ** -0.5

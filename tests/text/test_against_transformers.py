@@ -42,8 +42,8 @@ MESSAGES = [
 TOKENIZERS_1 = Path(sys.prefix, "tokenizers-1")
 ENCODE_ALL = """
 import json, sys, tokenizers
-from megarun.jobs.export.tokenizer import tokenizer_files
-from megarun.text.files import load_tokenizer
+from megarun.jobs.export import tokenizer_files
+from megarun.text.loader import load_tokenizer
 folders, texts = json.load(sys.stdin)
 found = [tokenizers.__version__[0]]
 for tokenizer in map(load_tokenizer, folders):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarun.errors import CheckpointError, PromptError
+from megarun.text.detokenizer import Detokenizer
 from megarun.text.loader import load_tokenizer
 from megarun.text.tokenizer import NullTokenizer, TiktokenSettings, TokenizerSpec
 from support.fixtures import ROOT
@@ -181,3 +182,16 @@ def test_a_damaged_file_is_refused_or_still_works(ranks_file, tmp_path_factory, 
         assert str(folder / "file") in str(error)
     else:
         assert isinstance(tokenizer.decode(tokenizer.encode(TEXTS[1])), str)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.data())
+def test_tokens_give_the_same_text_in_any_runs(every_kind, data):
+    tokenizer = data.draw(st.sampled_from(every_kind))
+    noise = st.integers(0, tokenizer.vocab_size - 1).map(lambda token_id: [token_id])
+    pieces = st.lists(noise | st.sampled_from(TEXTS).map(tokenizer.encode), max_size=12)
+    token_ids = [token_id for piece in data.draw(pieces) for token_id in piece]
+    start, cut = sorted(data.draw(st.integers(0, len(token_ids))) for _ in range(2))
+    singly, in_runs = (Detokenizer(tokenizer, token_ids[:start], False) for _ in range(2))
+    expected = "".join(map(singly.add, token_ids[start:])) + singly.finish()
+    assert in_runs.extend(token_ids[start:cut]) + in_runs.extend(token_ids[cut:], True) == expected

@@ -3,19 +3,25 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from megarun.checkpoint import runs
 from megarun.checkpoint.huggingface import peft
-from megarun.checkpoint.loose_tensors import EMBEDDING, Naming
-from megarun.checkpoint.lora import SavedAdapter
+from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
+from megarun.checkpoint.lora import SavedAdapter, fuse
 from megarun.checkpoint.megatron.lora import read_bridge
 from megarun.checkpoint.nemo import files, lora, nemo2
+from megarun.checkpoint.saved_settings import Overrides
 from megarun.checkpoint.storage.files import IncompleteError
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, summarize
 from megarun.hub import is_saved_hub_id
-from megarun.model.lora import Adapter
-from megarun.tensors import LazyTensor
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.lora import Adapter, LowRank
+from megarun.tensors import LazyTensor, Shape, in_memory
 from megarun.text.loader import holds_tokenizer
 
 
@@ -37,7 +43,7 @@ def read_merged(
     base = open_base(name, revision, of_base)
     if given:
         adapter.check_base(base.path)
-    return adapter.merged_into(base)
+    return merged_into(adapter, base)
 
 
 def read_adapters(paths: Mapping[str, str] | None, base: Checkpoint) -> list[Adapter]:
@@ -62,7 +68,7 @@ def _read_unmerged(path: Path, base: Checkpoint, naming: Naming) -> Adapter:
     adapter = _read(path) or _read([*saves, *newest, path][0], nemo1_too=True, nemo2_too=True)
     if adapter is None:
         raise CheckpointError(f"{path} is not a LoRA adapter of PEFT, Megatron-Bridge or NeMo")
-    changes = adapter.canonical_changes(base, naming)
+    changes = _canonical_changes(adapter, base, naming)
     others = [name for name in changes if not name.startswith("layers.")]
     others += [name for name, t in adapter.replaced.items() if _differs(name, t, base, naming)]
     if others:
@@ -108,3 +114,86 @@ def _find_base(adapter: SavedAdapter) -> str:
         return adapter.base
     where = f"there is no model at {adapter.base}" if adapter.base else "it names no base model"
     raise CheckpointError(f"{adapter.path} is a LoRA adapter, and {where}; name one with --base")
+
+
+def merged_into(adapter: SavedAdapter, base: Checkpoint) -> Checkpoint:
+    naming, config, weights = Naming(base), base.config, dict(base.weights)
+    changes = _canonical_changes(adapter, base, naming)
+    replaced: dict[str, LazyTensor] = {}
+    for name, tensor in adapter.replaced.items():
+        replaced |= (parts := naming.canonical(name, tensor))
+        if parts.keys() & {EMBEDDING, OUTPUT} and tensor.shape[0] > _num_rows(base, tensor):
+            raise CheckpointError(f"{name} in {adapter.path} adds tokens to its base model")
+    if config.tied_output and {EMBEDDING, OUTPUT} & {*changes, *replaced}:
+        config, weights[OUTPUT] = replace(config, tied_output=False), weights[EMBEDDING]
+    weights |= {name: part for name, part in replaced.items() if name in weights}
+    weights |= {name: change.added_to(weights[name]) for name, change in changes.items()}
+    format = f"{adapter.format} on {base.format}"
+    return replace(
+        base, path=adapter.path, base=base.path, format=format, config=config, weights=weights
+    )
+
+
+def _canonical_changes(
+    adapter: SavedAdapter, base: Checkpoint, naming: Naming
+) -> dict[str, LowRank]:
+    changes = {}
+    for name, saved in adapter.changes.items():
+        change = saved if isinstance(saved, LowRank) else fuse(name, saved, _attention(base))
+        if ".h." in f".{name}" and naming.family.is_on("transposed_matrices"):
+            change = change.transposed()
+        rows, columns = (naming.canonical(name, numbered(change.shape, d)) for d in (0, 1))
+        for canonical, ones in naming.canonical(name, filled(change.shape, 1)).items():
+            if ones.narrow(0, 0, 1).read().ne(1).any():
+                raise CheckpointError(f"{name} is rescaled as it loads, so it takes no adapter")
+            how = Rearrangement.of(rows[canonical], columns[canonical])
+            changes[canonical] = how.apply(change)
+    return {name: each for name, each in changes.items() if not name.startswith("mtp_layers.")}
+
+
+def _num_rows(base: Checkpoint, table: LazyTensor) -> int:
+    """How many rows a table may have: any number, so long as the further ones are padding."""
+    is_padded = base.tokenizer.real_rows(table.shape[0]) <= base.config.vocab_size
+    return table.shape[0] if is_padded else base.config.vocab_size
+
+
+def _attention(base: Checkpoint) -> AttentionConfig | None:
+    return base.config.first(AttentionConfig)
+
+
+# To learn what a format's reader does to a matrix's rows and columns, it is given matrices that
+# hold their own row and column numbers. So no format has to say it a second time for adapters.
+
+
+def filled(shape: Shape, value: float) -> LazyTensor:
+    return in_memory(torch.tensor(float(value)).expand(shape))
+
+
+def numbered(shape: Shape, dim: int) -> LazyTensor:
+    """Each element holds its own index along `dim`."""
+    numbers = torch.arange(shape[dim], dtype=torch.float32)
+    return in_memory(numbers.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape))
+
+
+def first_column(numbers: LazyTensor) -> Tensor:
+    return numbers.narrow(1, 0, 1).read()[:, 0].long()
+
+
+class Rearrangement(NamedTuple):
+    """Where a matrix's rows and columns came from."""
+
+    is_transposed: bool
+    rows: Tensor
+    columns: Tensor
+
+    @classmethod
+    def of(cls, rows: LazyTensor, columns: LazyTensor) -> "Rearrangement":
+        """From what became of `numbered` along dim 0 and along dim 1."""
+        across = first_column(rows.transposed())
+        if (across != across[0]).any():
+            return cls(True, first_column(columns), across)
+        return cls(False, first_column(rows), first_column(columns.transposed()))
+
+    def apply(self, change: LowRank) -> LowRank:
+        up, down, scale = change.transposed() if self.is_transposed else change
+        return LowRank(up[self.rows], down[:, self.columns], scale)

@@ -17,7 +17,7 @@ from megarun.checkpoint.nemo import files as locating
 from megarun.checkpoint.nemo import nemo1, nemo2
 from megarun.checkpoint.nemo.files import is_marked_unfinished, is_nemo2, is_packed
 from megarun.checkpoint.nemo.nemo1 import read_packed
-from megarun.checkpoint.saved_settings import Origin, SettingError, SettingsSource
+from megarun.checkpoint.saved_settings import Origin, Overrides, SettingError, SettingsSource
 from megarun.checkpoint.storage.files import (
     Blob,
     DiskFolder,
@@ -26,7 +26,7 @@ from megarun.checkpoint.storage.files import (
     check_unchanged,
     stamping,
 )
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.fields import flag, invalid
 from megarun.hub import Repository, is_hub_id
@@ -225,6 +225,20 @@ def _ignored_settings(given: object) -> frozenset[str]:
         raise invalid("ignore_settings", given, "a list of names")
     names = ",".join([*texts, os.environ.get("MEGARUN_IGNORE_SETTINGS", "")]).split(",")
     return frozenset(filter(None, map(str.strip, names)))
+
+
+@collector_paused()
+def reopen(
+    model: Path, revision: str | None, overrides: Overrides, version: str
+) -> Checkpoint | None:
+    """For its weights alone. None if training has saved a later iteration since `version`."""
+    try:
+        with stamping() as stamps:
+            checkpoint = _read_named(model, revision, True, overrides)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {model}: {error}") from error
+    is_same = checkpoint.version == version
+    return _settled(replace(checkpoint, stamps=stamps), overrides) if is_same else None
 
 
 @collector_paused()

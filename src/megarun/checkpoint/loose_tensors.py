@@ -38,7 +38,7 @@ class Naming:
         """`names` are all that will come, if that is known."""
         self._checkpoint, self._names = checkpoint, names
         self._config = config = replace(checkpoint.config, tied_output=False)
-        self._shapes = {w.name: w.shape for w in (*config.weights(), *config.mtp_weights())}
+        self._shapes = {w.name: w.shape for w in config.all_weights()}
         self._was_huggingface = "Hugging Face" in checkpoint.format
 
     def canonical(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:

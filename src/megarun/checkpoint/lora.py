@@ -3,19 +3,18 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
 from megarun.checkpoint.saved_settings import SettingError, describe_unknown
-from megarun.checkpoint.types import Checkpoint, check_shape
+from megarun.checkpoint.types import check_shape
 from megarun.errors import CheckpointError
 from megarun.hub import is_other_revision
 from megarun.model.layers.attention import AttentionConfig
-from megarun.model.lora import LowRank, Rearrangement, filled, join_rows, numbered
+from megarun.model.lora import LowRank, join_rows
 from megarun.tensors import LazyTensor
 
 logger = logging.getLogger(__name__)
@@ -60,37 +59,6 @@ class SavedAdapter:
                 f"{used} is another; load that model with --revision {self.base_revision}"
             )
 
-    def canonical_changes(self, base: Checkpoint, naming: Naming) -> dict[str, LowRank]:
-        changes = {}
-        for name, saved in self.changes.items():
-            change = saved if isinstance(saved, LowRank) else fuse(name, saved, _attention(base))
-            if ".h." in f".{name}" and naming.family.is_on("transposed_matrices"):
-                change = change.transposed()
-            rows, columns = (naming.canonical(name, numbered(change.shape, d)) for d in (0, 1))
-            for canonical, ones in naming.canonical(name, filled(change.shape, 1)).items():
-                if ones.narrow(0, 0, 1).read().ne(1).any():
-                    raise CheckpointError(f"{name} is rescaled as it loads, so it takes no adapter")
-                how = Rearrangement.of(rows[canonical], columns[canonical])
-                changes[canonical] = how.apply(change)
-        return {name: each for name, each in changes.items() if not name.startswith("mtp_layers.")}
-
-    def merged_into(self, base: Checkpoint) -> Checkpoint:
-        naming, config, weights = Naming(base), base.config, dict(base.weights)
-        changes = self.canonical_changes(base, naming)
-        replaced: dict[str, LazyTensor] = {}
-        for name, tensor in self.replaced.items():
-            replaced |= (parts := naming.canonical(name, tensor))
-            if parts.keys() & {EMBEDDING, OUTPUT} and tensor.shape[0] > _num_rows(base, tensor):
-                raise CheckpointError(f"{name} in {self.path} adds tokens to its base model")
-        if config.tied_output and {EMBEDDING, OUTPUT} & {*changes, *replaced}:
-            config, weights[OUTPUT] = replace(config, tied_output=False), weights[EMBEDDING]
-        weights |= {name: part for name, part in replaced.items() if name in weights}
-        weights |= {name: change.added_to(weights[name]) for name, change in changes.items()}
-        format = f"{self.format} on {base.format}"
-        return replace(
-            base, path=self.path, base=base.path, format=format, config=config, weights=weights
-        )
-
 
 def warn_of_other_base(adapter: Path, named: str | None, used: Path) -> None:
     """Any model of the same shape would merge. A base that has moved keeps its name."""
@@ -131,13 +99,3 @@ def fuse(name: str, saved: Unfused, attention: AttentionConfig | None = None) ->
     split = runs.split_with_sizes([size // num_groups for size in wanted.values()], dim=1)
     rows = {part: own.flatten() for part, own in zip(wanted, split, strict=True)}
     return join_rows([(rows[part], change) for part, change in saved.parts.items()], total)
-
-
-def _attention(base: Checkpoint) -> AttentionConfig | None:
-    return base.config.first(AttentionConfig)
-
-
-def _num_rows(base: Checkpoint, table: LazyTensor) -> int:
-    """How many rows a table may have: any number, so long as the further ones are padding."""
-    is_padded = base.tokenizer.real_rows(table.shape[0]) <= base.config.vocab_size
-    return table.shape[0] if is_padded else base.config.vocab_size

@@ -6,6 +6,7 @@ import re
 import reprlib
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import translate
 from functools import cache
@@ -75,6 +76,18 @@ class Doubt(NamedTuple):
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.problem}. Add one of:", *self.choices])
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user said, which beats what was saved."""
+
+    tokenizer: str | None = None
+    settings: Sequence[SettingsSource] = ()  # the first wins
+    base: str | None = None  # the model under a LoRA adapter
+    ignored_settings: frozenset[str] = frozenset()  # that the user vouches for
+    loaded_base: Path | None = None  # `base`, should the save prove to be an adapter
+    beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 
 
 class SettingError(CheckpointError):

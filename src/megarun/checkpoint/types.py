@@ -9,27 +9,15 @@ from typing import Any
 
 import torch
 
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import Overrides, SavedSettings
 from megarun.checkpoint.storage.files import Stamp
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
-from megarun.model.layers.base import Weight
+from megarun.model.weights import Weight
 from megarun.tensors import Box, Derived, LazyTensor, concat
 from megarun.text.tokenizer import Tokenizer
 
 _VOCABULARY_TABLES = ("embedding.weight", "output.weight")
-
-
-@dataclass(frozen=True)
-class Overrides:
-    """What the user said, which beats what was saved."""
-
-    tokenizer: str | None = None
-    settings: Sequence[SettingsSource] = ()  # the first wins
-    base: str | None = None  # the model under a LoRA adapter
-    ignored_settings: frozenset[str] = frozenset()  # that the user vouches for
-    loaded_base: Path | None = None  # `base`, should the save prove to be an adapter
-    beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +30,7 @@ class Checkpoint:
     mtp_weights: Mapping[str, LazyTensor] = field(default_factory=dict)
     tokenizer: Tokenizer
     settings: SavedSettings  # remembers where each setting that was read came from
-    overrides: Overrides = Overrides()  # that it was opened with
+    overrides: Overrides = field(default_factory=Overrides)  # that it was opened with
     base: Path | None = None  # the model that it was merged with, if it is an adapter
     saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference

@@ -51,7 +51,6 @@ def batch(
         str | None,
         typer.Option(
             "--template",
-            "--prompt-template",
             help="Makes a prompt of fields, as in 'Translate {text} to {language}'. Or its file.",
         ),
     ] = None,

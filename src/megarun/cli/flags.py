@@ -216,7 +216,6 @@ _ADAPTER_FLAG = _flag(
     "Model",
     "NAME=PATH loads a LoRA adapter, and NAME alone answers with it. May be repeated.",
     "--adapter",
-    "--adapters",
 )
 _MODEL_FLAGS = [*_CHECKPOINT_FLAGS, _ADAPTER_FLAG, *_field_flags(Settings, "Engine")]
 _GROUPS: dict[Any, tuple[list[inspect.Parameter], Callable[[dict[str, Any]], Any]]] = {

@@ -49,7 +49,7 @@ def bench(
 
 
 def _load_shape(name: str, flags: ModelFlags) -> "LLM":
-    from megarun.jobs.bench_shapes import load_shape
+    from megarun.loader import load_shape
 
     if any(vars(flags.checkpoint).values()):
         raise OptionError(

@@ -20,9 +20,8 @@ from megarun.engine.runner.devices import choose_ops, chosen_dtype, free_bytes
 from megarun.errors import refuse_unknown
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
-from megarun.model.layers.base import Weight
 from megarun.model.layers.recurrent import RecurrentConfig
-from megarun.model.weights import integer_types
+from megarun.model.weights import Weight, integer_types
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.cpu.target import bfloat16_unit
 from megarun.ops.formats import E4M3, bytes_a_weight
@@ -335,7 +334,7 @@ def _measure_devices(settings: Settings, ops: Ops) -> Hardware:
 def _costs(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> Costs:
     config, dtype = checkpoint.config, chosen_dtype(settings) or checkpoint.dtype
     usual = 1.5 if dtype == torch.bfloat16 and not ops.is_asynchronous else dtype.itemsize
-    rounded = integer_types(settings.quantize, config)
+    rounded = integer_types(settings.quantize, config.all_weights())
 
     def itemsize(weight: Weight) -> float:
         if weight.name in rounded:

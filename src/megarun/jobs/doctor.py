@@ -14,12 +14,13 @@ from typing import Literal, NamedTuple
 import torch
 
 from megarun import __version__
+from megarun.checkpoint.random_shapes import random_checkpoint
 from megarun.engine.runner.builder import build_engine
 from megarun.engine.runner.devices import free_bytes, unusable_card, uses_gpu
 from megarun.errors import CheckpointError
 from megarun.jobs.bench import run_bench
-from megarun.jobs.bench_shapes import load_shape, random_checkpoint
 from megarun.llm import LLM
+from megarun.loader import load_shape
 from megarun.ops.cpu.kernel_cache import cache_folder
 from megarun.ops.cpu.target import CPU_NAME
 from megarun.ops.reference import ReferenceOps

@@ -12,7 +12,6 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.types import Checkpoint
-from megarun.jobs.batch.record import RECORD_VERSION
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import HeadsConfig
 from megarun.model.layers.base import SublayerConfig
@@ -23,6 +22,7 @@ from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer
 
 # Records hold these digests: changing what goes into one needs a new record version.
+_LAST_CHANGED_IN = 3
 _SAMPLED_TOKENS = 4096
 _PROBES = (
     "Steps:\n\n1. Mix.\n\n2. Bake.\n    31  42\r\n\n\n  x = camelCase(1234567) ",
@@ -48,7 +48,7 @@ _STORED_WEIGHTS = {
 _PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
-def fingerprint(checkpoint: Checkpoint, record_version: int = RECORD_VERSION) -> dict[str, str]:
+def fingerprint(checkpoint: Checkpoint, record_version: int = _LAST_CHANGED_IN) -> dict[str, str]:
     """Tells models apart by their content, whatever their path, format or saved layout."""
     defaults, config = checkpoint.default_options, checkpoint.config
     if record_version < 3:

@@ -10,6 +10,7 @@ from megarun.checkpoint.types import Checkpoint, match_schema
 from megarun.errors import PromptError
 from megarun.model.config import Difference, find_differences
 from megarun.model.decoder import Stack
+from megarun.model.layers.base import Step
 from megarun.model.weights import Weights
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.interface import Ops
@@ -179,8 +180,9 @@ def _run_layer(
     """What the layer adds. Tokens rotate by their `positions`, but are cached as neighbours."""
     config = checkpoint.config
     weights = Weights(config, checkpoint.weights, ops, None, advance)
-    stack, residual = Stack(weights, range(index, index + 1)), inputs.clone()
-    update = stack(residual, positions, [empty_cache(ops, it, positions) for it in stack.caches])
+    stack, residual = Stack(config, weights, range(index, index + 1)), inputs.clone()
+    caches = {name: empty_cache(ops, spec, positions) for name, spec in stack.caches.items()}
+    update = stack(residual, Step(ops, positions, caches))
     return residual - inputs + (0 if update is None else update)
 
 

@@ -5,21 +5,29 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from megarun.model.layers.base import (
-    BY_OUTPUTS,
     SublayerConfig,
-    Weight,
     norm_weights,
     require,
     require_positive,
     within,
 )
+from megarun.model.weights import BY_OUTPUTS, Weight
 from megarun.ops.types import CacheSpec
 
 Kind = TypeVar("Kind", bound=SublayerConfig)
 Layer = tuple[SublayerConfig, ...]
+
+
+class Wiring(NamedTuple):
+    """How one sublayer joins the residual stream."""
+
+    # Where its norm is: on its input; on the stream, before it adds to that; or after it has.
+    norm: Literal["input", "stream", "sum"] | None
+    is_parallel: bool  # it reads the stream as the sublayer before it did
+    output_norm_epsilon: float | None  # if set, its output is normed too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +84,15 @@ class ModelConfig:
         layers = (tuple(change(s) if isinstance(s, kind) else s for s in it) for it in self.layers)
         return replace(self, layers=tuple(layers))
 
+    def wiring(self, place: int) -> Wiring:
+        """Of the sublayer at that place in its layer."""
+        wiring = Wiring("input", place > 0 and self.parallel_sublayers, self.post_norm_epsilon)
+        if self.no_input_norms or (place and self.shares_input_norm):
+            return wiring._replace(norm=None)
+        if self.post_ln:
+            return wiring._replace(norm="sum")
+        return wiring._replace(norm="stream") if self.residual_from_norm else wiring
+
     def caches(self, layers: Iterable[int] | None = None, tp: int = 1) -> list[CacheSpec]:
         """Of the sublayers that have one."""
         return [spec for sublayer in self.sublayers(layers) if (spec := sublayer.cache(tp))]
@@ -105,14 +122,17 @@ class ModelConfig:
             yield from within(name, self._layer_weights(layers))
             yield from norm_weights(self, f"{name}.final_norm", size)
 
+    def all_weights(self) -> list[Weight]:
+        return [*self.weights(), *self.mtp_weights()]
+
     def _layer_weights(self, layers: Iterable[Layer]) -> Iterator[Weight]:
         for index, layer in enumerate(layers):
             for place, sublayer in enumerate(layer):
-                name = f"layers.{index}.{sublayer.slot}"
-                if not self.no_input_norms and not (place and self.shares_input_norm):
+                name, wiring = f"layers.{index}.{sublayer.slot}", self.wiring(place)
+                if wiring.norm:
                     yield from norm_weights(self, f"{name}_norm", self.hidden_size)
                 yield from within(name, sublayer.weights(self))
-                if self.post_norm_epsilon is not None:
+                if wiring.output_norm_epsilon is not None:
                     yield from norm_weights(self, f"{name}_post_norm", self.hidden_size)
 
 

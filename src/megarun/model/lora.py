@@ -1,22 +1,17 @@
-"""Many LoRA adapters in one batch: each matmul gains an addend, made by each row's own adapter."""
+"""LoRA adapters, many in one batch: each matmul gains an addend, by each row's own adapter."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.model.refilling import Refillable
+from megarun.model.weights import Linear, LoraFactors, Matrix, Tensors
 from megarun.ops.interface import Ops
-from megarun.ops.types import Epilogue, PackedLinear
+from megarun.ops.types import Epilogue
 from megarun.tensors import Box, Derived, LazyTensor, Shape, in_memory
-
-# Low-rank changes to matrices, which can follow a matrix through any rearrangement.
-# To learn what some code does to a matrix's rows and columns, it is given matrices that hold their
-# own row and column numbers. So no layer or format has to say it a second time for adapters.
 
 
 class LowRank(NamedTuple):
@@ -32,6 +27,11 @@ class LowRank(NamedTuple):
 
     def transposed(self) -> "LowRank":
         return LowRank(self.down.T, self.up.T, self.scale)
+
+    def narrow(self, dim: int, run: range) -> "LowRank":
+        if dim == 0:
+            return self._replace(up=self.up[run.start : run.stop])
+        return self._replace(down=self.down[:, run.start : run.stop])
 
     def added_to(self, weight: LazyTensor) -> LazyTensor:
         def read_box(box: Box) -> Tensor:
@@ -61,45 +61,38 @@ def join_rows(parts: Sequence[tuple[Tensor, LowRank]], num_rows: int) -> LowRank
     return LowRank(torch.cat(ups, dim=1), torch.cat(downs))
 
 
-def filled(shape: Shape, value: float) -> LazyTensor:
-    return in_memory(torch.tensor(float(value)).expand(shape))
+class Adapters:
+    """Those that a rank has loaded. Each of them, and `tensors`, is that rank's share."""
 
+    def __init__(
+        self, ops: Ops, adapters: Sequence[Adapter], linears: Iterable[Linear], tensors: Tensors
+    ) -> None:
+        self.ops, self.count = ops, len(adapters)
+        # Recorded steps point into these, so an outgrown one is kept.
+        self._ones = [torch.ones(1, 1, device=ops.device)]
+        adapted = {name for adapter in adapters for name in adapter}
+        for linear in linears:
+            if adapted & linear.sources:
+                changes = [_change(it, each, tensors) for it in linear.groups for each in adapters]
+                linear.lora = self._pack(changes)
 
-def numbered(shape: Shape, dim: int) -> LazyTensor:
-    """Each element holds its own index along `dim`."""
-    numbers = torch.arange(shape[dim], dtype=torch.float32)
-    return in_memory(numbers.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape))
+    def ones(self, num_rows: int) -> Tensor:
+        if num_rows > len(self._ones[-1]):
+            self._ones.append(self._ones[-1].new_ones(2 * num_rows, 1))
+        return self._ones[-1][:num_rows]
 
-
-def first_column(numbers: LazyTensor) -> Tensor:
-    return numbers.narrow(1, 0, 1).read()[:, 0].long()
-
-
-class Rearrangement(NamedTuple):
-    """Where a matrix's rows and columns came from."""
-
-    is_transposed: bool
-    rows: Tensor
-    columns: Tensor
-
-    @classmethod
-    def of(cls, rows: LazyTensor, columns: LazyTensor) -> "Rearrangement":
-        """From what became of `numbered` along dim 0 and along dim 1."""
-        across = first_column(rows.transposed())
-        if (across != across[0]).any():
-            return cls(True, first_column(columns), across)
-        return cls(False, first_column(rows), first_column(columns.transposed()))
-
-    def apply(self, change: LowRank) -> LowRank:
-        up, down, scale = change.transposed() if self.is_transposed else change
-        return LowRank(up[self.rows], down[:, self.columns], scale)
-
-
-class _Factors(NamedTuple):
-    """With a group for each of the matmul's own groups and each adapter."""
-
-    down: PackedLinear
-    up: PackedLinear
+    def _pack(self, changes: Sequence[LowRank | None]) -> LoraFactors:
+        some = [change for change in changes if change]
+        rank, (num_rows, depth) = max(len(change.down) for change in some), some[0].shape
+        nothing = LowRank(torch.zeros(num_rows, 0), torch.zeros(0, depth))
+        whole = [change or nothing for change in changes]
+        downs = [functional.pad(each.down, (0, 0, 0, rank - len(each.down))) for each in whole]
+        ups = [functional.pad(each.up, (0, rank - len(each.down))) for each in whole]
+        ops = self.ops
+        return LoraFactors(
+            ops.pack(list(map(in_memory, downs)), [], Epilogue(), ops.dtype),
+            ops.pack(list(map(in_memory, ups)), [], Epilogue(in_float32=True), ops.dtype),
+        )
 
 
 class _Order(NamedTuple):
@@ -110,110 +103,35 @@ class _Order(NamedTuple):
     places: Tensor
 
 
-class AdaptedOps:
-    """Stands in for an `Ops`, so that no sublayer has to know of adapters."""
+class LoraBatch:
+    """The adapters of one step's tokens."""
 
-    def __init__(self, ops: Ops, adapters: Sequence[Adapter]) -> None:
-        self._ops, self._count = ops, len(adapters)
-        self._factors: dict[int, _Factors] = {}  # by the identity of the matmul's matrices
-        self._adapter_ids: Tensor | None = None
-        self._row_tokens: Tensor | None = None  # of the latest grouped rows, if they are experts'
-        self._orders: dict[bool, _Order] = {}  # by whether the rows are grouped
-        # Recordings point into these, so an outgrown one is kept.
-        self._ones = [torch.ones(1, 1, device=ops.device)]
+    def __init__(self, adapters: Adapters, adapter_ids: Tensor) -> None:
+        """`adapter_ids` is int32 [tokens]: 0 is no adapter, and 1 the first."""
+        self._adapters, self._adapter_ids = adapters, adapter_ids
+        # By whether the rows are grouped: the latest bounds, and their rows' order.
+        self._orders: dict[bool, tuple[Tensor | None, _Order]] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    # In two parts each, so that they pass through this class.
-    linear_of_rows, route_and_sort = Ops.linear_of_rows, Ops.route_and_sort
-
-    def read(self, adapters: Sequence[Adapter], model: Refillable[Any]) -> None:
-        shapes = {name: shape for name, shape in model.shapes.items() if len(shape) == 2}
-        names = list(shapes)
-        probes = (
-            {name: filled(shapes[name], index) for index, name in enumerate(names)},
-            *({name: numbered(shape, dim) for name, shape in shapes.items()} for dim in (0, 1)),
-        )
-        adapted = {name for adapter in adapters for name in adapter}
-        for product, *packings in zip(model.products, *map(model.packings, probes), strict=True):
-            if adapted.isdisjoint(product.sources):
-                continue
-            changes: list[LowRank | None] = []
-            for group in zip(*(packing.groups for packing in packings), strict=True):
-                changes += _changes(adapters, names, *(affine.weight for affine in group))
-            self._factors[id(product.matrices)] = self._pack(changes)
-
-    @contextmanager
-    def applied(self, adapter_ids: Tensor) -> Iterator[None]:
-        """int32 [tokens]: 0 is no adapter, and 1 the first."""
-        self._adapter_ids = adapter_ids
-        try:
-            yield
-        finally:
-            self._adapter_ids, self._row_tokens, self._orders = None, None, {}
-
-    def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
-        result = self._ops.sort_by_expert(chosen, own)
-        self._row_tokens = result[0]
-        self._orders.pop(True, None)
-        return result
-
-    def even_bounds(self, num_groups: int, size: int) -> Tensor:
-        self._row_tokens = None
-        self._orders.pop(True, None)
-        return self._ops.even_bounds(num_groups, size)
-
-    def linear(
-        self,
-        x: Tensor,
-        matrices: PackedLinear,
-        bounds: Tensor | None = None,
-        addend: Tensor | None = None,
+    def addend(
+        self, x: Tensor, factors: LoraFactors, bounds: Tensor | None, tokens: Tensor | None
     ) -> Tensor:
-        ops, factors = self._ops, self._factors.get(id(matrices))
-        if factors and self._adapter_ids is not None:
-            order = self._order(self._adapter_ids, len(x), bounds)
-            narrow = ops.linear(ops.take_rows(x, order.sources), factors.down, order.bounds)
-            wide = ops.linear(narrow, factors.up, order.bounds)
-            own = ops.combine(wide, order.places, self._unit_weights(len(x)))
-            if addend is not None:
-                ops.add(own, addend)
-            addend = own
-        return ops.linear(x, matrices, bounds, addend)
+        ops, order = self._adapters.ops, self._order(len(x), bounds, tokens)
+        narrow = ops.linear(ops.take_rows(x, order.sources), factors.down, order.bounds)
+        wide = ops.linear(narrow, factors.up, order.bounds)
+        return ops.combine(wide, order.places, self._adapters.ones(len(x)))
 
-    def _order(self, adapter_ids: Tensor, num_rows: int, bounds: Tensor | None) -> _Order:
-        is_grouped = bounds is not None
-        if is_grouped not in self._orders:
-            keys, count = adapter_ids, self._count
-            if bounds is not None:
-                tokens = [] if self._row_tokens is None else [self._row_tokens]
-                keys = self._ops.collective(
-                    partial(_grouped_keys, count, num_rows), keys, bounds, *tokens
-                )
-                count *= len(bounds) - 1
-            sorted_rows = self._ops.sort_by_expert(keys.view(num_rows, 1), range(1, count + 1))
-            self._orders[is_grouped] = _Order(*sorted_rows)
-        return self._orders[is_grouped]
-
-    def _unit_weights(self, num_rows: int) -> Tensor:
-        if num_rows > len(self._ones[-1]):
-            self._ones.append(self._ones[-1].new_ones(2 * num_rows, 1))
-        return self._ones[-1][:num_rows]
-
-    def _pack(self, changes: Sequence[LowRank | None]) -> _Factors:
-        some = [change for change in changes if change]
-        rank, (num_rows, depth) = max(len(change.down) for change in some), some[0].shape
-        nothing = LowRank(torch.zeros(num_rows, 0), torch.zeros(0, depth))
-        whole = [change or nothing for change in changes]
-        downs = [functional.pad(each.down, (0, 0, 0, rank - len(each.down))) for each in whole]
-        ups = [functional.pad(each.up, (0, rank - len(each.down))) for each in whole]
-        return _Factors(
-            self._pack_one(downs, Epilogue()), self._pack_one(ups, Epilogue(in_float32=True))
-        )
-
-    def _pack_one(self, groups: Sequence[Tensor], epilogue: Epilogue) -> PackedLinear:
-        return self._ops.pack([in_memory(group) for group in groups], [], epilogue, self._ops.dtype)
+    def _order(self, num_rows: int, bounds: Tensor | None, tokens: Tensor | None) -> _Order:
+        known = self._orders.get(bounds is not None)
+        if known and known[0] is bounds:
+            return known[1]
+        ops, keys, count = self._adapters.ops, self._adapter_ids, self._adapters.count
+        if bounds is not None:
+            parts = (keys, bounds) if tokens is None else (keys, bounds, tokens)
+            keys = ops.collective(partial(_grouped_keys, count, num_rows), *parts)
+            count *= len(bounds) - 1
+        order = _Order(*ops.sort_by_expert(keys.view(num_rows, 1), range(1, count + 1)))
+        self._orders[bounds is not None] = bounds, order
+        return order
 
 
 def _grouped_keys(
@@ -223,7 +141,7 @@ def _grouped_keys(
     bounds: Tensor,
     tokens: Tensor | None = None,  # each row's; if absent, every group has every token
 ) -> Tensor:
-    """Each row's group of `_Factors`, from 1; 0 if it has none."""
+    """Each row's group of `LoraFactors`, from 1; 0 if it has none."""
     rows = torch.arange(num_rows, dtype=torch.int32, device=bounds.device)
     groups = torch.searchsorted(bounds, rows, right=True, out_int32=True) - 1
     own = adapter_ids[rows % len(adapter_ids) if tokens is None else tokens]
@@ -231,18 +149,12 @@ def _grouped_keys(
     return (groups * num_adapters + own) * is_used
 
 
-def _changes(
-    adapters: Sequence[Adapter],
-    names: Sequence[str],
-    sources: LazyTensor,  # for each element, its place in `names`
-    rows: LazyTensor,
-    columns: LazyTensor,
-) -> Iterator[LowRank | None]:
-    """What each adapter does to one packed matrix."""
-    row_sources, pieces = first_column(sources), {}
-    for source in sorted(set(row_sources.tolist())):
-        own = (row_sources == source).nonzero()[:, 0]
-        pieces[names[source]] = own, Rearrangement.of(rows.take_rows(own), columns.take_rows(own))
-    for adapter in adapters:
-        parts = [(own, how.apply(adapter[n])) for n, (own, how) in pieces.items() if n in adapter]
-        yield join_rows(parts, len(row_sources)) if parts else None
+def _change(matrix: Matrix, adapter: Adapter, tensors: Tensors) -> LowRank | None:
+    """What an adapter does to one packed matrix."""
+    sizes = [part.of(tensors).shape[0] for part in matrix.parts]
+    pieces = []
+    for part, rows in zip(matrix.parts, matrix.rows_of_parts(sizes), strict=True):
+        if change := adapter.get(f"{part.module}.weight"):
+            change = change if part.rows is None else change.narrow(0, part.rows)
+            pieces.append((rows, change.transposed() if part.is_transposed else change))
+    return join_rows(pieces, sum(sizes)) if pieces else None

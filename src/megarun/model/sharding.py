@@ -7,8 +7,9 @@ from megarun.distributed.collectives import Group, Mesh
 from megarun.distributed.layout import Layout
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.layers.base import Split, Weight
 from megarun.model.layers.moe import MoeConfig
+from megarun.model.lora import Adapter
+from megarun.model.weights import Split, Weight
 from megarun.tensors import LazyTensor
 
 _MAX_SIZE = 1024  # that is suggested for an axis
@@ -49,7 +50,7 @@ def local_weights(
     config: ModelConfig, tensors: Mapping[str, LazyTensor], mesh: Mesh
 ) -> dict[str, LazyTensor]:
     shares = {
-        weight.name: _share(tensors[weight.name], weight.split, mesh)
+        weight.name: local_share(tensors[weight.name], weight.split, mesh)
         for weight in config.weights()
         if _is_held(config, weight, mesh)
     }
@@ -65,7 +66,9 @@ def local_mtp_weights(
     embedding = next(config.weights())
     weights = [weight for weight in config.mtp_weights() if _is_held(config, weight, mesh)]
     weights += [] if _is_held(config, embedding, mesh) else [embedding]
-    shares = {weight.name: _share(tensors[weight.name], weight.split, mesh) for weight in weights}
+    shares = {
+        weight.name: local_share(tensors[weight.name], weight.split, mesh) for weight in weights
+    }
     return {name: share for name, share in shares.items() if share}
 
 
@@ -82,11 +85,26 @@ def _is_held(config: ModelConfig, weight: Weight, mesh: Mesh) -> bool:
     return mesh.is_last_stage
 
 
-def _share(tensor: LazyTensor, split: Split | None, mesh: Mesh) -> LazyTensor | None:
+def local_share(tensor: LazyTensor, split: Split | None, mesh: Mesh) -> LazyTensor | None:
     if not split or (ranks := getattr(mesh, split.over)).size == 1:
         return tensor
     if split.dim is None:
         return tensor if ranks.index == 0 else None
-    size = min(ranks.size, split.max_parts or ranks.size)
-    run = Group(ranks.index * size // ranks.size, size).share(tensor.shape[split.dim])
+    run = _local_run(tensor.shape[split.dim], split, mesh)
     return tensor.narrow(split.dim, run.start, len(run))
+
+
+def local_adapter(config: ModelConfig, adapter: Adapter, mesh: Mesh) -> Adapter:
+    shares = dict(adapter)
+    for name, shape, split, *_ in config.weights():
+        if name in adapter and split and split.dim is not None:
+            shares[name] = adapter[name].narrow(
+                split.dim, _local_run(shape[split.dim], split, mesh)
+            )
+    return shares
+
+
+def _local_run(length: int, split: Split, mesh: Mesh) -> range:
+    ranks = getattr(mesh, split.over)
+    size = min(ranks.size, split.max_parts or ranks.size)
+    return Group(ranks.index * size // ranks.size, size).share(length)

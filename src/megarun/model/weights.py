@@ -1,23 +1,61 @@
-"""Reading canonical weights into the form that the operations take."""
+"""Canonical weights, and the packed linears and vectors that a model declares are made of them.
+
+Each names its source tensors and their rows. Loading, updates, LoRA and FP8 all read that.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from megarun.errors import CheckpointError
-from megarun.model.config import ModelConfig
 from megarun.ops.interface import Ops
 from megarun.ops.types import Epilogue, Fp8, Norm, PackedLinear, Recipe
-from megarun.tensors import LazyTensor, concat, interleave
+from megarun.tensors import LazyTensor, Shape, concat, interleave
 from megarun.util import Advance, ignore_progress
 
 # The input's scale and the weight's, by the weight's canonical name.
 SavedScales = Mapping[str, tuple[float, float]]
 
 _PLAIN = Epilogue()
+Tensors = Mapping[str, LazyTensor]
+Ranks = Literal["tensor", "experts", "within_expert"]  # a group of a `Mesh`
+
+
+class Split(NamedTuple):
+    """A pair of matmuls is split by the first's outputs, which are the second's inputs."""
+
+    dim: int | None  # None gives it whole to the first rank alone, since their results are summed
+    over: Ranks = "tensor"
+    max_parts: int | None = None  # with more ranks than this, neighbours hold the same part
+
+
+BY_OUTPUTS, BY_INPUTS = Split(0), Split(1)
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Shape
+    split: Split | None = None  # None gives it whole to every rank
+    is_quantized: bool = False  # as in Transformer Engine: blocks' matmuls, but not routers
+    expert: tuple[int, int] | None = None  # which, and of how many
+    use: float = 1.0  # the share of tokens that meet it
+
+
+class ModelWide(Protocol):
+    """What a sublayer needs to know of the `ModelConfig` around it."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def layer_norm(self) -> bool: ...
+
+    @property
+    def norm_epsilon(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -38,12 +76,12 @@ class Quantization:
 
 
 def choose_quantization(
-    recipe_name: str | None, config: ModelConfig, read_scales: Callable[[], SavedScales]
+    recipe_name: str | None, weights: Iterable[Weight], read_scales: Callable[[], SavedScales]
 ) -> Quantization | None:
     if not recipe_name:
         return None
     recipe = Recipe[recipe_name.upper()]
-    names = [weight.name for weight in config.weights() if weight.is_quantized]
+    names = [weight.name for weight in weights if weight.is_quantized]
     if recipe != Recipe.DELAYED:
         return Quantization(recipe, frozenset(names))
     saved = read_scales()
@@ -55,11 +93,10 @@ def choose_quantization(
     return Quantization(recipe, frozenset(names), saved)
 
 
-def integer_types(quantize: str | None, config: ModelConfig) -> dict[str, torch.dtype]:
+def integer_types(quantize: str | None, weights: Iterable[Weight]) -> dict[str, torch.dtype]:
     """By the weight's name. The vocabulary's tables lose too much in 4 bits, and routers in 8."""
     if not quantize:
         return {}
-    weights = (*config.weights(), *config.mtp_weights())
     types = {weight.name: getattr(torch, quantize) for weight in weights if weight.is_quantized}
     return types | dict.fromkeys(("embedding.weight", "output.weight"), torch.int8)
 
@@ -78,84 +115,138 @@ def _find_problem(saved: SavedScales, names: Sequence[str]) -> str | None:
     return None
 
 
-class Affine(NamedTuple):
-    """A weight and its bias, not yet read."""
+class Part(NamedTuple):
+    """A canonical module's matrix, or a run of its rows."""
 
-    weight: LazyTensor
-    bias: LazyTensor | None = None
-    name: str = ""  # the weight's canonical name; of its first part, if it joins several
+    module: str
+    rows: range | None = None  # of this rank's share
+    is_transposed: bool = False  # after the rows are taken
+
+    def of(self, tensors: Tensors) -> LazyTensor:
+        weight = tensors[f"{self.module}.weight"]
+        if self.rows is not None:
+            weight = weight.narrow(0, self.rows.start, len(self.rows))
+        return weight.transposed() if self.is_transposed else weight
 
 
-def stack_outputs(*parts: Affine) -> Affine:
-    """One matmul that gives the outputs of several, end to end."""
-    biases = [part.bias for part in parts if part.bias]
-    weight = concat([part.weight for part in parts])
-    return Affine(weight, concat(biases) if biases else None, parts[0].name)
+class Matrix(NamedTuple):
+    """Parts whose outputs lie end to end or, for a gate and its up half, in turn."""
+
+    parts: tuple[Part, ...]
+    is_interleaved: bool = False
+
+    def join(self, pieces: Sequence[LazyTensor]) -> LazyTensor:
+        return interleave(*pieces) if self.is_interleaved else concat(pieces)
+
+    def rows_of_parts(self, sizes: Sequence[int]) -> Sequence[Tensor]:
+        rows = torch.arange(sum(sizes))
+        return rows.view(-1, 2).unbind(1) if self.is_interleaved else rows.split_with_sizes(sizes)
 
 
-def alternate_outputs(even: Affine, odd: Affine) -> Affine:
-    """One matmul that gives the outputs of two, in turn."""
-    bias = interleave(even.bias, odd.bias) if even.bias and odd.bias else None
-    return Affine(interleave(even.weight, odd.weight), bias, even.name)
+class LoraFactors(NamedTuple):
+    """With a group for each of a linear's own groups and each adapter."""
+
+    down: PackedLinear
+    up: PackedLinear
+
+
+@dataclass(eq=False)
+class Linear:
+    """The weights of one matmul: one matrix, or one for each expert or head."""
+
+    groups: Sequence[Matrix]
+    sources: frozenset[str]  # the canonical weights and biases that it is made of
+    packed: PackedLinear
+    lora: LoraFactors | None = None
+
+
+@dataclass(eq=False)
+class Vector:
+    """Small canonical tensors end to end, in fp32."""
+
+    names: Sequence[str]
+    change: Callable[[LazyTensor], LazyTensor] | None
+    values: Tensor
+
+    @property
+    def sources(self) -> frozenset[str]:
+        return frozenset(self.names)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The part of a model's weights under one prefix."""
+    """The part of this rank's weights under one prefix."""
 
-    config: ModelConfig
-    tensors: Mapping[str, LazyTensor]
+    config: ModelWide
+    tensors: Tensors
     ops: Ops
     dtype: torch.dtype | None  # of the matrices; None keeps each as it was saved
     advance: Advance = ignore_progress  # told how many matrix elements were read
     prefix: str = ""
     fp8: Quantization | None = None
     rounded: Mapping[str, torch.dtype] = field(default_factory=dict)  # of `integer_types`
-    packer: "Callable[[Packing], PackedLinear] | None" = None  # is asked instead of `Packing.read`
+    declared: list[Linear | Vector] = field(default_factory=list)  # so far, under any prefix
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def get(self, name: str) -> LazyTensor | None:
-        return self.tensors.get(self.prefix + name)
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
 
-    def affine(self, name: str) -> Affine:
-        weight_name = f"{self.prefix}{name}.weight"
-        return Affine(self.tensors[weight_name], self.get(f"{name}.bias"), weight_name)
+    def matrix(self, *modules: str, is_interleaved: bool = False) -> Matrix:
+        return Matrix(tuple(Part(self.prefix + module) for module in modules), is_interleaved)
 
-    def pack(self, groups: Sequence[Affine], epilogue: Epilogue = _PLAIN) -> PackedLinear:
-        packing = Packing(self, groups, epilogue)
-        return self.packer(packing) if self.packer else packing.read()
+    def linear(self, *modules: str, epilogue: Epilogue = _PLAIN) -> Linear:
+        """One matmul that gives the outputs of all `modules`, end to end."""
+        return self.grouped_linear([self.matrix(*modules)], epilogue)
 
-    def matrix(self, name: str, epilogue: Epilogue = _PLAIN) -> PackedLinear:
-        return self.pack([self.affine(name)], epilogue)
+    def grouped_linear(self, groups: Sequence[Matrix], epilogue: Epilogue = _PLAIN) -> Linear:
+        modules = {part.module for group in groups for part in group.parts}
+        names = (f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))
+        sources = frozenset(name for name in names if name in self.tensors)
+        linear = Linear(groups, sources, self.pack(groups, epilogue))
+        self.declared.append(linear)
+        return linear
 
-    def norm(self, name: str, epsilon: float | None = None) -> Norm:
-        weight, bias, _ = self.affine(name)
+    def vector(
+        self, *names: str, change: Callable[[LazyTensor], LazyTensor] | None = None
+    ) -> Tensor:
+        whole_names = [self.prefix + name for name in names]
+        vector = Vector(whole_names, change, self.read_vector(whole_names, change))
+        self.declared.append(vector)
+        return vector.values
+
+    def optional_vector(self, *names: str) -> Tensor | None:
+        return self.vector(*names) if names[0] in self else None
+
+    def norm(self, *modules: str, epsilon: float | None = None) -> Norm:
+        """Of several modules, their weights end to end."""
         return Norm(
-            self.ops.vector(weight),
-            self.ops.vector(bias) if bias else None,
+            self.vector(*(f"{module}.weight" for module in modules)),
+            self.optional_vector(*(f"{module}.bias" for module in modules)),
             self.config.norm_epsilon if epsilon is None else epsilon,
             centered=self.config.layer_norm,
         )
 
+    def read_vector(
+        self, names: Sequence[str], change: Callable[[LazyTensor], LazyTensor] | None
+    ) -> Tensor:
+        joined = concat([self.tensors[name] for name in names])
+        return self.ops.vector(change(joined) if change else joined)
 
-class Packing(NamedTuple):
-    """One matmul's matrices, not yet read."""
-
-    weights: Weights
-    groups: Sequence[Affine]
-    epilogue: Epilogue
-
-    def read(self) -> PackedLinear:
-        ops, fp8 = self.weights.ops, self.weights.fp8
-        weights = [group.weight for group in self.groups]
-        biases = [group.bias for group in self.groups if group.bias]
-        if fp8 and self.groups[0].name in fp8.names:
-            how = fp8.of([group.name for group in self.groups])
-            matrices = ops.pack_fp8(weights, biases, self.epilogue, how)
+    def pack(self, groups: Sequence[Matrix], epilogue: Epilogue) -> PackedLinear:
+        tensors, fp8 = self.tensors, self.fp8
+        weights = [group.join([part.of(tensors) for part in group.parts]) for group in groups]
+        biases = [
+            group.join([tensors[f"{part.module}.bias"] for part in group.parts])
+            for group in groups
+            if f"{group.parts[0].module}.bias" in tensors
+        ]
+        names = [f"{group.parts[0].module}.weight" for group in groups]
+        if fp8 and names[0] in fp8.names:
+            packed = self.ops.pack_fp8(weights, biases, epilogue, fp8.of(names))
         else:
-            dtype = self.weights.rounded.get(self.groups[0].name, self.weights.dtype)
-            matrices = ops.pack(weights, biases, self.epilogue, dtype)
-        self.weights.advance(sum(weight.numel for weight in weights))
-        return matrices
+            dtype = self.rounded.get(names[0], self.dtype)
+            packed = self.ops.pack(weights, biases, epilogue, dtype)
+        self.advance(sum(weight.numel for weight in weights))
+        return packed

@@ -141,7 +141,7 @@ class GenerationRequest(VllmFields):
             translated["model"] = "adapter", adapter
         with named_as({**self.field_names, **own_names, **field_names}):
             tasks = self._tasks(served, translated)
-        translation.check_reply_size([task.request for task in tasks], served.llm.vocab_size)
+        translation.check_reply_size(tasks, served.llm.vocab_size)
         return tasks
 
     def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:

@@ -95,7 +95,7 @@ class _ChoicesReply(Reply):
 
     def _choice(self, row: int, piece: Choice | Delta) -> Json:
         task = self.tasks[row]
-        index = row * task.request.options.n + piece.index
+        index = row * task.options.n + piece.index
         self._num_new_tokens += len(piece.token_ids)
         fields: Json = {"index": index, "finish_reason": piece.finish_reason}
         fields |= self._content(task, index, piece) | {"token_ids": piece.token_ids}
@@ -158,7 +158,7 @@ class _CompletionChoice:
     """`text_offset` indexes the choice's text, in which a hidden special token takes no room."""
 
     def __init__(self, tokenizer: Tokenizer, task: Generation, echo: bool, by_id: bool) -> None:
-        options, prompt = task.request.options, task.request.prompt
+        options, prompt = task.options, task.request.prompt
         self._tokenizer, self._task = tokenizer, task
         self._owes_prompt, self._labels_by_id = echo, by_id
         self._hidden = frozenset() if options.keep_special_tokens else tokenizer.special_ids
@@ -199,7 +199,7 @@ class _CompletionChoice:
         if logprob is None:
             return text, None, None, offset
         # As at OpenAI, the alternatives always include the token itself.
-        num_top = self._task.request.options.logprobs
+        num_top = self._task.options.logprobs
         alternatives = dict(islice((top or {}).items(), num_top)) | {token_id: logprob}
         known = {each: f"token_id:{each}" for each in alternatives} if self._labels_by_id else {}
         labelled = by_label(self._tokenizer, alternatives, known | {token_id: text})

@@ -65,7 +65,7 @@ class Reply(ABC):
     def __init__(self, served: Served, tasks: Sequence[Generation], is_streamed: bool) -> None:
         self.tasks = tasks
         self.is_streamed = is_streamed
-        self._model = tasks[0].request.options.adapter or served.name
+        self._model = tasks[0].options.adapter or served.name
         self._num_prompt_tokens = sum(len(task.request.prompt) for task in tasks)
         self._num_new_tokens = 0
 

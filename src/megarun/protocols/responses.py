@@ -127,8 +127,8 @@ class ResponsesReply(BlockReply):
             "created_at": int(time.time()),
             "model": self._model,
             "store": False,
-            "temperature": task.request.options.temperature,
-            "top_p": task.request.options.top_p,
+            "temperature": task.options.temperature,
+            "top_p": task.options.top_p,
             "text": {"format": body.text.get("format") or {"type": "text"}},
             **{name: getattr(body, name) for name in (*repeated, "tools", "tool_choice")},
         }

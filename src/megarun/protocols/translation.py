@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from megarun.engine.frontend.prompts import Prompt, as_prompts, bounded_token_ids, check_prompt
+from megarun.engine.frontend.tasks import Task
 from megarun.engine.scheduler.messages import Request
 from megarun.engine.scheduler.sequence import derive_seed
 from megarun.errors import OptionError, PromptError
@@ -55,7 +56,7 @@ def check_options(options: Options) -> None:
 
 
 def count_sequences(request: Request) -> int:
-    return max(request.options.n, request.options.num_beams)
+    return max(request.params.n, request.params.num_beams)
 
 
 def most_tokens_to_report(options: Options) -> int:
@@ -64,32 +65,34 @@ def most_tokens_to_report(options: Options) -> int:
     return MAX_REPLY_ALTERNATIVES // max(1, per_token)
 
 
-def check_reply_size(requests: Sequence[Request], vocab_size: int) -> None:
+def check_reply_size(tasks: Sequence[Task[Any]], vocab_size: int) -> None:
     """The most that the reply could hold, since it is built in memory."""
     check_limit(
         "the number of alternatives (tokens times logprobs)",
-        sum(map(_count_alternatives, requests)),
+        sum(map(_count_alternatives, tasks)),
         MAX_REPLY_ALTERNATIVES,
     )
     # Every row of such a reply is padded to the longest.
-    longest = max(map(_count_whole_rows, requests))
+    longest = max(map(_count_whole_rows, tasks))
     check_limit(
         "the size of all_probs (rows times the longest row's tokens times vocabulary)",
-        len(requests) * longest * vocab_size,
+        len(tasks) * longest * vocab_size,
         MAX_REPLY_VOCABULARY_VALUES,
     )
 
 
-def _count_alternatives(request: Request) -> int:
+def _count_alternatives(task: Task[Any]) -> int:
+    request = task.request
     in_prompt = len(request.prompt_rows) * request.prompt_report.num_top
     # A default length is not the client's choice, and is too short to matter.
-    num_tokens = 0 if request.options.max_tokens is None else request.max_tokens
+    num_tokens = 0 if task.options.max_tokens is None else request.max_tokens
     in_answer = num_tokens * request.report.num_top if request.report else 0
     return (in_prompt + in_answer) * count_sequences(request)
 
 
-def _count_whole_rows(request: Request) -> int:
-    return len(request.prompt_rows) + request.max_tokens if request.options.full_logprobs else 0
+def _count_whole_rows(task: Task[Any]) -> int:
+    request = task.request
+    return len(request.prompt_rows) + request.max_tokens if task.options.full_logprobs else 0
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Server:
             for number, handler in previous.items():
                 signal.signal(number, handler)
         if self._deadline is None:
-            raise self.service.pump.failure or EngineError("the server has stopped")
+            raise self.service.engine.failure or EngineError("the server has stopped")
 
     def __enter__(self) -> Self:
         self.start()
@@ -149,7 +149,7 @@ class Server:
         logins = {each.getsockname()[1]: login for each, login in listeners.items()}
         http = uvicorn.Server(_configure(build_app(self.service, logins), self.service))
         grpc = await self._start_grpc()
-        pumping = asyncio.create_task(self.service.pump.run())
+        stepping = asyncio.create_task(self.service.engine.run())
         serving = asyncio.create_task(http.serve(list(listeners)))
         while not (http.started or serving.done()):
             await asyncio.sleep(0)
@@ -161,9 +161,9 @@ class Server:
         self._announce()
         self._started.set_result(None)
 
-        while self._deadline is None and not (pumping.done() or serving.done()):
+        while self._deadline is None and not (stepping.done() or serving.done()):
             await asyncio.sleep(_POLL_SECONDS)
-        if pumping.done():
+        if stepping.done():
             await asyncio.sleep(_LINGER_SECONDS)
         self.service.is_draining = http.should_exit = True
         self.service.connections.expire_uploads()
@@ -175,7 +175,7 @@ class Server:
             closing.append(asyncio.create_task(grpc.stop(grace)))
         await self._drain(closing)
         self.service.workers.close()
-        pumping.cancel()
+        stepping.cancel()
 
     async def _close_idle_connections(self) -> None:
         while True:
@@ -189,7 +189,9 @@ class Server:
             _, pending = await asyncio.wait(closing, timeout=_POLL_SECONDS)
             if not pending:
                 return
-        self.service.pump.fail(EngineError("the server shut down before the request had finished"))
+        self.service.engine.fail(
+            EngineError("the server shut down before the request had finished")
+        )
         self.service.workers.close()
         await asyncio.wait(closing, timeout=_LINGER_SECONDS)
         self.service.connections.close_all()

@@ -84,7 +84,7 @@ def _parse(kind: str, data: bytes) -> Any:
 
 
 async def _server_live(service: Service, request: Any) -> Any:
-    return messages.ServerLiveResponse(live=service.pump.failure is None)
+    return messages.ServerLiveResponse(live=service.engine.failure is None)
 
 
 async def _server_ready(service: Service, request: Any) -> Any:

@@ -3,13 +3,15 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from megarun.engine.frontend.async_engine import AsyncEngine, Call, RowDelta
 from megarun.engine.frontend.tasks import Generation, Task
+from megarun.engine.scheduler.messages import LogprobsSpec
 from megarun.errors import EngineError, OptionError
 from megarun.llm import LLM
 from megarun.options import Options
@@ -18,13 +20,18 @@ from megarun.protocols.kserve import ServedModel
 from megarun.protocols.replies import Served
 from megarun.protocols.translation import Translation, named_as
 from megarun.protocols.wire import Refusal
+from megarun.results import Delta
 from megarun.server import records
 from megarun.server.connections import Connections
-from megarun.server.pump import Call, Pump
+from megarun.server.metrics import Metrics, Stopwatch
 from megarun.server.records import Budget
 from megarun.server.settings import ServerSettings
 
 T = TypeVar("T")
+# Estimates of what Python holds.
+_TOKEN_BYTES, _LOGPROB_ROW_BYTES, _ALTERNATIVE_BYTES, _DELTA_BYTES = 128, 256, 128, 1024
+_MAX_UNREAD_BYTES = 2**21  # past this, a stream is paused
+
 
 # Such work briefly needs many times its request's lease. So the larger the lease, the fewer run
 # at once, and large ones never keep small ones waiting.
@@ -65,6 +72,61 @@ class Workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+class _MeteredCall(Call):
+    """Its tokens are timed, and the memory that it holds is counted against the server's budget."""
+
+    def __init__(
+        self, tasks: Sequence[Task[Any]], streams: bool, metrics: Metrics, vocab_size: int
+    ) -> None:
+        super().__init__(tasks, streams)
+        self._record = record = records.current_record.get()
+        self._metrics, self._vocab_size = metrics, vocab_size
+        self._stopwatch = Stopwatch(metrics, record.arrival)
+        self._num_unread_bytes = 0
+        for request in (task.request for task in tasks):
+            record.lease.grow(len(request.prompt_rows) * self._size_of(request.prompt_report))
+            record.num_prompt_tokens += len(request.prompt)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._num_unread_bytes > _MAX_UNREAD_BYTES
+
+    async def batches(self) -> AsyncGenerator[list[RowDelta]]:
+        async for batch in super().batches():
+            num_bytes, self._num_unread_bytes = self._num_unread_bytes, 0
+            yield batch
+            self._record.lease.shrink(num_bytes)
+
+    def take(self, row: int, delta: Delta | None) -> None:
+        task = self.tasks[row]
+        if self.is_open and delta is not None:
+            try:
+                self._count(row, delta)
+            except Refusal as refusal:
+                self.fail(refusal)
+        elif self.is_open and not task.error:
+            if task.queue_seconds is not None:
+                self._metrics.queue_seconds.observe(task.queue_seconds)
+            self._record.weights_version = task.version
+        super().take(row, delta)
+
+    def _count(self, row: int, delta: Delta) -> None:
+        self._stopwatch.tick(row, delta)
+        self._record.num_new_tokens += len(delta.token_ids)
+        size = len(delta.token_ids) * self._size_of(self.tasks[row].request.report)
+        self._record.lease.grow(size)  # the task keeps its whole answer, even if it is streamed
+        if self.streams:
+            self._record.lease.grow(size + _DELTA_BYTES)
+            self._num_unread_bytes += size + _DELTA_BYTES
+
+    def _size_of(self, report: LogprobsSpec | None) -> int:
+        """Of one token, with what is reported about it."""
+        if report is None:
+            return _TOKEN_BYTES
+        whole_row = 8 * self._vocab_size if report.vocabulary else 0
+        return _LOGPROB_ROW_BYTES + _ALTERNATIVE_BYTES * report.num_top + whole_row
+
+
 class Service:
     """Work that grows with a request runs in a thread, so that a large one holds up no other."""
 
@@ -75,20 +137,20 @@ class Service:
         self.served = Served(llm, settings.name, settings.split_reasoning)
         if settings.name in self.served.adapters:
             raise OptionError(f"the model and an adapter are both named {settings.name!r}")
-        self.pump = Pump(llm.driver)
+        self.engine = AsyncEngine(llm.driver, hides_cause=True)
+        self.metrics = metrics = Metrics(lambda: self.engine.stats)
         self.budget = Budget(settings.request_memory * 2**20)
         self.connections = Connections(settings)
         self.workers = Workers()
         self.is_draining = False
         self._num_sequences = 0
-        metrics = self.pump.metrics
         metrics.admitted.set_function(lambda: self._num_sequences)
         metrics.request_bytes.set_function(lambda: self.budget.num_used_bytes)
         metrics.connections.set_function(lambda: len(self.connections))
 
     @property
     def is_ready(self) -> bool:
-        return not (self.pump.failure or self.is_draining or self.llm.driver.refusal)
+        return not (self.engine.failure or self.is_draining or self.llm.driver.refusal)
 
     async def prepare(self, work: Callable[[], T]) -> T:
         """Parse and tokenise, unless the queue is full already."""
@@ -102,9 +164,9 @@ class Service:
         self, record: records.RequestRecord, client: str, route: str, status: int, is_routine: bool
     ) -> None:
         record.lease.end()
-        self.pump.metrics.requests.labels(status).inc()
+        self.metrics.requests.labels(status).inc()
         if record.num_prompt_tokens:
-            self.pump.metrics.request_seconds.observe(time.monotonic() - record.arrival)
+            self.metrics.request_seconds.observe(time.monotonic() - record.arrival)
         if self.settings.access_log:
             record.log(client, route, status, is_routine)
 
@@ -123,15 +185,16 @@ class Service:
         limits.check_limit(
             "the number of sequences (prompts times n)", count, self.settings.max_queue
         )
-        limits.check_reply_size(requests, self.llm.vocab_size)
+        limits.check_reply_size(tasks, self.llm.vocab_size)
         self._check_room(count)
-        call = self.pump.start(tasks, records.current_record.get(), streams)
+        call = _MeteredCall(tasks, streams, self.metrics, self.llm.vocab_size)
+        self.engine.start(call)
         self._num_sequences += count
         try:
             yield call
         finally:
             self._num_sequences -= count
-            self.pump.end(call)
+            self.engine.end(call)
 
     async def finish(self, tasks: Sequence[Task[Any]]) -> None:
         with self.admit(tasks) as call:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -15,7 +14,6 @@ from megarun.checkpoint.runs import RunStep, list_steps
 from megarun.errors import MegarunError, OptionError
 from megarun.protocols.wire import Refusal
 from megarun.server.service import Service
-from megarun.weight_updates import guarding
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +29,12 @@ async def update(
     """The name of the new weights, once they answer."""
 
     def change() -> str:
-        with guarding(partial(_check_file, service, allowed)) if allowed else nullcontext():
-            service.llm.update(path, version=version)
+        check = partial(_check_file, service, allowed) if allowed else None
+        service.llm._update(path, version, check)
         logger.info("Now serving the weights %r.", service.llm.version)
         return service.llm.version
 
-    return await service.pump.run_between_calls(change)
+    return await service.engine.run_between_calls(change)
 
 
 def _check_file(service: Service, allowed: str | os.PathLike[str], file: Path) -> None:

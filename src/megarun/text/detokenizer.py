@@ -16,7 +16,7 @@ class Detokenizer:
     """Each token is decoded after those before it, since alone it may lose its leading space."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], keep_special: bool) -> None:
-        self._decode = tokenizer.decode
+        self._decode, self._is_byte_level = tokenizer.decode, tokenizer.is_byte_level
         self._hidden = frozenset() if keep_special else tokenizer.special_ids
         self._context = self._tail_of([i for i in prompt[-256:] if i not in self._hidden])
         self._context_text = self._decode(self._context)
@@ -37,8 +37,22 @@ class Detokenizer:
         settled = self._decode(self._context + self._held[:count])
         return self._release(count, settled) if text.startswith(settled) else ""
 
+    def extend(self, token_ids: Sequence[int], is_last: bool = False) -> str:
+        """`add` for each, and then `finish` if they are the last, in few calls of the tokenizer."""
+        if len(token_ids) > 1:
+            held = self._held + [i for i in token_ids if i not in self._hidden]
+            text = self._decode(self._context + held)
+            # Other decoders may spoil a whole run of bytes for one that is out of place.
+            is_sound = self._is_byte_level or _BROKEN not in text
+            if is_sound and (is_last or not text.endswith(_BROKEN)):
+                self._held = held
+                return self._release(len(held), text)
+        return "".join(map(self.add, token_ids)) + (self.finish() if is_last else "")
+
     def finish(self) -> str:
         """What was held back."""
+        if not self._held:
+            return ""
         return self._release(len(self._held), self._decode(self._context + self._held))
 
     def _release(self, count: int, text: str) -> str:
@@ -65,11 +79,9 @@ class ByteDetokenizer:
         self._hidden = frozenset() if keep_special else tokenizer.special_ids
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
-    def add(self, token_id: int) -> str:
-        return "" if token_id in self._hidden else self._decode(self._bytes_of(token_id))
-
-    def finish(self) -> str:
-        return self._decode(b"", final=True)
+    def extend(self, token_ids: Sequence[int], is_last: bool = False) -> str:
+        shown = (self._bytes_of(i) for i in token_ids if i not in self._hidden)
+        return self._decode(b"".join(shown), final=is_last)
 
 
 def token_texts(

@@ -90,7 +90,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.definition = json.dumps(definition)
         self._backend = Backend(self.definition, self.splits_special_tokens)
         self._added_ids = frozenset(token["id"] for token in listed)
-        self._is_byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
+        self.is_byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
         self.vocab_size = max(added.ids.values()) + 1
         # A class makes up tokens that its files lack, for which no row was ever trained.
         made_up = set(saved.default_tokens) - in_files
@@ -117,7 +117,7 @@ class HuggingFaceTokenizer(Tokenizer):
         piece = self._piece(token_id)
         if token_id in self._added_ids:
             return piece.encode()
-        if self._is_byte_level and set(piece) <= BYTE_OF_LETTER.keys():
+        if self.is_byte_level and set(piece) <= BYTE_OF_LETTER.keys():
             return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         return super()._bytes(token_id)
 

@@ -1,17 +1,17 @@
 """Which tokens may come next. A recipe crosses to the engine, which starts it there."""
 
 import hashlib
-import pickle
 import threading
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from msgspec import msgpack
 from numpy.typing import NDArray
 
 from megarun.errors import OptionError
@@ -24,11 +24,13 @@ _COMPILER_STACK_BYTES = 2**28
 _stack_size_lock = threading.Lock()
 
 
+@dataclass(frozen=True)
 class Vocabulary:
-    """It travels with each request, so it pickles as one blob and is unpacked once a process."""
+    """It travels with each request, so it is one blob, which is unpacked once a process."""
 
-    def __init__(self, size: int, packed: bytes, digest: bytes) -> None:
-        self.size, self._packed, self._digest = size, packed, digest
+    size: int
+    digest: bytes
+    packed: bytes = field(compare=False, repr=False)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int) -> "Vocabulary":
@@ -39,41 +41,33 @@ class Vocabulary:
             else b""
             for i in range(size)
         ]
-        packed = zlib.compress(pickle.dumps(tokens), 1)
-        return _interned(cls(size, packed, hashlib.sha256(packed).digest()))
+        packed = zlib.compress(msgpack.encode(tokens), 1)
+        return cls(size, hashlib.sha256(packed).digest(), packed)
 
-    @cached_property
+    @property
     def tokens(self) -> list[bytes]:
         """A special token's bytes follow a marker."""
-        return list(pickle.loads(zlib.decompress(self._packed)))
+        return _unpacked(self)
 
     def bytes_of(self, token_id: int) -> bytes:
         token = self.tokens[token_id]
         return token.removeprefix(_SPECIAL) if len(token) > 1 else token
 
-    @cached_property
+    @property
     def for_matching(self) -> LLTokenizer:
         """Its end token is an extra one, `size`: the real ones differ by request."""
-        tokens = [*self.tokens, _SPECIAL + b"<end of the answer>"]
-        return LLTokenizer(TokenizerWrapper(_Tokens(tokens)))
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self._digest == other._digest
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (self.size, self._packed, self._digest)
-
-
-def _unpickled(size: int, packed: bytes, digest: bytes) -> Vocabulary:
-    return _interned(Vocabulary(size, packed, digest))
+        return _for_matching(self)
 
 
 @lru_cache(maxsize=4)
-def _interned(vocabulary: Vocabulary) -> Vocabulary:
-    return vocabulary
+def _unpacked(vocabulary: Vocabulary) -> list[bytes]:
+    return msgpack.decode(zlib.decompress(vocabulary.packed), type=list[bytes])
+
+
+@lru_cache(maxsize=4)
+def _for_matching(vocabulary: Vocabulary) -> LLTokenizer:
+    tokens = [*vocabulary.tokens, _SPECIAL + b"<end of the answer>"]
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokens)))
 
 
 class _Tokens:

@@ -29,6 +29,7 @@ _USUAL_SIZE = 2**17
 class TiktokenTokenizer(Tokenizer):
     """The special tokens take the first ids, and the ranks follow."""
 
+    is_byte_level = True
     kind = "tiktoken"
 
     def __init__(self, data: bytes, settings: TiktokenSettings) -> None:

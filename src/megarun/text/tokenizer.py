@@ -38,6 +38,7 @@ class Tokenizer(ABC):
     end_ids: frozenset[int] = frozenset()  # every token that ends an answer
     special_ids: frozenset[int] = frozenset()
     adds_bos: bool | None = None  # None leaves it to the tokenizer's own rules
+    is_byte_level = False  # its text is the UTF-8 of its tokens' bytes, however they are grouped
     chat_template: str | None = None
     tool_template: str | None = None  # takes its place when there are tools
     response_template: Any = None  # how its answers are marked up, as its files say

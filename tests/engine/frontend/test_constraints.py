@@ -1,7 +1,6 @@
 """Constraints on random-weight models, judged by `jsonschema` and `re`."""
 
 import json
-import pickle
 import random
 import re
 from base64 import b64encode
@@ -13,6 +12,8 @@ import pydantic
 import pytest
 
 from megarun import OptionError, Options
+from megarun.engine.codec import encode
+from megarun.engine.launch.messages import CODEC
 from megarun.text.loader import load_tokenizer
 from megarun.text.tokenizer import NullTokenizer
 from support.backends import make_ops
@@ -145,14 +146,15 @@ def test_the_same_bits_alone_streamed_and_in_a_crowd(llm):
     assert "".join(delta.text for delta in llm.stream("A", own)) == alone.text
 
 
-def test_a_recipe_pickles_and_its_forks_are_independent(llm):
-    recipe = llm.frontend.generate("A", Options(one_of=["ab", "cd"])).request.constraint
-    first = pickle.loads(pickle.dumps(recipe)).start()
+def test_a_recipe_crosses_to_a_rank_and_its_forks_are_independent(llm):
+    request = llm.frontend.generate("A", Options(one_of=["ab", "cd"], bad_words=["x y"])).request
+    assert CODEC.decode(encode(request)).constraint == request.constraint
+    first = CODEC.decode(encode(request)).constraint.start()
     second = first.fork()
     for token_id in llm.tokenizer.encode("ab"):
         first.accept(token_id)
     assert (first.is_complete, second.is_complete) == (True, False)
-    assert second.mask() == recipe.start().mask()
+    assert second.mask() == request.constraint.start().mask()
 
 
 def chain(length):

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from contextlib import contextmanager
-from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +13,7 @@ import megarun
 from megarun.engine.launch.launcher import start_ranks
 from megarun.llm import LLM
 from megarun.settings import Settings
-from support.faults import FATAL_TOKEN, failing_checkpoint
+from support.faults import FATAL_TOKEN
 from support.fixtures import LLAMA3
 from support.models import random_checkpoint
 from support.processes import finish, is_alive, running, wait_until, wait_until_gone
@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 @contextmanager
 def doomed(how="raise", **settings):
     """A model and its ranks' processes, which must have ended without any call of `close`."""
-    engine = start_ranks(partial(failing_checkpoint, how), Settings(device="cpu", **settings))
+    with mock.patch("megarun.engine.launch.supervisor._WORKER", "support.faults"):
+        engine = start_ranks(how, Settings(device="cpu", **settings))
     with LLM(random_checkpoint(), engine) as llm:
         ranks = list(map(psutil.Process, engine.pids))
         yield llm, ranks

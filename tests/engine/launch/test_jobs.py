@@ -28,6 +28,7 @@ with megarun.load(path, tp=2) as llm:
     found["rank"] = torch.distributed.get_rank()
     found["greedy"] = tokens(llm.generate({PROMPTS}, **greedily))
     found["fresh"] = [next(llm.stream("Hi")).text, tokens(llm.generate(["Hi"] * 4, max_tokens=9))]
+    found["digits"] = llm.generate("Hi", regex="[0-9]{{3}}", seed=2**64 - 1)[0].text
     if not megarun.follow(llm):
         found["alone"] = tokens(llm.generate({PROMPTS}, **greedily))
 with megarun.load(path) as llm:
@@ -58,21 +59,37 @@ def test_a_program_on_two_torchrun_nodes(tmp_path):
     first, second = (json.loads(stdout) for _, stdout, _ in runs)
     assert (first.pop("rank"), second.pop("rank")) == (0, 1)
     assert first.pop("alone") == first["greedy"] == first["from_replicas"] == GREEDY
+    assert (len(first["digits"]), first["digits"].isdigit()) == (3, True)
     assert first["replicas"] == 2
     assert "rank 1 and rank 0 made different calls" in first["refusal"]
     assert first == second
 
 
 @contextmanager
-def srun(*arguments):
+def srun(*arguments, **variables):
     """Two tasks of the command, with the variables that srun gives them."""
     job = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "MASTER_PORT": free_port()}
+    job |= variables
     command = sys.executable, "-m", "megarun", *arguments
     with ExitStack() as stack:
         yield [
             stack.enter_context(running(*command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job))
             for rank in (0, 1)
         ]
+
+
+@pytest.mark.slow
+def test_a_job_on_one_machine_listens_on_loopback_whatever_its_address():
+    flags = "--tp", 2, "--port", (port := free_port())
+    with srun("serve", LLAMA3.path, *flags, MASTER_ADDR="node.invalid") as tasks:
+
+        def listening():
+            processes = [each for task in tasks for each in (task, *task.children())]
+            sockets = [each for process in processes for each in process.net_connections()]
+            return [each.laddr for each in sockets if each.status == "LISTEN"]
+
+        wait_until(lambda: len(listening()) >= 4 and port in [it.port for it in listening()])
+        assert {address.ip for address in listening()} == {"127.0.0.1"}
 
 
 @pytest.mark.slow

@@ -8,16 +8,17 @@ from collections import Counter
 import pytest
 
 from megarun import Options
+from megarun.engine.commands import Wake
 from megarun.engine.launch.client import Pending
 from megarun.engine.launch.environment import current_job
-from megarun.engine.scheduler.messages import Command, Request
 from megarun.loader import load_isolated
 from support.fixtures import LLAMA3
+from support.hashing import request_of
 from support.processes import finish, free_port, running, wait_until
 
 
 def request(number, prompt, **fields):
-    return Request(number, prompt, Options(), 64, seed=0, **fields)
+    return request_of(number, prompt, Options(), 64, seed=0, **fields)
 
 
 def share_of_turns_that_stay(has_prefix_cache):
@@ -65,7 +66,7 @@ def test_an_interactive_slurm_shell_runs_alone():
 @pytest.mark.slow
 def test_a_wait_for_the_job_says_so():
     program = (
-        "from megarun.launch.cluster import environment, rendezvous\n"
+        "from megarun.engine.launch import environment, rendezvous\n"
         "rendezvous._SILENT_SECONDS = 0\n"
         "rendezvous.join(environment.current_job())"
     )
@@ -81,7 +82,7 @@ def test_ranks_run_only_a_little_ahead_of_their_caller():
         deltas = llm.stream([5], n=200, max_tokens=30, ignore_eos=True)
         next(deltas)
         wait_until(lambda: llm.stats.num_new_tokens > 1024)
-        llm.driver.control(Command(id))  # a round trip, in which they could have gone on
+        llm.driver.control(Wake())  # a round trip, in which they could have gone on
         time.sleep(0.5)
         assert llm.stats.num_new_tokens < 3000
         assert sum(len(delta.token_ids) for delta in deltas) == 200 * 30 - 1
@@ -90,7 +91,7 @@ def test_ranks_run_only_a_little_ahead_of_their_caller():
 _FORKING = """
 import os, sys
 from megarun.errors import EngineError
-from megarun.loading import load_isolated
+from megarun.loader import load_isolated
 
 llm = load_isolated(sys.argv[1])
 if (child := os.fork()) == 0:

@@ -285,7 +285,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
     if not settings.num_mtp_layers:
         return config
     if "layer_pattern" in settings.family.settings:
-        mtp_layer = _read_pattern(settings, sublayers, "predictor_pattern")
+        mtp_layer = _read_pattern(settings, sublayers, "mtp_pattern")
     else:
         mixer, mlp = layers[-1]
         mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)

@@ -110,7 +110,7 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
     if num_mtp_layers or family.settings.get("num_nextn_predict_layers", Saved()).default:
         wanted["num_nextn_predict_layers"] = num_mtp_layers
     if num_mtp_layers:
-        wanted["predictor_pattern"] = _pattern(config.mtp_layers[0])
+        wanted["mtp_pattern"] = _pattern(config.mtp_layers[0])
     if heads := config.first(HeadsConfig):
         wanted |= _attention_settings(heads) | _by_layer_settings(config, family)
     if recurrent := config.first(RecurrentConfig):

@@ -116,7 +116,7 @@ def mlp_modules(ours: str, theirs: str) -> dict[str, str]:
     return {f"{ours}.{part}": f"{theirs}.{part}_proj" for part in ("gate", "up", "down")}
 
 
-def predictor_modules(prefix: str, *names: str, layers: str = "") -> dict[str, str]:
+def mtp_modules(prefix: str, *names: str, layers: str = "") -> dict[str, str]:
     """`names` are of the embedding's norm, the hidden state's, the join and the last norm."""
     ours = ("embedding_norm", "hidden_norm", "join", "final_norm")
     modules = {f"mtp_layers.#.{own}": f"{prefix}.{it}" for own, it in zip(ours, names, strict=True)}
@@ -137,7 +137,7 @@ def share_of_rotary_dim(settings: FamilySettings) -> float:
     return (settings.get(int, "rotary_dim") or head_dim) / head_dim
 
 
-PREDICTOR_COUNT = ("num_nextn_predict_layers", "num_mtp_layers")
+MTP_COUNT = ("num_nextn_predict_layers", "num_mtp_layers")
 ATTENTION_BIAS = biases(Saved(False, ("attention_bias",)))
 
 BASE = Family(
@@ -156,7 +156,7 @@ BASE = Family(
         "norm_epsilon": Saved(1e-6, ("rms_norm_eps",)),
         "hidden_act": Saved("silu"),
         "rope_theta": Saved(10000.0),
-        "num_nextn_predict_layers": Saved(0, PREDICTOR_COUNT),
+        "num_nextn_predict_layers": Saved(0, MTP_COUNT),
         "gated": True,
         "scale_attn_weights": True,
         "use_sliding_window": True,
@@ -165,7 +165,7 @@ BASE = Family(
         "embedding": "model.embed_tokens",
         "final_norm": "model.norm",
         "output": "lm_head",
-        **predictor_modules("model.layers.#", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
+        **mtp_modules("model.layers.#", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
         **in_layer(
             {
                 "attention_norm": "input_layernorm",

@@ -26,9 +26,9 @@ _Tensors = Mapping[str, LazyTensor]
 _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
 
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
-_PREDICTOR = re.compile(r"(model\.)?mtp[._]")
+_MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_SUBLAYER = re.compile(r"(?:predictors\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
+_SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
 _TABLES = ("embedding.weight", "output.weight")
 # Of the parts of a fused tensor.
 _ORDER = ("query", "key", "value", "gate", "beta", "dt")
@@ -92,10 +92,10 @@ def predicts_ahead(name: str, settings: FamilySettings) -> bool:
     first = settings.require(int, "num_hidden_layers")
     num_extra = settings.get(int, "num_nextn_predict_layers") or 0
     layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
-    return bool(_PREDICTOR.match(name) or (layer and first <= int(layer[1]) < first + num_extra))
+    return bool(_MTP.match(name) or (layer and first <= int(layer[1]) < first + num_extra))
 
 
-def count_predictors(tensors: _Tensors, settings: FamilySettings) -> int:
+def count_mtp_layers(tensors: _Tensors, settings: FamilySettings) -> int:
     """By the tensors, since fine-tuning often drops them and leaves the setting."""
     template = settings.family.modules.get("mtp_layers.#.join")
     joins = re.compile(re.escape(f"{template}.weight").replace(r"\#", r"\d+"))
@@ -160,7 +160,7 @@ def from_canonical(
 
 def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> str:
     if name.startswith("mtp_layers."):
-        return _predictor_name(name, config, settings)
+        return _mtp_name(name, config, settings)
     modules, pattern = settings.family.modules, _NUMBER.sub("#", name)
     module, _, kind = pattern.rpartition(".")
     if module.endswith(".query") and settings.get(int, "q_lora_rank") is not None:
@@ -169,7 +169,7 @@ def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> 
     return template.replace("#", "{}").format(*_NUMBER.findall(name))
 
 
-def _predictor_name(name: str, config: ModelConfig, settings: FamilySettings) -> str:
+def _mtp_name(name: str, config: ModelConfig, settings: FamilySettings) -> str:
     """The layers of all depths are numbered in one run, which may go on from the model's own."""
     _, depth, rest = name.split(".", 2)
     modules, length = settings.family.modules, len(config.mtp_layers[0])
@@ -185,7 +185,7 @@ def _predictor_name(name: str, config: ModelConfig, settings: FamilySettings) ->
 
 def _group_by_saved_name(config: ModelConfig, settings: FamilySettings) -> dict[str, _Parts]:
     groups: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for name, shape, *_ in chain(config.weights(), config.mtp_weights()):
+    for name, shape, *_ in config.all_weights():
         groups[_saved_name_of(name, config, settings)][name] = shape
     return dict(groups)
 

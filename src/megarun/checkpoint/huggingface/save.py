@@ -11,17 +11,17 @@ import torch
 from megarun.checkpoint.huggingface.config import find_family, read_config
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import (
-    count_predictors,
+    count_mtp_layers,
     is_irrelevant,
     predicts_ahead,
     to_canonical,
 )
 from megarun.checkpoint.huggingface.quantized import dequantize, is_activation_scale
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import Overrides, SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.storage.tensor_files import read_safetensors
-from megarun.checkpoint.types import Checkpoint, Overrides, match_schema
+from megarun.checkpoint.types import Checkpoint, match_schema
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.model.config import ModelConfig
 from megarun.tensors import LazyTensor
@@ -54,7 +54,7 @@ _PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 _Tensors = dict[str, LazyTensor]
 _OUTPUT = "lm_head.weight"
-_COPIED_TABLES = (".embed_tokens.weight", ".shared_head.head.weight")  # in each predictor
+_COPIED_TABLES = (".embed_tokens.weight", ".shared_head.head.weight")  # in each MTP layer
 
 
 def is_multimodal(values: Mapping[str, Any]) -> bool:
@@ -112,14 +112,14 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     saved, formats = dequantize(saved, saved_settings)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
     tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
-    config = read_config(saved_settings, len(saved), tokenizer, count_predictors(saved, settings))
+    config = read_config(saved_settings, len(saved), tokenizer, count_mtp_layers(saved, settings))
     ignored += [name for name, tensor in saved.items() if is_irrelevant(name, tensor)]
     if config.tied_output and _OUTPUT in saved:
         ignored += _drop_tied_output(saved, settings)
     for name in ignored:
         saved.pop(name, None)
     ahead = {name: saved.pop(name) for name in list(saved) if predicts_ahead(name, settings)}
-    mtp_weights, unused = _read_predictors(ahead, config, settings)
+    mtp_weights, unused = _read_mtp_weights(ahead, config, settings)
     config = config if mtp_weights else replace(config, mtp_layers=())
     return Checkpoint(
         path=folder.path,
@@ -134,7 +134,7 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     )
 
 
-def _read_predictors(
+def _read_mtp_weights(
     tensors: _Tensors, config: ModelConfig, settings: FamilySettings
 ) -> tuple[_Tensors, list[str]]:
     """With the names that it did not use. The model runs without them, so a misfit is no error."""

@@ -36,12 +36,11 @@ from megarun.checkpoint.megatron.saved_model import (
 from megarun.checkpoint.megatron.settings import apply_conventions, describe, expect_settings
 from megarun.checkpoint.megatron.tokenizer import read_tokenizer
 from megarun.checkpoint.runs import ITERATION, TRACKER
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import Overrides, SavedSettings, SettingsSource
 from megarun.checkpoint.storage.dist_checkpoint import MANIFEST, read_common_state, read_distributed
 from megarun.checkpoint.storage.files import Blob, DiskFolder, IncompleteError
 from megarun.checkpoint.types import (
     Checkpoint,
-    Overrides,
     add_one,
     check_shape,
     count_rows,
@@ -60,8 +59,8 @@ from megarun.text.loader import as_token_ids
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)")
-_PREDICTOR = re.compile(r"mtp\.layers\.(\d{1,3})\.(.*)")
-_PREDICTOR_MODULES = {
+_MTP = re.compile(r"mtp\.layers\.(\d{1,3})\.(.*)")
+_MTP_MODULES = {
     "enorm": "embedding_norm",
     "hnorm": "hidden_norm",
     "eh_proj": "join",
@@ -114,7 +113,7 @@ def assemble(
     vocab_size = _count_tokens(saved, settings, tokenizer)
     layers = _names_by_layer(saved)
     ahead = {name: tensor for name, tensor in saved.tensors.items() if name.startswith("mtp.")}
-    depths = {found[1] for found in map(_PREDICTOR.fullmatch, ahead) if found}
+    depths = {found[1] for found in map(_MTP.fullmatch, ahead) if found}
     if config is None:
         settings.overrule_saved(SettingsSource("the tensors", _observe(saved, layers)))
         _observe_pattern(settings, layers)
@@ -138,7 +137,7 @@ def assemble(
     guess_name = partial(usual_saved_name, config=config)
     weights = match_schema(config, found, lambda name: saved_names.get(name) or guess_name(name))
     try:
-        mtp_weights = _read_predictors(ahead, config, settings)
+        mtp_weights = _read_mtp_weights(ahead, config, settings)
     except CheckpointError as error:  # the model runs without them
         if ahead:
             settings.notes.append(f"Ignoring the multi-token prediction layers: {error}.")
@@ -183,7 +182,7 @@ def _per_layer(settings: SavedSettings) -> int:
     return sublayers_per_layer(next(iter(read_patterns(settings)), ""))
 
 
-def _read_predictors(
+def _read_mtp_weights(
     saved: Mapping[str, LazyTensor], config: ModelConfig, settings: SavedSettings
 ) -> dict[str, LazyTensor]:
     found: dict[str, LazyTensor] = {}
@@ -196,11 +195,11 @@ def _mtp_parts(
     name: str, tensor: LazyTensor, config: ModelConfig, settings: SavedSettings
 ) -> dict[str, LazyTensor]:
     """Its layers are read as those of a model of their own."""
-    match = _PREDICTOR.fullmatch(name)
+    match = _MTP.fullmatch(name)
     if not match or not (layers := (config.mtp_layers[int(match[1]) :] or [()])[0]):
         raise CheckpointError(f"{name} is unused")
     alone, (module, _, rest) = replace(config, layers=layers), match[2].partition(".")
-    parts = {f"{_PREDICTOR_MODULES.get(module, module)}.{rest}": tensor}
+    parts = {f"{_MTP_MODULES.get(module, module)}.{rest}": tensor}
     if module == "mtp_model_layer" and rest.startswith("layers."):
         parts, _ = to_canonical({f"decoder.{rest}": tensor}, alone, len(layers[0]))
     elif module == "mtp_model_layer":

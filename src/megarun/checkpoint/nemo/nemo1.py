@@ -21,7 +21,7 @@ from megarun.checkpoint.nemo.files import (
     state_dicts,
 )
 from megarun.checkpoint.nemo.tokenizer import add_chat_layout, nemo1_tokenizer
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource, is_known
+from megarun.checkpoint.saved_settings import Overrides, SavedSettings, SettingsSource, is_known
 from megarun.checkpoint.storage.files import (
     Blob,
     DiskFolder,
@@ -31,7 +31,7 @@ from megarun.checkpoint.storage.files import (
     parsing,
 )
 from megarun.checkpoint.storage.pickles import read_torch_save
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError
 from megarun.text.tokenizer import Tokenizer
 

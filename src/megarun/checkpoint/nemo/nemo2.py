@@ -24,9 +24,9 @@ from megarun.checkpoint.nemo.files import find_saves, is_nemo2, read_sharded
 from megarun.checkpoint.nemo.lora import has_adapters, merge_adapters
 from megarun.checkpoint.nemo.nemo1 import WRITERS
 from megarun.checkpoint.nemo.tokenizer import nemo2_tokenizer
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.saved_settings import Overrides, SavedSettings, SettingsSource
 from megarun.checkpoint.storage.files import DiskFolder, Folder, IncompleteError, parsing
-from megarun.checkpoint.types import Checkpoint, Overrides
+from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, OptionError
 
 FULL_CONTEXT, BARE_CONTEXT = "model.yaml", "io.json"

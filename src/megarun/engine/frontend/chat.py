@@ -33,7 +33,7 @@ class Turn:
     prompt: str
     is_continued: bool  # the prompt ends inside a message
     tools: Any
-    tool_choice: Any  # None only hands the tools to the template, and refuses nothing
+    tool_choice: Any
     allows_several_calls: bool
     splits_reasoning: bool
 
@@ -79,14 +79,12 @@ class Replies:
         is_limited = not turn.allows_several_calls or any(t.is_strict for t in tools.values())
         are_calls_enforced = bool(tools) and (must_call or is_limited or options.constraint_name)
         if tools and not must_call:
-            self._check_markup(turn, family, bool(are_calls_enforced and turn.tool_choice))
+            self._check_markup(turn, family, bool(are_calls_enforced))
         if must_call:
             family = family or markup.PLAIN_JSON
 
         grammar = None
-        enforced = (
-            list(tools.values()) if family and are_calls_enforced and turn.tool_choice else []
-        )
+        enforced = list(tools.values()) if family and are_calls_enforced else []
         if enforced or options.constraint_name:
             grammar = self._turn_grammar(
                 turn, options, family, enforced, choice, reasoning, prefill
@@ -194,7 +192,7 @@ class Replies:
     def _check_markup(self, turn: Turn, family: MarkupFamily | None, is_enforced: bool) -> None:
         if family and "tools" not in turn.template:  # as DeepSeek's own
             self._warn("The chat template does not show tools; describe them in a system message.")
-        elif turn.tool_choice and "tools" not in turn.template:
+        elif "tools" not in turn.template:
             raise OptionError(
                 "the chat template takes no tools, so the model would never see them; give "
                 "another chat_template, or require a call with tool_choice"
@@ -246,11 +244,6 @@ def fitted_to_family(conversation: Any, template: str) -> Any:
 
 def _offered_tools(turn: Turn) -> tuple[dict[str, Tool], str]:
     """Those that may be called, and `auto`, `required` or `named`."""
-    if turn.tool_choice is None:
-        try:
-            return read_tools(turn.tools or []), "auto"
-        except OptionError:  # a template may take tools in a form of its own
-            return {}, "auto"
     tools = read_tools([] if turn.tools is None else turn.tools)
     try:
         size = len(json.dumps([tool.parameters for tool in tools.values()], allow_nan=False))

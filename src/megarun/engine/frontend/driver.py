@@ -84,6 +84,7 @@ class Driver:
     def stream(self, task: Task[Any]) -> Generator[Delta]:
         """Leaving it cancels the task."""
         deltas = deque[Delta | None]()
+        task.request.streams = True
         try:
             self.submit(task, deltas.append)
             while True:
@@ -170,12 +171,11 @@ class Driver:
                     self.step()
                 yield
 
-    def control(self, command: Command) -> list[Any]:
-        """Its result on each rank."""
+    def control(self, command: Command) -> None:
         self._refuse_fork()
         with self._lock:
             self._refuse_closed()
-            return self.engine.control(command)
+            self.engine.control(command)
 
     def close(self) -> None:
         if self._is_forked:

@@ -35,7 +35,7 @@ from megarun.engine.frontend.tasks import (
     stack_rows,
     to_partial_score,
 )
-from megarun.engine.scheduler.messages import Limits, LogprobsSpec, Request
+from megarun.engine.scheduler.messages import Limits, LogprobsSpec, Request, SamplingParams
 from megarun.errors import ContextLengthError, OptionError, refuse_unknown
 from megarun.fields import flag, integer
 from megarun.options import DEFAULT_MAX_TOKENS, Options
@@ -84,20 +84,17 @@ class Frontend:
         /,
         *,
         tools: Any = None,
-        tool_choice: Any = None,
+        tool_choice: Any = "auto",
         parallel_tool_calls: bool = True,
         split_reasoning: bool = True,
         **template_variables: Any,
     ) -> Generation:
-        """Without a `tool_choice`, calls are parsed if they can be, and nothing is enforced.
-
-        Tools and constraints split the reasoning from `content`, whatever `split_reasoning` says.
-        """
+        """Tools and constraints split the reasoning out, whatever `split_reasoning` says."""
         from megarun.engine.frontend.chat import Turn, fitted_to_family
         from megarun.text.chat import render_chat, template_of  # Jinja is slow to import
 
         options = self._completed(options)
-        if tools and tool_choice:
+        if tools:
             conversation = fitted_to_family(
                 conversation, template_of(self.tokenizer, has_tools=True)
             )
@@ -108,7 +105,7 @@ class Frontend:
             text,
             bool(template_variables.get("continue_final_message")),
             tools,
-            tool_choice,
+            tool_choice or "auto",
             flag("parallel_tool_calls", parallel_tool_calls),
             split_reasoning,
         )
@@ -190,7 +187,9 @@ class Frontend:
         return Request(
             next(self._ids),
             token_ids,
-            Options(priority=options.priority) if options.priority else _DEFAULTS,
+            SamplingParams.of(
+                Options(priority=options.priority) if options.priority else _DEFAULTS
+            ),
             max_tokens=0,
             seed=0,
             prompt_rows=rows,
@@ -244,7 +243,7 @@ class Frontend:
         request = Request(
             next(self._ids),
             token_ids,
-            options,
+            SamplingParams.of(options),
             max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stop_ids=stop_ids,
@@ -257,8 +256,9 @@ class Frontend:
             if reply
             else None,
             adapter=self._adapter_number(options),
+            streams=bool(options.stop),
         )
-        return Generation(request, self.tokenizer, reply)
+        return Generation(request, options, self.tokenizer, reply)
 
     def _adapter_number(self, options: Options) -> int:
         if options.adapter is None:

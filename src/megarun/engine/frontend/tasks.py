@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec, Request, Update
 from megarun.errors import DivergedError, OptionError
+from megarun.options import Options
 from megarun.results import Alternatives, Choice, Delta, Result, Score, ToolCall
 from megarun.text.detokenizer import ByteDetokenizer, Detokenizer, StopMatcher
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
@@ -22,18 +23,19 @@ if TYPE_CHECKING:
     from megarun.engine.frontend.chat import Reply
 
 T = TypeVar("T", covariant=True)
+_DEFAULTS = Options()
 
 
 class Task(ABC, Generic[T]):
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, options: Options = _DEFAULTS) -> None:
+        self.request, self.options = request, options
         self.prompt_logprob_rows: list[LogprobRow] = []
         self.expert_routes: dict[int, list[NDArray[np.int32]]] = {}  # by choice
         self.error: BaseException | None = None
         self.version: str | None = None  # of the weights, from when it is submitted
         self.num_cached_tokens = 0
         self.queue_seconds: float | None = None
-        self._open_choices = set(range(request.options.n))
+        self._open_choices = set(range(request.params.n))
 
     @property
     def is_done(self) -> bool:
@@ -41,7 +43,7 @@ class Task(ABC, Generic[T]):
 
     def share_turns_with(self, first: "Task[Any]") -> None:
         """The tasks of one call get one share of the engine, however many they are."""
-        self.request = replace(self.request, caller=first.request.id)
+        self.request.caller = first.request.id
 
     def feed(self, update: Update) -> Delta | None:
         """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
@@ -183,21 +185,23 @@ def join_scores(parts: Sequence[Score]) -> Score:
 
 
 class Generation(Task[Result]):
-    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
-        super().__init__(request)
+    def __init__(
+        self, request: Request, options: Options, tokenizer: Tokenizer, reply: "Reply | None"
+    ) -> None:
+        super().__init__(request, options)
         self._tokenizer, self._reply = tokenizer, reply
         self._choices: dict[int, _GrowingChoice] = {}
 
     def prompt_score(self) -> Score | None:
         """Complete by the time of the first delta."""
-        if self.request.options.prompt_logprobs is None:
+        if self.options.prompt_logprobs is None:
             return None
         return to_score(self.request.prompt_report, self.request.prompt, self.prompt_logprob_rows)
 
     def _extend(self, update: Update) -> Delta:
         if update.choice not in self._choices:
             self._choices[update.choice] = _GrowingChoice(
-                self.request, self._tokenizer, self._reply
+                self.request, self.options, self._tokenizer, self._reply
             )
         return self._choices[update.choice].extend(update)
 
@@ -210,7 +214,7 @@ class Generation(Task[Result]):
         )
 
     def _routes(self, choice: int) -> list[list[list[int]]] | None:
-        if not self.request.options.expert_routes:
+        if not self.options.expert_routes:
             return None
         return [token for rows in self.expert_routes.get(choice, []) for token in rows.tolist()]
 
@@ -218,10 +222,12 @@ class Generation(Task[Result]):
 class _GrowingChoice:
     """One choice, while it grows."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, reply: "Reply | None") -> None:
-        self._request = request
-        self._stops = StopMatcher(request.options)
-        keep_special = request.options.keep_special_tokens
+    def __init__(
+        self, request: Request, options: Options, tokenizer: Tokenizer, reply: "Reply | None"
+    ) -> None:
+        self._request, self._options = request, options
+        self._stops = StopMatcher(options)
+        keep_special = options.keep_special_tokens
         self._detokenizer: Detokenizer | ByteDetokenizer | None = None
         if reply and reply.grammar:
             self._detokenizer = ByteDetokenizer(tokenizer, keep_special)
@@ -232,6 +238,7 @@ class _GrowingChoice:
         # Markup that the text leaves out but the parser needs, each with its place in the text.
         self._unshown: deque[tuple[int, str]] = deque()
         self._num_decoded = self._num_shown = 0  # characters
+        self._num_tokens_decoded = 0
         self._token_ids: list[int] = []
         self._readings: list[LogprobRow] = []
         self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
@@ -243,6 +250,8 @@ class _GrowingChoice:
     def extend(self, update: Update) -> Delta:
         self._token_ids += update.token_ids
         self._readings += update.logprob_rows
+        if not (self._request.streams or update.finish_reason):  # nobody needs its text yet
+            return Delta(update.choice, "", update.token_ids)
         stop_id = None
         if update.finish_reason == "stop":
             stop_id = next((i for i in self._token_ids[-1:] if i in self._request.stop_ids), None)
@@ -287,14 +296,20 @@ class _GrowingChoice:
     def _new_text(self, update: Update, ends_with_stop: bool) -> str:
         if self._detokenizer is None:
             return ""
-        options, text = self._request.options, ""
-        for count, token_id in enumerate(update.token_ids, 1):
-            is_hidden = ends_with_stop and count == len(update.token_ids) and not options.keep_stop
-            text += "" if is_hidden else self._detokenizer.add(token_id)
-            if token_id in self._markers and (is_hidden or not options.keep_special_tokens):
-                self._unshown.append((self._num_decoded + len(text), self._markers[token_id]))
-        if update.finish_reason:
-            text += self._detokenizer.finish()
+        options, text = self._options, ""
+        start, end = self._num_tokens_decoded, len(self._token_ids)
+        hides_last = ends_with_stop and not options.keep_stop
+        marked = (at for at in range(start, end) if self._token_ids[at] in self._markers)
+        for at in marked if self._markers else ():
+            is_hidden = hides_last and at == end - 1
+            text += self._detokenizer.extend(self._token_ids[start : at + (not is_hidden)])
+            start = at + 1
+            if is_hidden or not options.keep_special_tokens:
+                marker = self._markers[self._token_ids[at]]
+                self._unshown.append((self._num_decoded + len(text), marker))
+        rest = self._token_ids[start : end - hides_last]
+        text += self._detokenizer.extend(rest, is_last=bool(update.finish_reason))
+        self._num_tokens_decoded = end
         self._num_decoded += len(text)
         # NeMo's end strings, which these stand for, are not held back by a least length.
         may_stop = options.stop_at_token_end or len(self._token_ids) > options.min_tokens

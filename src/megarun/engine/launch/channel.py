@@ -1,13 +1,15 @@
 """Messages between two processes, each of which learns when the other has gone."""
 
 import math
-import pickle
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from megarun.engine.codec import encode
+from megarun.engine.launch.messages import CODEC
 
 HEARTBEAT_SECONDS = 0.5
 _LENGTH_BYTES = 8
@@ -35,8 +37,8 @@ class Channel:
         self._reader.start()
 
     def send(self, message: object) -> None:
-        """Never waits and never fails: a loss goes to `on_loss`."""
-        self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        """Never waits. A loss goes to `on_loss`."""
+        self._outbox.put(encode(message))
 
     def close(self) -> None:
         """Waits briefly for the other end to take what has been sent, and to hang up too."""
@@ -63,7 +65,7 @@ class Channel:
         try:
             while True:
                 if data := self._read_exactly(int.from_bytes(self._read_exactly(_LENGTH_BYTES))):
-                    on_message(pickle.loads(data))
+                    on_message(CODEC.decode(data))
         except TimeoutError:
             what = f"has not responded for {self.timeout_seconds:g} s"
         except (OSError, EOFError):

@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from queue import Empty
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megarun.distributed.layout import Layout
+from megarun.engine.codec import encode
 from megarun.engine.launch.messages import (
     MAX_UNTAKEN_UPDATES,
     Cancel,
@@ -32,7 +33,6 @@ from megarun.engine.scheduler.messages import (
     Request,
     Stats,
     Update,
-    raise_first_error,
 )
 from megarun.settings import Settings
 from megarun.util import Advance
@@ -77,9 +77,9 @@ class Pending:
 
     def add(self, request: Request) -> int:
         """Its replica."""
-        options = request.options
+        params = request.params
         answer = min(request.max_tokens, _LIKELY_ANSWER_TOKENS)
-        num_tokens = len(request.prompt) + answer * max(options.n, options.num_beams)
+        num_tokens = len(request.prompt) + answer * max(params.n, params.num_beams)
         keys = _prefix_keys(request) if self._follows_prefixes else []
         with self._lock:
             costs = [
@@ -89,7 +89,7 @@ class Pending:
             replica = costs.index(min(costs))
             _remember(self._prefixes[replica], keys)
             self._loads[replica] += num_tokens
-            self._entries[request.id] = _Entry(replica, num_tokens, set(range(options.n)))
+            self._entries[request.id] = _Entry(replica, num_tokens, set(range(params.n)))
         return replica
 
     def end(self, request_id: int, choice: int | None = None) -> int | None:
@@ -129,7 +129,7 @@ def _remember(known: OrderedDict[int, None], keys: list[int]) -> None:
 
 def fingerprint(request: Request) -> int:
     """Of all that the caller chose, which leaves out a fresh seed."""
-    return zlib.crc32(repr(replace(request, seed=0)).encode())
+    return zlib.crc32(encode(replace(request, seed=0)))
 
 
 def close_at_exit(engine: object, close: Callable[[], None]) -> Callable[[], None]:
@@ -200,19 +200,20 @@ class RemoteEngine:
             raise
         return updates
 
-    def control(self, command: Command) -> list[Any]:
+    def control(self, command: Command) -> None:
         for replica in range(self._layout.dp):
             self._send(replica, command)
-        by_replica: dict[int, list[Any]] = {}
+        by_replica: dict[int, Exception | None] = {}
         while len(by_replica) < self._layout.dp:
             if self.failure:
                 raise self.failure.with_traceback(None)
             with suppress(Empty):
                 reply = self._supervisor.replies.get(timeout=WAIT_SECONDS)
-                by_replica[reply.replica] = reply.results
-        results = [result for replica in sorted(by_replica) for result in by_replica[replica]]
-        self._supervisor.mirror(Controlled(0, results))
-        return raise_first_error(results)
+                by_replica[reply.replica] = reply.error
+        error = next(filter(None, map(by_replica.get, sorted(by_replica))), None)
+        self._supervisor.mirror(Controlled(0, error))
+        if error:
+            raise error
 
     def wake(self) -> None:
         """Make a `step` that is waiting return now."""

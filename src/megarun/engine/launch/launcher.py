@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Empty
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -18,7 +18,7 @@ from megarun.engine.launch.client import (
     fingerprint,
 )
 from megarun.engine.launch.environment import Job
-from megarun.engine.launch.messages import Assignment, Controlled, Ended, Mirrored, Opener, Ready
+from megarun.engine.launch.messages import Assignment, Controlled, Ended, Mirrored, Ready, Source
 from megarun.engine.launch.rendezvous import Agent, filling, join, local_devices, placed_in
 from megarun.engine.launch.supervisor import Supervisor, loopback_variables
 from megarun.engine.scheduler.messages import (
@@ -27,7 +27,6 @@ from megarun.engine.scheduler.messages import (
     Request,
     Stats,
     Update,
-    raise_first_error,
 )
 from megarun.errors import EngineError, OptionError
 from megarun.settings import Settings
@@ -85,7 +84,7 @@ class MirrorEngine:
         self.stats = message.stats
         return message.updates
 
-    def control(self, command: Command) -> list[Any]:
+    def control(self, command: Command) -> None:
         """Only rank 0's command runs."""
         message = self._agent.inbox.get()
         if isinstance(message, Ended):
@@ -93,7 +92,8 @@ class MirrorEngine:
             raise message.error.with_traceback(None)
         if not isinstance(message, Controlled):
             self._refuse_other_calls()
-        return raise_first_error(message.results)
+        if message.error:
+            raise message.error
 
     def follow(self) -> None:
         """Make no more calls, and wait until rank 0 closes the model."""
@@ -116,7 +116,7 @@ class MirrorEngine:
 
 
 def start_ranks(
-    open_checkpoint: Opener,
+    source: Source,
     settings: Settings,
     job: Job | None = None,
     advance: Advance = ignore_progress,
@@ -127,21 +127,21 @@ def start_ranks(
     if job and job.rank > 0:
         if (connection := join(job).accept()) is None:
             raise EngineError("rank 0 has finished without loading this model")
-        return MirrorEngine(Agent(job, connection, (open_checkpoint, settings)), job.rank)
+        return MirrorEngine(Agent(job, connection, (source, settings)), job.rank)
 
     supervisor = Supervisor()
     try:
         if job:
-            _start_in_job(supervisor, open_checkpoint, settings, job)
+            _start_in_job(supervisor, source, settings, job)
         else:
-            _start_here(supervisor, open_checkpoint, settings)
+            _start_here(supervisor, source, settings)
         return RemoteEngine(supervisor, settings, advance)
     except BaseException:
         supervisor.close()
         raise
 
 
-def _start_here(supervisor: Supervisor, open_checkpoint: Opener, settings: Settings) -> None:
+def _start_here(supervisor: Supervisor, source: Source, settings: Settings) -> None:
     devices = local_devices(settings)
     # A TemporaryDirectory would also be removed when a fork of this process exits.
     meeting = Path(tempfile.mkdtemp(prefix="megarun-"))
@@ -150,15 +150,13 @@ def _start_here(supervisor: Supervisor, open_checkpoint: Opener, settings: Setti
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), num_threads)
     for rank, device in enumerate(devices):
         own = settings.replace(device=device)
-        assignment = Assignment(open_checkpoint, own, meeting, rank, len(devices))
+        assignment = Assignment(source, own, meeting, None, rank, len(devices))
         supervisor.start_child(assignment, threads | loopback_variables())
 
 
-def _start_in_job(
-    supervisor: Supervisor, open_checkpoint: Opener, settings: Settings, job: Job
-) -> None:
+def _start_in_job(supervisor: Supervisor, source: Source, settings: Settings, job: Job) -> None:
     meeting, connections = join(job).invite()
-    assignment = Assignment(open_checkpoint, settings, meeting)
+    assignment = Assignment(source, settings, store=meeting)
     for rank, connection in connections.items():
         supervisor.add_peer(replace(assignment, rank=rank), connection)
     supervisor.start_child(placed_in(job, assignment), {})

@@ -1,21 +1,14 @@
 """What crosses between ranks and the processes that started them, besides requests and commands."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from megarun.engine.scheduler.messages import Limits, Stats, Update
+from megarun.engine.codec import Codec
+from megarun.engine.commands import COMMANDS, Address
+from megarun.engine.scheduler.messages import Limits, Request, Stats, Update
 from megarun.settings import Settings
 
-if TYPE_CHECKING:
-    from megarun.checkpoint.types import Checkpoint
-
-# Pickled, and called by each rank.
-Opener = Callable[[], "Checkpoint"]
-
+Source = Address | str  # or the name of a shape with random weights
 # A replica that ran further ahead of its caller would keep a new request's tokens behind the rest.
 MAX_UNTAKEN_UPDATES = 1024
 
@@ -33,9 +26,10 @@ class JobStore:
 class Assignment:
     """The first thing that a rank is told."""
 
-    open_checkpoint: Opener
+    source: Source
     settings: Settings
-    meeting: Path | JobStore  # a folder, if all ranks have one parent
+    folder: Path | None = None  # where the ranks meet, if all have one parent
+    store: JobStore | None = None  # and otherwise
     rank: int = 0
     num_local_ranks: int = 1
 
@@ -98,7 +92,7 @@ class Controlled:
     """What came of a `Command`: on one replica's ranks, or, for a job's other processes, on all."""
 
     replica: int
-    results: list[Any]  # or the error
+    error: Exception | None
 
 
 @dataclass(frozen=True)
@@ -112,3 +106,10 @@ class Following:
 class Ended:
     error: Exception
     is_planned: bool = False
+
+
+CODEC = Codec(
+    *(Assignment, Request, Cancel, Pause, Taken, *COMMANDS),  # to a rank
+    *(Progress, Logged, Ready, Stepped, Controlled, Ended),  # from one
+    *(Mirrored, Following),  # between the processes of a job
+)

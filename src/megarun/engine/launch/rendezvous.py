@@ -28,8 +28,8 @@ from megarun.engine.launch.messages import (
     Following,
     JobStore,
     Mirrored,
-    Opener,
     Ready,
+    Source,
 )
 from megarun.engine.launch.supervisor import Child, loopback_variables
 from megarun.errors import EngineError, OptionError, summarize
@@ -52,10 +52,12 @@ class Meeting:
         # torchrun keeps its store when it restarts a job.
         self._prefix = f"megarun/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._keys = (f"{self._prefix}/{number}" for number in itertools.count())
-        self._host = "127.0.0.1" if job.is_on_one_machine else job.host
-        url = (
-            f"tcp://[{job.host}]:{job.port}" if ":" in job.host else f"tcp://{job.host}:{job.port}"
-        )
+        # On one machine, a host's public name is not worth listening on.
+        self._host = host = job.host
+        if job.is_on_one_machine and not job.meets_on_loopback:
+            self._host = host = "127.0.0.1"
+        self._peer_host = "127.0.0.1" if job.is_on_one_machine else host
+        url = f"tcp://[{host}]:{job.port}" if ":" in host else f"tcp://{host}:{job.port}"
         if job.is_on_one_machine:
             os.environ.update(loopback_variables() | os.environ)
         awaited = (
@@ -63,9 +65,9 @@ class Meeting:
             f"To run alone instead, set {STANDALONE}=1"
         )
         with _explained("could not join the job"), _reported_wait(job, lambda: awaited):
-            if job.rank == 0 and job.meets_on_loopback:
+            if job.rank == 0 and job.is_on_one_machine:
                 with suppress(OSError):  # torchrun or the user's program already has a store there
-                    self._server = serve_store_on(job.host, job.port)
+                    self._server = serve_store_on(host, job.port)
             self._store, _, _ = next(rendezvous(url, job.rank, job.size))
             if not distributed.is_initialized():
                 store = PrefixStore(self._prefix, self._store)
@@ -95,7 +97,7 @@ class Meeting:
                     connection.close()
                 else:
                     connections[rank] = _without_delay(connection)
-        return JobStore(self.job.host, self.job.port, key), connections
+        return JobStore(self._host, self.job.port, key), connections
 
     def accept(self) -> socket.socket | None:
         """On the others: a connection for rank 0's next model, or None if there will be none."""
@@ -107,7 +109,7 @@ class Meeting:
                 self._store.set(f"{key}/{self.job.rank}", "")
                 return None
             port, token = invitation.split()
-            connection = socket.create_connection((self._host, int(port)))
+            connection = socket.create_connection((self._peer_host, int(port)))
             connection.sendall(bytes.fromhex(token) + self.job.rank.to_bytes(_RANK_BYTES))
         return _without_delay(connection)
 
@@ -121,7 +123,7 @@ class Meeting:
 
     def _listen(self) -> socket.socket:
         if self.job.is_on_one_machine:
-            return socket.create_server((self._host, 0), backlog=self.job.size)
+            return socket.create_server((self._peer_host, 0), backlog=self.job.size)
         is_dual = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if is_dual else socket.AF_INET
         return socket.create_server(
@@ -143,7 +145,7 @@ def serve_store_on(host: str, port: int) -> TCPStore:
 
 
 def _identify(connection: socket.socket, token: bytes) -> int | None:
-    """Nothing is unpickled from a caller that has not read the invitation."""
+    """No message is taken from a caller that has not read the invitation."""
     connection.settimeout(_ANSWER_SECONDS)
     with suppress(OSError):
         greeting = connection.recv(_TOKEN_BYTES + _RANK_BYTES)
@@ -228,7 +230,7 @@ class Agent:
         self,
         job: Job,
         connection: socket.socket,
-        own_call: tuple[Opener, Settings] | None = None,  # None follows rank 0's
+        own_call: tuple[Source, Settings] | None = None,  # None follows rank 0's
         on_orphaned: Callable[[Exception], None] = lambda error: None,
     ) -> None:
         self.inbox: SimpleQueue[Ready | Mirrored | Controlled | Ended] = SimpleQueue()
@@ -271,11 +273,11 @@ class Agent:
         self._channel.timeout_seconds = theirs.rank_timeout
         if self._own_call:
             # The path and the device may well differ from one process to the next.
-            open_checkpoint, settings = self._own_call
+            source, settings = self._own_call
             if settings.replace(device=theirs.device) != theirs:
                 problem = f"rank {self._job.rank} loads with {settings}, but rank 0 with {theirs}"
                 self.close(OptionError(problem))
-            assignment = replace(assignment, open_checkpoint=open_checkpoint, settings=settings)
+            assignment = replace(assignment, source=source, settings=settings)
         with self._lock:
             if not self.end:
                 self._child = Child(placed_in(self._job, assignment), {}, self._channel.send)

@@ -2,17 +2,20 @@
 
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
-from megarun.engine.launch.channel import Channel
+from megarun.engine.launch.channel import HEARTBEAT_SECONDS, Channel
 from megarun.engine.launch.messages import (
     Assignment,
     Controlled,
@@ -29,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 # In units of `rank_timeout`. Loading a large library keeps Python from sending the heartbeat.
 _LOADING_TIMEOUTS = 10
+_STEP_TIMEOUTS = 20  # a deadlock leaves the heartbeat running, so it needs its own limit
+_WORKER = "megarun.engine.launch.worker"
 
 
 class Child:
@@ -51,7 +56,7 @@ class Child:
         arguments = (
             "-P",
             "-m",
-            "megarun.engine.launch.worker",
+            _WORKER,
             str(other_end.fileno()),
             str(os.getpid()),
         )
@@ -85,6 +90,47 @@ class Child:
             status = self._process.wait(timeout=0.5)
             what = f"exited with status {status}" if status >= 0 else _describe_signal(-status)
         self._on_message(Ended(EngineError(f"rank {self._assignment.rank} {what}")))
+
+
+class Parent:
+    """A `Child`'s other end, in the rank, which does not outlive it."""
+
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.inbox: SimpleQueue[Any] = SimpleQueue()
+        self.current_step: object = None  # a new value for each step, and None between them
+        self._folder: Path | None = None
+        channel = Channel(connection, self._receive, on_loss=lambda _: self._exit())
+        channel.start()
+        self.send = channel.send
+        self.assignment: Assignment = self.inbox.get()
+        threading.Thread(target=self._watch, args=(pid,), daemon=True).start()
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Waits to be killed, since leaving would make the other ranks fail for a lesser reason."""
+        self.send(Ended(error))
+        time.sleep(self.assignment.settings.rank_timeout)
+        self._exit()  # the parent is frozen
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Assignment):
+            self._folder = message.folder
+        self.inbox.put(message)
+
+    def _watch(self, pid: int) -> None:
+        step, seconds = None, 0.0
+        # A fork of the parent can hold the socket open after the parent has gone.
+        while os.getppid() == pid:
+            time.sleep(HEARTBEAT_SECONDS)
+            step, previous = self.current_step, step
+            seconds = seconds + HEARTBEAT_SECONDS if step and step is previous else 0
+            if seconds >= (limit := _STEP_TIMEOUTS * self.assignment.settings.rank_timeout):
+                self.send(Ended(EngineError(f"a step has not ended after {limit:g} s")))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(1)
 
 
 def _describe_signal(number: int) -> str:

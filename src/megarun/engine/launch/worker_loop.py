@@ -1,37 +1,35 @@
 """What a rank does: load its share, then schedule or follow."""
 
-from __future__ import annotations
-
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from megarun.checkpoint.random_shapes import random_checkpoint
+from megarun.checkpoint.types import Checkpoint
 from megarun.distributed.collectives import connect
 from megarun.distributed.layout import Layout
+from megarun.engine.codec import printable
 from megarun.engine.launch.messages import (
     MAX_UNTAKEN_UPDATES,
+    Assignment,
     Cancel,
     Controlled,
-    JobStore,
     Logged,
     Pause,
     Progress,
     Ready,
+    Source,
     Stepped,
     Taken,
 )
+from megarun.engine.launch.supervisor import Parent
 from megarun.engine.runner.builder import build_loop, build_runner
 from megarun.engine.runner.devices import choose_ops
 from megarun.engine.runner.leader import follow
-from megarun.engine.runner.model_runner import ModelRunner
+from megarun.engine.runner.worker import Worker, open_address
 from megarun.engine.scheduler.loop import StepLoop
 from megarun.engine.scheduler.messages import Command
 from megarun.util import collector_paused
-
-if TYPE_CHECKING:
-    from megarun.engine.launch.worker import Parent
 
 
 def work(parent: Parent) -> None:
@@ -49,15 +47,15 @@ def work(parent: Parent) -> None:
 
 
 @collector_paused()
-def _load(parent: Parent, replica: int, rank: int) -> ModelRunner:
+def _load(parent: Parent, replica: int, rank: int) -> Worker:
     task = parent.assignment
-    checkpoint = task.open_checkpoint()
+    checkpoint = _open(task.source)
     # The parent has opened the checkpoint too, and given the warnings about that.
     if task.rank == 0:
         logging.getLogger("megarun").addHandler(_Forwarder(parent))
         logging.getLogger("megarun").setLevel(logging.INFO)
     ops = choose_ops(task.settings, checkpoint.dtype)
-    mesh = connect(Layout.of(task.settings), rank, _open_store(task.meeting, replica), ops.device)
+    mesh = connect(Layout.of(task.settings), rank, _open_store(task, replica), ops.device)
 
     def advance(num_weights: int) -> None:
         if replica == 0 and mesh.context.index == 0:
@@ -66,11 +64,14 @@ def _load(parent: Parent, replica: int, rank: int) -> ModelRunner:
     return build_runner(checkpoint, task.settings, ops, mesh, advance, task.num_local_ranks)
 
 
-def _open_store(meeting: Path | JobStore, replica: int) -> Store:
-    if isinstance(meeting, Path):
-        return FileStore(str(meeting / str(replica)))
-    store = TCPStore(meeting.host, meeting.port)
-    return PrefixStore(f"{meeting.prefix}/{replica}", store)
+def _open(source: Source) -> Checkpoint:
+    return random_checkpoint(source) if isinstance(source, str) else open_address(source)
+
+
+def _open_store(task: Assignment, replica: int) -> Store:
+    if task.store is None:
+        return FileStore(f"{task.folder}/{replica}")
+    return PrefixStore(f"{task.store.prefix}/{replica}", TCPStore(task.store.host, task.store.port))
 
 
 def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
@@ -99,11 +100,12 @@ def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
         parent.send(Stepped(replica, updates, reported := loop.stats))
 
 
-def _control(loop: StepLoop, command: Command) -> list[Any]:
+def _control(loop: StepLoop, command: Command) -> Exception | None:
     try:
-        return loop.control(command)
+        loop.control(command)
     except Exception as error:
-        return [error]
+        return error
+    return None
 
 
 class _Forwarder(logging.Handler):
@@ -112,4 +114,4 @@ class _Forwarder(logging.Handler):
         self._parent = parent
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._parent.send(Logged(record.levelno, record.getMessage()))
+        self._parent.send(Logged(record.levelno, printable(record.getMessage())))

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from megarun.checkpoint.adapters import read_adapters
 from megarun.checkpoint.loader import open_checkpoint
@@ -12,7 +11,7 @@ from megarun.distributed.layout import Layout
 from megarun.engine.runner.devices import choose_ops, chosen_dtype, free_bytes, policy_of
 from megarun.engine.runner.kv_cache import longest_sequence, max_step_tokens, size_cache
 from megarun.engine.runner.leader import Leader
-from megarun.engine.runner.model_runner import ModelRunner, cache_specs
+from megarun.engine.runner.worker import Worker
 from megarun.engine.scheduler.loop import StepLoop
 from megarun.engine.scheduler.messages import Limits, LogprobsSpec
 from megarun.engine.scheduler.plan import Chunk, Executor, Plan, Sample, TableWrite
@@ -20,12 +19,10 @@ from megarun.engine.scheduler.scheduler import Policy, Scheduler
 from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposer, Speculator
 from megarun.errors import CheckpointError, OptionError
 from megarun.model.config import ModelConfig
-from megarun.model.decoder import Decoder, MtpLayer
-from megarun.model.layers.base import Weight
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
 from megarun.model.sharding import local_mtp_weights, local_weights
-from megarun.model.weights import Weights, choose_quantization, integer_types
+from megarun.model.weights import Weight, Weights, choose_quantization, integer_types
 from megarun.ops.formats import bytes_a_weight
 from megarun.ops.interface import Ops
 from megarun.settings import Settings
@@ -38,6 +35,9 @@ _CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.2, 0.02
 _NUM_COMPARED_TOKENS = 512
 
 _MTP_SHARE = 0.2  # of the memory that is free once the model has loaded
+# Below these sizes, arrays cost more than they save; and drafts are worth looking for at each
+# token.
+_MIN_STEADY_BATCH, _MIN_STEADY_BATCH_WITH_DRAFTS = 8, 32
 _DRAFT_SHARE = 0.2  # of the memory for caches
 
 
@@ -70,7 +70,7 @@ def open_draft(
 
 
 def choose_speculator(
-    runner: ModelRunner, settings: Settings, draft_scheduler: Scheduler | None
+    runner: Worker, settings: Settings, draft_scheduler: Scheduler | None
 ) -> Speculator | None:
     if settings.speculate == "off" or not runner.is_batch_invariant:
         return None
@@ -80,7 +80,7 @@ def choose_speculator(
     if (draft := runner.draft) and draft_scheduler:
         cost = _num_read(draft.decoder.config) / num_read
         proposer = DraftModel(draft_scheduler, draft, draft.limits.max_length, cost)
-    elif depth := len(runner.mtp_layers):
+    elif depth := len(runner.model.mtp_layers):
         own = sum(_size(weight) for weight in config.mtp_weights()) / depth
         proposer = Proposer(depth, (own + config.vocab_size * config.hidden_size) / num_read)
     else:
@@ -88,7 +88,7 @@ def choose_speculator(
     return Speculator(proposer, _token_cost(runner, settings), settings.speculate != "auto")
 
 
-def _token_cost(runner: ModelRunner, settings: Settings) -> float:
+def _token_cost(runner: Worker, settings: Settings) -> float:
     config = runner.decoder.config
     cost = _GPU_TOKEN_COST if runner.decoder.ops.is_asynchronous else _CPU_TOKEN_COST
     if settings.quantize or settings.fp8:  # which shortens the reading, but not the arithmetic
@@ -146,46 +146,44 @@ def build_runner(
     mesh: Mesh,
     advance: Advance = ignore_progress,
     num_local_ranks: int = 1,
-) -> ModelRunner:
+) -> Worker:
     """Every rank of `mesh` must call this. `num_local_ranks` are on this machine."""
     config = checkpoint.config
     longest_sequence(config, settings)  # which may refuse, and should before the weights are read
-    fp8 = choose_quantization(settings.fp8, config, checkpoint.fp8_scales)
+    fp8 = choose_quantization(settings.fp8, config.weights(), checkpoint.fp8_scales)
     is_batch_invariant = not (fp8 and fp8.depends_on_batch)
     draft = open_draft(checkpoint, settings, is_batch_invariant)
     adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
     tensors = local_weights(config, checkpoint.weights, mesh)
-    rounded = integer_types(settings.quantize, config)
+    rounded = integer_types(settings.quantize, config.all_weights())
     weights = Weights(config, tensors, ops, dtype, advance, fp8=fp8, rounded=rounded)
     _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
-    model = LoadedModel(weights, partial(Decoder, mesh=mesh), mesh, adapters)
+    model = LoadedModel(config, weights, mesh, adapters)
 
     num_sharing = num_local_ranks if policy_of(ops.device).ranks_share_memory else 1
-    mtp_layers, mtp_specs = [], []
+    mtp_specs = []
     if is_batch_invariant and settings.speculate in ("auto", "mtp") and config.mtp_layers:
-        tensors = {**checkpoint.weights, **checkpoint.mtp_weights}
-        own = Weights(config, local_mtp_weights(config, tensors, mesh), ops, dtype, rounded=rounded)
-        if _takes_mtp_layers(
-            _num_bytes(own, checkpoint, settings) * num_sharing, ops, mesh, settings
-        ):
-            mtp_layers = model.build_mtp_layers(own, partial(_mtp_layers, decoder=model.decoder))
+        tensors = local_mtp_weights(config, {**checkpoint.weights, **checkpoint.mtp_weights}, mesh)
+        num_bytes = _num_bytes(replace(weights, tensors=tensors), checkpoint, settings)
+        if _takes_mtp_layers(num_bytes * num_sharing, ops, mesh, settings):
+            model.add_mtp_layers(tensors)
             mtp_specs = replace(config, layers=sum(config.mtp_layers, ())).caches()
     draft_runner = _build_draft(draft, settings, ops) if draft and mesh.rank == 0 else None
 
-    specs = cache_specs(model, mtp_layers)
+    specs = list(model.caches.values())
     groups, max_length = size_cache(config, mtp_specs, specs, ops, mesh, settings, num_sharing)
     has_experts = config.first(MoeConfig) is not None
     names = tuple(settings.adapters or ())
     limits = Limits(config.vocab_size, max_length, settings.max_batch_size, 1, has_experts, names)
-    runner = ModelRunner(model, groups, limits, is_batch_invariant, mtp_layers)
+    runner = Worker(model, groups, limits, is_batch_invariant)
     runner.draft = draft_runner
     if not ops.is_asynchronous:
         _warm_up(runner)
     return runner
 
 
-def build_loop(runner: ModelRunner, settings: Settings) -> StepLoop:
+def build_loop(runner: Worker, settings: Settings) -> StepLoop:
     """On rank 0 of a replica. The others must `follow`."""
     ops, layout = runner.decoder.ops, runner.decoder.mesh.layout
     executor: Executor = runner if layout.replica_size == 1 else Leader(runner)
@@ -193,6 +191,10 @@ def build_loop(runner: ModelRunner, settings: Settings) -> StepLoop:
     draft_scheduler = Scheduler(runner.draft.groups, policy) if runner.draft else None
     speculator = choose_speculator(runner, settings, draft_scheduler)
     policy = replace(policy, run_ahead=executor.resolves_tokens, num_stages=layout.pp)
+    # A pipeline spreads its batch over steps, and a proposer that was named must see every token.
+    if layout.pp == 1 and settings.speculate in ("auto", "off"):
+        least = _MIN_STEADY_BATCH_WITH_DRAFTS if speculator else _MIN_STEADY_BATCH
+        policy = replace(policy, min_steady_batch=least)
     return StepLoop(Scheduler(runner.groups, policy), executor, runner.limits, speculator)
 
 
@@ -204,12 +206,7 @@ def _takes_mtp_layers(num_bytes: int, ops: Ops, mesh: Mesh, settings: Settings) 
     return bool(mesh.least(int(num_bytes <= _MTP_SHARE * free_bytes(ops.device))))
 
 
-def _mtp_layers(weights: Weights, decoder: Decoder) -> list[MtpLayer]:
-    depths = range(len(weights.config.mtp_layers) if decoder.mesh.is_last_stage else 0)
-    return [MtpLayer(weights, depth, decoder) for depth in depths]
-
-
-def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> ModelRunner:
+def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> Worker:
     """Whole on one rank, so that it needs no collective and suits every layout."""
     fraction = settings.memory_fraction or policy_of(ops.device).memory_fraction
     own = settings.replace(
@@ -222,7 +219,7 @@ def _build_draft(draft: Checkpoint, settings: Settings, ops: Ops) -> ModelRunner
     return build_runner(draft, own, ops, ALONE)
 
 
-def _warm_up(runner: ModelRunner) -> None:
+def _warm_up(runner: Worker) -> None:
     """One token, so that kernels are compiled while loading and not during the first request."""
     paged = [index for index, group in enumerate(runner.groups) if not group.is_recurrent]
     chunk = Chunk(0, [0], 0, [[-1, 0] if group.is_recurrent else [0] for group in runner.groups])

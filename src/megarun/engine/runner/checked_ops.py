@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarun.engine.runner.model_runner import ModelRunner
+from megarun.errors import EngineError, summarize
 from megarun.ops.interface import Ops
 from megarun.ops.reference import ReferenceOps
 from megarun.ops.types import PackedLinear
@@ -23,24 +23,41 @@ _MOST_ROWS = 1024  # of a matrix, since the reference widens it
 _TOLERANCE = 0.05  # of the largest value. It is for faults, and rounding stays far below it.
 
 
-class _Comparison:
-    """Takes each kernel's first call at each shape, which for a recurrent one starts from zeros."""
+class SelfCheckError(EngineError):
+    """The kernels gave a wrong answer."""
+
+
+class CheckedOps:
+    """Stands in for `tuned`, and checks each kernel's first call at each shape.
+
+    For a recurrent kernel, that call starts from zeros.
+    """
+
+    records_steps = False  # comparing makes the host wait, which a recording may not
 
     def __init__(self, ops: Ops) -> None:
-        self.records_steps, self.failures = ops.records_steps, list[str]()
+        self.tuned, self.failures = ops, list[str]()
         self._reference, self._seen = ReferenceOps(ops.device, ops.dtype), set[str]()
         self._reference.block_size = ops.block_size
 
-    def call(self, name: str, tuned: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        tuned = getattr(self.tuned, name)
+        return partial(self._call, name, tuned) if name in _COMPARED else tuned
+
+    def raise_failures(self) -> None:
+        if names := dict.fromkeys(self.failures):
+            raise SelfCheckError(f"{summarize(names)} differs from the reference")
+
+    def _call(self, name: str, tuned: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         shapes = [arg.weight.shape if isinstance(arg, PackedLinear) else None for arg in args]
         key = repr((name, args[0].shape[1:], shapes))
         if key in self._seen or any(_is_packed(arg) for arg in args):
             return tuned(*args, **keywords)
         self._seen.add(key)
         if name == "linear":
-            return self._compare_product(tuned(*args, **keywords), *args, **keywords)
+            return self._compare_matmul(tuned(*args, **keywords), *args, **keywords)
         if name == "linear_of_rows":
-            return self._compare_product(tuned(*args), args[0][args[1]], *args[2:])
+            return self._compare_matmul(tuned(*args), args[0][args[1]], *args[2:])
         copies, keyword_copies = list(map(_copy, args)), {k: _copy(v) for k, v in keywords.items()}
         expected = getattr(self._reference, name)(*copies, **keyword_copies)
         actual = tuned(*args, **keywords)
@@ -50,7 +67,7 @@ class _Comparison:
             self._compare(name, *(_first(each) for each in (actual, expected)))
         return actual
 
-    def _compare_product(
+    def _compare_matmul(
         self,
         actual: Tensor,
         x: Tensor,
@@ -81,25 +98,6 @@ class _Comparison:
         # Rounding can move a filter's edge by a token.
         if (~is_close).sum() > (len(actual) if name == "filter_logits" else 0):
             self.failures.append(name)
-
-
-def start_comparing(runner: ModelRunner) -> None:
-    ops = runner.decoder.ops
-    comparison = _Comparison(ops)
-    stand_ins = {name: partial(comparison.call, name, getattr(ops, name)) for name in _COMPARED}
-    # Comparing makes the host wait, which a recording may not.
-    replaced = {name: vars(ops)[name] for name in _COMPARED if name in vars(ops)}
-    vars(ops).update(stand_ins, records_steps=False, comparing=(comparison, replaced))
-
-
-def stop_comparing(runner: ModelRunner) -> list[str]:
-    """The kernels that differed."""
-    own = vars(runner.decoder.ops)
-    comparison, replaced = own.pop("comparing")
-    for name in _COMPARED:
-        del own[name]
-    own.update(replaced, records_steps=comparison.records_steps)
-    return list(comparison.failures)
 
 
 def _is_packed(value: object) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarun.engine.runner.kv_cache import KVCache
-from megarun.engine.scheduler.plan import CacheGroup, Chunk, Plan, Sample
+from megarun.engine.scheduler.plan import CacheGroup, Chunk, Decodes, Plan, Sample
 from megarun.ops.types import AttentionMetadata, Filters, Runs, StepCache
 
 
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     positions: Tensor
     id_slots: Tensor  # where the cache keeps each id
     adapter_ids: Tensor
-    caches: list[StepCache]  # one for each of `KVCache.layers`
+    caches: dict[str, StepCache]
     sample_rows: Tensor
     filters: Filters
     noise_keys: Tensor
@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
 
 def exact_sizes(plan: Plan, tile_tokens: int) -> Sizes:
     num_tiles = sum(-(-len(chunk.token_ids) // tile_tokens) for chunk in plan.chunks)
-    return Sizes(plan.num_tokens, num_tiles, len(plan.samples))
+    return Sizes(plan.num_tokens, num_tiles + plan.num_decodes, plan.num_samples)
 
 
 def pack(plan: Plan, sizes: Sizes, cache: KVCache) -> NDArray[np.int32]:
@@ -50,20 +50,25 @@ def pack(plan: Plan, sizes: Sizes, cache: KVCache) -> NDArray[np.int32]:
     lengths = sizes.section_lengths(cache.groups)
     buffer = np.zeros(sum(lengths), np.int32)
     token_ids, positions, id_slots, adapter_ids, tiles, *rest = _split(buffer, lengths)
+    first_decode = plan.num_tokens - plan.num_decodes
     sections = token_ids, positions, adapter_ids, tiles
-    for section, values in zip(sections, _lay_out(plan.chunks, cache), strict=True):
+    of_chunks = _lay_out(plan.chunks, cache)
+    for section, values in zip(sections, of_chunks, strict=True):
         section[: len(values)] = values
     if plan.samples:
         _pack_samples(plan.samples, rest[:6])
     for index, (group, section) in enumerate(zip(cache.groups, rest[6:], strict=True)):
         if group.is_recurrent:
             section[: 4 * len(plan.chunks)] = _runs(plan.chunks, index)
-            continue
-        section[:] = -1
-        section[: plan.num_tokens] = _slots(plan.chunks, index, cache.block_size)
-        if index == 0:
-            id_slots[:] = section
-        section[:] = cache.local_slots(section)
+        else:
+            section[:first_decode] = _slots(plan.chunks, index, cache.block_size)
+            section[plan.num_tokens :] = -1
+    if plan.decodes:
+        _pack_decodes(plan, plan.decodes, [*sections, *rest], len(of_chunks[-1]), cache)
+    id_slots[:] = rest[6]
+    for group, section in zip(cache.groups, rest[6:], strict=True):
+        if not group.is_recurrent:
+            section[:] = cache.local_slots(section)
     return buffer
 
 
@@ -80,6 +85,10 @@ def unpack(buffer: Tensor, sizes: Sizes, cache: KVCache) -> Inputs:
         )
         for i, (group, section) in enumerate(zip(cache.groups, of_groups, strict=True))
     ]
+    caches = {
+        name: StepCache(blocks, places[group])
+        for (name, blocks), group in zip(cache.layers.items(), cache.layer_groups, strict=True)
+    }
     count = sizes.num_samples
     temperature, top_p, min_p = (f[:count].view(torch.float32) for f in (temperature, top_p, min_p))
     return Inputs(
@@ -87,7 +96,7 @@ def unpack(buffer: Tensor, sizes: Sizes, cache: KVCache) -> Inputs:
         positions,
         id_slots,
         adapter_ids,
-        list(map(StepCache, cache.layers, (places[group] for group in cache.layer_groups))),
+        caches,
         rows[:count],
         Filters(temperature, top_k[:count], top_p, min_p),
         keys[: 2 * count].view(count, 2),
@@ -132,6 +141,39 @@ def _pack_samples(samples: Sequence[Sample], sections: Sequence[NDArray[np.int32
     # The sections are in the order of a Draw's first fields.
     for section, dtype, values in zip(sections, types, zip(*samples, strict=True), strict=False):
         section.view(dtype)[: len(samples)] = np.array(values, dtype)
+
+
+def _pack_decodes(
+    plan: Plan,
+    decodes: Decodes,
+    sections: Sequence[NDArray[np.int32]],
+    first_tile: int,  # as an offset in its section
+    cache: KVCache,
+) -> None:
+    token_ids, positions, adapter_ids, tiles, sample_rows, *rest = sections
+    filters, noise_keys, of_groups = rest[:4], rest[4], rest[5:]
+    tokens = slice(plan.num_tokens - plan.num_decodes, plan.num_tokens)
+    samples = slice(len(plan.samples), plan.num_samples)
+    rows = np.arange(tokens.start, tokens.stop)
+
+    def put_four(section: NDArray[np.int32], *columns: Any) -> None:
+        table = section[: 4 * len(rows)].reshape(-1, 4)
+        table[:, 0], table[:, 1], table[:, 2], table[:, 3] = columns
+
+    token_ids[tokens] = decodes.token_ids
+    positions[tokens] = decodes.positions
+    adapter_ids[tokens] = decodes.adapters
+    table_starts = decodes.tables * cache.local_tables.shape[2]
+    put_four(tiles[first_tile:], rows, 1, decodes.positions, table_starts)
+    sample_rows[samples] = rows
+    for section, values in zip(filters, decodes.filters, strict=True):
+        section[samples] = values
+    noise_keys.view(np.uint64)[samples] = decodes.noise_keys
+    for group, section, blocks in zip(cache.groups, of_groups, decodes.blocks, strict=True):
+        if group.is_recurrent:
+            put_four(section[4 * len(plan.chunks) :], rows, 1, blocks, blocks)
+        else:
+            section[tokens] = blocks * cache.block_size + decodes.positions % cache.block_size
 
 
 def _split(buffer: Any, lengths: Sequence[int]) -> list[Any]:

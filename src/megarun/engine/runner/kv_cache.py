@@ -4,7 +4,7 @@ import logging
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -58,13 +58,14 @@ class KVCache:
     def __init__(
         self,
         ops: Ops,
-        specs: Sequence[CacheSpec],
+        named_specs: Mapping[str, CacheSpec],
         groups: Sequence[CacheGroup] | int,  # a number gives every sublayer that many blocks
         num_tables: int,
         max_length: int,
         context: Group = _ALONE,
     ) -> None:
         self._device, self._context = ops.device, context
+        specs = named_specs.values()
         self.block_size = size = ops.block_size * context.size
         if isinstance(groups, int):
             groups = CacheGroup(groups, size), CacheGroup(groups, size, is_recurrent=True)
@@ -91,7 +92,7 @@ class KVCache:
             parts = [ids.new_empty(count, num_blocks, *shape, dtype=dtype) for shape in shapes]
             self._stores[group] += parts
             layers[group, shapes, dtype] = map(LayerCache, parts[0], parts[-1])
-        self.layers = [next(layers[kind]) for kind in kinds]
+        self.layers = {name: next(layers[it]) for name, it in zip(named_specs, kinds, strict=True)}
 
     def prepare(self, plan: Plan) -> None:
         for group, source, target in plan.copies:

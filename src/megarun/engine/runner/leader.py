@@ -1,21 +1,36 @@
 """One scheduler for several ranks: rank 0 sends each plan to the others."""
 
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import distributed
 
-from megarun.engine.runner.model_runner import ModelRunner
+from megarun.engine.codec import Codec, encode
+from megarun.engine.commands import COMMANDS
+from megarun.engine.runner.worker import Worker
 from megarun.engine.scheduler.messages import Command
 from megarun.engine.scheduler.plan import Plan, PlanResult
+
+
+@dataclass
+class _Outcome:
+    error: Exception | None
+
+
+@dataclass
+class _Close:
+    pass
+
+
+_CODEC = Codec(Plan, _Outcome, _Close, *COMMANDS)
 
 
 class Leader:
     """The `Executor` of a replica, on its rank 0."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Worker) -> None:
         self._runner = runner
         self._layout = layout = runner.decoder.mesh.layout
         self.depth = runner.depth if layout.pp == 1 else layout.pp
@@ -35,43 +50,55 @@ class Leader:
 
         return result
 
-    def control(self, command: Command) -> list[Any]:
+    def control(self, command: Command) -> None:
         self._send(command)()
-        results = [None] * self._layout.replica_size
-        distributed.gather_object(self._runner.control(command)[0], results)
-        return results
+        errors = [_carry_out(self._runner, command)]
+        errors += [_receive(rank).error for rank in range(1, self._layout.replica_size)]
+        for error in filter(None, errors):
+            raise error
 
     def close(self) -> None:
-        self._send(None)()
+        self._send(_Close())()
         self._runner.close()
 
-    def _send(self, message: Plan | Command | None) -> Callable[[], None]:
-        """Does not wait for a rank that is busy, as a broadcast would."""
-        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        parts = torch.tensor([len(data)]), data
+    def _send(self, message: Plan | Command | _Close) -> Callable[[], None]:
         earliest_first = range(self._layout.replica_size - 1, 0, -1)
-        sends = [distributed.isend(part, rank) for rank in earliest_first for part in parts]
-
-        def wait() -> None:
-            for send in filter(None, sends):
-                send.wait()
-
-        return wait
+        return _send(message, earliest_first)
 
 
-def follow(runner: ModelRunner) -> None:
+def follow(runner: Worker) -> None:
     """Run the plans and commands of rank 0, until it closes."""
-    while message := _receive():
+    while not isinstance(message := _receive(0), _Close):
         if isinstance(message, Plan):
             runner.launch(message)
         else:
-            distributed.gather_object(runner.control(message)[0])
+            _send(_Outcome(_carry_out(runner, message)), [0])()
 
 
-def _receive() -> Plan | Command | None:
+def _carry_out(runner: Worker, command: Command) -> Exception | None:
+    try:
+        runner.control(command)
+    except Exception as error:
+        return error
+    return None
+
+
+def _send(message: object, ranks: Iterable[int]) -> Callable[[], None]:
+    """Does not wait for a rank that is busy, as a broadcast would. The result does."""
+    data = torch.frombuffer(bytearray(encode(message)), dtype=torch.uint8)
+    parts = torch.tensor([len(data)]), data
+    sends = [distributed.isend(part, rank) for rank in ranks for part in parts]
+
+    def wait() -> None:
+        for send in filter(None, sends):
+            send.wait()
+
+    return wait
+
+
+def _receive(rank: int) -> Any:
     length = torch.empty(1, dtype=torch.int64)
-    distributed.recv(length, 0)
+    distributed.recv(length, rank)
     data = torch.empty(int(length), dtype=torch.uint8)
-    distributed.recv(data, 0)
-    message: Plan | Command | None = pickle.loads(data.numpy().data)
-    return message
+    distributed.recv(data, rank)
+    return _CODEC.decode(data.numpy().data)

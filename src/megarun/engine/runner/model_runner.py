@@ -1,9 +1,9 @@
 """Runs plans on one device."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,13 +13,13 @@ from megarun.engine.runner.inputs import Inputs, Sizes, exact_sizes, pack, unpac
 from megarun.engine.runner.kv_cache import KVCache
 from megarun.engine.runner.mtp import propose
 from megarun.engine.runner.sampler import Sampler, is_plain
-from megarun.engine.scheduler.messages import Command, Limits
+from megarun.engine.scheduler.messages import Limits
 from megarun.engine.scheduler.plan import CacheGroup, Plan, PlanResult, SampleResult
-from megarun.model.decoder import MtpLayer
+from megarun.model.layers.base import Step
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
+from megarun.model.lora import LoraBatch
 from megarun.ops.interface import Ops, Work
-from megarun.ops.types import CacheSpec
 
 # A GPU's step is padded up to one of these token counts. Past the last, launching costs little.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -59,13 +59,8 @@ class Graphs:
         return result
 
 
-def cache_specs(model: LoadedModel, mtp_layers: Sequence[MtpLayer]) -> list[CacheSpec]:
-    stacks = model.decoder.stack, *(mtp_layer.stack for mtp_layer in mtp_layers)
-    return [spec for stack in stacks for spec in stack.caches]
-
-
 class ModelRunner:
-    """The `Executor` of one device. Where it is one rank of several, all must run each plan.
+    """Runs plans on one device.
 
     It replays small steps as graphs, and on an asynchronous device keeps two steps in flight.
     """
@@ -76,11 +71,10 @@ class ModelRunner:
         groups: list[CacheGroup],
         limits: Limits,
         is_batch_invariant: bool = True,
-        mtp_layers: Sequence[MtpLayer] = (),
     ) -> None:
-        self.model, self.decoder, self.mtp_layers = model, model.decoder, mtp_layers
+        self.model, self.decoder = model, model.decoder
         self.groups, self.limits, self.is_batch_invariant = groups, limits, is_batch_invariant
-        self.draft: ModelRunner | None = None  # of a draft model, on the rank that schedules
+        self.draft: Self | None = None  # of a draft model, on the rank that schedules
         ops, mesh, config = self.decoder.ops, self.decoder.mesh, self.decoder.config
         self.depth = 2 if ops.is_asynchronous else 1
         self.resolves_tokens = ops.is_asynchronous
@@ -112,13 +106,6 @@ class ModelRunner:
 
         return result
 
-    def control(self, command: Command) -> list[Any]:
-        try:
-            with made_current(self._device), torch.inference_mode():
-                return [command.run(self)]
-        except Exception as error:
-            return [error]
-
     def forget_graphs(self) -> None:
         self._graphs = Graphs(self.decoder.ops, may_pad=self.is_batch_invariant)
 
@@ -132,13 +119,12 @@ class ModelRunner:
 
     def wake(self) -> None:
         ops, tables = self.decoder.ops, (self.limits.max_batch_size, self.limits.max_length)
-        specs = cache_specs(self.model, self.mtp_layers)
-        self.cache = KVCache(ops, specs, self.groups, *tables, self._mesh.context)
+        self.cache = KVCache(ops, self.model.caches, self.groups, *tables, self._mesh.context)
         if ops.is_asynchronous:
             # MTP layers sit out some steps, and later read the slots that they did not write.
-            for layer in self.cache.layers[len(self.decoder.stack.caches) :]:
-                layer.keys.zero_()
-                layer.values.zero_()
+            for name in self.cache.layers.keys() - self.decoder.stack.caches.keys():
+                self.cache.layers[name].keys.zero_()
+                self.cache.layers[name].values.zero_()
         self._sampler = Sampler(self.decoder, self.cache.history)
         self._fixed_inputs: dict[Sizes, Inputs] = {}
         self.forget_graphs()
@@ -172,22 +158,19 @@ class ModelRunner:
 
         self.cache.history.token_ids.view(-1)[inputs.id_slots] = inputs.token_ids
         # Every row of a graph is sampled from, which is wasteful unless nearly all were asked for.
-        is_wasteful = (fixed or exact).num_samples > max(64, 2 * len(plan.samples))
-        runs_mtp = plan.wants_mtp and self.mtp_layers
+        is_wasteful = (fixed or exact).num_samples > max(64, 2 * plan.num_samples)
+        runs_mtp = plan.wants_mtp and self.model.mtp_layers
         collect: _Collect
         if is_plain(plan) and not (is_wasteful or runs_mtp):
-            tokens = run(self._forward_and_sample)[: len(plan.samples)]
-            collect = partial(_plain_result, download(tokens))
+            tokens = run(self._forward_and_sample)[: plan.num_samples]
+            collect = partial(_plain_result, download(tokens), len(plan.samples))
         else:
             hidden = run(self._forward)
             tokens, collect = self._sampler.run(hidden, inputs, plan)
             if runs_mtp:
-                caches = iter(inputs.caches[len(self.decoder.stack.caches) :])
-                proposal = propose(
-                    self.mtp_layers, caches, self._sampler, hidden, tokens, inputs, plan
-                )
+                proposal = propose(self.model, self._sampler, hidden, tokens, inputs, plan)
                 collect = partial(_with_proposals, collect, list(map(download, proposal)))
-        if self.resolves_tokens and plan.samples:
+        if self.resolves_tokens and plan.num_samples:
             self._last_tokens = tokens.clamp(min=0)
         if routes is None:
             return collect
@@ -209,7 +192,7 @@ class ModelRunner:
             inputs = self._fixed_inputs[sizes]
         else:
             inputs = unpack(packed.to(self._device, non_blocking=True), sizes, self.cache)
-        if self.resolves_tokens and any(chunk.token_ids[0] < 0 for chunk in plan.chunks):
+        if self.resolves_tokens and (plan.decodes or any(c.token_ids[0] < 0 for c in plan.chunks)):
             self._resolve_tokens_in_flight(inputs.token_ids)
         return inputs
 
@@ -234,8 +217,10 @@ class ModelRunner:
 
     def _forward(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
         chosen: list[Tensor] | None = None if routes is None else []
-        with self.model.adapters_applied(inputs.adapter_ids):
-            hidden = self.decoder(start, inputs.positions, inputs.caches, chosen)
+        adapters = self.model.adapters
+        lora = LoraBatch(adapters, inputs.adapter_ids) if adapters else None
+        step = Step(self.decoder.ops, inputs.positions, inputs.caches, chosen, lora)
+        hidden = self.decoder(start, step)
         if chosen and routes is not None:
             self.decoder.ops.collective(partial(_keep, routes[:, self._first_mixture :]), *chosen)
         return hidden
@@ -250,14 +235,16 @@ def _keep(routes: Tensor, *chosen: Tensor) -> Tensor:
     return routes[0, 0]  # an exchange must give something
 
 
-def _plain_result(tokens: Tensor) -> PlanResult:
-    return PlanResult(list(map(SampleResult, tokens.tolist())), [])
+def _plain_result(tokens: Tensor, num_samples: int) -> PlanResult:
+    token_ids = tokens.numpy()
+    samples = list(map(SampleResult, token_ids[:num_samples].tolist()))
+    return PlanResult(samples, [], decoded=token_ids[num_samples:])
 
 
 def _with_proposals(collect: _Collect, proposal: list[Tensor]) -> PlanResult:
     result, by_sample = collect(), zip(*(depth.tolist() for depth in proposal), strict=True)
     samples = [
         sampled_token._replace(proposal=own)
-        for sampled_token, own in zip(result.samples, by_sample, strict=True)
+        for sampled_token, own in zip(result.samples, by_sample, strict=False)
     ]
     return result._replace(samples=samples)

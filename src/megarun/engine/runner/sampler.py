@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,14 @@ from megarun.engine.scheduler.plan import (
     SampleResult,
 )
 from megarun.model.decoder import Decoder
+from megarun.ops.interface import Ops
 from megarun.ops.types import Filters, History, Penalties
 
 # Each returns what a slice of rows gave, and may be called once the device has finished.
 _LogprobRows = Callable[[], list[LogprobRow | None]]
 _Samples = Callable[[], list[SampleResult]]
 
+_PLAIN = Sample(0)
 _CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the logits
 
 
@@ -44,10 +47,13 @@ def is_plain(plan: Plan) -> bool:
 class Sampler:
     def __init__(self, decoder: Decoder, history: History) -> None:
         self._decoder, self._history = decoder, history
-        self._ops = decoder.ops
         budget = policy_of(self._ops.device).logits_at_once
         # A power of two, so that the matmul's tiles of rows are full.
         self.rows_at_once = 1 << (max(1, budget // decoder.config.vocab_size).bit_length() - 1)
+
+    @property
+    def _ops(self) -> Ops:
+        return self._decoder.ops
 
     def sample_plainly(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """A token for each sample. Reads nothing from the host, so it can be part of a graph."""
@@ -63,9 +69,9 @@ class Sampler:
         self, hidden: Tensor, inputs: Inputs, plan: Plan
     ) -> tuple[Tensor, Callable[[], PlanResult]]:
         """A token for each sample, and a function that collects the whole outcome."""
+        wanted = plan.samples + [_PLAIN] * plan.num_decodes  # whose filters are in `inputs`
         samples = [
-            self._sample(hidden, inputs, plan.samples[rows], rows)
-            for rows in self._slices(len(plan.samples))
+            self._sample(hidden, inputs, wanted[rows], rows) for rows in self._slices(len(wanted))
         ]
         rows_to_read = [
             self._read_out(hidden, plan.rows_to_read[rows])
@@ -73,9 +79,11 @@ class Sampler:
         ]
 
         def collect() -> PlanResult:
+            results, count = [each for _, part in samples for each in part()], len(plan.samples)
             return PlanResult(
-                [sampled_token for _, part in samples for sampled_token in part()],
+                results[:count],
                 [logprob_row for part in rows_to_read for logprob_row in part() if logprob_row],
+                decoded=np.array([each.token_id for each in results[count:]], np.int32),
             )
 
         return self._join([tokens for tokens, _ in samples]), collect

@@ -28,7 +28,7 @@ class BeamSearch:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._width = request.options.num_beams
+        self._width = request.params.num_beams
         self._offers: list[tuple[Sequence, SampleResult]] = []
         self._num_live = 1
         self._finished: list[Update] = []
@@ -46,7 +46,7 @@ class BeamSearch:
             for beam, sampled_token in self._offers
             if sampled_token.candidates
         )
-        may_stop = length > self._request.options.min_tokens
+        may_stop = length > self._request.params.min_tokens
         live: list[Extension] = []
         for rank, extension in enumerate(self._rank_extensions()):
             if extension.token_id not in self._request.stop_ids:
@@ -73,8 +73,8 @@ class BeamSearch:
         if not self._finished:
             return [Update(request.id, 0, error="the options leave no token for a beam to take")]
         impossible = Update(request.id, 0, finish_reason="length", score=-math.inf)
-        ranked = self._finished + [impossible] * request.options.n
-        return [replace(ranked[rank], choice=rank) for rank in range(request.options.n)]
+        ranked = self._finished + [impossible] * request.params.n
+        return [replace(ranked[rank], choice=rank) for rank in range(request.params.n)]
 
     def _rank_extensions(self) -> Iterator[Extension]:
         # Offers arrive in an order that depends on the batch, which must not settle ties.
@@ -97,7 +97,7 @@ class BeamSearch:
         del self._finished[self._width :]
 
     def _score(self, total_logprob: float, length: int) -> float:
-        return total_logprob / math.pow(length, self._request.options.length_penalty)
+        return total_logprob / math.pow(length, self._request.params.length_penalty)
 
 
 def _extensions_of(

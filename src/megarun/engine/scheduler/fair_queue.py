@@ -31,6 +31,8 @@ class FairQueue:
         self._by_rank: list[_Caller] = []
         self._callers: dict[Sequence, _Caller] = {}
         self._loads: dict[_Caller, float] = {}  # summed at most once a step, and then kept up
+        self._batch: dict[Sequence, int] = {}
+        self._is_batch_current = False
         self.running: dict[Sequence, None] = {}
 
     @property
@@ -47,7 +49,7 @@ class FairQueue:
     def add(self, sequence: Sequence, is_paused: bool = False) -> None:
         request = sequence.request
         name = request.id if request.caller is None else request.caller
-        key = is_paused, request.options.priority, request.caller is None, name
+        key = is_paused, request.params.priority, request.caller is None, name
         if key not in self._by_key:
             self._by_key[key] = _Caller(key, (*key[:2], next(self._arrivals)))
             insort(self._by_rank, self._by_key[key], key=_RANK)
@@ -66,10 +68,17 @@ class FairQueue:
         self._unfile(sequence)
         self._file(sequence)
 
-    def batch(self, size: int) -> list[Sequence]:
-        """A sequence of each caller, then a second of each, and so on, priority by priority."""
+    def batch(self, size: int, may_reuse: bool) -> dict[Sequence, int]:
+        """A sequence of each caller, then a second of each, and so on, priority by priority.
+
+        Each comes with its place. With `may_reuse`, it is made again only if the queue has changed.
+        """
         self._loads.clear()
-        return list(islice(self._round_robin(self._by_rank[:size]), size))
+        if not (may_reuse and self._is_batch_current):
+            self._is_batch_current = True
+            in_turn = islice(self._round_robin(self._by_rank[:size]), size)
+            self._batch = {sequence: place for place, sequence in enumerate(in_turn)}
+        return self._batch
 
     def is_modest(self, sequence: Sequence) -> bool:
         """Whether its caller could start it and stay within an equal share of the cache."""
@@ -91,6 +100,8 @@ class FairQueue:
         if not self.running:
             return None
         victim = self.least_entitled()
+        if victim.request is newcomer.request and _is_waiting(victim):
+            return victim  # a beam, which cannot go on until the newcomer has had its step
         theirs, own = self._callers[victim], self._callers[newcomer]
         if theirs.rank[:2] != own.rank[:2]:
             return victim if theirs.rank > own.rank else None
@@ -116,12 +127,16 @@ class FairQueue:
                 queue = queues.popleft()
                 for sequence in queue:
                     # A beam that waits for its siblings must leave its place to them.
-                    if sequence.next is not Next.AWAITED or sequence.num_sampling:
+                    is_waiting = _is_waiting(sequence)
+                    if is_waiting or sequence.request.params.num_beams > 1:
+                        self._is_batch_current = False  # it can change while the queue does not
+                    if not is_waiting:
                         yield sequence
                         queues.append(queue)
                         break
 
     def _file(self, sequence: Sequence) -> None:
+        self._is_batch_current = False
         caller = self._callers[sequence]
         if sequence.kv_blocks:
             caller.running[sequence] = self.running[sequence] = None
@@ -132,8 +147,14 @@ class FairQueue:
             caller.waiting.move_to_end(sequence, last=not sequence.was_preempted)
 
     def _unfile(self, sequence: Sequence) -> None:
+        self._is_batch_current = False
         caller = self._callers[sequence]
         if sequence in caller.running and caller in self._loads:
             self._loads[caller] -= self._load(sequence)
         for sequences in (caller.running, caller.waiting, self.running):
             sequences.pop(sequence, None)
+
+
+def _is_waiting(sequence: Sequence) -> bool:
+    """For its constraint or the other beams, and not for a step of its own."""
+    return sequence.next is Next.AWAITED and not sequence.num_sampling

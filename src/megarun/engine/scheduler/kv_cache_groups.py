@@ -191,7 +191,7 @@ class CacheGroups:
         ]
         self._keys = [group for group in self._groups if isinstance(group, _Keys)]
         self._states = next((group for group in self._groups if isinstance(group, _States)), None)
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self.block_size = prefix_cache, specs[0].block_size
         self.pools = [group.pool for group in self._groups]
         # Who last used each of the executor's tables of blocks, least recently used first.
         self._tables = OrderedDict[int, Sequence | None].fromkeys(range(num_tables))
@@ -255,18 +255,28 @@ class CacheGroups:
             group.publish(sequence)
         return blocks
 
-    def take_in_place(self, sequence: Sequence) -> list[list[int]] | None:
-        """`take` for one token, if it needs only what the last did. Most tokens do."""
-        group = self._groups[0]
-        index, offset = divmod(sequence.num_computed, group.size)
-        if len(self._groups) > 1 or not 0 < offset < group.size - 1:
+    def pin(self, sequence: Sequence) -> list[int] | None:
+        """Its block in each group, if its next tokens need nothing that its last did not.
+
+        Until `unpin` it keeps its table, and any block that falls out of a window.
+        """
+        end = sequence.num_computed + 1
+        if self._tables.get(sequence.table) is not sequence:
             return None
-        block = sequence.kv_blocks[0].blocks[index]
-        if self._tables.get(sequence.table) is not sequence or group.pool.num_users(block) > 1:
+        if any(group.num_wanted(sequence, end) for group in self._groups):
             return None
-        self._tables.move_to_end(sequence.table)
-        sequence.num_computed += 1
-        return [[block]]
+        if any(held.num_cleared < held.num_dropped for held in sequence.kv_blocks):
+            return None  # its table still lists a block that it has freed
+        del self._tables[sequence.table]
+        index = sequence.num_computed // self.block_size
+        return [
+            held.blocks[0 if group is self._states else index]
+            for group, held in zip(self._groups, sequence.kv_blocks, strict=True)
+        ]
+
+    def unpin(self, sequence: Sequence) -> None:
+        self._tables[sequence.table] = sequence
+        self._catch_up(sequence)
 
     def trim(self, sequence: Sequence) -> None:
         """Only once the whole step is planned, or it could overwrite a block that it reads."""
@@ -284,11 +294,14 @@ class CacheGroups:
             self._states.undo(sequence)  # so the next chunk computes the accepted tokens again
         else:
             sequence.num_computed = len(sequence.token_ids) - 1
-        for group in self._keys:
-            group.publish(sequence)
-        self.trim(sequence)
+        self._catch_up(sequence)
 
     def audit(self, running: Iterable[Sequence]) -> None:
         sequences = list(running)
         for index, pool in enumerate(self.pools):
             pool.audit(Counter(block for s in sequences for block in s.kv_blocks[index].held))
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        for group in self._keys:
+            group.publish(sequence)
+        self.trim(sequence)

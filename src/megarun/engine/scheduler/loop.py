@@ -18,11 +18,10 @@ from megarun.engine.scheduler.messages import (
     Request,
     Stats,
     Update,
-    raise_first_error,
 )
 from megarun.engine.scheduler.plan import ALL_BANNED, Executor, PlanResult, SampleResult
-from megarun.engine.scheduler.scheduler import PlannedStep, Scheduled, Scheduler
-from megarun.engine.scheduler.sequence import Next, Sequence
+from megarun.engine.scheduler.scheduler import PlannedStep, Scheduler
+from megarun.engine.scheduler.sequence import Next, Scheduled, Sequence
 from megarun.engine.scheduler.speculation import Speculator
 from megarun.errors import OptionError
 
@@ -83,12 +82,12 @@ class StepLoop:
     def submit(self, request: Request) -> None:
         assert request.id not in self._requests
         sequence = Sequence(request, list(request.prompt))
-        if request.options.expert_routes:
+        if request.params.expert_routes:
             sequence.num_routed = 0
         if request.constraint:
             sequence.next = Next.AWAITED
             self._compiling[sequence] = self._compiler.submit(_start_constraint, request)
-        beams = BeamSearch(request) if request.options.num_beams > 1 else None
+        beams = BeamSearch(request) if request.params.num_beams > 1 else None
         self._requests[request.id] = _RequestState({sequence: None}, beams)
         self.scheduler.add(sequence)
 
@@ -123,15 +122,14 @@ class StepLoop:
                 self.speculator.reset()
             raise
 
-    def control(self, command: Command) -> list[Any]:
+    def control(self, command: Command) -> None:
         for index, (step, wait) in enumerate(list(self._in_flight)):
             self._in_flight[index] = step, repeat(wait()).__next__
-        results = raise_first_error(self.executor.control(command))
+        self.executor.control(command)
         if command.salt is not None:
             self.scheduler.salt = command.salt
             if self.speculator:
                 self.speculator.reset()
-        return results
 
     def close(self) -> None:
         self._in_flight.clear()
@@ -161,17 +159,14 @@ class StepLoop:
 
     def _commit(self, step: PlannedStep, result: PlanResult) -> list[Update]:
         updates: list[Update] = []
-        num_samples = num_logprob_rows = 0
+        if step.plan.decodes:  # first, since any that leave the steady batch join the others
+            num_kept, updates = self.scheduler.steady.commit(result.decoded)
+            self.scheduler.stats.num_new_tokens += num_kept
         for sequence, scheduled in step.sequences.items():
-            samples = result.samples[
-                num_samples : (num_samples := num_samples + scheduled.num_samples)
-            ]
-            logprob_rows = result.logprob_rows[
-                num_logprob_rows : num_logprob_rows + scheduled.num_logprob_rows
-            ]
-            num_logprob_rows += scheduled.num_logprob_rows
             if sequence.is_finished:
                 continue
+            samples = list(map(result.sample, scheduled.samples))
+            logprob_rows = [result.logprob_rows[index] for index in scheduled.rows_to_read]
             state = self._requests[sequence.request.id]
             try:
                 own = self._commit_chunk(sequence, scheduled, samples, logprob_rows, result.routes)
@@ -203,7 +198,7 @@ class StepLoop:
         _take_routes(sequence, scheduled, routes, scheduled.positions.stop)
         if samples:
             sequence.num_sampling -= 1
-            if sequence.num_sampling == 0 and request.options.num_beams == 1:
+            if sequence.num_sampling == 0 and request.params.num_beams == 1:
                 sequence.next = Next.KNOWN
             if scheduled.drafts:
                 return updates + self._commit_drafts(sequence, scheduled, samples, routes)
@@ -212,7 +207,7 @@ class StepLoop:
             self._remove(sequence)
             ending = Update(request.id, 0, finish_reason="length")
             ending.expert_routes = sequence.joined_routes()
-            updates += [replace(ending, choice=choice) for choice in range(request.options.n)]
+            updates += [replace(ending, choice=choice) for choice in range(request.params.n)]
         return updates
 
     def _commit_drafts(
@@ -256,7 +251,8 @@ class StepLoop:
         if self.speculator:
             self.speculator.observe(sequence, sampled_token)
         logprob_rows = [sampled_token.logprob_row] if sampled_token.logprob_row else []
-        update = Update(request.id, sequence.choice, [sampled_token.token_id], logprob_rows)
+        token_ids, sequence.num_unreported = sequence.token_ids[-1 - sequence.num_unreported :], 0
+        update = Update(request.id, sequence.choice, token_ids, logprob_rows)
         if sequence.routes:
             update.expert_routes, sequence.routes = sequence.joined_routes(), []
         is_stop = sampled_token.token_id in request.stop_ids

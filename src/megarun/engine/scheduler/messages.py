@@ -1,19 +1,15 @@
 """What goes into an engine and what comes out: plain data that can cross to another process."""
 
-from __future__ import annotations
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal, Protocol, runtime_checkable
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+import numpy as np
+from numpy.typing import NDArray
 
 from megarun.options import Options
 from megarun.results import Alternatives, FinishReason
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from megarun.engine.runner.model_runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -48,23 +44,59 @@ class Constraint(Protocol):
     def accept(self, token_id: int) -> None:
         """Never given one of the request's `stop_ids`."""
 
-    def fork(self) -> Constraint: ...
+    def fork(self) -> "Constraint": ...
 
 
+@runtime_checkable
 class ConstraintRecipe(Protocol):
-    """It must pickle."""
-
     def start(self) -> Constraint:
         """Called on another thread than the step loop's, so it may be slow."""
 
 
 @dataclass(frozen=True)
+class SamplingParams:
+    """Those of a request's `Options` that the engine reads."""
+
+    n: int
+    min_tokens: int
+    is_greedy: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    top_p_decay: float
+    top_p_floor: float
+    min_p: float
+    repetition_penalty: float
+    divide_only_penalty: bool
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float] | None
+    num_beams: int
+    sample_beams: bool
+    length_penalty: float
+    sampled_logprobs: bool
+    expert_routes: bool
+    priority: int
+    stop_digest: int  # of the stop strings, on which the processes of a job must agree
+
+    @classmethod
+    def of(cls, options: Options) -> "SamplingParams":
+        values = {name: getattr(options, name) for name in _FROM_OPTIONS}
+        values["top_k"] = min(options.top_k, 2**31 - 1)
+        values["logit_bias"] = dict(options.logit_bias) if options.logit_bias else None
+        return cls(**values, stop_digest=zlib.crc32(ascii(options.stop).encode()))
+
+
+_FROM_OPTIONS = [each.name for each in fields(SamplingParams) if each.name != "stop_digest"]
+
+
+@dataclass
 class Request:
     """A prompt to continue or score. It has been checked: the engine trusts every field."""
 
     id: int
     prompt: list[int]
-    options: Options
+    params: SamplingParams
     max_tokens: int
     seed: int
     stop_ids: frozenset[int] = frozenset()
@@ -76,11 +108,12 @@ class Request:
     constraint: ConstraintRecipe | None = None
     adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
     caller: int | None = None  # requests with the same one get a single share of the engine
+    streams: bool = False  # each token is wanted at once; otherwise they may come in runs
 
 
 @dataclass
 class Update:
-    """What one choice of a request gained in a step."""
+    """What one choice of a request has gained since its last."""
 
     request_id: int
     choice: int
@@ -126,20 +159,11 @@ class Stats:
     num_accepted_tokens: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Command:
-    """Work for every rank, done between the same two steps on each. It must pickle."""
+    """Work for every rank, done between the same two steps on each."""
 
-    run: Callable[[ModelRunner], Any]
     salt: bytes | None = None  # later requests find only the prefixes cached under this
-
-
-def raise_first_error(results: list[Any]) -> list[Any]:
-    """A command's error on any rank is its caller's, and leaves the engine running."""
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
 
 
 class Engine(Protocol):
@@ -166,7 +190,7 @@ class Engine(Protocol):
     def step(self) -> list[Update]:
         """Make some progress. If this raises, every pending request has been dropped."""
 
-    def control(self, command: Command) -> list[Any]:
-        """Waits for its result on each rank. Requests carry on afterwards."""
+    def control(self, command: Command) -> None:
+        """Waits for every rank, and raises the first error. Requests carry on afterwards."""
 
     def close(self) -> None: ...

@@ -1,8 +1,11 @@
 """One step's work, as flat data, and what came of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megarun.engine.scheduler.messages import Command, LogprobRow, LogprobsSpec
 
@@ -70,7 +73,7 @@ class Sample(NamedTuple):
     num_candidates: int = 0  # for a beam: give this many tokens instead of one
     mask: bytes | None = None  # see `Constraint.mask`
     reports_sampled: bool = False  # report on the logits after the filters
-    later_keys: tuple[int, ...] = ()  # the noise of the tokens after this, for proposing them
+    later_keys: Sequence[int] = ()  # the noise of the tokens after this, for proposing them
 
 
 class RowToRead(NamedTuple):
@@ -81,6 +84,21 @@ class RowToRead(NamedTuple):
     report: LogprobsSpec
 
 
+class Decodes(NamedTuple):
+    """Sequences that each compute one token and sample the next plainly, as [sequences] arrays.
+
+    Their rows follow those of a plan's chunks, and their samples follow its others.
+    """
+
+    token_ids: NDArray[np.int32]  # each may be a `token_in_flight`
+    positions: NDArray[np.int32]
+    tables: NDArray[np.int32]
+    adapters: NDArray[np.int32]
+    blocks: NDArray[np.int32]  # [groups, sequences]: that hold the token, or the state
+    filters: NDArray[np.int32]  # [4, sequences]: the bits of a `Sample`'s four, in its order
+    noise_keys: NDArray[np.uint64]
+
+
 @dataclass
 class Plan:
     copies: list[tuple[int, int, int]] = field(default_factory=list)  # group, from, to; done first
@@ -88,9 +106,18 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     rows_to_read: list[RowToRead] = field(default_factory=list)
-    num_tokens: int = 0
+    decodes: Decodes | None = None
+    num_tokens: int = 0  # of the chunks and the decodes
     wants_routes: bool = False
     wants_mtp: bool = False  # from the model's multi-token prediction layers
+
+    @property
+    def num_decodes(self) -> int:
+        return len(self.decodes.tables) if self.decodes else 0
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.samples) + self.num_decodes
 
 
 class Candidates(NamedTuple):
@@ -113,6 +140,12 @@ class PlanResult(NamedTuple):
     samples: list[SampleResult]
     logprob_rows: list[LogprobRow]
     routes: Any = None  # an int32 array, [tokens, layers with experts, top_k]
+    decoded: Any = None  # an int32 array: the token that each of `Plan.decodes` sampled
+
+    def sample(self, index: int) -> SampleResult:
+        if index < len(self.samples):
+            return self.samples[index]
+        return SampleResult(int(self.decoded[index - len(self.samples)]))
 
 
 class Executor(Protocol):
@@ -129,7 +162,7 @@ class Executor(Protocol):
     def launch(self, plan: Plan) -> Callable[[], PlanResult]:
         """Start a step. The result waits for its outcome."""
 
-    def control(self, command: Command) -> list[Any]:
-        """Its result on each rank. Every step so far must have been waited for."""
+    def control(self, command: Command) -> None:
+        """Raises the first rank's error. Every step so far must have been waited for."""
 
     def close(self) -> None: ...

@@ -9,19 +9,20 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from megarun.engine.scheduler.block_pool import block_key
 from megarun.engine.scheduler.fair_queue import FairQueue
 from megarun.engine.scheduler.kv_cache_groups import CacheGroups
 from megarun.engine.scheduler.messages import Stats
 from megarun.engine.scheduler.plan import CacheGroup, Chunk, Plan, RowToRead, token_in_flight
-from megarun.engine.scheduler.sequence import Next, Sequence, samples_at
+from megarun.engine.scheduler.sequence import Next, Scheduled, Sequence, samples_at
+from megarun.engine.scheduler.steady import SteadyBatch
 
 _PATIENCE_STEPS = 1000  # for which small requests may overtake one that is waiting for room
 
-# Gives drafts to some of the sequences that are ready, out of a step's budget of tokens.
-Propose = Callable[[list[Sequence], int], None]
+# Gives drafts to some of the sequences that are ready, out of a step's budget of tokens. It is also
+# told how many steady sequences share the step.
+Propose = Callable[[list[Sequence], int, int], None]
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,7 @@ class Policy:
     prefix_cache: bool = True
     run_ahead: bool = False  # plan on tokens that the step in flight is still sampling
     num_stages: int = 1  # of a pipeline: sequences are spread over this many steps in flight
-
-
-class Scheduled(NamedTuple):
-    """A sequence's part in a plan. Its samples and log-prob rows follow those of the one before."""
-
-    positions: range  # without drafts
-    first_row: int
-    drafts: list[int]
-    num_samples: int
-    num_logprob_rows: int
-    ends_input: bool  # it computes the last token that the sequence had
+    min_steady_batch: int | None = None  # from this size, a batch keeps its decoding in arrays
 
 
 @dataclass
@@ -61,6 +52,7 @@ class Scheduler:
         """Forget everything, including blocks that an interrupted step may not have filled."""
         self.cache = CacheGroups(self._groups, self.policy.max_batch_size, self.policy.prefix_cache)
         self.queue = FairQueue(self.cache.load)
+        self.steady = SteadyBatch(self.cache, self.policy.max_batch_size, self.policy.run_ahead)
         self._owed: Sequence | None = None  # blocks that the last step had already planned on
         self._blocked: dict[Sequence, int] = {}  # the first with no room, and since which step
 
@@ -81,6 +73,7 @@ class Scheduler:
             self.queue.add(sequence, is_paused)
 
     def remove(self, sequence: Sequence) -> None:
+        self.steady.leave(sequence)
         self.queue.remove(sequence)
         self.cache.release(sequence)
         sequence.is_finished = True
@@ -90,14 +83,21 @@ class Scheduler:
     ) -> PlannedStep | None:
         policy, step = self.policy, PlannedStep()
         size = min(policy.max_batch_size, policy.max_step_tokens * policy.num_stages)
-        batch = self.queue.batch(size)
-        ready = [sequence for sequence in batch if sequence.next is not Next.AWAITED]
+        batch = self.queue.batch(size, may_reuse=bool(self.steady))
+        may_be_steady = self._may_be_steady(batch)
+        for sequence in self.steady.members.keys() - (batch if may_be_steady else ()):
+            self.steady.leave(sequence)
+        self.steady.leave_at_ends()
+
+        others = sorted(batch.keys() - self.steady.members, key=batch.__getitem__)
+        ready = [sequence for sequence in others if sequence.next is not Next.AWAITED]
         ordered = self._in_order(ready)[: -(-len(batch) // policy.num_stages)]
         if propose:
             likely = [s for s in ordered if s.kv_blocks] if self._blocked else ordered
-            propose(likely, policy.max_step_tokens)
-        self._fill(step, ordered)
-        if device_is_idle and not step.sequences and ready:
+            propose(likely, policy.max_step_tokens, len(self.steady))
+        self._fill(step, ordered, may_be_steady)
+        self.steady.plan(step.plan, step.sequences)
+        if device_is_idle and not step.plan.num_tokens and ready:
             # Beams can hold the whole cache while they wait for a sibling that is in the queue.
             first = next((sequence for sequence in ready if sequence.kv_blocks), ready[0])
             self._try(first, step, self.queue.least_entitled)
@@ -106,11 +106,22 @@ class Scheduler:
                 sequence.drafts = []
         for sequence in step.sequences:
             self.cache.trim(sequence)
-        self.stats.num_steps += bool(step.sequences)
-        return step if step.sequences else None
+        self.stats.num_steps += bool(step.plan.num_tokens)
+        return step if step.plan.num_tokens else None
 
     def audit(self) -> None:
         self.cache.audit(self.queue.running)
+
+    def _may_be_steady(self, batch: dict[Sequence, int]) -> bool:
+        """Steady sequences come first in a step's budget, which suits one priority only."""
+        least = self.policy.min_steady_batch
+        if least is None or len(batch) < least:
+            return False
+        first, last = next(iter(batch)), next(reversed(batch))
+        return first.request.params.priority == last.request.params.priority
+
+    def _room(self, step: PlannedStep) -> int:
+        return self.policy.max_step_tokens - step.plan.num_tokens - len(self.steady)
 
     def _in_order(self, ready: list[Sequence]) -> list[Sequence]:
         """Decoding comes first. Prompts go by turns, and at every other step by their length."""
@@ -121,11 +132,11 @@ class Scheduler:
             is_decoding = bool(sequence.kv_blocks) and sequence.num_new_tokens > 0
             is_prompt = not (is_decoding and sequence.num_pending <= block_size)
             length = sequence.num_pending if is_prompt and by_length else 0
-            return sequence is not owed, sequence.request.options.priority, is_prompt, length
+            return sequence is not owed, sequence.request.params.priority, is_prompt, length
 
         return sorted(ready, key=place)
 
-    def _fill(self, step: PlannedStep, ordered: list[Sequence]) -> None:
+    def _fill(self, step: PlannedStep, ordered: list[Sequence], may_be_steady: bool) -> None:
         num_preemptions, now = self.stats.num_preemptions, self.stats.num_steps
         self._blocked = {
             s: at for s, at in self._blocked.items() if s in ordered and not s.kv_blocks
@@ -133,10 +144,10 @@ class Scheduler:
         may_overtake = all(now - since < _PATIENCE_STEPS for since in self._blocked.values())
         is_full = False
         for sequence, was_running in [(each, bool(each.kv_blocks)) for each in ordered]:
-            if step.plan.num_tokens == self.policy.max_step_tokens:
+            if not self._room(step):
                 return
             if was_running:
-                if self._decode_in_place(sequence, step):
+                if may_be_steady and sequence.kv_blocks and self.steady.join(sequence):
                     continue
                 if sequence.kv_blocks and not self._try(sequence, step, self._to_grow):
                     is_full = True
@@ -149,14 +160,6 @@ class Scheduler:
             if not self._try(sequence, step, partial(self.queue.yielding_to, is_modest=is_modest)):
                 is_full, may_overtake = True, may_overtake and not is_modest
                 self._blocked = self._blocked or {sequence: now}
-
-    def _decode_in_place(self, sequence: Sequence, step: PlannedStep) -> bool:
-        start = sequence.num_computed
-        if sequence.drafts or not sequence.kv_blocks or sequence.num_pending != 1:
-            return False
-        if blocks := self.cache.take_in_place(sequence):
-            self._plan(sequence, start, start + 1, blocks, step)
-        return bool(blocks)
 
     def _to_grow(self, sequence: Sequence) -> Sequence | None:
         """The least entitled waits with its blocks, until another needs them or frees its own."""
@@ -174,7 +177,7 @@ class Scheduler:
         if is_new:
             sequence.drafts = []
             self.cache.attach(sequence, _most_from_cache(sequence))
-        room = self.policy.max_step_tokens - step.plan.num_tokens
+        room = self._room(step)
         end = min(sequence.num_tokens + len(sequence.drafts), sequence.num_computed + room)
         end = self.cache.cut(sequence, end)
         del sequence.drafts[max(end - sequence.num_tokens, 0) :]
@@ -204,6 +207,7 @@ class Scheduler:
         return True
 
     def _preempt(self, victim: Sequence) -> None:
+        self.steady.leave(victim)
         self.cache.release(victim)
         victim.was_preempted = True
         if victim.next is Next.ON_DEVICE:
@@ -229,6 +233,7 @@ class Scheduler:
 
         rows = request.prompt_rows[sequence.num_rows_read : bisect_left(request.prompt_rows, end)]
         sequence.num_rows_read += len(rows)
+        first_read = len(plan.rows_to_read)
         for position in rows:
             # Nothing follows the last row, so its own token stands in.
             token_id = request.prompt[min(position + 1, len(request.prompt) - 1)]
@@ -249,14 +254,18 @@ class Scheduler:
                 and _can_run_ahead(sequence)
             ):
                 sequence.next = Next.ON_DEVICE
-        positions, num_samples = range(start, end - len(drafts)), len(plan.samples) - first_sample
         step.sequences[sequence] = Scheduled(
-            positions, first_row, list(drafts), num_samples, len(rows), ends_input
+            range(start, end - len(drafts)),
+            first_row,
+            list(drafts),
+            range(first_sample, len(plan.samples)),
+            range(first_read, len(plan.rows_to_read)),
+            ends_input,
         )
 
 
 def _outranks(blocked: Sequence, sequence: Sequence) -> bool:
-    is_as_urgent = blocked.request.options.priority <= sequence.request.options.priority
+    is_as_urgent = blocked.request.params.priority <= sequence.request.params.priority
     return is_as_urgent and blocked is not sequence and not blocked.kv_blocks
 
 
@@ -269,5 +278,5 @@ def _most_from_cache(sequence: Sequence) -> int:
 
 def _can_run_ahead(sequence: Sequence) -> bool:
     request = sequence.request
-    needs_host = request.options.num_beams > 1 or sequence.constraint or sequence.num_proposed
+    needs_host = request.params.num_beams > 1 or sequence.constraint or sequence.num_proposed
     return not needs_host and sequence.num_new_tokens < request.max_tokens

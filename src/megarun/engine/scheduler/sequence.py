@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
+import struct
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megarun.engine.scheduler.block_pool import block_key
-from megarun.engine.scheduler.messages import Constraint, LogprobRow, Request
+from megarun.engine.scheduler.messages import Constraint, LogprobRow, Request, SamplingParams
 from megarun.engine.scheduler.plan import Penalty, Sample
 
 
@@ -46,6 +48,7 @@ class Sequence:
     num_computed: int = 0  # tokens in the cache, or on their way there
     num_sampling: int = 0  # steps in flight that sample for it
     num_rows_read: int = 0  # of `request.prompt_rows`, counting those in flight
+    num_unreported: int = 0  # of its last tokens, which a steady batch sampled
     sample_index: int = 0  # in the plan that last drew for it
     next: Next = Next.KNOWN
     is_finished: bool = False
@@ -105,55 +108,76 @@ class Sequence:
         )
 
 
+class Scheduled(NamedTuple):
+    """A sequence's part in a plan."""
+
+    positions: range  # without drafts
+    first_row: int
+    drafts: list[int]
+    samples: range  # which of the plan's
+    rows_to_read: range
+    ends_input: bool  # it computes the last token that the sequence had
+
+
 def derive_seed(*parts: int) -> int:
     """64 bits that depend on `parts` alone, and are never all zero."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") or 1
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little") or 1
+
+
+def noise_keys(seed: int, choice: int, positions: range) -> bytes:
+    """For each position of an answer, the bytes of `derive_seed(seed, choice, position)`."""
+    start = f"({seed}, {choice}, ".encode()
+    return b"".join([blake2b(b"%b%d)" % (start, at), digest_size=8).digest() for at in positions])
+
+
+def filters_of(params: SamplingParams, position: int) -> tuple[float, int, float, float]:
+    """A `Sample`'s temperature, top-k, top-p and min-p."""
+    if params.is_greedy:
+        return 0.0, 0, 1.0, 0.0
+    top_p = params.top_p or 1.0
+    if position:
+        top_p = max(top_p * params.top_p_decay**position, params.top_p_floor)
+    return params.temperature, params.top_k, top_p, params.min_p
 
 
 def samples_at(sequence: Sequence, length: int, row: int) -> list[Sample]:
     """For the token after `length` others: one; or, straight after the prompt, one a choice."""
-    request, options = sequence.request, sequence.request.options
-    position, is_beam = length - len(request.prompt), options.num_beams > 1
-    num_drafts, is_greedy = length - sequence.num_tokens, options.is_greedy
-    reports_sampled = bool(options.sampled_logprobs and request.report)
-    filters: tuple[float, int, float, float]
-    if not is_greedy:
-        top_p = options.top_p or 1.0
-        if position:
-            top_p = max(top_p * options.top_p_decay**position, options.top_p_floor)
-        filters = options.temperature, min(options.top_k, 2**31 - 1), top_p, options.min_p
-    elif reports_sampled and not is_beam:  # which samples from its likeliest token alone
+    request, params = sequence.request, sequence.request.params
+    position, is_beam = length - len(request.prompt), params.num_beams > 1
+    num_drafts, is_greedy = length - sequence.num_tokens, params.is_greedy
+    reports_sampled = bool(params.sampled_logprobs and request.report)
+    filters = filters_of(params, position)
+    if is_greedy and reports_sampled and not is_beam:  # it samples from its likeliest token alone
         filters = 1.0, 1, 1.0, 0.0
-    else:
-        filters = 0.0, 0, 1.0, 0.0
-    penalty, report = _penalty(sequence, length), request.report
+    penalty, report = penalty_at(sequence, length), request.report
     # Enough that all the next beams can come from this one, even if every stop ranks first.
-    num_candidates = options.num_beams + len(request.stop_ids) if is_beam else 0
+    num_candidates = params.num_beams + len(request.stop_ids) if is_beam else 0
     mask = sequence.masks[num_drafts] if num_drafts < len(sequence.masks) else None
-    is_noisy = not is_greedy and (options.sample_beams or not is_beam)
-    samples, later = [], range(position + 1, position + 1 + sequence.num_proposed * is_noisy)
-    for choice in range(options.n) if position == 0 and not is_beam else (sequence.choice,):
-        key = derive_seed(request.seed, choice, position) if is_noisy else 0
-        keys = tuple(derive_seed(request.seed, choice, at) for at in later) if later else ()
+    is_noisy = not is_greedy and (params.sample_beams or not is_beam)
+    samples, positions = [], range(position, position + 1 + sequence.num_proposed)
+    for choice in range(params.n) if position == 0 and not is_beam else (sequence.choice,):
+        data = noise_keys(request.seed, choice, positions) if is_noisy else bytes(8)
+        key, *later = struct.unpack(f"<{len(data) // 8}Q", data)
         samples.append(
-            Sample(row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, keys)
+            Sample(
+                row, *filters, key, penalty, report, num_candidates, mask, reports_sampled, later
+            )
         )
     return samples
 
 
-def _penalty(sequence: Sequence, end: int) -> Penalty | None:
-    request, options = sequence.request, sequence.request.options
-    biases, position = options.logit_bias or {}, end - len(request.prompt)
+def penalty_at(sequence: Sequence, end: int) -> Penalty | None:
+    request, params = sequence.request, sequence.request.params
+    biases, position = params.logit_bias or {}, end - len(request.prompt)
     # Beams skip early stops when they are ranked, which leaves their scores as the model's own.
-    if position < options.min_tokens and options.num_beams == 1:
+    if position < params.min_tokens and params.num_beams == 1:
         biases = {**biases, **dict.fromkeys(request.stop_ids, -math.inf)}
-    divisor = options.repetition_penalty
-    shifts = options.presence_penalty, options.frequency_penalty
+    divisor = params.repetition_penalty
+    shifts = params.presence_penalty, params.frequency_penalty
     if divisor == 1 and not (any(shifts) or biases or request.never_after):
         return None
     start, if_negative = end if divisor == 1 else 0, 1 / divisor
-    if options.divide_only_penalty:
+    if params.divide_only_penalty:
         # As in NeMo 1 and Pai: the first new token is exempt, and the row's first is never counted.
         start, if_negative = 1 if position else end, divisor
     span, amounts = (start, len(request.prompt), end), (divisor, if_negative, *shifts)

@@ -112,6 +112,7 @@ class DraftModel(Proposer):
         self, scheduler: Scheduler, executor: Executor, max_length: int, cost: float
     ) -> None:
         super().__init__(1, cost)
+        assert scheduler.policy.min_steady_batch is None  # its samples are never committed
         self.scheduler, self._executor, self._max_length = scheduler, executor, max_length
         self._followers: dict[Sequence, Sequence] = {}
 
@@ -150,9 +151,9 @@ class DraftModel(Proposer):
         for follower, token_ids in found.items():
             follower.drafts, follower.next = list(token_ids), Next.KNOWN
         if step := self.scheduler.schedule(device_is_idle=True):
-            all_samples = iter(self._executor.launch(step.plan)().samples)
+            result = self._executor.launch(step.plan)()
             for follower, scheduled in step.sequences.items():
-                samples = list(islice(all_samples, scheduled.num_samples))
+                samples = list(map(result.sample, scheduled.samples))
                 if samples and scheduled.drafts == found[follower] and samples[-1].token_id >= 0:
                     found[follower].append(samples[-1].token_id)
                 follower.num_sampling = 0
@@ -180,10 +181,10 @@ class Speculator:
         self.proposer, self._token_cost, self._is_named = proposer, token_cost, is_named
         self._records: dict[Sequence, _Record] = {}
 
-    def propose(self, ready: list[Sequence], budget: int) -> None:
-        num_tokens = sum(sequence.num_pending for sequence in ready)
+    def propose(self, ready: list[Sequence], budget: int, num_steady: int) -> None:
+        num_tokens = num_steady + sum(sequence.num_pending for sequence in ready)
         if self.proposer.num_ahead:
-            self._ask_for_proposals(ready)
+            self._ask_for_proposals(ready, num_steady)
         least, spare = self._least_chance(num_tokens), budget - num_tokens
         if least > _HOPELESS or spare <= 0:
             return
@@ -233,11 +234,11 @@ class Speculator:
         least = max(_LEAST_CHANCE, (cost + self.proposer.cost) / (1 + cost))
         return min(least, _MOST_ASKED_OF_NAMED) if self._is_named else least
 
-    def _ask_for_proposals(self, ready: list[Sequence]) -> None:
-        least = self._least_chance(len(ready))
+    def _ask_for_proposals(self, ready: list[Sequence], num_steady: int) -> None:
+        least = self._least_chance(len(ready) + num_steady)
         for sequence in ready:
             request, is_wanted = sequence.request, False
-            if least <= _HOPELESS and request.options.num_beams == 1 and request.max_tokens > 2:
+            if least <= _HOPELESS and request.params.num_beams == 1 and request.max_tokens > 2:
                 is_probe = sequence.num_new_tokens % _PROBE_TOKENS == 0
                 is_wanted = self._is_named or is_probe or self._record(sequence).chances[0] > least
             sequence.num_proposed = self.proposer.num_ahead * is_wanted
@@ -255,7 +256,7 @@ class Speculator:
 
 def _is_decoding(sequence: Sequence) -> bool:
     has_started = bool(sequence.kv_blocks) and sequence.num_new_tokens > 0
-    is_beam = sequence.request.options.num_beams > 1
+    is_beam = sequence.request.params.num_beams > 1
     return has_started and sequence.num_pending <= _MAX_PENDING and not is_beam
 
 

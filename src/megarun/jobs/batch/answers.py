@@ -224,8 +224,11 @@ def _generated(result: Result, details: bool, is_split: bool) -> Fields:
         fields = replace(result, version=None).to_json()
     else:
         fields = {"text": result.text, "finish_reason": result.finish_reason}
+    for each in (fields, *fields.get("choices", ())):  # a row's columns are a stored format
+        for name in ("stop_reason",) if is_split else ("stop_reason", *_PARTS):
+            each.pop(name, None)
     if not is_split:
-        return {name: value for name, value in fields.items() if name not in _PARTS}
+        return fields
     # Every row has all three, so that a reader need not test for them.
     parts = choice.content, choice.reasoning, [vars(call) for call in choice.tool_calls]
     return fields | dict(zip(_PARTS, parts, strict=True))

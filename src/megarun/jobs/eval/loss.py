@@ -5,13 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from megarun.checkpoint.megatron.run_config import RUN_CONFIG
@@ -19,16 +16,16 @@ from megarun.checkpoint.megatron.tokenizer import has_old_tokenizers
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.types import Checkpoint
+from megarun.engine.commands import RearrangePositions
 from megarun.engine.frontend.tasks import LogprobsTask, Task
-from megarun.engine.runner.model_runner import ModelRunner
-from megarun.engine.scheduler.messages import Command, LogprobRow, LogprobsSpec
+from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec
 from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
 from megarun.jobs.eval.data import WINDOW, DataSet, TokenFile
 from megarun.llm import LLM
-from megarun.ops.types import PackedLinear, StateSpec
+from megarun.ops.types import StateSpec
 from megarun.options import Options
 from megarun.results import Score
-from megarun.tensors import LazyTensor, in_memory
+from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer
 from megarun.util import Advance
 
@@ -261,12 +258,12 @@ def _score(
     moved = [span for span in spans if span.positions is not None]
     try:
         for span in moved:
-            llm.driver.control(Command(partial(_rearrange_positions, span.positions)))
+            llm.driver.control(RearrangePositions(np.asarray(span.positions).tolist()))
             (task,) = llm.driver.run([_to_task(llm, span, options)])
             yield span, task.result()
     finally:
         if moved:
-            llm.driver.control(Command(partial(_rearrange_positions, None)))
+            llm.driver.control(RearrangePositions(None))
 
 
 def _to_task(llm: LLM, span: _Span, options: Options) -> Task[list[float]]:
@@ -281,31 +278,6 @@ def _to_task(llm: LLM, span: _Span, options: Options) -> Task[list[float]]:
 
 def _target_logprobs(readings: list[LogprobRow]) -> list[float]:
     return [*(reading.logprob for reading in readings[:-1]), readings[-1].picked[0]]
-
-
-_original_tables: WeakKeyDictionary[ModelRunner, PackedLinear] = WeakKeyDictionary()
-
-
-def _rearrange_positions(positions: Ids | None, runner: ModelRunner) -> None:
-    """Row i of the table becomes row `positions[i]`; None puts it back. Runs on every rank."""
-    decoder, ops = runner.decoder, runner.decoder.ops
-    if decoder.positions is None:
-        return
-    if positions is None:
-        decoder.positions = _original_tables.pop(runner, decoder.positions)
-        runner.forget_graphs()
-        return
-    original = _original_tables.setdefault(runner, decoder.positions)
-    order = torch.arange(original.num_rows, dtype=torch.int32)
-    order[: len(positions)] = torch.from_numpy(positions)
-    rows = in_memory(ops.embed(order.to(ops.device), original).cpu())
-    with ops.packing_briefly():
-        table = ops.pack([rows], [], original.epilogue, ops.dtype)
-    if decoder.positions is original:  # which may be packed in a form that cannot be overwritten
-        decoder.positions = table
-        runner.forget_graphs()
-    else:
-        decoder.positions.weight.copy_(table.weight)
 
 
 def conversation_loss(

@@ -1,6 +1,6 @@
 """Grouped-query attention (GQA), and what every kind of attention shares."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,14 +10,9 @@ from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
 from megarun.distributed.layout import Layout
-from megarun.model.config import ModelConfig
 from megarun.model.layers.base import (
-    BY_INPUTS,
-    BY_OUTPUTS,
-    Split,
     Step,
     SublayerConfig,
-    Weight,
     either_divides,
     linear_weights,
     norm_weights,
@@ -27,9 +22,9 @@ from megarun.model.layers.base import (
     sum_over,
 )
 from megarun.model.rope import Llama3Scaling, Rotary
-from megarun.model.weights import Weights, stack_outputs
+from megarun.model.weights import BY_INPUTS, BY_OUTPUTS, ModelWide, Split, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, Norm, Routing, StepCache
+from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, Norm, Routing
 
 _NORMED = ("query", "key")
 
@@ -69,7 +64,7 @@ class HeadsConfig(SublayerConfig):
     def rotaries(self) -> Iterable[Rotary]:
         return [self.rotary] if self.rotary else []
 
-    def working_floats(self, model: ModelConfig) -> int:
+    def working_floats(self, model: ModelWide) -> int:
         spec = self.cache()
         return spec.num_heads * (spec.key_size + spec.value_size) + spec.values_per_token
 
@@ -78,11 +73,11 @@ class HeadsConfig(SublayerConfig):
             return f"it does not divide the model's {self.num_heads} attention heads"
         return None
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         rotary = prefixed("rotary", self.rotary.describe()) if self.rotary else {}
         return vars(self) | {"attention_scale": self.softmax_scale, "rotary": None} | rotary
 
-    def output_weights(self, model: ModelConfig, value_size: int) -> Iterator[Weight]:
+    def output_weights(self, model: ModelWide, value_size: int) -> Iterator[Weight]:
         shape, has_bias = (
             (model.hidden_size, self.num_heads * value_size),
             self.attention_output_bias,
@@ -126,7 +121,7 @@ class AttentionConfig(HeadsConfig):
             f"queries cannot be scaled with a period of {self.query_scale_period}",
         )
 
-    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def weights(self, model: ModelWide) -> Iterator[Weight]:
         counts = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
         for name, count in (
             counts | ({"gate": self.num_heads} if self.output_gate else {})
@@ -145,7 +140,7 @@ class AttentionConfig(HeadsConfig):
         if self.attention_output_norm:
             yield from norm_weights(model, "output_norm", model.hidden_size)
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         return super().describe(model) | {"alibi_slopes": list(self.alibi_slopes or ())}
 
     def cache(self, tp: int = 1) -> AttentionSpec:
@@ -165,29 +160,28 @@ class AttentionConfig(HeadsConfig):
 class Heads:
     """Attends over the cache, which the ranks of `mesh.context` hold between them."""
 
-    def __init__(self, config: HeadsConfig, ops: Ops, mesh: Mesh) -> None:
-        self.ops, self.mesh, self.rotary = ops, mesh, config.rotary
-        self.spec = config.cache(mesh.tensor.size)
+    def __init__(self, config: HeadsConfig, weights: Weights, mesh: Mesh) -> None:
+        self.mesh, self.rotary = mesh, config.rotary
+        self.cache_name, self.spec = weights.prefix, config.cache(mesh.tensor.size)
         self.slopes: Tensor | None = None
         self.minus_sinks: Tensor | None = None
 
-    def attend(
-        self, qkv: Tensor, step: Step, cache: StepCache | None, norm: Norm | None = None
-    ) -> Tensor:
-        assert cache and isinstance(cache.places, AttentionMetadata)
+    def attend(self, qkv: Tensor, step: Step, norm: Norm | None = None) -> Tensor:
+        ops, cache = step.ops, step.caches[self.cache_name]
+        assert isinstance(cache.places, AttentionMetadata)
         rotations = step.rotations[self.rotary] if self.rotary else None
         how = rotations, cache.blocks, cache.places, self.spec, self.slopes
-        own = self.ops.norm_and_attend(qkv, norm, *how) if norm else self.ops.attend(qkv, *how)
+        own = ops.norm_and_attend(qkv, norm, *how) if norm else ops.attend(qkv, *how)
         if self.mesh.context.size > 1:
-            return self.ops.collective(self._merge, *own)
+            return ops.collective(partial(self._merge, ops), *own)
         if self.minus_sinks is not None:
-            self.ops.gate(*own, Activation.SIGMOID, self.minus_sinks)
+            ops.gate(*own, Activation.SIGMOID, self.minus_sinks)
         return own[0]
 
-    def _merge(self, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
+    def _merge(self, ops: Ops, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
         # This is a mixture in which each head chooses every rank, with the log-sum-exps as its
         # logits. The experts' kernels do that with bits that do not depend on the batch.
-        ops, context = self.ops, self.mesh.context
+        context = self.mesh.context
         sums = context.gather(log_sum_exp)
         if self.minus_sinks is not None:  # as one more rank, which has no output
             sums = torch.cat([sums, -self.minus_sinks.expand_as(sums[:1])])
@@ -201,29 +195,29 @@ class Heads:
 
 class Attention(Heads):
     def __init__(self, config: AttentionConfig, weights: Weights, mesh: Mesh) -> None:
-        super().__init__(config, weights.ops, mesh)
-        self.qkv = weights.pack([stack_outputs(*map(weights.affine, ("query", "key", "value")))])
-        ops, ranks, self.config = self.ops, mesh.tensor, config
+        super().__init__(config, weights, mesh)
+        self.qkv = weights.linear("query", "key", "value")
+        ranks, self.config = mesh.tensor, config
         self.qk_norm, self.whole_norms = None, []
         if config.qk_norm_across_heads:
             # Each rank norms every head, and keeps its own.
-            self.whole_norms = [_norm(weights, {f"{it}_norm": ranks.size}) for it in _NORMED]
+            self.whole_norms = [weights.norm(*[f"{it}_norm"] * ranks.size) for it in _NORMED]
         elif config.qk_norm:
             self.qk_norm = self._norm_for_each_head(weights)
-        if sinks := weights.get("sinks"):
-            self.minus_sinks = ops.vector(sinks.in_float32(torch.neg))
+        if config.sinks:
+            self.minus_sinks = weights.vector("sinks", change=lambda it: it.in_float32(torch.neg))
         if config.alibi_slopes:
             own = [config.alibi_slopes[head] for head in ranks.share(config.num_heads)]
-            self.slopes = torch.tensor(own, dtype=torch.float32, device=ops.device)
-        self.gate = weights.matrix("gate") if config.output_gate else None
-        self.output = weights.matrix("output")
+            self.slopes = torch.tensor(own, dtype=torch.float32, device=weights.ops.device)
+        self.gate = weights.linear("gate") if config.output_gate else None
+        self.output = weights.linear("output")
         self.output_norm = weights.norm("output_norm") if config.attention_output_norm else None
 
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        ops, config = self.ops, self.config
-        qkv, norm = ops.linear(x, self.qkv), self.qk_norm
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        ops, config = step.ops, self.config
+        qkv, norm = step.linear(x, self.qkv), self.qk_norm
         if self.whole_norms:
-            qkv = self._norm_across_heads(qkv)
+            qkv = self._norm_across_heads(ops, qkv)
         if strength := config.query_scale_strength:
             if norm:
                 ops.norm_heads(qkv, norm)
@@ -231,24 +225,24 @@ class Attention(Heads):
             period, offset = config.query_scale_period, config.query_scale_offset
             gains = ops.position_gains(step.positions, strength, period, offset)
             ops.gate(qkv[:, : self.spec.num_heads * config.head_size], gains, Activation.NONE)
-        attended = self.attend(qkv, step, cache, norm)
+        attended = self.attend(qkv, step, norm)
         if self.gate:
-            ops.gate(attended, ops.linear(x, self.gate), Activation.SIGMOID)
-        y = sum_over(ops, self.mesh.tensor, ops.linear(attended, self.output))
+            ops.gate(attended, step.linear(x, self.gate), Activation.SIGMOID)
+        y = sum_over(ops, self.mesh.tensor, step.linear(attended, self.output))
         return ops.norm(y, self.output_norm) if self.output_norm else y
 
     def _norm_for_each_head(self, weights: Weights) -> Norm:
         heads, groups, size = self.spec.num_heads, self.spec.num_kv_heads, self.config.head_size
         if self.config.qk_norm_weightless:
-            ones = torch.ones(heads + groups, size, dtype=torch.float32, device=self.ops.device)
+            ones = torch.ones(heads + groups, size, dtype=torch.float32, device=weights.ops.device)
             return Norm(ones, None, weights.config.norm_epsilon, centered=False)
-        norm = _norm(weights, {"query_norm": heads, "key_norm": groups})
+        norm = weights.norm(*["query_norm"] * heads, *["key_norm"] * groups)
         bias = None if norm.bias is None else norm.bias.view(-1, size)
         return replace(norm, weight=norm.weight.view(-1, size), bias=bias)
 
-    def _norm_across_heads(self, qkv: Tensor) -> Tensor:
+    def _norm_across_heads(self, ops: Ops, qkv: Tensor) -> Tensor:
         """Ranks that share a key repeat each key equally often, which changes no mean."""
-        ops, ranks, start, parts = self.ops, self.mesh.tensor, 0, []
+        ranks, start, parts = self.mesh.tensor, 0, []
         for norm in self.whole_norms:
             size = len(norm.weight) // ranks.size
             whole = ops.join(qkv[:, start : (start := start + size)])
@@ -263,15 +257,6 @@ def usual_alibi_slopes(num_heads: int) -> tuple[float, ...]:
     power = 1 << (num_heads.bit_length() - 1)
     exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * power, 2)][:num_heads]
     return tuple(2 ** (-4 * exponent / power) for exponent in exponents)
-
-
-def _norm(weights: Weights, counts: Mapping[str, int]) -> Norm:
-    """Several norms' weights end to end, each repeated."""
-    parts = [weights.affine(name) for name, count in counts.items() for _ in range(count)]
-    weight, bias, _ = stack_outputs(*parts)
-    ops, config = weights.ops, weights.config
-    scales, shifts = ops.vector(weight), ops.vector(bias) if bias else None
-    return Norm(scales, shifts, config.norm_epsilon, config.layer_norm)
 
 
 def _check_rotary(rotary: Rotary, head_size: int) -> None:

@@ -4,49 +4,23 @@ Matrices are [outputs, inputs]. Queries, keys, values, gates and experts are all
 however a checkpoint fuses them. A norm's weight is its whole scale, with any `1 +` already added.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from megarun.distributed.collectives import Group, Mesh
 from megarun.distributed.layout import Layout
 from megarun.errors import CheckpointError
+from megarun.model.lora import LoraBatch
 from megarun.model.rope import Rotary
+from megarun.model.weights import Linear, ModelWide, Split, Weight, Weights
 from megarun.ops.interface import Ops
 from megarun.ops.types import CacheSpec, StepCache
 from megarun.tensors import Shape
-
-if TYPE_CHECKING:
-    from megarun.model.config import ModelConfig
-    from megarun.model.weights import Weights
-
-Ranks = Literal["tensor", "experts", "within_expert"]  # a group of a `Mesh`
-
-
-class Split(NamedTuple):
-    """A pair of matmuls is split by the first's outputs, which are the second's inputs."""
-
-    dim: int | None  # None gives it whole to the first rank alone, since their results are summed
-    over: Ranks = "tensor"
-    max_parts: int | None = None  # with more ranks than this, neighbours hold the same part
-
-
-BY_OUTPUTS, BY_INPUTS = Split(0), Split(1)
-
-
-class Weight(NamedTuple):
-    name: str
-    shape: Shape
-    split: Split | None = None  # None gives it whole to every rank
-    is_quantized: bool = False  # as in Transformer Engine: blocks' matmuls, but not routers
-    expert: tuple[int, int] | None = None  # which, and of how many
-    use: float = 1.0  # the share of tokens that meet it
 
 
 def linear_weights(
@@ -59,7 +33,7 @@ def linear_weights(
 
 
 def norm_weights(
-    model: ModelConfig, name: str, size: int, split: Split | None = None
+    model: ModelWide, name: str, size: int, split: Split | None = None
 ) -> Iterator[Weight]:
     yield Weight(f"{name}.weight", (size,), split)
     if model.layer_norm:
@@ -74,13 +48,33 @@ def within(prefix: str, weights: Iterable[Weight]) -> Iterator[Weight]:
 class Step:
     """What the sublayers of one step share."""
 
+    ops: Ops
     positions: Tensor  # int32 [tokens]
-    rotations: Mapping[Rotary, Tensor]
-    routes: list[Tensor] | None = None  # gets each mixture's experts, int32 [tokens, top_k]
+    caches: Mapping[str, StepCache]  # by the name of the sublayer that declared each
+    routes: list[Tensor] | None = None  # gets each MoE's experts, int32 [tokens, top_k]
+    lora: LoraBatch | None = None
+    rotations: Mapping[Rotary, Tensor] = field(default_factory=dict)
+
+    def linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        bounds: Tensor | None = None,  # of each group's rows; see `Ops.linear`
+        tokens: Tensor | None = None,  # of each row; if absent, every group has every token
+    ) -> Tensor:
+        addend = None
+        if linear.lora and self.lora:
+            addend = self.lora.addend(x, linear.lora, bounds, tokens)
+        return self.ops.linear(x, linear.packed, bounds, addend)
+
+    def linear_of_rows(self, x: Tensor, tokens: Tensor, linear: Linear, bounds: Tensor) -> Tensor:
+        if linear.lora:
+            return self.linear(self.ops.take_rows(x, tokens), linear, bounds, tokens)
+        return self.ops.linear_of_rows(x, tokens, linear.packed, bounds)
 
 
 class Sublayer(Protocol):
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
         """What it adds to the residual stream, given the stream's norm. It calls only `Ops`."""
 
 
@@ -91,14 +85,14 @@ class SublayerConfig(ABC):
     slot: ClassVar[str]  # its weights are `layers.N.slot.*`, after `layers.N.slot_norm`
 
     @abstractmethod
-    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def weights(self, model: ModelWide) -> Iterator[Weight]:
         """In the order that a token meets them."""
 
     @abstractmethod
     def build(self, weights: Weights, mesh: Mesh) -> Sublayer: ...
 
     @abstractmethod
-    def working_floats(self, model: ModelConfig) -> int:
+    def working_floats(self, model: ModelWide) -> int:
         """About how many activations a token has at once."""
 
     def cache(self, tp: int = 1) -> CacheSpec | None:
@@ -111,7 +105,7 @@ class SublayerConfig(ABC):
         """Why it cannot run with that size of "tp", "cp" or "ep"."""
         return None
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         """Every field, spelt alike for any two sublayers with the same maths."""
         return dict(vars(self))
 

@@ -9,26 +9,20 @@ from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
 from megarun.distributed.layout import Layout
-from megarun.model.config import ModelConfig
 from megarun.model.layers.base import (
-    BY_OUTPUTS,
-    Ranks,
-    Split,
     Step,
     SublayerConfig,
-    Weight,
     linear_weights,
     norm_weights,
     require,
     require_positive,
     sum_over,
 )
-from megarun.model.weights import Affine, Weights, alternate_outputs
+from megarun.model.weights import BY_OUTPUTS, ModelWide, Ranks, Split, Weight, Weights
 from megarun.ops.types import (
     Activation,
     Epilogue,
     Norm,
-    StepCache,
 )
 
 
@@ -51,15 +45,15 @@ class FeedForwardConfig(SublayerConfig):
             "only a gated MLP can have a clamp or an offset",
         )
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         return vars(self) | {"activation": self.activation.name.lower(), "has_experts": False}
 
     def mlp_weights(self, width: int, size: int, over: Ranks) -> Iterator[Weight]:
-        product = partial(linear_weights, is_quantized=True, has_bias=self.mlp_bias)
+        projection = partial(linear_weights, is_quantized=True, has_bias=self.mlp_bias)
         if self.gated:
-            yield from product("gate", (size, width), Split(0, over))
-        yield from product("up", (size, width), Split(0, over))
-        yield from product("down", (width, size), Split(1, over))
+            yield from projection("gate", (size, width), Split(0, over))
+        yield from projection("up", (size, width), Split(0, over))
+        yield from projection("down", (width, size), Split(1, over))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +69,7 @@ class MlpConfig(FeedForwardConfig):
             f"an MLP of size {self.mlp_size} cannot have {self.inner_norms} norms",
         )
 
-    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def weights(self, model: ModelWide) -> Iterator[Weight]:
         yield from self.mlp_weights(model.hidden_size, self.mlp_size, "tensor")
         if self.inner_norms:
             yield from norm_weights(model, "inner_norm", self.mlp_size, BY_OUTPUTS)
@@ -85,7 +79,7 @@ class MlpConfig(FeedForwardConfig):
             return f"it does not divide the {self.inner_norms} norms inside an MLP"
         return None
 
-    def working_floats(self, model: ModelConfig) -> int:
+    def working_floats(self, model: ModelWide) -> int:
         return self.mlp_size
 
     def build(self, weights: Weights, mesh: Mesh) -> "DenseMlp":
@@ -96,32 +90,32 @@ class Mlps:
     """One MLP, or several that each take a run of the rows."""
 
     def __init__(self, config: FeedForwardConfig, groups: Sequence[Weights]) -> None:
-        def first_layer(group: Weights) -> Affine:
-            up = group.affine("up")
-            return alternate_outputs(group.affine("gate"), up) if config.gated else up
-
         weights, epilogue = groups[0], Epilogue(config.activation, config.gated)
-        self.ops, self.config = weights.ops, config
+        self.config = config
         self.has_own_glu = bool(config.glu_limit or config.glu_offset)
         if self.has_own_glu:
             epilogue = Epilogue(in_float32=True)
-        self.up = weights.pack(list(map(first_layer, groups)), epilogue)
+        halves = ("gate", "up") if config.gated else ("up",)
+        ups = [group.matrix(*halves, is_interleaved=config.gated) for group in groups]
+        self.up = weights.grouped_linear(ups, epilogue)
         self.inner_norm: Norm | None = None
-        self.down = weights.pack([group.affine("down") for group in groups])
+        self.down = weights.grouped_linear([group.matrix("down") for group in groups])
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._finish(self.ops.linear(x, self.up))
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return step.linear(self._activate(step.linear(x, self.up), step), self.down)
 
-    def of_rows(self, x: Tensor, rows: Tensor, bounds: Tensor) -> Tensor:
-        return self._finish(self.ops.linear_of_rows(x, rows, self.up, bounds), bounds)
+    def of_rows(self, x: Tensor, step: Step, tokens: Tensor, bounds: Tensor) -> Tensor:
+        inner = self._activate(step.linear_of_rows(x, tokens, self.up, bounds), step)
+        return step.linear(inner, self.down, bounds, tokens)
 
-    def _finish(self, inner: Tensor, bounds: Tensor | None = None) -> Tensor:
-        ops, config = self.ops, self.config
+    def _activate(self, inner: Tensor, step: Step) -> Tensor:
+        """What the matmul's own epilogue cannot do."""
+        ops, config = step.ops, self.config
         if self.has_own_glu:
             inner = ops.glu(inner, config.activation, config.glu_limit or 0.0, config.glu_offset)
         if self.inner_norm:
             ops.norm_heads(inner, self.inner_norm)
-        return ops.linear(inner, self.down, bounds)
+        return inner
 
 
 class DenseMlp:
@@ -132,5 +126,5 @@ class DenseMlp:
             bias = None if norm.bias is None else norm.bias.view(shape)
             self.mlp.inner_norm = replace(norm, weight=norm.weight.view(shape), bias=bias)
 
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        return sum_over(self.mlp.ops, self.ranks, self.mlp(x))
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return sum_over(step.ops, self.ranks, self.mlp(x, step))

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
 from megarun.distributed.layout import Layout
-from megarun.model.config import ModelConfig
 from megarun.model.layers.base import (
     Step,
-    Weight,
     either_divides,
     linear_weights,
     prefixed,
@@ -21,12 +19,11 @@ from megarun.model.layers.base import (
     within,
 )
 from megarun.model.layers.mlp import FeedForwardConfig, Mlps
-from megarun.model.weights import Weights
+from megarun.model.weights import ModelWide, Weight, Weights
 from megarun.ops.types import (
     Activation,
     Epilogue,
     Routing,
-    StepCache,
 )
 
 
@@ -54,7 +51,7 @@ class MoeConfig(FeedForwardConfig):
         )
         _check_routing(self.routing, self.num_experts)
 
-    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def weights(self, model: ModelWide) -> Iterator[Weight]:
         count, shape = self.num_experts, (self.num_experts, model.hidden_size)
         yield from linear_weights(
             "router", shape, None, is_quantized=False, has_bias=self.router_bias
@@ -75,7 +72,7 @@ class MoeConfig(FeedForwardConfig):
             if self.shared_gate:
                 yield Weight("shared_gate.weight", (1, model.hidden_size))
 
-    def working_floats(self, model: ModelConfig) -> int:
+    def working_floats(self, model: ModelWide) -> int:
         return self.routing.top_k * (model.hidden_size + self.size) + self.shared_size
 
     def layout_problem(self, axis: str, layout: Layout) -> str | None:
@@ -85,7 +82,7 @@ class MoeConfig(FeedForwardConfig):
             return f"it neither divides nor is a multiple of tp={layout.tp}"
         return None
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         values = super().describe(model) | {"has_experts": True}
         own = {name: values.pop(name) for name in MoeConfig.__annotations__}
         own |= vars(self.routing) | {"routing": None, "dense_size": None}
@@ -104,38 +101,39 @@ class Moe:
     """
 
     def __init__(self, config: MoeConfig, weights: Weights, mesh: Mesh) -> None:
-        self.ops, self.routing, self.ranks = weights.ops, config.routing, mesh.experts
-        self.router = weights.matrix("router", Epilogue(in_float32=True))
-        choice_bias = weights.get("router.choice_bias")
-        self.choice_bias = self.ops.vector(choice_bias) if choice_bias else None
+        self.routing, self.ranks = config.routing, mesh.experts
+        self.router = weights.linear("router", epilogue=Epilogue(in_float32=True))
+        self.choice_bias = weights.optional_vector("router.choice_bias")
         self.own = mesh.local_experts(config.num_experts)
         self.experts = Mlps(config, [weights / f"experts.{index}" for index in self.own])
         self.shared = Mlps(config, [weights / "shared"]) if config.shared_size else None
         self.weighs_inputs = config.weighs_inputs
-        self.latent_in = weights.matrix("latent_in") if config.latent_size else None
-        self.latent_out = weights.matrix("latent_out") if config.latent_size else None
+        self.latent_in = weights.linear("latent_in") if config.latent_size else None
+        self.latent_out = weights.linear("latent_out") if config.latent_size else None
         self.shared_gate = None
         if config.shared_gate:
-            self.shared_gate = weights.matrix("shared_gate", Epilogue(Activation.SIGMOID))
+            self.shared_gate = weights.linear("shared_gate", epilogue=Epilogue(Activation.SIGMOID))
 
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        ops = self.ops
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        ops = step.ops
         chosen, weights, tokens, bounds, rows = ops.route_and_sort(
-            ops.linear(x, self.router), self.choice_bias, self.routing, self.own
+            step.linear(x, self.router), self.choice_bias, self.routing, self.own
         )
         if step.routes is not None:
             step.routes.append(chosen)
-        inputs = ops.linear(x, self.latent_in) if self.latent_in else x
+        inputs = step.linear(x, self.latent_in) if self.latent_in else x
         if self.weighs_inputs:
             inputs = ops.join(inputs)
             ops.gate(inputs, weights, Activation.NONE)
             weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
-        y = ops.combine(self.experts.of_rows(inputs, tokens, bounds), rows, weights)
+        y = ops.combine(self.experts.of_rows(inputs, step, tokens, bounds), rows, weights)
         if self.latent_out:
-            y = ops.linear(y, self.latent_out)
+            y = step.linear(y, self.latent_out)
         if self.shared:
             ops.add(
-                y, self.shared(x), ops.linear(x, self.shared_gate) if self.shared_gate else None
+                y,
+                self.shared(x, step),
+                step.linear(x, self.shared_gate) if self.shared_gate else None,
             )
         return sum_over(ops, self.ranks, y)
 

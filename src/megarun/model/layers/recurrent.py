@@ -12,13 +12,9 @@ from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
 from megarun.distributed.layout import Layout
-from megarun.model.config import ModelConfig
 from megarun.model.layers.base import (
-    BY_INPUTS,
-    BY_OUTPUTS,
     Step,
     SublayerConfig,
-    Weight,
     linear_weights,
     norm_weights,
     prefixed,
@@ -26,7 +22,7 @@ from megarun.model.layers.base import (
     require_positive,
     sum_over,
 )
-from megarun.model.weights import Weights, stack_outputs
+from megarun.model.weights import BY_INPUTS, BY_OUTPUTS, ModelWide, Weight, Weights
 from megarun.ops.types import (
     STATE_PANEL,
     Activation,
@@ -35,8 +31,8 @@ from megarun.ops.types import (
     Runs,
     Scan,
     StateSpec,
-    StepCache,
 )
+from megarun.tensors import LazyTensor
 
 CONVOLVED = ("query", "key", "value")
 _UNIT_LENGTH_EPSILON = 1e-6
@@ -68,7 +64,7 @@ class RecurrentConfig(SublayerConfig):
         keys, values = self.num_groups * self.key_size, self.num_heads * self.value_size
         return {"query": keys, "key": keys, "value": values, "dt": self.num_heads, "gate": values}
 
-    def weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def weights(self, model: ModelWide) -> Iterator[Weight]:
         rows, has_bias = self.projections(), self.projection_bias
         for name, count in rows.items():
             shape = count, model.hidden_size
@@ -87,7 +83,7 @@ class RecurrentConfig(SublayerConfig):
         shape = model.hidden_size, rows["value"]
         yield from linear_weights("output", shape, BY_INPUTS, is_quantized=True, has_bias=has_bias)
 
-    def extra_weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def extra_weights(self, model: ModelWide) -> Iterator[Weight]:
         return norm_weights(model, "output_norm", self.value_size)
 
     def cache(self, tp: int = 1) -> StateSpec:
@@ -96,7 +92,7 @@ class RecurrentConfig(SublayerConfig):
         state_shape = self.num_heads // tp, num_panels, self.key_size, STATE_PANEL
         return StateSpec((self.conv_width - 1, channels), state_shape)
 
-    def working_floats(self, model: ModelConfig) -> int:
+    def working_floats(self, model: ModelWide) -> int:
         return 2 * sum(self.projections().values())
 
     def layout_problem(self, axis: str, layout: Layout) -> str | None:
@@ -111,11 +107,11 @@ class RecurrentConfig(SublayerConfig):
 class MambaConfig(RecurrentConfig):
     norm_epsilon: float = 1e-5  # of the RMS norm over each group's gated outputs
 
-    def extra_weights(self, model: ModelConfig) -> Iterator[Weight]:
+    def extra_weights(self, model: ModelWide) -> Iterator[Weight]:
         yield Weight("D", (self.num_heads,), BY_OUTPUTS)
         yield Weight("output_norm.weight", (self.num_heads * self.value_size,), BY_OUTPUTS)
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         return prefixed("mamba", vars(self))
 
     def build(self, weights: Weights, mesh: Mesh) -> "Mamba":
@@ -127,7 +123,7 @@ class DeltaNetConfig(RecurrentConfig):
     def projections(self) -> dict[str, int]:
         return super().projections() | {"beta": self.num_heads}
 
-    def describe(self, model: ModelConfig) -> dict[str, Any]:
+    def describe(self, model: ModelWide) -> dict[str, Any]:
         return prefixed("delta", vars(self))
 
     def build(self, weights: Weights, mesh: Mesh) -> "DeltaNet":
@@ -138,60 +134,55 @@ class Recurrent:
     """Everything between the two matmuls is in fp32."""
 
     def __init__(self, config: RecurrentConfig, weights: Weights, mesh: Mesh) -> None:
-        self.ops, self.ranks = ops, ranks = weights.ops, mesh.tensor
+        self.ranks = ranks = mesh.tensor
+        self.cache_name = weights.prefix
         self.num_heads = config.num_heads // ranks.size
         self.num_groups = config.num_groups // ranks.size
         self.columns, start = {}, 0
         for name, count in config.projections().items():
             self.columns[name] = slice(start, start := start + count // ranks.size)
-        projections = stack_outputs(*map(weights.affine, self.columns))
-        self.projections = weights.pack([projections], Epilogue(in_float32=True))
-        taps, bias, _ = stack_outputs(*(weights.affine(f"conv_{name}") for name in CONVOLVED))
-        self.taps = ops.vector(taps.transposed())
-        self.conv_bias = ops.vector(bias) if bias else None
-        a_log, dt_bias, skip = map(weights.get, ("a_log", "dt_bias", "D"))
-        assert a_log and dt_bias
+        self.projections = weights.linear(*self.columns, epilogue=Epilogue(in_float32=True))
+        taps = (f"conv_{name}.weight" for name in CONVOLVED)
+        self.taps = weights.vector(*taps, change=LazyTensor.transposed)
+        self.conv_bias = weights.optional_vector(*(f"conv_{name}.bias" for name in CONVOLVED))
         self.scan = Scan(
             self.num_groups,
             config.value_size,
             config.min_dt,
-            ops.vector(a_log),
-            ops.vector(dt_bias),
-            ops.vector(skip) if skip else None,
+            weights.vector("a_log"),
+            weights.vector("dt_bias"),
+            weights.optional_vector("D"),
         )
-        self.output = weights.matrix("output")
+        self.output = weights.linear("output")
 
-    def _convolve(self, x: Tensor, cache: StepCache) -> tuple[Tensor, dict[str, Tensor]]:
-        assert isinstance(cache.places, Runs)
-        projected = self.ops.linear(x, self.projections)
-        qkv = self.ops.convolve(
-            projected, self.taps, self.conv_bias, cache.blocks.keys, cache.places
-        )
+    def _convolve(self, x: Tensor, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        blocks, runs = step.caches[self.cache_name]
+        assert isinstance(runs, Runs)
+        projected = step.linear(x, self.projections)
+        qkv = step.ops.convolve(projected, self.taps, self.conv_bias, blocks.keys, runs)
         return qkv, {name: projected[:, columns] for name, columns in self.columns.items()}
 
-    def _scan(self, qkv: Tensor, parts: dict[str, Tensor], cache: StepCache) -> Tensor:
-        assert isinstance(cache.places, Runs)
-        return self.ops.scan(
-            qkv, parts["dt"], parts.get("beta"), self.scan, cache.blocks.values, cache.places
-        )
+    def _scan(self, qkv: Tensor, parts: dict[str, Tensor], step: Step) -> Tensor:
+        blocks, runs = step.caches[self.cache_name]
+        assert isinstance(runs, Runs)
+        return step.ops.scan(qkv, parts["dt"], parts.get("beta"), self.scan, blocks.values, runs)
 
-    def _project(self, y: Tensor) -> Tensor:
-        return sum_over(self.ops, self.ranks, self.ops.linear(self.ops.rounded(y), self.output))
+    def _project(self, y: Tensor, step: Step) -> Tensor:
+        return sum_over(step.ops, self.ranks, step.linear(step.ops.rounded(y), self.output))
 
 
 class Mamba(Recurrent):
     def __init__(self, config: MambaConfig, weights: Weights, mesh: Mesh) -> None:
         super().__init__(config, weights, mesh)
-        scales = self.ops.vector(weights.affine("output_norm").weight).view(self.num_groups, -1)
+        scales = weights.vector("output_norm.weight").view(self.num_groups, -1)
         self.output_norm = Norm(scales, None, config.norm_epsilon, centered=False)
 
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        assert cache
-        qkv, parts = self._convolve(x, cache)
-        y = self._scan(qkv, parts, cache)
-        self.ops.gate(y, parts["gate"], Activation.SILU)
-        self.ops.norm_heads(y, self.output_norm)
-        return self._project(y)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        qkv, parts = self._convolve(x, step)
+        y = self._scan(qkv, parts, step)
+        step.ops.gate(y, parts["gate"], Activation.SILU)
+        step.ops.norm_heads(y, self.output_norm)
+        return self._project(y, step)
 
 
 class DeltaNet(Recurrent):
@@ -199,16 +190,15 @@ class DeltaNet(Recurrent):
         super().__init__(config, weights, mesh)
         # An RMS norm that leaves keys with length 1, and queries with attention's usual scale.
         size = config.key_size
-        scales = torch.tensor([1 / size, size**-0.5], device=self.ops.device)
+        scales = torch.tensor([1 / size, size**-0.5], device=weights.ops.device)
         scales = scales.repeat_interleave(self.num_groups * size).view(-1, size)
         self.qk_norm = Norm(scales, None, _UNIT_LENGTH_EPSILON / size, centered=False)
         self.output_norm = weights.norm("output_norm")
 
-    def __call__(self, x: Tensor, step: Step, cache: StepCache | None) -> Tensor:
-        assert cache
-        qkv, parts = self._convolve(x, cache)
-        self.ops.norm_heads(qkv, self.qk_norm)
-        y = self._scan(qkv, parts, cache)
-        self.ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
-        self.ops.gate(y, parts["gate"], Activation.SILU)
-        return self._project(y)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        qkv, parts = self._convolve(x, step)
+        step.ops.norm_heads(qkv, self.qk_norm)
+        y = self._scan(qkv, parts, step)
+        step.ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
+        step.ops.gate(y, parts["gate"], Activation.SILU)
+        return self._project(y, step)

@@ -48,7 +48,7 @@ async def server_metadata() -> dict[str, Any]:
 
 @router.get("/v2/health/live")
 async def live(request: Request) -> Response:
-    return Response(status_code=503 if service_of(request).pump.failure else 200)
+    return Response(status_code=503 if service_of(request).engine.failure else 200)
 
 
 @router.get("/v2/health/ready")

@@ -7,10 +7,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from megarun.engine.frontend.async_engine import RowDelta
 from megarun.protocols.replies import Event, Reply, Served
 from megarun.protocols.wire import Wire, explain
 from megarun.server.bodies import JsonReply, dump_json, parse_json
-from megarun.server.pump import RowDelta
 from megarun.server.service import Service, current_service
 
 Body = TypeVar("Body", bound=Wire)

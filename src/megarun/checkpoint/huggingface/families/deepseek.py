@@ -8,7 +8,7 @@ from megarun.checkpoint.huggingface.families.dense import (
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
-    PREDICTOR_COUNT,
+    MTP_COUNT,
     Saved,
     fused,
     in_layer,
@@ -97,7 +97,7 @@ DEEPSEEK_V3 = like(
         "routed_scaling_factor": Saved(2.5),
         "n_group": Saved(8),
         "topk_group": Saved(4),
-        "num_nextn_predict_layers": Saved(1, PREDICTOR_COUNT),
+        "num_nextn_predict_layers": Saved(1, MTP_COUNT),
     },
     refused={**_DEEPSEEK_REFUSED, **OTHER_ROUTING},
     needs_whole_heads=False,
@@ -129,7 +129,7 @@ GLM4_MOE = like(
         "partial_rotary_factor": Saved(0.5),
         "qk_norm": Saved(False, ("use_qk_norm",)),
         "qkv_bias": Saved(False, ("attention_bias",)),
-        "num_nextn_predict_layers": Saved(1, PREDICTOR_COUNT),
+        "num_nextn_predict_layers": Saved(1, MTP_COUNT),
     },
     refused=OTHER_ROUTING,
 )

@@ -11,7 +11,7 @@ from megarun.checkpoint.huggingface.family import (
     fused,
     in_layer,
     like,
-    predictor_modules,
+    mtp_modules,
 )
 from megarun.ops.types import Activation
 
@@ -205,7 +205,7 @@ MIMO = like(
     "mimo",
     "MiMoForCausalLM",
     {"joins_hidden_first": True},
-    predictor_modules(
+    mtp_modules(
         "model.mtp_layers.#", "token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"
     ),
     is_exported=False,

@@ -12,7 +12,7 @@ from megarun.checkpoint.huggingface.family import (
     in_layer,
     like,
     mlp_modules,
-    predictor_modules,
+    mtp_modules,
 )
 
 
@@ -45,7 +45,7 @@ QWEN3_5 = like(
         "num_nextn_predict_layers": Saved(0, ("mtp_num_hidden_layers",)),
         **dict.fromkeys(("qk_norm", "output_gate", "zero_centered_norms"), True),
     },
-    predictor_modules(
+    mtp_modules(
         "mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", layers="mtp.layers.#"
     )
     | in_layer(
@@ -110,7 +110,7 @@ NEMOTRON_H = Family(
         "vocab_size": Saved(131072),
         "num_hidden_layers": Saved(_count_layers),
         "layer_pattern": Saved(None, ("hybrid_override_pattern", "layers_block_type")),
-        "predictor_pattern": Saved("*E", ("mtp_hybrid_override_pattern", "mtp_layers_block_type")),
+        "mtp_pattern": Saved("*E", ("mtp_hybrid_override_pattern", "mtp_layers_block_type")),
         "num_nextn_predict_layers": Saved(0),
         "hidden_size": Saved(4096),
         "intermediate_size": Saved(21504),
@@ -141,7 +141,7 @@ NEMOTRON_H = Family(
         "embedding": "backbone.embeddings",
         "final_norm": "backbone.norm_f",
         "output": "lm_head",
-        **predictor_modules("mtp.layers.#", "enorm", "hnorm", "eh_proj", "final_layernorm"),
+        **mtp_modules("mtp.layers.#", "enorm", "hnorm", "eh_proj", "final_layernorm"),
         **in_layer(
             {
                 **dict.fromkeys(("attention_norm", "recurrent_norm", "mlp_norm"), "norm"),

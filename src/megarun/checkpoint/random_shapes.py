@@ -2,7 +2,6 @@
 
 import zlib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,21 +9,14 @@ from torch import Tensor
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.checkpoint.types import Checkpoint
-from megarun.distributed.layout import Layout
-from megarun.engine.launch.environment import current_job
-from megarun.engine.launch.launcher import start_ranks
-from megarun.engine.runner.builder import build_engine
 from megarun.errors import refuse_unknown
-from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig
 from megarun.model.rope import Rotary
-from megarun.model.sharding import check_layout
 from megarun.ops.types import Activation, Routing
-from megarun.settings import Settings
 from megarun.tensors import Shape, in_memory
 from megarun.text.tokenizer import MissingTokenizer
 
@@ -94,14 +86,6 @@ SHAPES = {
         context_length=64,
     ),
 }
-
-
-def load_shape(name: str, settings: Settings) -> LLM:
-    checkpoint, layout, job = random_checkpoint(name), Layout.of(settings), current_job()
-    check_layout(checkpoint.config, layout)
-    if job or layout.num_ranks > 1:
-        return LLM(checkpoint, start_ranks(partial(random_checkpoint, name), settings, job))
-    return LLM(checkpoint, build_engine(checkpoint, settings))
 
 
 def random_checkpoint(shape_name: str) -> Checkpoint:

@@ -1,0 +1,58 @@
+"""What crosses between processes is plain data."""
+
+import pickle
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+
+import megarun
+from megarun.checkpoint.storage.files import IncompleteError
+from megarun.engine import commands
+from megarun.engine.codec import encode
+from megarun.engine.launch.messages import CODEC, Ended, Stepped
+from megarun.engine.scheduler.messages import LogprobRow, Stats, Update
+from megarun.tensors import in_memory
+
+
+def crossed(message):
+    return CODEC.decode(encode(message))
+
+
+def test_arrays_and_infinities_keep_their_bits():
+    row = LogprobRow(-np.inf, {3: -0.1}, [], np.array([0.1, np.nan], np.float32))
+    (update,) = crossed(Stepped(0, [Update(1, 0, [5], [row])], Stats())).updates
+    assert (update.logprob_rows[0].logprob, update.logprob_rows[0].top) == (-np.inf, {3: -0.1})
+    assert update.logprob_rows[0].vocabulary.tobytes() == row.vocabulary.tobytes()
+
+
+def test_a_tensor_crosses_in_pieces(monkeypatch):
+    monkeypatch.setattr("megarun.engine.codec._PIECE_BYTES", 7)
+    values = torch.randn(5, 3).bfloat16().T
+    command = crossed(commands.TakeTensors(commands.Tensors({"w": in_memory(values)}), salt=b"1"))
+    assert torch.equal(command.tensors.tensors["w"].read(), values)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (IncompleteError("cut at \udcff"), IncompleteError),
+        (FileNotFoundError("cut at"), OSError),
+        (ZeroDivisionError("cut at"), megarun.EngineError),
+    ],
+)
+def test_an_error_becomes_the_nearest_known_class(error, kind):
+    received = crossed(Ended(error)).error
+    assert (type(received), "cut at" in str(received)) == (kind, True)
+
+
+def test_a_pickle_is_not_a_message(tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "touched",)
+
+    with pytest.raises(msgspec.DecodeError):
+        CODEC.decode(pickle.dumps(Touching()))
+    assert not list(tmp_path.iterdir())
