@@ -1,5 +1,6 @@
 """Files on the Hugging Face hub."""
 
+import logging
 import re
 import sys
 import time
@@ -13,9 +14,11 @@ from typing import TypeVar
 from megarun.errors import CheckpointError
 from megarun.fields import invalid
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PAUSES_SECONDS = (0.5, 1, 2)  # before each retry
+_MAX_PAUSE_SECONDS = 300  # the hub counts requests in windows of this length
 _TIMEOUT_SECONDS = 10
 _TIMEOUT_IF_CACHED_SECONDS = 3
 _USUAL_FOLDER = re.compile(
@@ -184,6 +187,11 @@ class Repository:
                 is_passing &= may_retry_silence or _status_of(error) is not None
                 if not is_passing or (pause := next(pauses, None)) is None:
                     raise failure from error
+                if (asked := _pause_asked_for(error)) > pause:
+                    if asked > _MAX_PAUSE_SECONDS or not may_retry_silence:  # the cache will do
+                        raise HubOutageError(f"{failure}, in {asked} s") from error
+                    logger.warning("The Hugging Face hub limits requests; waiting %d s.", asked)
+                    pause = asked
             time.sleep(pause)
 
     def _explain(self, error: BaseException) -> CheckpointError:
@@ -219,6 +227,17 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _status_of(error: BaseException) -> int | None:
     replies = (getattr(cause, "response", None) for cause in _causes(error))
     return next((int(reply.status_code) for reply in replies if reply is not None), None)
+
+
+def _pause_asked_for(error: BaseException) -> int:
+    """In seconds. The hub's own header reads `"api";r=0;t=55`, and a proxy's is `Retry-After`."""
+    for cause in _causes(error):
+        reply = getattr(cause, "response", None)
+        if reply is not None and reply.status_code == 429:
+            reset = re.search(r"\bt=(\d{1,9})", reply.headers.get("ratelimit", ""))
+            found = reset or re.fullmatch(r"(\d{1,9})", reply.headers.get("retry-after", ""))
+            return int(found[1]) if found else 0
+    return 0
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,6 +29,13 @@ def hub(tmp_path, monkeypatch):
 def test_a_passing_failure_is_retried(failures, hub):
     hub.failures = list(failures)
     assert_gives_logits(NAME, QWEN3)
+
+
+def test_the_hubs_rate_limit_is_obeyed(hub, monkeypatch):
+    hub.failures, pauses = ["limit"], []
+    monkeypatch.setattr("megarun.hub.time", SimpleNamespace(sleep=pauses.append))
+    assert_gives_logits(NAME, QWEN3)
+    assert pauses == [55]
 
 
 def test_a_lasting_failure_names_its_status(hub):

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from megarun.checkpoint.storage.dist_checkpoint import MANIFEST
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.errors import CheckpointError, summarize
 from megarun.text.loader import holds_tokenizer
@@ -25,6 +26,13 @@ _SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
 _PART = re.compile(
     r"actor|policy|weights|model|consolidated|dist_ckpt|huggingface|hf_config_and_tokenizer"
     rf"|tokenizer|optim(izer)?|extra|rng_states|mp_rank_[\d_]+|{ITERATION.pattern}"
+)
+_SHARDED = (
+    "",
+    "weights",
+    "actor/dist_ckpt",
+    "actor/model/dist_ckpt",
+    "policy/weights/iter_0000000",
 )
 _ROLES = ("actor", "policy", "")
 _HUGGING_FACE = ("model/huggingface", "huggingface", "hf_config_and_tokenizer")
@@ -70,6 +78,13 @@ def list_steps(run: Path) -> list[RunStep]:
     if steps and not steps[0].problem:
         steps[0] = steps[0]._replace(problem=_still_being_written(steps[0].path))
     return steps
+
+
+def is_marked_finished(step: Path) -> bool:
+    """Whether a distributed checkpoint in it has the file that is written last."""
+    if step.name.startswith("tmp_") or step.with_name(f"{step.name}-unfinished").is_file():
+        return False
+    return any((step / folder / MANIFEST).is_file() for folder in _SHARDED)
 
 
 def merged_copy(step: Path) -> Path:

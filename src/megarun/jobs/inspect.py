@@ -8,6 +8,7 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.equivalent import NoEquivalentError, equivalent_of
 from megarun.checkpoint.loader import Save
+from megarun.checkpoint.runs import is_marked_finished
 from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.config import describe
@@ -23,7 +24,7 @@ def summarize_checkpoint(checkpoint: Checkpoint, run: Sequence[Save] = ()) -> di
     return {
         "path": str(checkpoint.path),
         "version": checkpoint.version,
-        "saves": [vars(save) | {"path": str(save.path)} for save in run],
+        "saves": _describe_saves(run, checkpoint.version),
         "format": checkpoint.format,
         "complete": True,  # opening checks that every tensor's bytes are there
         "skipped": list(checkpoint.skipped),
@@ -46,6 +47,19 @@ def summarize_refusal(path: str, error: SettingError) -> dict[str, Any]:
     described = _describe_settings(error.settings or SavedSettings([]))
     # The reader stopped early, so an unread setting is not an unknown one.
     return {"path": path, **described, "unknown_settings": {}, "refusals": [str(error)]}
+
+
+def _describe_saves(run: Sequence[Save], opened: str) -> list[dict[str, Any]]:
+    """Parsing every save would take minutes, so an earlier one is taken at its writer's word."""
+    names = [save.path.name for save in run]
+    num_earlier = names.index(opened) if opened in names else 0
+
+    def describe_save(index: int, save: Save) -> dict[str, Any]:
+        is_vouched = index < num_earlier and is_marked_finished(save.path)
+        is_complete = save.path.name == opened or is_vouched or save.complete
+        return {"iteration": save.iteration, "path": str(save.path), "complete": is_complete}
+
+    return [describe_save(index, save) for index, save in enumerate(run)]
 
 
 def _describe_settings(settings: SavedSettings) -> dict[str, Any]:

@@ -3,21 +3,26 @@
 import asyncio
 import logging
 import os
+import time
+from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from stat import S_ISDIR
+from typing import NamedTuple
 
 from megarun.checkpoint.loader import saves
 from megarun.checkpoint.nemo import files as locating
 from megarun.checkpoint.runs import RunStep, list_steps
-from megarun.errors import MegarunError, OptionError
+from megarun.checkpoint.storage.files import check_unchanged, stamps_under
+from megarun.checkpoint.types import Checkpoint
+from megarun.errors import CheckpointError, MegarunError, OptionError
 from megarun.protocols.wire import Refusal
 from megarun.server.service import Service
 
 logger = logging.getLogger(__name__)
 
 _MAX_ENTRIES = 100_000
+_REST_FACTOR = 10  # so that a save of thousands of files does not keep a file server busy
 
 
 async def update(
@@ -74,16 +79,24 @@ def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
 
 async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
     """Takes the newest whole save whenever that changes, until it is cancelled."""
-    taken, last_problem = service.llm.version, None
-    refused: tuple[Path, float] | None = None
+    follower = _Follower(Path(run).expanduser(), service.llm.checkpoint)
+    pause, last_problem = 0.0, None
     while True:
-        await asyncio.sleep(service.settings.follow_seconds)
+        await asyncio.sleep(pause)
+        pause = service.settings.follow_seconds
         try:
-            newest = await asyncio.to_thread(_newer_save, Path(run).expanduser(), taken)
-            if newest and newest != refused:
-                refused = newest  # it gets another try only if its files change
-                await update(service, newest[0])
-                taken, refused = newest[0].name, None
+            save = await asyncio.to_thread(follower.next_save)
+            pause = max(pause, _REST_FACTOR * follower.listing_seconds)
+            if save:
+                try:
+                    await update(service, save.path)
+                except Exception:
+                    follower.pass_over(save)
+                    if service.llm.driver.refusal:  # it broke off, so any whole save is better
+                        follower.take(None)
+                        pause = 0.0
+                    raise
+                follower.take(save)
             last_problem = None
         except Exception as error:
             if str(error) != last_problem:
@@ -92,16 +105,66 @@ async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
             last_problem = str(error)
 
 
+class _SaveState(NamedTuple):
+    path: Path
+    stamp: int  # changes when any of its files does
+
+
+class _Follower:
+    """Chooses among a run's saves. Each is parsed once, and again only when its files change."""
+
+    def __init__(self, run: Path, loaded: Checkpoint) -> None:
+        self._run = run
+        self._loaded: Checkpoint | None = loaded  # until its save has been seen, or another taken
+        self._passed_over: dict[Path, int] = {}
+        self._rewritten: _SaveState | None = None
+        self._taken: _SaveState | None = None
+        self.listing_seconds = 0.0  # of the last look
+
+    def next_save(self) -> _SaveState | None:
+        """The newest whole one, unless it is being served. Older ones are not even listed."""
+        self.listing_seconds = 0.0
+        for step in steps_to_follow(self._run):
+            if step.problem or not (save := self._state_of(step.path)):
+                continue
+            if self._loaded and self._loaded.version == save.path.name:
+                self._taken = save if _is_unchanged(self._loaded) else save._replace(stamp=0)
+                self._loaded = None
+            is_served = self._taken is not None and save.path == self._taken.path
+            if is_served and (save == self._taken or save != self._rewritten):
+                # Overwritten file by file, it looks whole throughout. So it must be still first.
+                self._rewritten = save
+                return None
+            if self._passed_over.get(save.path) != save.stamp:
+                if any(each.complete for each in saves(save.path)):
+                    return save
+                self.pass_over(save)
+            if is_served:
+                return None
+        return None
+
+    def take(self, save: _SaveState | None) -> None:
+        """None if the weights are no save's, after an update that broke off."""
+        self._taken, self._loaded = save, None
+
+    def pass_over(self, save: _SaveState) -> None:
+        self._passed_over[save.path] = save.stamp
+
+    def _state_of(self, path: Path) -> _SaveState | None:
+        start = time.monotonic()
+        stamps = stamps_under(path, *locating.rank_files(path))
+        self.listing_seconds += time.monotonic() - start
+        return _SaveState(path, hash(frozenset(stamps.items()))) if stamps else None
+
+
+def _is_unchanged(checkpoint: Checkpoint) -> bool:
+    with suppress(CheckpointError):
+        check_unchanged(checkpoint.stamps)
+        return True
+    return False
+
+
 def steps_to_follow(run: Path) -> list[RunStep]:
     """Best first. Empty if `run` is not a run."""
     inside = [save for save in locating.find_saves(run) if run in save.parents]
     return list(map(RunStep, locating.newest_first(inside))) or list_steps(run)
-
-
-def _newer_save(run: Path, taken: str) -> tuple[Path, float] | None:
-    """The newest whole one, with the time of its last change. Older ones are not even read."""
-    for step in takewhile(lambda step: step.path.name != taken, steps_to_follow(run)):
-        if not step.problem and any(save.complete for save in saves(step.path)):
-            files = step.path, *step.path.rglob("*"), *locating.rank_files(step.path)
-            return step.path, max(file.stat().st_mtime for file in files if file.exists())
-    return None

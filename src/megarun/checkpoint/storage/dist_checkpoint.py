@@ -3,9 +3,10 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from megarun.checkpoint.storage.files import Blob, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.pickles import read_torch_save, unpickle
 from megarun.checkpoint.storage.tensor_files import Contents, Stored
-from megarun.errors import CheckpointError
+from megarun.errors import CheckpointError, summarize
 from megarun.tensors import Box, LazyTensor, Mosaic, Shape
 
 _HEADER = ".zarray"
@@ -31,28 +32,43 @@ _DTYPES = {
 }
 
 MANIFEST = "metadata.json"  # written last, so it marks a finished save
+_MAX_HEADER_BYTES = 4096
 _COMMON_FILE, _COMMON_OBJECT = "common.pt", "common_state/shard_0_1"
 
 
-@dataclass(frozen=True)
+class _Header(NamedTuple):
+    """What precedes the values in a `torch.save` of one tensor, and says how they lie."""
+
+    data: bytes
+    strides: Shape
+
+
+@dataclass(slots=True)
 class _Chunk(LazyTensor):
     """A `torch.save` of one tensor, left unopened until it is needed."""
 
     blob: Blob
     shape: Shape
     dtype: torch.dtype
-
-    @cached_property
-    def _saved(self) -> LazyTensor:
-        saved = read_torch_save(self.blob)
-        is_tensor = isinstance(saved, LazyTensor)
-        if not is_tensor or (saved.shape, saved.dtype) != (self.shape, self.dtype):
-            raise CheckpointError(f"{self.blob.name} does not hold what .metadata says it does")
-        assert isinstance(saved, LazyTensor)
-        return saved
+    # Shared by a save's chunks. Thousands of them begin alike, and only the first is parsed.
+    headers: dict[tuple[Shape, torch.dtype, int], _Header]
+    saved: Stored | None = None
 
     def read_box(self, box: Box) -> Tensor:
-        return self._saved.read_box(box)
+        self.saved = self.saved or self._open()
+        return self.saved.read_box(box)
+
+    def _open(self) -> Stored:
+        blob, kind = self.blob, (self.shape, self.dtype, self.blob.size)
+        known = self.headers.get(kind)
+        if known and blob.part(0, start := len(known.data)).read() == known.data:
+            return Stored(blob.part(start, blob.size - start), *kind[:2], known.strides)
+        saved = read_torch_save(blob)
+        if not isinstance(saved, Stored) or (saved.shape, saved.dtype) != kind[:2]:
+            raise CheckpointError(f"{blob.name} does not hold what .metadata says it does")
+        if (start := saved.blob.start - blob.start) <= _MAX_HEADER_BYTES:
+            self.headers[kind] = _Header(blob.part(0, start).read(), saved.strides)
+        return saved
 
 
 def read_torch_dist(folder: Folder) -> Contents:
@@ -64,19 +80,27 @@ def read_torch_dist(folder: Folder) -> Contents:
         blobs: dict[str, dict[Shape | None, Blob]] = defaultdict(dict)
         for index, place in metadata["storage_data"].items():
             what, where = index.fields, place.fields
+            if transforms := where.get("transform_descriptors"):
+                raise CheckpointError(
+                    f"the chunks of {folder} were compressed or encrypted by the extension "
+                    f"{summarize(transforms)}, which is not supported; save without it"
+                )
             blob = file_named(where["relative_path"]).part(where["offset"], where["length"])
             blobs[what["fqn"]][what.get("offset")] = blob
 
+        make_chunk = partial(_Chunk, headers={})
         contents = Contents("torch_dist", {}, {})
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.label.endswith("BytesStorageMetadata"):
                 (contents.objects[name],) = blobs[name].values()
             else:
-                contents.tensors[name] = _assemble(entry.fields, blobs[name])
+                contents.tensors[name] = _assemble(entry.fields, blobs[name], make_chunk)
         return contents
 
 
-def _assemble(entry: dict[str, Any], blobs: dict[Shape | None, Blob]) -> Mosaic:
+def _assemble(
+    entry: dict[str, Any], blobs: dict[Shape | None, Blob], make_chunk: Callable[..., _Chunk]
+) -> Mosaic:
     properties, shape = entry["properties"], tuple(map(int, entry["size"]))
     dtype = properties.fields.get("dtype") or properties.state[0]
     pieces = {}
@@ -87,7 +111,7 @@ def _assemble(entry: dict[str, Any], blobs: dict[Shape | None, Blob]) -> Mosaic:
         blob.check_holds(math.prod(size) * dtype.itemsize)
         if not len(origin) == len(size) == len(shape):
             raise ValueError("a chunk and its tensor differ in their dims")
-        pieces[origin] = _Chunk(blob, size, dtype)
+        pieces[origin] = make_chunk(blob, size, dtype)
     return Mosaic(shape, dtype, list(pieces.items()))
 
 

@@ -4,16 +4,18 @@ import gzip
 import io
 import json
 import os
+import resource
 import shutil
 import tarfile
 import tempfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from megarun.errors import CheckpointError, MegarunError
@@ -72,6 +74,59 @@ def check_unchanged(stamps: Mapping[Path, Stamp]) -> None:
                 raise _changed(path)
 
 
+def stamps_under(*paths: Path) -> dict[Path, Stamp]:
+    """Of every file that is, or lies under, one of `paths`."""
+    stamps = {}
+    for file in (file for path in paths for file in (path, *path.rglob("*"))):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if S_ISREG((status := file.stat()).st_mode):
+                stamps[file] = _stamp(status)
+    return stamps
+
+
+_descriptors: ContextVar[dict[Path, int] | None] = ContextVar("descriptors", default=None)
+
+
+@contextmanager
+def files_kept_open() -> Iterator[None]:
+    """Meanwhile a file is opened only once, since on Lustre each open asks the metadata server."""
+    kept: dict[Path, int] = {}
+    token = _descriptors.set(kept)
+    try:
+        yield
+    finally:
+        _descriptors.reset(token)
+        for descriptor in kept.values():
+            os.close(descriptor)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    kept = _descriptors.get()
+    if kept and path in kept:
+        yield kept[path]
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    # Reads go round the files in turn, so closing an old one to make room would gain nothing.
+    if kept is not None and len(kept) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+        kept[path] = descriptor
+        yield descriptor
+        return
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _fill(buffer: memoryview, descriptor: int, start: int) -> bool:
+    """False if the file ends first. One call reads 2 GB at most."""
+    while len(buffer):
+        if not (count := os.preadv(descriptor, [buffer], start)):
+            return False
+        buffer, start = buffer[count:], start + count
+    return True
+
+
 @dataclass(frozen=True)
 class Blob:
     """A run of a file's bytes. It holds nothing open, so a save may have any number of files."""
@@ -107,14 +162,22 @@ class Blob:
 
     def read_into(self, buffer: memoryview) -> None:
         assert len(buffer) == self.size
+        self.read_runs([(0, buffer)])
+
+    @property
+    def reads_runs(self) -> bool:
+        """Whether many short reads are to be had, and cheaply."""
+        return type(self) is Blob
+
+    def read_runs(self, runs: Iterable[tuple[int, memoryview]]) -> None:
+        """Fills each buffer from its own offset."""
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.start)
-                num_read = file.readinto(buffer)
-                stamp = _stamp(os.fstat(file.fileno()))
+            with _opened(self.path) as descriptor:
+                is_whole = all(_fill(buffer, descriptor, self.start + at) for at, buffer in runs)
+                stamp = _stamp(os.fstat(descriptor))
         except OSError as error:
             raise CheckpointError(f"cannot read {self.name}: {error.strerror}") from error
-        if num_read != self.size:
+        if not is_whole:
             raise CheckpointError(f"{self.name} was cut short while it was being read")
         if self.stamp not in (None, stamp):
             raise _changed(self.name)

@@ -29,6 +29,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_MIN_SKIPPED_BYTES = 4096  # a page; less is read from the disk all the same
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,31 @@ class Stored(LazyTensor):
     def read_box(self, box: Box) -> Tensor:
         shape = [len(run) for run in box]
         first = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))
+        if rows := self._rows_worth_reading_apart(shape):
+            return self._read_rows(shape, first, rows)
         values = torch.empty(self._span(shape), dtype=self.dtype)
         if len(values):
             source = self.blob.part(first * self.dtype.itemsize, values.nbytes)
             source.read_into(values.view(torch.uint8).numpy().data)
         return values.as_strided(shape, self.strides)
+
+    def _rows_worth_reading_apart(self, shape: Sequence[int]) -> int:
+        """Of a rank's columns, between which lie those of the other ranks. Else 0."""
+        if len(shape) < 2 or not self.blob.reads_runs or self.strides[-1] != 1:
+            return 0
+        gap_bytes = (self.strides[-2] - shape[-1]) * self.dtype.itemsize
+        is_one_matrix = math.prod(shape[:-2]) == 1 and shape[-1] > 0
+        return shape[-2] if is_one_matrix and gap_bytes >= _MIN_SKIPPED_BYTES else 0
+
+    def _read_rows(self, shape: Sequence[int], first: int, num_rows: int) -> Tensor:
+        values, itemsize = torch.empty(shape, dtype=self.dtype), self.dtype.itemsize
+        source = self.blob.part(first * itemsize, self._span(shape) * itemsize)
+        buffer = values.view(-1).view(torch.uint8).numpy().data
+        width, step = shape[-1] * itemsize, self.strides[-2] * itemsize
+        source.read_runs(
+            (row * step, buffer[row * width : (row + 1) * width]) for row in range(num_rows)
+        )
+        return values
 
     def _span(self, shape: Sequence[int]) -> int:
         """How many elements lie between the first and the last of a box of this shape."""

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
+from megarun.engine.runner.host import free_host_bytes
 from megarun.errors import OptionError
 from megarun.ops.formats import E4M3
 from megarun.ops.interface import Ops
@@ -105,20 +105,13 @@ def made_current(device: torch.device) -> AbstractContextManager[object]:
 
 
 _DEVICE_FILES = Path("/dev")
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    available = psutil.virtual_memory().available
-    # In a container, the system's figure ignores the limit that gets a process killed.
-    limit_file = _CGROUP / "memory.max"
-    if limit_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, int(limit) - int(usage["anon"]))
-    return available
+    return free_host_bytes()
 
 
 def staged(values: Tensor, device: torch.device) -> Tensor:

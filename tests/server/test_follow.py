@@ -1,0 +1,112 @@
+"""A followed run whose saves are withdrawn, rewritten or left unfinished."""
+
+import copy
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+
+import megarun
+from megarun.checkpoint import loader
+from megarun.engine.runner.worker import Worker
+from megarun.server import updates
+from support.processes import wait_until
+from support.serving import LONG_ANSWER, PROMPT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def trained(reference, tmp_path_factory):
+    other = replace(
+        reference, folder=tmp_path_factory.mktemp("b"), model=copy.deepcopy(reference.model)
+    )
+    other.model.model.layers[0].mlp.down_proj.weight.neg_()
+    other.model.save_pretrained(other.folder)
+    other.tokenizer.save_pretrained(other.folder)
+    assert other.generate(PROMPT, 12) != reference.generate(PROMPT, 12)
+    return other
+
+
+@pytest.fixture
+def run(reference, tmp_path):
+    return shutil.copytree(reference.folder, tmp_path / "run/checkpoint-1").parent
+
+
+@pytest.fixture
+def follower(run, start_server):
+    with megarun.load(run, device="cpu", cache_tokens=2048) as llm:
+        server, client = start_server(llm, follow=run, follow_seconds=0.05)
+        yield client
+        server.stop()
+
+
+def answer(client):
+    reply = client.post("/v1/completions", json=LONG_ANSWER | {"max_tokens": 12})
+    found = reply.json()
+    return "choices" in found and (found["weights_version"], found["choices"][0]["token_ids"])
+
+
+def publish(source, step):
+    shutil.copytree(source.folder, step.with_name("draft")).rename(step)
+
+
+def after_taking(monkeypatch, act):
+    """Once, when the weights are partly those of the new save."""
+    take, has_acted = Worker._take, threading.Event()
+
+    def take_in_two(worker, tensors):
+        names = list(tensors)
+        take(worker, {name: tensors[name] for name in names[:-1]})
+        if not has_acted.is_set():
+            try:
+                act()
+            finally:
+                has_acted.set()
+        take(worker, {names[-1]: tensors[names[-1]]})
+
+    monkeypatch.setattr(Worker, "_take", take_in_two)
+    return has_acted
+
+
+def test_health_holds_through_an_update(follower, run, trained, monkeypatch):
+    statuses = []
+    has_acted = after_taking(
+        monkeypatch, lambda: statuses.append(follower.get("/health").status_code)
+    )
+    publish(trained, run / "checkpoint-2")
+    wait_until(has_acted.is_set)
+    assert statuses == [200]
+    assert answer(follower) == ("checkpoint-2", trained.generate(PROMPT, 12))
+
+
+def test_a_save_that_is_withdrawn_in_mid_read(follower, run, reference, trained, monkeypatch):
+    def withdraw():
+        (run / "checkpoint-2/model.safetensors").write_bytes(b"")
+        shutil.rmtree(run / "checkpoint-2")
+
+    has_acted = after_taking(monkeypatch, withdraw)
+    publish(trained, run / "checkpoint-2")
+    wait_until(has_acted.is_set)
+    wait_until(lambda: answer(follower))
+    assert answer(follower) == ("checkpoint-1", reference.generate(PROMPT, 12))
+    assert follower.get("/health").status_code == 200
+
+
+def test_a_rewritten_save_is_taken(follower, run, trained):
+    shutil.copy(trained.folder / "model.safetensors", run / "checkpoint-1")
+    expected = "checkpoint-1", trained.generate(PROMPT, 12)
+    wait_until(lambda: answer(follower) == expected)
+
+
+def test_an_unfinished_save_is_parsed_only_when_it_changes(run, trained, monkeypatch):
+    follower, parsed = updates._Follower(run, loader.open_checkpoint(run)), []
+    is_whole = loader._is_whole
+    monkeypatch.setattr(loader, "_is_whole", lambda path: parsed.append(path) or is_whole(path))
+    publish(trained, step := run / "checkpoint-2")
+    (step / "model.safetensors").write_bytes(b"")
+    assert [follower.next_save() for _ in range(3)] == [None] * 3
+    shutil.copy(trained.folder / "model.safetensors", step)
+    assert follower.next_save().path == step
+    assert parsed == [step, step]
