@@ -16,6 +16,7 @@ from megarun.engine.launch.launcher import MirrorEngine, start_ranks
 from megarun.engine.launch.rendezvous import join
 from megarun.engine.runner.builder import build_engine
 from megarun.engine.runner.devices import chosen_dtype, unusable_card, uses_gpu, uses_plain_kernels
+from megarun.engine.runner.host import fit_threads_to_quota, keep_forks_from_hanging
 from megarun.engine.scheduler.messages import Engine
 from megarun.llm import LLM
 from megarun.model.sharding import check_layout
@@ -102,6 +103,8 @@ def follow(llm: LLM) -> bool:
 def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywords: Any) -> LLM:
     opening = {name: keywords.pop(name) for name in _OPENING if name in keywords}
     chosen, job = Settings(**keywords), current_job()
+    fit_threads_to_quota()
+    keep_forks_from_hanging()
     checkpoint, layout = open_checkpoint(model, **opening), Layout.of(chosen)
     found = checkpoint.path, checkpoint.version, checkpoint.overrides
     address = Address(Path(model), *found, opening.get("revision"))
@@ -129,6 +132,7 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
                     on_failure.pop_all()
             else:
                 engine = build_engine(checkpoint, settings, advance)
+                check_unchanged(checkpoint.stamps)
         llm = LLM(checkpoint, engine, progress)
         if is_leader:
             _say_what_was_chosen(llm, settings)

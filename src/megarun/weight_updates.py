@@ -48,11 +48,15 @@ class Updater:
         """`check_file` sees each file of a save before any weight is taken, and may raise."""
         if version is not None and not (isinstance(version, str) and version):
             raise invalid("version", version, "a name")
-        if isinstance(source, str | os.PathLike):
-            own_version = self._from_path(source, check_file)
-        else:
-            self._from_tensors(source)
-            own_version = f"update_{self._num_updates + 1}"
+        try:
+            if isinstance(source, str | os.PathLike):
+                own_version = self._from_path(source, check_file)
+            else:
+                self._from_tensors(source)
+                own_version = f"update_{self._num_updates + 1}"
+        except BaseException:
+            self._set(self._is_broken)
+            raise
         self._num_updates += 1
         self._driver.version = version or own_version
         self._set(is_broken=False)
@@ -89,7 +93,7 @@ class Updater:
         # A run may have gained a save by the time that the ranks look.
         address = commands.Address(Path(path).absolute(), new.path, new.version, overrides)
         self._run(commands.PrepareSave(address, commands.Opened(new)))
-        self._set(is_broken=True)
+        self._is_broken = True  # but no refusal, which a server's health shows, unless it fails
         self._run(commands.ReadSave())
         self._base = new.base or new.path
         return new.version
@@ -151,7 +155,7 @@ class Updater:
             raise CheckpointError(f"the new weights lack {summarize(names)}")
 
     def _run(self, command: Command) -> None:
-        salt = next(self._salts) if self._driver.refusal else None
+        salt = next(self._salts) if self._is_broken or self._driver.refusal else None
         self._driver.control(replace(command, salt=salt))
 
     def _set(self, is_broken: bool) -> None:

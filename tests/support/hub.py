@@ -16,7 +16,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = None
-        self.failures = []  # for the next requests: a status, "silence" or "gated"
+        self.failures = []  # for the next requests: a status, "silence", "gated" or "limit"
         self.is_mirror = False  # which lists only branches, and without sizes
         self.requests = []
         self.bytes_sent = {}
@@ -33,6 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
             hub.closing.wait(60)
         elif failure == "gated":
             self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif failure == "limit":
+            self._reply(429, b"", {"RateLimit": '"api";r=0;t=55'})
         elif failure:
             self._reply(failure, b"")
         elif hub.is_mirror and path.startswith("/api/") and COMMIT in path:

@@ -160,6 +160,19 @@ class Save:
     path: Path
     complete: bool
 
+    @classmethod
+    def unopened(cls, iteration: int | None, path: Path) -> "Save":
+        """Finds out `complete` when first asked, since that parses all of the save's metadata."""
+        save = cls(iteration, path, False)
+        del vars(save)["complete"]
+        return save
+
+    def __getattr__(self, name: str) -> bool:
+        if name != "complete":
+            raise AttributeError(name)
+        vars(self)[name] = is_complete = _is_whole(self.path)
+        return is_complete
+
 
 @collector_paused()  # A large save's metadata is millions of small objects.
 def open_checkpoint(
@@ -280,7 +293,9 @@ def saves(run: PathLike) -> list[Save]:
                 _family_of(megatron.widen(path))
             steps = [runs.step_of(path)]
         found = [
-            Save(step.iteration, step.path, not step.problem and _is_whole(step.path))
+            Save(step.iteration, step.path, False)
+            if step.problem
+            else Save.unopened(step.iteration, step.path)
             for step in reversed(steps)
             if step.path.exists() or locating.find_saves(step.path)
         ]
@@ -289,6 +304,7 @@ def saves(run: PathLike) -> list[Save]:
     return sorted(found, key=lambda save: save.iteration or 0)
 
 
+@collector_paused()
 def _is_whole(path: Path) -> bool:
     try:
         _read_path(path, Overrides(UNWANTED))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
@@ -234,7 +235,8 @@ def audit(
 
     def other_saves() -> list["megarun.Save"]:
         found = megarun.saves(model) if Path(model).expanduser().is_dir() else []
-        return [s for s in reversed(found) if s.complete and s.path.name != version][:max_saves]
+        others = (save for save in reversed(found) if save.path.name != version and save.complete)
+        return list(islice(others, max_saves))
 
     def on_scored(scored: "Scored") -> None:
         advance(1)

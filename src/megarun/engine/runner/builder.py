@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from megarun.checkpoint.adapters import read_adapters
 from megarun.checkpoint.loader import open_checkpoint
+from megarun.checkpoint.storage.files import files_kept_open
 from megarun.checkpoint.types import Checkpoint
 from megarun.distributed.collectives import ALONE, Mesh
 from megarun.distributed.layout import Layout
@@ -139,6 +140,7 @@ def build_engine(
     return build_loop(build_runner(checkpoint, settings, ops, ALONE, advance), settings)
 
 
+@files_kept_open()
 def build_runner(
     checkpoint: Checkpoint,
     settings: Settings,

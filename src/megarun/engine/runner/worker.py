@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from megarun.checkpoint.loader import open_local, reopen
 from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT
-from megarun.checkpoint.storage.files import check_unchanged
+from megarun.checkpoint.storage.files import check_unchanged, files_kept_open
 from megarun.checkpoint.types import Checkpoint
 from megarun.engine import commands
 from megarun.engine.runner.checked_ops import CheckedOps
@@ -64,6 +64,7 @@ class Worker(ModelRunner):
             fp8 = choose_quantization("delayed", self.model.config.weights(), checkpoint.fp8_scales)
         self._prepared = checkpoint, fp8
 
+    @files_kept_open()
     def _read_save(self) -> None:
         assert self._prepared
         checkpoint, fp8 = self._prepared

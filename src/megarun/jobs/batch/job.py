@@ -222,14 +222,16 @@ def first_save(model: str, record: Record, open_at: Callable[[str], Checkpoint])
         is_snapshot = f"models--{model.replace('/', '--')}" in path.parts and path.exists()
         return str(path) if is_snapshot else model
     try:
-        whole = [save.path for save in reversed(saves(model)) if save.complete]
+        run = saves(model)
     except CheckpointError:
         return model
-    for candidate in whole if len(whole) > 1 else ():
-        if candidate.name == version or (not version and _made(record, candidate, open_at)):
-            if candidate != whole[0]:
-                logger.info("Going on with %s, which began this job.", candidate.name)
-            return str(candidate)
+    newest_first = run[::-1] if len(run) > 1 else []
+    for index, save in enumerate(newest_first):
+        is_first = save.path.name == version if version else _made(record, save.path, open_at)
+        if is_first and save.complete:
+            if any(newer.complete for newer in newest_first[:index]):
+                logger.info("Going on with %s, which began this job.", save.path.name)
+            return str(save.path)
     return model
 
 
