@@ -1,14 +1,17 @@
 """LoRA adapters, many in one batch: each matmul gains an addend, by each row's own adapter."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from megarun.model.weights import Linear, LoraFactors, Matrix, Tensors
+from megarun.model.weights import Linear, LoraFactors, Matrix, Part, Tensors
 from megarun.ops.interface import Ops
 from megarun.ops.types import Epilogue
 from megarun.tensors import Box, Derived, LazyTensor, Shape, in_memory
@@ -64,17 +67,32 @@ def join_rows(parts: Sequence[tuple[Tensor, LowRank]], num_rows: int) -> LowRank
 class Adapters:
     """Those that a rank has loaded. Each of them, and `tensors`, is that rank's share."""
 
-    def __init__(
-        self, ops: Ops, adapters: Sequence[Adapter], linears: Iterable[Linear], tensors: Tensors
-    ) -> None:
-        self.ops, self.count = ops, len(adapters)
+    def __init__(self, ops: Ops, linears: Sequence[Linear], tensors: Tensors) -> None:
+        self.ops, self._linears = ops, linears
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self._by_number: dict[int, Adapter] = {}
         # Recorded steps point into these, so an outgrown one is kept.
         self._ones = [torch.ones(1, 1, device=ops.device)]
-        adapted = {name for adapter in adapters for name in adapter}
-        for linear in linears:
-            if adapted & linear.sources:
-                changes = [_change(it, each, tensors) for it in linear.groups for each in adapters]
-                linear.lora = self._pack(changes)
+
+    def __len__(self) -> int:
+        return len(self._by_number)
+
+    def change(self, added: Mapping[int, Adapter], dropped: Collection[int] = ()) -> None:
+        """All or none. Steps that were recorded before must not be replayed."""
+        kept = {n: each for n, each in {**self._by_number, **added}.items() if n not in dropped}
+        adapted = {name for adapter in kept.values() for name in adapter}
+        factors = {}
+        for linear in self._linears:
+            if not adapted.isdisjoint(linear.sources):
+                pairs = product(linear.groups, kept.values())
+                factors[linear] = self._pack([_change(*pair, self._shapes) for pair in pairs])
+        for linear in self._linears:
+            linear.lora = factors.get(linear)
+        self._by_number = kept
+
+    def slots(self, numbers: NDArray[np.int32]) -> NDArray[np.intp]:
+        """Each one's place among those that are loaded, from 1. Numbers only rise, and 0 stays."""
+        return np.searchsorted(list(self._by_number), numbers, side="right")
 
     def ones(self, num_rows: int) -> Tensor:
         if num_rows > len(self._ones[-1]):
@@ -124,7 +142,7 @@ class LoraBatch:
         known = self._orders.get(bounds is not None)
         if known and known[0] is bounds:
             return known[1]
-        ops, keys, count = self._adapters.ops, self._adapter_ids, self._adapters.count
+        ops, keys, count = self._adapters.ops, self._adapter_ids, len(self._adapters)
         if bounds is not None:
             parts = (keys, bounds) if tokens is None else (keys, bounds, tokens)
             keys = ops.collective(partial(_grouped_keys, count, num_rows), *parts)
@@ -149,9 +167,15 @@ def _grouped_keys(
     return (groups * num_adapters + own) * is_used
 
 
-def _change(matrix: Matrix, adapter: Adapter, tensors: Tensors) -> LowRank | None:
+def _num_outputs(part: Part, shape: Shape) -> int:
+    if part.is_transposed:
+        return shape[1]
+    return shape[0] if part.rows is None else len(part.rows)
+
+
+def _change(matrix: Matrix, adapter: Adapter, shapes: Mapping[str, Shape]) -> LowRank | None:
     """What an adapter does to one packed matrix."""
-    sizes = [part.of(tensors).shape[0] for part in matrix.parts]
+    sizes = [_num_outputs(part, shapes[f"{part.module}.weight"]) for part in matrix.parts]
     pieces = []
     for part, rows in zip(matrix.parts, matrix.rows_of_parts(sizes), strict=True):
         if change := adapter.get(f"{part.module}.weight"):

@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from megarun.engine.frontend.driver import Driver
+from megarun.engine.frontend.driver import PAUSED_SECONDS, Driver
 from megarun.engine.frontend.tasks import Task
 from megarun.errors import EngineError, MegarunError
 from megarun.results import Delta
@@ -19,6 +19,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 0.25  # how soon an idle engine's death is noticed
 # A delta, with the place of its task in its call.
 RowDelta = tuple[int, Delta]
+_Change = tuple[Callable[[], Any], Future[Any]]
 
 
 class Call:
@@ -91,7 +92,8 @@ class AsyncEngine:
         self._running: set[Call] = set()
         self._departures: list[Call] = []
         self._events: deque[tuple[Call, int, Delta | None]] = deque()
-        self._changes: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._changes: deque[_Change] = deque()
+        self._urgent_changes: deque[_Change] = deque()
         self._has_work = asyncio.Event()
 
     @property
@@ -115,13 +117,11 @@ class AsyncEngine:
             self.wake()
 
     async def run_between_calls(self, change: Callable[[], T]) -> T:
-        """Running calls finish first, and new ones wait until it has returned."""
-        if self.failure:
-            raise EngineError(self.failure)
-        outcome: Future[T] = Future()
-        self._changes.append((change, outcome))
-        self.wake()
-        return await asyncio.wrap_future(outcome)
+        """Running calls finish first, unless all are paused. New ones wait until it returns."""
+        return await self._enqueue(self._changes, change)
+
+    async def run_between_steps(self, change: Callable[[], T]) -> T:
+        return await self._enqueue(self._urgent_changes, change)
 
     def wake(self) -> None:
         self._has_work.set()
@@ -131,8 +131,8 @@ class AsyncEngine:
         self.failure = self.failure or error
         for call in (*self._arrivals, *self._running):
             call.fail(EngineError(self.failure))
-        while self._changes:
-            _, outcome = self._changes.popleft()
+        while changes := self._changes or self._urgent_changes:
+            _, outcome = changes.popleft()
             if outcome.set_running_or_notify_cancel():
                 outcome.set_exception(EngineError(self.failure))
 
@@ -153,13 +153,23 @@ class AsyncEngine:
                 calls = (*self._running, *self._departures)
                 thread.submit(self._driver.cancel, [task for call in calls for task in call.tasks])
 
+    async def _enqueue(self, changes: deque[_Change], change: Callable[[], T]) -> T:
+        if self.failure:
+            raise EngineError(self.failure)
+        outcome: Future[T] = Future()
+        changes.append((change, outcome))
+        self.wake()
+        return await asyncio.wrap_future(outcome)
+
     async def _turn(self, in_thread: Callable[..., asyncio.Future[None]]) -> None:
-        if may_change := bool(self._changes) and not (self._running or self._departures):
+        is_stopped = self._driver.is_stopped
+        is_quiet = is_stopped or not (self._running or self._departures)
+        if may_change := bool(self._changes) and is_quiet:
             await in_thread(_settle, *self._changes.popleft())
-        elif not (self._departures or self._to_toggle() or self._has_calls_to_step()):
+        elif not self._has_work_now():
             self._has_work.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_IDLE_SECONDS):
+                async with asyncio.timeout(PAUSED_SECONDS if is_stopped else _IDLE_SECONDS):
                     await self._has_work.wait()
         # Those that waited for one change go before the next, or a run of them would starve all.
         arrivals: dict[Call, None] = {}
@@ -171,14 +181,18 @@ class AsyncEngine:
         for call in toggled:
             call.is_paused = not call.is_paused
         await in_thread(self._step, list(arrivals), departures, toggled)
+        while self._urgent_changes:
+            await in_thread(_settle, *self._urgent_changes.popleft())
         while self._events:
             call, row, delta = self._events.popleft()
             call.take(row, delta)
             if not call.is_open:
                 self.end(call)
 
-    def _has_calls_to_step(self) -> bool:
-        return bool(self._arrivals) or not all(call.is_paused for call in self._running)
+    def _has_work_now(self) -> bool:
+        if self._arrivals or self._departures or self._urgent_changes or self._to_toggle():
+            return True
+        return not (self._driver.is_stopped or all(call.is_paused for call in self._running))
 
     def _to_toggle(self) -> list[Call]:
         # A change waits for every running call, so meanwhile none may wait for its reader.

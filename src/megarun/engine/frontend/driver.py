@@ -1,7 +1,9 @@
 """Runs tasks on an engine, in the caller's own thread."""
 
 import os
+import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,8 +12,8 @@ from typing import Any, TypeVar
 
 from megarun.engine.frontend.tasks import Task
 from megarun.engine.scheduler.loop import StepLoop
-from megarun.engine.scheduler.messages import Command, Engine
-from megarun.errors import EngineError
+from megarun.engine.scheduler.messages import Abort, Command, Engine, Hold, Renew
+from megarun.errors import EngineError, OptionError
 from megarun.results import Delta
 from megarun.util import interrupt_deferred
 
@@ -21,6 +23,7 @@ Listener = Callable[[Delta | None], None]
 
 # Enough batches in hand that one long answer does not leave the engine idle behind it.
 _WINDOW_BATCHES = 8
+PAUSED_SECONDS = 0.02  # between looks at whether another thread has ended a pause, or a task
 
 
 class _FairLock:
@@ -52,6 +55,11 @@ class Driver:
         self.engine = engine
         self.version = version  # of the weights
         self.refusal: str | None = None  # why no task can be taken now
+        self.is_asleep = False  # and nothing else is behind the refusal
+        self.is_paused = False
+        self.dropped_adapters: set[int] = set()
+        self._is_held = False  # as the engine was last told
+        self._num_aborts = 0  # of everything
         self._process_id = os.getpid()
         self._paused: set[int] = set()
         self._lock = _FairLock()
@@ -61,19 +69,28 @@ class Driver:
         self._abandoned: deque[int] = deque()
         self._is_stepping = self._is_closed = False
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether pending tasks must wait for another call, such as `resume`."""
+        return self._is_held
+
     def run(self, tasks: Iterable[AnyTask]) -> Generator[AnyTask]:
         """Each task once it is done, in order. Only a bounded number are taken ahead."""
         limits = self.engine.limits
         window_size = _WINDOW_BATCHES * limits.max_batch_size * limits.num_replicas
         remaining, window = iter(tasks), deque[AnyTask]()
-        first = None
+        first, num_aborts = None, self._num_aborts
         try:
             while True:
+                taken = []
                 for task in islice(remaining, window_size - len(window)):
                     first = first or task
                     task.share_turns_with(first)
                     window.append(task)
+                    taken.append(task)
                     self.submit(task)
+                if self._num_aborts != num_aborts:  # which is also for those not yet taken
+                    self.abort(taken)
                 if not window:
                     return
                 self._step_until(lambda: window[0].is_done)
@@ -103,6 +120,8 @@ class Driver:
             self._refuse_closed()
             if self.refusal:
                 raise EngineError(self.refusal)
+            if task.request.adapter in self.dropped_adapters:
+                raise OptionError("the request's adapter has been unloaded")
             task.version = self.version
             self._pending[task.request.id] = task, listener or (lambda _: None)
             self.engine.submit(task.request)
@@ -143,6 +162,40 @@ class Driver:
                 (self._paused.add if is_paused else self._paused.discard)(request_id)
                 self.engine.pause(request_id, is_paused)
 
+    def pause_all(self, is_paused: bool = True) -> None:
+        """Pending tasks hold their place, and new ones queue behind them; or all go on."""
+        self._refuse_fork()
+        with self._lock:
+            self.is_paused = is_paused
+            self._hold(is_paused or self.is_asleep)
+        with self._holds_changed:
+            self._holds_changed.notify_all()
+
+    def abort(self, tasks: Iterable[Task[Any]] | None = None) -> None:
+        """They, or else all that are pending, end with what they have."""
+        self._refuse_fork()
+        with self._lock:
+            if tasks is None:
+                self._num_aborts += 1
+                tasks = [task for task, _ in self._pending.values()]
+            if ids := [task.request.id for task in tasks if task.request.id in self._pending]:
+                self.control(Abort(ids))
+            while not self._pending.keys().isdisjoint(ids):
+                self.step()
+
+    def forget_prefixes(self) -> None:
+        """Later tasks find nothing that has been cached so far."""
+        self._refuse_fork()
+        with self._lock:
+            self.control(Hold(self._is_held, salt=secrets.token_bytes(16)))
+
+    @contextmanager
+    def adapters_in_use(self) -> Iterator[set[int]]:
+        """No task is submitted until the end."""
+        self._refuse_fork()
+        with self._lock:
+            yield {task.request.adapter for task, _ in self._pending.values()}
+
     @contextmanager
     def same_weights(self) -> Iterator[None]:
         """Keeps `exclusive` waiting, for tasks that are submitted in turn and make one result."""
@@ -157,19 +210,33 @@ class Driver:
                 self._holds_changed.notify_all()
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Finishes every pending task, and admits no other until the end."""
+    def exclusive(self, waits: bool = True, keeps_cache: bool = False) -> Iterator[None]:
+        """For replacing the weights or the cache. No task runs or is admitted until the end.
+
+        Pending tasks finish first if it `waits`, unless all are paused. Otherwise they go on after.
+        """
         self._refuse_fork()
         with self._changing:
             with self._holds_changed:
-                self._holds_changed.wait_for(lambda: not self._num_holds)
+                self._holds_changed.wait_for(lambda: not self._num_holds or self.is_paused)
+                if self._num_holds:
+                    raise EngineError(
+                        "the model is paused in the middle of a text that is scored in windows, "
+                        "which must all have the same weights; resume or abort it first"
+                    )
             with self._lock:
                 self._refuse_closed()
-                while self._paused:
-                    self.engine.pause(self._paused.pop(), False)
-                while self._pending:
-                    self.step()
-                yield
+                if waits and not self._is_held:
+                    while self._paused:
+                        self.engine.pause(self._paused.pop(), False)
+                    while self._pending:
+                        self.step()
+                if self._pending:
+                    self._hold(True)
+                try:
+                    yield
+                finally:
+                    self._carry_on(keeps_cache)
 
     def control(self, command: Command) -> None:
         self._refuse_fork()
@@ -191,6 +258,20 @@ class Driver:
         """A child has its own copy of a step loop, but ranks stay its parent's."""
         return os.getpid() != self._process_id and not isinstance(self.engine, StepLoop)
 
+    def _hold(self, is_on: bool) -> None:
+        if is_on != self._is_held:
+            self.control(Hold(is_on))
+            self._is_held = is_on
+
+    def _carry_on(self, keeps_cache: bool) -> None:
+        if self._pending and self.refusal and not self.is_asleep:  # the weights are half written
+            self._abandoned += self._pending
+            self._fail_all(EngineError(self.refusal))
+            self.cancel([])
+        elif self._pending:
+            self.control(Renew(self.version, keeps_cache))
+        self._hold(self.is_paused or (self.is_asleep and bool(self._pending)))
+
     def _refuse_fork(self) -> None:
         if self._is_forked:
             raise EngineError(
@@ -208,6 +289,8 @@ class Driver:
             with self._lock:
                 if not is_ready():  # another thread may have done the work meanwhile
                     self.step()
+            if self._is_held and not is_ready():
+                time.sleep(PAUSED_SECONDS)
 
     def _step_engine(self) -> None:
         for update in self.engine.step():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megarun.engine.runner.kv_cache import KVCache
 from megarun.engine.scheduler.plan import CacheGroup, Chunk, Decodes, Plan, Sample
+from megarun.model.lora import Adapters
 from megarun.ops.types import AttentionMetadata, Filters, Runs, StepCache
 
 
@@ -45,7 +46,7 @@ def exact_sizes(plan: Plan, tile_tokens: int) -> Sizes:
     return Sizes(plan.num_tokens, num_tiles + plan.num_decodes, plan.num_samples)
 
 
-def pack(plan: Plan, sizes: Sizes, cache: KVCache) -> NDArray[np.int32]:
+def pack(plan: Plan, sizes: Sizes, cache: KVCache, adapters: Adapters) -> NDArray[np.int32]:
     """Room that the plan does not fill becomes tokens, tiles and samples that change nothing."""
     lengths = sizes.section_lengths(cache.groups)
     buffer = np.zeros(sum(lengths), np.int32)
@@ -65,6 +66,8 @@ def pack(plan: Plan, sizes: Sizes, cache: KVCache) -> NDArray[np.int32]:
             section[plan.num_tokens :] = -1
     if plan.decodes:
         _pack_decodes(plan, plan.decodes, [*sections, *rest], len(of_chunks[-1]), cache)
+    if adapters:
+        adapter_ids[:] = adapters.slots(adapter_ids)
     id_slots[:] = rest[6]
     for group, section in zip(cache.groups, rest[6:], strict=True):
         if not group.is_recurrent:

@@ -184,7 +184,8 @@ class ModelRunner:
         return sizes
 
     def _upload(self, plan: Plan, sizes: Sizes, *, is_fixed: bool) -> Inputs:
-        packed = staged(torch.from_numpy(pack(plan, sizes, self.cache)), self._device)
+        numbers = pack(plan, sizes, self.cache, self.model.adapters)
+        packed = staged(torch.from_numpy(numbers), self._device)
         if is_fixed:
             self._fixed_buffer[: len(packed)].copy_(packed, non_blocking=True)
             if sizes not in self._fixed_inputs:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megarun.engine.runner.devices import download, policy_of, upload
@@ -33,7 +34,7 @@ _LogprobRows = Callable[[], list[LogprobRow | None]]
 _Samples = Callable[[], list[SampleResult]]
 
 _PLAIN = Sample(0)
-_CPU_KEYS_AT_ONCE = 1 << 19  # ranking takes several times the memory of the logits
+_MIN_COLUMNS = 1024  # that a row of logits is folded into, to find its largest
 
 
 def is_plain(plan: Plan) -> bool:
@@ -109,13 +110,18 @@ class Sampler:
         raw = self._decoder.logits(hidden, inputs.sample_rows[rows])
         reports = [sample.report for sample in samples]
         beams = [index for index, sample in enumerate(samples) if sample.num_candidates]
-        logits = raw.clone() if beams or any(reports) else raw
+        logits = raw
+        if beams or any(reports):  # not `clone`, whose threads would go on spinning beside ours
+            logits = ops.take_rows(raw, self._upload(range(len(raw)), torch.int32))
         may_ban = any(sample.penalty or sample.mask is not None for sample in samples)
         unchanged_tokens = download(ops.argmax(raw)) if may_ban else None
         self._penalize(logits, samples)
         self._mask(logits, samples)
         ops.filter_logits(logits, Filters(*(values[rows] for values in inputs.filters)))
-        if sampled := [index for index, sample in enumerate(samples) if sample.reports_sampled]:
+        sampled = [index for index, sample in enumerate(samples) if sample.reports_sampled]
+        if len(sampled) == len(samples) and not beams:
+            raw = ops.take_rows(logits, self._upload(sampled, torch.int32))
+        elif sampled:
             sampled_rows = self._upload(sampled)
             raw.index_copy_(0, sampled_rows, logits.index_select(0, sampled_rows))
         if beams:
@@ -204,6 +210,9 @@ class Sampler:
         ids = torch.cat(columns, dim=1)
         totals = self._ops.log_sum_exp(logits)[:, None]
         host_ids, host_logprobs = download(ids), download(logits.gather(1, ids) - totals)
+        host_ranks = None
+        if any(report.ranks for report in wanted):
+            host_ranks = download((logits >= logits.gather(1, ids[:, :1])).sum(1))
         whole_rows = {
             row: download(logits[row] - (totals[row] if report.vocabulary == "logprobs" else 0))
             for row, report in enumerate(wanted)
@@ -212,6 +221,7 @@ class Sampler:
 
         def collect() -> list[LogprobRow | None]:
             all_ids, all_logprobs = host_ids.tolist(), host_logprobs.tolist()
+            ranks = [] if host_ranks is None else host_ranks.tolist()
             logprob_rows: list[LogprobRow | None] = []
             for row, report in enumerate(reports):
                 if report is None:
@@ -225,7 +235,8 @@ class Sampler:
                 picked = logprobs[1 : 1 + len(report.token_ids)]
                 # A copy, or the caller would keep pinned memory.
                 whole = whole_rows[row].numpy().copy() if row in whole_rows else None
-                logprob_rows.append(LogprobRow(logprobs[0], top, picked, whole))
+                rank = ranks[row] if report.ranks else None
+                logprob_rows.append(LogprobRow(logprobs[0], top, picked, whole, rank))
             return logprob_rows
 
         return collect
@@ -239,15 +250,21 @@ def _top_ids(logits: Tensor, count: int) -> Tensor:
 
     `topk` orders ties as it likes, so it is given keys that have none.
     """
-    num_rows = max(1, _CPU_KEYS_AT_ONCE // logits.shape[1])
-    if logits.is_cpu and len(logits) > num_rows:
-        return torch.cat([_top_ids(part, count) for part in torch.split(logits, num_rows)])
-    if logits.is_cpu and count < logits.shape[1]:  # where looking at values stalls nothing
-        values, token_ids = logits.topk(count + 1)
-        if (values[:, :-1] > values[:, 1:]).all():
-            return token_ids[:, :count]
+    if logits.is_cpu:
+        return torch.from_numpy(np.stack([_top_ids_of_row(row, count) for row in logits.numpy()]))
     bits = logits.view(torch.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()
     keys <<= 32
     keys -= torch.arange(logits.shape[1], device=logits.device)
     return keys.topk(min(count, logits.shape[1])).indices
+
+
+def _top_ids_of_row(row: NDArray[np.float32], count: int) -> NDArray[np.int64]:
+    """Sorts only what is not below the least of the `count` largest maxima of its columns."""
+    width = max(_MIN_COLUMNS, 4 * count)
+    if len(row) < width:
+        return np.argsort(-row, kind="stable")[:count]
+    maxima = row[: len(row) // width * width].reshape(-1, width).max(axis=0)
+    floor = np.partition(maxima, -count)[-count]
+    above = np.flatnonzero(~(row < floor))  # which keeps NaN, so that there are always enough
+    return above[np.argsort(-row[above], kind="stable")[:count]]

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 from typing import Any
 
 from megarun.engine.scheduler.beams import BeamSearch
 from megarun.engine.scheduler.messages import (
+    Abort,
     Command,
     Constraint,
+    Hold,
     Limits,
     LogprobRow,
+    Renew,
     Request,
     Stats,
     Update,
@@ -38,6 +40,7 @@ _COMPILING_WAIT_SECONDS = 0.02  # callers submit between steps, so one must not 
 class _RequestState:
     """The live sequences of one request."""
 
+    request: Request
     sequences: dict[Sequence, None]
     beams: BeamSearch | None
     submitted_at: float = field(default_factory=time.monotonic)
@@ -61,13 +64,16 @@ class StepLoop:
         self.speculator = speculator
         self._requests: dict[int, _RequestState] = {}
         self._paused: set[int] = set()
+        self._is_held = False
+        self._unsent: list[Update] = []  # that commands have made
         self._in_flight: deque[tuple[PlannedStep, Callable[[], PlanResult]]] = deque()
         self._compiler = futures.ThreadPoolExecutor(_COMPILING_THREADS, "megarun-constraint")
         self._compiling: dict[Sequence, futures.Future[tuple[Constraint, bytes]]] = {}
 
     @property
     def is_idle(self) -> bool:
-        return len(self._requests) == len(self._paused) and not self._in_flight
+        is_stopped = self._is_held or len(self._requests) == len(self._paused)
+        return is_stopped and not (self._in_flight or self._unsent)
 
     @property
     def stats(self) -> Stats:
@@ -88,7 +94,7 @@ class StepLoop:
             sequence.next = Next.AWAITED
             self._compiling[sequence] = self._compiler.submit(_start_constraint, request)
         beams = BeamSearch(request) if request.params.num_beams > 1 else None
-        self._requests[request.id] = _RequestState({sequence: None}, beams)
+        self._requests[request.id] = _RequestState(request, {sequence: None}, beams)
         self.scheduler.add(sequence)
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
@@ -104,6 +110,9 @@ class StepLoop:
                 self.scheduler.pause(sequence, is_paused)
 
     def step(self) -> list[Update]:
+        if self._unsent or self._is_held:
+            updates, self._unsent = self._unsent, []
+            return updates
         try:
             updates = self._take_constraints()
             self._launch_steps()
@@ -123,9 +132,22 @@ class StepLoop:
             raise
 
     def control(self, command: Command) -> None:
-        for index, (step, wait) in enumerate(list(self._in_flight)):
-            self._in_flight[index] = step, repeat(wait()).__next__
-        self.executor.control(command)
+        while self._in_flight:
+            step, wait = self._in_flight[0]
+            self._unsent += self._commit(step, wait())
+            self._in_flight.popleft()
+        match command:
+            case Hold(is_on):
+                self._is_held = is_on
+            case Abort(request_ids):
+                for state in filter(None, map(self._requests.get, request_ids)):
+                    self._unsent += self._abort(state)
+            case Renew(version, keeps_cache):
+                for state in list(self._requests.values()):
+                    self._unsent += self._renew(state, keeps_cache)
+                    self._unsent.append(Update(state.request.id, 0, version=version))
+            case _:
+                self.executor.control(command)
         if command.salt is not None:
             self.scheduler.salt = command.salt
             if self.speculator:
@@ -135,6 +157,43 @@ class StepLoop:
         self._in_flight.clear()
         self._compiler.shutdown(wait=False, cancel_futures=True)
         self.executor.close()
+
+    def _abort(self, state: _RequestState) -> list[Update]:
+        request, first = state.request, next(iter(state.sequences))
+        endings = {each.choice: self._report(each) for each in state.sequences}
+        choices = list(endings)
+        if state.beams or not first.num_new_tokens:  # its sequences are not yet its choices
+            choices = list(range(request.params.n))
+        for beam in state.sequences if state.beams else ():
+            endings[beam.choice].token_ids = beam.token_ids[len(request.prompt) :]
+        self.cancel(request.id)
+        updates = (endings.get(choice, Update(request.id, choice)) for choice in choices)
+        return [replace(update, finish_reason="abort") for update in updates]
+
+    def _renew(self, state: _RequestState, keeps_cache: bool) -> list[Update]:
+        """Gives what the old weights have made and that has not been reported."""
+        request, first = state.request, next(iter(state.sequences))
+        has_begun = first.kv_blocks or first.was_preempted
+        # Neither a search nor a prompt's log-probs would mean anything if two versions shared it.
+        if state.beams or (has_begun and not first.num_new_tokens):
+            is_paused = request.id in self._paused
+            self.cancel(request.id)
+            self.submit(request)
+            self.pause(request.id, is_paused)
+            return []
+        updates = [self._report(sequence) for sequence in state.sequences]
+        # Last first, since each goes to the front of the queue.
+        for sequence in reversed(state.sequences):
+            self.scheduler.renew(sequence, keeps_cache)
+        return [update for update in updates if update.token_ids]
+
+    def _report(self, sequence: Sequence) -> Update:
+        """Of the tokens that a steady batch has kept to itself."""
+        self.scheduler.steady.leave(sequence)
+        token_ids = sequence.token_ids[len(sequence.token_ids) - sequence.num_unreported :]
+        update = Update(sequence.request.id, sequence.choice, token_ids, sequence.logprob_rows)
+        sequence.num_unreported, sequence.logprob_rows = 0, []
+        return update
 
     def _take_constraints(self) -> list[Update]:
         updates = []

@@ -19,6 +19,7 @@ class LogprobsSpec:
     num_top: int = 0
     token_ids: tuple[int, ...] = ()  # the log-probs of these
     vocabulary: Literal["logprobs", "logits"] | None = None  # the whole row
+    ranks: bool = False  # the token's place in the vocabulary
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class LogprobRow:
     top: Alternatives
     picked: list[float]  # for `Report.token_ids`
     vocabulary: NDArray[np.float32] | None
+    rank: int | None = None  # how many tokens are at least as likely
 
 
 class Constraint(Protocol):
@@ -106,7 +108,7 @@ class Request:
     prompt_report: LogprobsSpec = LogprobsSpec()
     salt: bytes = b""  # only requests with the same salt share cached prefixes
     constraint: ConstraintRecipe | None = None
-    adapter: int = 0  # 0 is none; otherwise 1 + its place in `Settings.adapters`
+    adapter: int = 0  # 0 is none; the others count up as they are loaded, and are never reused
     caller: int | None = None  # requests with the same one get a single share of the engine
     streams: bool = False  # each token is wanted at once; otherwise they may come in runs
 
@@ -132,6 +134,9 @@ class Update:
     # Both only in a request's first update.
     num_cached_tokens: int = 0  # of the prompt
     queue_seconds: float | None = None  # until its first step was planned
+    # Alone in its update: the weights behind all that follows, in every choice. A request that has
+    # reported no token begins again.
+    version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,28 @@ class Command:
     """Work for every rank, done between the same two steps on each."""
 
     salt: bytes | None = None  # later requests find only the prefixes cached under this
+
+
+@dataclass(frozen=True)
+class Hold(Command):
+    """While it is on, no step is launched. Requests are still taken, and keep their cache."""
+
+    is_on: bool
+
+
+@dataclass(frozen=True)
+class Abort(Command):
+    """These requests end with the tokens that they have."""
+
+    request_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Renew(Command):
+    """The weights or the cache have been replaced under requests that were held."""
+
+    version: str
+    keeps_cache: bool  # of running sequences, though other weights computed it
 
 
 class Engine(Protocol):

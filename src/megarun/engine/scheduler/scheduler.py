@@ -57,9 +57,15 @@ class Scheduler:
         self._blocked: dict[Sequence, int] = {}  # the first with no room, and since which step
 
     def add(self, sequence: Sequence) -> None:
-        request = sequence.request
-        sequence.salt = block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
+        sequence.salt = self._salt_of(sequence)
         self.queue.add(sequence)
+
+    def renew(self, sequence: Sequence, keeps_cache: bool) -> None:
+        """Between steps. A cache that is kept stays under the old salt, hidden from newcomers."""
+        if sequence.kv_blocks and not keeps_cache:
+            self._evict(sequence)
+        if not sequence.kv_blocks:
+            sequence.salt, sequence.block_keys = self._salt_of(sequence), []
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         """A copy that shares its parent's blocks."""
@@ -111,6 +117,10 @@ class Scheduler:
 
     def audit(self) -> None:
         self.cache.audit(self.queue.running)
+
+    def _salt_of(self, sequence: Sequence) -> bytes:
+        request = sequence.request
+        return block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
 
     def _may_be_steady(self, batch: dict[Sequence, int]) -> bool:
         """Steady sequences come first in a step's budget, which suits one priority only."""
@@ -187,7 +197,8 @@ class Scheduler:
                 continue
             victim = victim_for(sequence)
             if victim and victim not in step.sequences:
-                self._preempt(victim)
+                self._evict(victim)
+                self.stats.num_preemptions += 1
                 continue
             if victim:
                 self._owed = self._owed or sequence
@@ -206,14 +217,13 @@ class Scheduler:
             self._plan(sequence, start, end, self.cache.take(sequence, end, step.plan), step)
         return True
 
-    def _preempt(self, victim: Sequence) -> None:
+    def _evict(self, victim: Sequence) -> None:
         self.steady.leave(victim)
         self.cache.release(victim)
         victim.was_preempted = True
         if victim.next is Next.ON_DEVICE:
             victim.next = Next.AWAITED
         self.queue.refile(victim)
-        self.stats.num_preemptions += 1
 
     def _plan(
         self, sequence: Sequence, start: int, end: int, blocks: list[list[int]], step: PlannedStep
