@@ -1,11 +1,12 @@
 """A loaded model: text in, text out."""
 
+import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from itertools import chain, islice
 from operator import length_hint
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from megarun.engine.frontend.driver import Driver
 from megarun.engine.frontend.prompts import Prompt, as_prompts, for_each_prompt
@@ -14,7 +15,7 @@ from megarun.engine.frontend.rewards import Token
 from megarun.engine.frontend.tasks import Generation, Task, Windows, join_scores
 from megarun.engine.scheduler.messages import Engine, Stats
 from megarun.errors import OptionError, PromptError
-from megarun.fields import integer
+from megarun.fields import flag, integer, invalid
 from megarun.options import Options
 from megarun.results import Delta, Result, Score
 from megarun.text.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megarun.checkpoint.types import Checkpoint
+    from megarun.engine.frontend.adapters import AdapterLoader
     from megarun.engine.frontend.async_engine import OnDemand
     from megarun.weight_updates import FileCheck, Source, Updater
 
@@ -201,12 +203,42 @@ class LLM:
 
         return torch.from_numpy(self._run([self.frontend.logits(token_ids)])[0])
 
-    def update(self, source: "Source", version: str | None = None) -> None:
+    def update(
+        self,
+        source: "Source",
+        version: str | None = None,
+        *,
+        in_flight: Literal["wait", "continue"] = "wait",
+        keep_cache: bool = False,
+    ) -> None:
         """New weights in place: a path, or a mapping or iterable of (name, tensor). All or none.
 
-        Requests that are running finish first, on the old weights.
+        Running requests finish first, on the old weights. If they are paused, or `in_flight` is
+        `continue`, they go on with the new ones, on a cache that is recomputed unless `keep_cache`.
         """
-        self._update(source, version, None)
+        if in_flight not in ("wait", "continue"):
+            raise invalid("in_flight", in_flight, "'wait' or 'continue'")
+        with self.driver.exclusive(in_flight == "wait", flag("keep_cache", keep_cache)):
+            self._updater.update(source, version, None)
+
+    def pause(self) -> None:
+        """Running requests hold their place, and new ones wait, until `resume`."""
+        self.driver.pause_all()
+
+    def resume(self) -> None:
+        self.driver.pause_all(False)
+
+    def abort_all(self) -> None:
+        """Every request so far ends with the tokens that it has, and `finish_reason` "abort"."""
+        self.driver.abort()
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Adds or replaces a LoRA adapter. Running requests keep the one that they began with."""
+        self._adapter_loader.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Running requests keep it until they end."""
+        self._adapter_loader.unload(name)
 
     def sleep(self, weights: bool = False) -> None:
         """Give up the cache's memory, and perhaps the weights', until `wake`."""
@@ -235,6 +267,12 @@ class LLM:
         from megarun.weight_updates import Updater
 
         return Updater(self.checkpoint, self.driver)
+
+    @cached_property
+    def _adapter_loader(self) -> "AdapterLoader":
+        from megarun.engine.frontend.adapters import AdapterLoader
+
+        return AdapterLoader(self.checkpoint, self.frontend, self.driver)
 
     @cached_property
     def _async_engine(self) -> "OnDemand":

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 # Token ids and their log-probs, likeliest first.
 Alternatives = dict[int, float]
 
@@ -21,8 +21,8 @@ class _EqualByValue:
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):
             return NotImplemented
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return all(_to_list(own) == _to_list(theirs) for own, theirs in pairs)
+        names = vars(self).keys() - {"version", "versions"}  # as in `Result`, names do not count
+        return all(_to_list(vars(self)[name]) == _to_list(vars(other)[name]) for name in names)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,14 @@ class Choice(_EqualByValue):
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_reason: str | int | None = None  # the stop string, or the id of the token, that ended it
     expert_routes: list[list[list[int]]] | None = None  # [token][layer with experts][choice]
+    # The weights that sampled its tokens, each with the index of the first.
+    versions: list[tuple[int, str]] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return _json_fields(vars(self) | {"tool_calls": list(map(vars, self.tool_calls))})
+        """With `versions` only if there are several."""
+        versions = list(map(list, self.versions)) if len(self.versions) > 1 else None
+        calls = list(map(vars, self.tool_calls))
+        return _json_fields(vars(self) | {"tool_calls": calls, "versions": versions})
 
     def to_message(self) -> dict[str, Any]:
         """The assistant's turn, to append to the conversation."""
@@ -99,7 +104,7 @@ class Result:
     prompt_token_ids: list[int]
     choices: list[Choice]
     prompt_score: Score | None = None  # with the option `prompt_logprobs`
-    version: str | None = field(default=None, compare=False)  # the save that answered
+    version: str | None = field(default=None, compare=False)  # the last weights that it ran on
     num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
 
     @property
@@ -173,6 +178,7 @@ class Delta(_EqualByValue):
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
     stop_reason: str | int | None = None
+    version: str | None = None  # of the weights that sampled its tokens
 
 
 def _json_fields(fields: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ _ASLEEP = "the model is asleep; call wake() first"
 
 
 class Updater:
-    """Its caller keeps the driver free of tasks meanwhile."""
+    """Its caller keeps the driver from running tasks meanwhile."""
 
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
         self._checkpoint, self._driver = checkpoint, driver
@@ -160,6 +160,7 @@ class Updater:
 
     def _set(self, is_broken: bool) -> None:
         self._is_broken = is_broken
+        self._driver.is_asleep = self._is_asleep and not is_broken
         self._driver.refusal = _BROKEN if is_broken else _ASLEEP if self._is_asleep else None
 
 

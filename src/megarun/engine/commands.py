@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.saved_settings import Overrides
-from megarun.engine.scheduler.messages import Command
+from megarun.engine.scheduler.messages import Abort, Command, Hold, Renew
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,20 @@ class FinishUpdate(Command):
 
 
 @dataclass(frozen=True)
+class AddAdapter(Command):
+    """Both factors of each change, by the canonical name of the weight that it is added to."""
+
+    number: int
+    ups: Tensors
+    downs: Tensors
+
+
+@dataclass(frozen=True)
+class DropAdapters(Command):
+    numbers: list[int]
+
+
+@dataclass(frozen=True)
 class Sleep(Command):
     weights: bool
 
@@ -87,11 +101,16 @@ class RearrangePositions(Command):
 
 
 COMMANDS = (
+    Hold,
+    Abort,
+    Renew,
     PrepareSave,
     ReadSave,
     BeginUpdate,
     TakeTensors,
     FinishUpdate,
+    AddAdapter,
+    DropAdapters,
     Sleep,
     Wake,
     CheckKernels,

@@ -1,7 +1,7 @@
 """One rank's part of a model, with its adapters, and new weights written into its memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -30,10 +30,8 @@ class LoadedModel:
         self.decoder = Decoder(config, weights, mesh)
         self.mtp_layers: list[MtpLayer] = []
         self.weights = replace(weights, tensors={}, advance=ignore_progress)
-        self.adapters: Adapters | None = None
-        if adapters:
-            shares = [local_adapter(config, adapter, mesh) for adapter in adapters]
-            self.adapters = Adapters(weights.ops, shares, self.linears, weights.tensors)
+        self.adapters = Adapters(weights.ops, self.linears, weights.tensors)
+        self.add_adapters(dict(enumerate(adapters, 1)))
 
     @property
     def linears(self) -> list[Linear]:
@@ -43,6 +41,11 @@ class LoadedModel:
     def caches(self) -> dict[str, CacheSpec]:
         stacks = self.decoder.stack, *(layer.stack for layer in self.mtp_layers)
         return {name: spec for stack in stacks for name, spec in stack.caches.items()}
+
+    def add_adapters(self, adapters: Mapping[int, Adapter]) -> None:
+        """By the number that requests know each by."""
+        config, mesh = self.config, self.mesh
+        self.adapters.change({n: local_adapter(config, each, mesh) for n, each in adapters.items()})
 
     def add_mtp_layers(self, tensors: dict[str, LazyTensor]) -> None:
         """`tensors` are of `local_mtp_weights`."""

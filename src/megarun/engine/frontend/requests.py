@@ -61,11 +61,13 @@ class Frontend:
         self.tokenizer = tokenizer
         self.limits = limits
         self.may_sample_padding = False
+        # Replaced whole when it changes, since any thread may be reading it.
+        self.adapter_numbers = {name: 1 + index for index, name in enumerate(limits.adapters)}
         self._ids = itertools.count()
 
     @property
     def adapters(self) -> tuple[str, ...]:
-        return self.limits.adapters
+        return tuple(self.adapter_numbers)
 
     def generate(self, prompt: Prompt, options: Options) -> Generation:
         options = self._completed(options)
@@ -263,10 +265,10 @@ class Frontend:
     def _adapter_number(self, options: Options) -> int:
         if options.adapter is None:
             return 0
-        if not self.adapters:
+        if not (numbers := self.adapter_numbers):
             raise OptionError("adapter is set, but the model was loaded without adapters")
-        refuse_unknown("adapter", [options.adapter[:200]], self.adapters)
-        return 1 + self.adapters.index(options.adapter)
+        refuse_unknown("adapter", [options.adapter[:200]], numbers)
+        return numbers[options.adapter]
 
     def _after_context(
         self, prompt: Prompt, context: Prompt | None, add_bos: bool | None

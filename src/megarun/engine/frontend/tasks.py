@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec, Request, Update
-from megarun.errors import DivergedError, OptionError
+from megarun.errors import DivergedError, EngineError, OptionError
 from megarun.options import Options
 from megarun.results import Alternatives, Choice, Delta, Result, Score, ToolCall
 from megarun.text.detokenizer import ByteDetokenizer, Detokenizer, StopMatcher
@@ -32,10 +32,11 @@ class Task(ABC, Generic[T]):
         self.prompt_logprob_rows: list[LogprobRow] = []
         self.expert_routes: dict[int, list[NDArray[np.int32]]] = {}  # by choice
         self.error: BaseException | None = None
-        self.version: str | None = None  # of the weights, from when it is submitted
+        self.version: str | None = None  # of the weights that it is running on
         self.num_cached_tokens = 0
         self.queue_seconds: float | None = None
         self._open_choices = set(range(request.params.n))
+        self._has_tokens = False
 
     @property
     def is_done(self) -> bool:
@@ -49,6 +50,10 @@ class Task(ABC, Generic[T]):
         """When a delta has a `finish_reason`, cancel its choice: the engine may not know of it."""
         if update.error:
             self.error = (DivergedError if update.blames_model else OptionError)(update.error)
+        if update.version is not None:
+            self.version = update.version
+            if not self._has_tokens:  # so it begins again
+                self.prompt_logprob_rows = []
         if update.queue_seconds is not None:
             self.queue_seconds = update.queue_seconds
         self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
@@ -60,6 +65,7 @@ class Task(ABC, Generic[T]):
             self.expert_routes.setdefault(update.choice, []).append(update.expert_routes)
         if not update.token_ids and not update.finish_reason:
             return None
+        self._has_tokens = True
         delta = self._extend(update)
         if delta.finish_reason:
             self._open_choices.remove(update.choice)
@@ -73,6 +79,8 @@ class Task(ABC, Generic[T]):
         return self._result()
 
     def _extend(self, update: Update) -> Delta:
+        if update.finish_reason == "abort":
+            self.error = EngineError("the request was aborted before its whole prompt was read")
         return Delta(update.choice, "", [], finish_reason=update.finish_reason)
 
     @abstractmethod
@@ -193,8 +201,9 @@ class Generation(Task[Result]):
         self._choices: dict[int, _GrowingChoice] = {}
 
     def prompt_score(self) -> Score | None:
-        """Complete by the time of the first delta."""
-        if self.options.prompt_logprobs is None:
+        """Complete by the time of the first delta. None if the request was aborted sooner."""
+        is_whole = len(self.prompt_logprob_rows) == len(self.request.prompt_rows)
+        if self.options.prompt_logprobs is None or not is_whole:
             return None
         return to_score(self.request.prompt_report, self.request.prompt, self.prompt_logprob_rows)
 
@@ -203,7 +212,7 @@ class Generation(Task[Result]):
             self._choices[update.choice] = _GrowingChoice(
                 self.request, self.options, self._tokenizer, self._reply
             )
-        return self._choices[update.choice].extend(update)
+        return self._choices[update.choice].extend(update, self.version or "")
 
     def _result(self) -> Result:
         choices = [self._choices[i].to_choice(i, self._routes(i)) for i in sorted(self._choices)]
@@ -240,6 +249,7 @@ class _GrowingChoice:
         self._num_decoded = self._num_shown = 0  # characters
         self._num_tokens_decoded = 0
         self._token_ids: list[int] = []
+        self._versions: list[tuple[int, str]] = []
         self._readings: list[LogprobRow] = []
         self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
         self._tool_calls: list[ToolCall] = []
@@ -247,7 +257,9 @@ class _GrowingChoice:
         self._stop_reason: str | int | None = None
         self._score: float | None = None
 
-    def extend(self, update: Update) -> Delta:
+    def extend(self, update: Update, version: str) -> Delta:
+        if update.token_ids and not (self._versions and self._versions[-1][1] == version):
+            self._versions.append((len(self._token_ids), version))
         self._token_ids += update.token_ids
         self._readings += update.logprob_rows
         if not (self._request.streams or update.finish_reason):  # nobody needs its text yet
@@ -274,6 +286,7 @@ class _GrowingChoice:
             reasoning=reasoning,
             tool_calls=calls,
             stop_reason=self._stop_reason,
+            version=version,
             **self._reported(update.logprob_rows),
         )
 
@@ -290,6 +303,7 @@ class _GrowingChoice:
             score=self._score,
             finish_reason=self._finish_reason,
             stop_reason=self._stop_reason,
+            versions=self._versions,
             **self._reported(self._readings),
         )
 

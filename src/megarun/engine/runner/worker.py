@@ -20,6 +20,7 @@ from megarun.engine.runner.model_runner import ModelRunner
 from megarun.engine.scheduler.messages import Command
 from megarun.errors import OptionError
 from megarun.model.loaded import WeightUpdate
+from megarun.model.lora import LowRank
 from megarun.model.weights import Quantization, choose_quantization
 from megarun.ops.interface import Ops
 from megarun.ops.types import PackedLinear, Recipe
@@ -49,6 +50,14 @@ class Worker(ModelRunner):
                     self._take(tensors.tensors)
                 case commands.FinishUpdate():
                     self._update = None
+                case commands.AddAdapter(number, ups, downs):
+                    factors = ((name, up, downs.tensors[name]) for name, up in ups.tensors.items())
+                    adapter = {name: LowRank(up.read(), down.read()) for name, up, down in factors}
+                    self.model.add_adapters({number: adapter})
+                    self.forget_graphs()
+                case commands.DropAdapters(numbers):
+                    self.model.adapters.change({}, dropped=numbers)
+                    self.forget_graphs()
                 case commands.Sleep(weights):
                     self._fall_asleep(weights)
                 case commands.Wake():
