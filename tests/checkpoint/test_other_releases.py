@@ -58,7 +58,8 @@ def test_the_language_model_of_a_release(release, case, text, vision, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("model_type", "case"), [("kimi_k2", "deepseek_v3"), ("bailing_moe_v2", "sarvam_moe")]
+    ("model_type", "case"),
+    [("kimi_k2", "deepseek_v3"), ("bailing_moe_v2", "sarvam_moe"), ("bailing_moe", "sarvam_moe")],
 )
 def test_a_family_with_the_maths_and_names_of_another(model_type, case, tmp_path):
     model = twins.build(case)
@@ -67,6 +68,28 @@ def test_a_family_with_the_maths_and_names_of_another(model_type, case, tmp_path
         tmp_path, lambda config: config | twins.settings_of(case) | {"model_type": model_type}
     )
     twins.assert_matches(tmp_path, model)
+
+
+def test_kimi_k25_and_its_own_names_in_a_fine_tune_and_an_update(tmp_path):
+    model, text = twins.build("deepseek_v3"), twins.settings_of("deepseek_v3")
+    model.save_pretrained(tmp_path)
+    towers = {"vision_tower.a.weight": torch.ones(2), "mm_projector.b.weight": torch.ones(2)}
+    twins.edit_tensors(
+        tmp_path, lambda saved: towers | {f"language_model.{n}": t for n, t in saved.items()}
+    )
+    twins.assert_matches(tmp_path, model)
+    release = {"model_type": "kimi_k25", "text_config": text | {"model_type": "kimi_k2"}}
+    twins.edit_config(tmp_path, lambda _: release)
+    twins.assert_matches(tmp_path, model)
+
+    for weight in model.state_dict().values():
+        weight *= 0.5
+    state = {n.replace("model.", "model.language_model."): t for n, t in model.state_dict().items()}
+    ids = twins.token_ids()
+    with megarun.load(tmp_path, dtype="float32") as llm:
+        llm.update(state | towers)
+        expected = twins.logits_in_transformers(model, ids)
+        torch.testing.assert_close(llm.logits(ids), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("alibi", [False, True])

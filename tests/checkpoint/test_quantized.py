@@ -1,9 +1,11 @@
 """Quantised releases, against the dequantisation of their own libraries."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -18,6 +20,8 @@ from support import twins
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [8, 16]}
 # By Model Optimizer 0.49, as tests/writers/modelopt_sample.py says.
 MODELOPT = Path(__file__).parent / "modelopt.safetensors"
+# By compressed-tensors 0.21, as tests/writers/compressed_tensors_sample.py says.
+COMPRESSED = Path(__file__).parent / "compressed_tensors.safetensors"
 
 
 def lazily(tensors, **config):
@@ -68,6 +72,31 @@ def test_mxfp4_is_exact():
 def test_model_optimizers_formats(name):
     stored = load_file(MODELOPT)
     assert_any_box_is(lazily(stored)[f"{name}.weight"], stored[f"{name}.restored"])
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "W4A16",
+        "W4A16_ASYM",
+        "W8A16",
+        "W8A8",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "NVFP4",
+        "MXFP4A16",
+    ],
+)
+def test_compressed_tensors_formats(scheme):
+    with safe_open(COMPRESSED, "pt") as file:
+        weights = json.loads(file.metadata()[scheme])
+    stored = {n: t for n, t in load_file(COMPRESSED).items() if n.startswith(f"{scheme}.")}
+    expected = stored.pop(f"{scheme}.restored")
+    config = {"config_groups": {"group_0": {"weights": weights}}}
+    ((name, weight),) = lazily(stored, quantization_config=config, dtype="bfloat16").items()
+    assert name == f"{scheme}.weight"
+    assert_any_box_is(weight, expected)
 
 
 def write_quantized(case, folder, quantize, ending, config, **changes):

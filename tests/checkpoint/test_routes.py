@@ -33,7 +33,9 @@ MODULES = {
     "mlp.c_proj": "mlp.linear_fc2",
 }
 # Megatron Core cannot build the first, and real saves stand for the others below.
-NOT_CONVERTED = "gpt2|bloom|falcon|gpt_oss|llama4|qwen3_5|qwen3_next|nemotron_h"
+NOT_CONVERTED = (
+    "gpt2|gpt_neox|gpt_bigcode|phi3|glm4$|bloom|falcon|gpt_oss|llama4|qwen3_5|qwen3_next|nemotron_h"
+)
 CONVERTED = [
     case
     for case in twins.CASES

@@ -28,6 +28,7 @@ class Wiring(NamedTuple):
     norm: Literal["input", "stream", "sum"] | None
     is_parallel: bool  # it reads the stream as the sublayer before it did
     output_norm_epsilon: float | None  # if set, its output is normed too
+    output_scale: float | None  # multiplies what it adds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +39,11 @@ class ModelConfig:
     context_length: int
 
     learned_positions: bool = False  # a table with one row for each position of the context
+    position_scale: float | None = None  # multiplies those rows
     embedding_scale: float = 1.0
     embedding_norm: bool = False  # after the positions are added
     tied_output: bool = False
+    logit_scale: float | None = None  # before the cap
     logit_softcap: float | None = None
 
     layer_norm: bool = False  # LayerNorm with a bias, else RMSNorm
@@ -51,6 +54,7 @@ class ModelConfig:
     residual_from_norm: bool = False  # a sublayer adds to the stream's norm, not to the stream
     parallel_sublayers: bool = False  # those of a layer all read the stream before any adds to it
     shares_input_norm: bool = False  # and only the first of them has a norm
+    residual_scale: float | None = None  # multiplies what each sublayer adds
 
     # The layers of each depth of multi-token prediction. They leave the model's logits alone.
     mtp_layers: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
@@ -86,7 +90,8 @@ class ModelConfig:
 
     def wiring(self, place: int) -> Wiring:
         """Of the sublayer at that place in its layer."""
-        wiring = Wiring("input", place > 0 and self.parallel_sublayers, self.post_norm_epsilon)
+        is_parallel = place > 0 and self.parallel_sublayers
+        wiring = Wiring("input", is_parallel, self.post_norm_epsilon, self.residual_scale)
         if self.no_input_norms or (place and self.shares_input_norm):
             return wiring._replace(norm=None)
         if self.post_ln:

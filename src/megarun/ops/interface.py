@@ -171,6 +171,10 @@ class Ops(ABC):
         Both may be views of some columns.
         """
 
+    def scale(self, x: Tensor, factors: Tensor) -> None:
+        """In place, multiply each of as many equal runs of columns by its factor, fp32 [runs]."""
+        self.gate(x, factors.expand(len(x), -1), Activation.NONE)
+
     @abstractmethod
     def glu(self, x: Tensor, activation: Activation, limit: float, offset: float) -> Tensor:
         """`activation(gate) * (up + offset)`, of fp32 columns that alternate gate and up.

@@ -14,6 +14,7 @@ from megarun.checkpoint.saved_settings import Doubt, SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
+from megarun.model.layers.base import unless_one
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -22,7 +23,7 @@ from megarun.ops.types import Routing
 from megarun.text.tokenizer import Tokenizer
 
 _MOST_ALIBI_HEADS = 1 << 16  # each gets a slope before any tensor has been checked
-_NO_LIMIT = (math.inf, {"__float__": "Infinity"})
+_NO_LIMIT = (math.inf, 1e308, {"__float__": "Infinity"})  # JSON has no way to say it
 
 _REFUSED = ("compression_config", "quantization", "use_bidirectional_attention", "per_layer_config")
 # The letter of each kind of layer in Nemotron-H's pattern, by the names in its list.
@@ -196,6 +197,8 @@ class Sublayers:
             return settings.saved.get(float, "softmax_scale")
         if not settings.is_on("scale_attn_weights"):
             return 1.0
+        if (multiplier := settings.get(float, "attention_multiplier")) is not None:
+            return multiplier
         if (scalar := settings.get(float, "query_pre_attn_scalar")) is not None:
             if scalar <= 0:
                 raise settings.unsupported("query_pre_attn_scalar")
@@ -270,7 +273,9 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         hidden_size=hidden_size,
         context_length=sublayers.rope.context_length,
         learned_positions=settings.is_on("learned_positions"),
-        embedding_scale=abs(hidden_size) ** 0.5 if settings.is_on("scaled_embedding") else 1.0,
+        embedding_scale=_embedding_scale(settings, hidden_size),
+        logit_scale=_logit_scale(settings),
+        residual_scale=unless_one(settings.get(float, "residual_multiplier")),
         embedding_norm=settings.is_on("embedding_norm"),
         tied_output=settings.is_on("tie_word_embeddings"),
         logit_softcap=settings.get(float, "final_logit_softcapping"),
@@ -290,6 +295,20 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         mixer, mlp = layers[-1]
         mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)
     return replace(config, mtp_layers=(mtp_layer,) * settings.num_mtp_layers)
+
+
+def _embedding_scale(settings: FamilySettings, hidden_size: int) -> float:
+    if settings.is_on("scaled_embedding"):
+        return float(abs(hidden_size) ** 0.5)
+    multiplier = settings.get(float, "embedding_multiplier")
+    return 1.0 if multiplier is None else multiplier
+
+
+def _logit_scale(settings: FamilySettings) -> float | None:
+    divisor = settings.get(float, "logits_scaling")
+    if divisor == 0:
+        raise settings.unsupported("logits_scaling")
+    return unless_one(divisor and 1 / divisor)
 
 
 def _refuse_other_maths(settings: FamilySettings) -> None:
@@ -355,6 +374,8 @@ def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str
     indices = range(len(rotates))
     if local == "chunked_attention":
         is_local = rotates
+    elif settings.is_on("windows_without_rope"):
+        is_local = [not it for it in rotates]
     elif period := settings.get(int, "full_attention_interval"):
         is_local = [(index + 1) % period != 0 for index in indices]
     else:

@@ -101,6 +101,9 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
         "tie_word_embeddings": config.tied_output,
         "norm_epsilon": config.norm_epsilon,
         "final_logit_softcapping": config.logit_softcap or None,
+        "embedding_multiplier": float(config.embedding_scale),
+        "logits_scaling": 1 / (config.logit_scale or 1),
+        "residual_multiplier": float(config.residual_scale or 1),
         "residual_from_norm": config.residual_from_norm,
         "parallel_attn": is_parallel,
         "new_decoder_architecture": is_parallel,
@@ -137,11 +140,27 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
         wanted["rope_local_base_freq"] = float(windowed.rotary.base)
         wanted["partial_rotary_factor"] = _fraction(full.rotary.num_dims, full.head_size)
         wanted["rotary_dim"] = full.rotary.num_dims
-        values["rope_scaling"] = write_rope_scaling(full.rotary, full, family)
+        if family.settings.get("rope_by_layer_type"):
+            values["rope_parameters"] = {
+                "full_attention": _rope_parameters(full, family),
+                "sliding_attention": _rope_parameters(windowed, family),
+            }
+        else:
+            values["rope_scaling"] = write_rope_scaling(full.rotary, full, family)
     for name, setting in family.settings.items():
         if isinstance(setting, Saved) and name in wanted:
             values.setdefault(setting.spellings[0] if setting.spellings else name, wanted[name])
     return values
+
+
+def _rope_parameters(heads: HeadsConfig, family: Family) -> dict[str, Any]:
+    """Of one type of layer."""
+    rotary = heads.rotary
+    assert rotary
+    values: dict[str, Any] = {"rope_type": "default", "rope_theta": float(rotary.base)}
+    if "partial_rotary_factor" in family.settings:
+        values["partial_rotary_factor"] = _fraction(rotary.num_dims, heads.head_size)
+    return values | (write_rope_scaling(rotary, heads, family) or {})
 
 
 def _pattern(layers: Sequence[Layer]) -> str:
@@ -201,6 +220,7 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
         "attention_output_bias": heads.attention_output_bias,
         "scale_attn_weights": heads.softmax_scale != 1,
         "query_pre_attn_scalar": round((heads.softmax_scale or 1) ** -2),
+        "attention_multiplier": float(heads.softmax_scale),
         "attn_logit_softcapping": heads.attention_softcap or None,
     }
     if isinstance(heads, AttentionConfig):

@@ -25,14 +25,25 @@ _SINGLE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(weight|bias)")
 _Tensors = Mapping[str, LazyTensor]
 _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
 
-_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+_OTHER_TOWERS = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector)\."
+)
+_LANGUAGE_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
 _TABLES = ("embedding.weight", "output.weight")
 # Of the parts of a fused tensor.
-_ORDER = ("query", "key", "value", "gate", "beta", "dt")
+_ORDER = ("query", "key", "value", "gate", "up", "beta", "dt")
 _MAMBA_ORDER = ("gate", "value", "key", "query", "dt")
+
+
+def language_name(name: str) -> str | None:
+    """The name that a multimodal release's tensor has in a text model; None if it is not of one."""
+    if _OTHER_TOWERS.match(name):
+        return None
+    return _LANGUAGE_PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def unstack_experts(
@@ -127,14 +138,16 @@ def canonical_reader(
     """For one saved tensor at a time. The vocabulary's tables may have any number of rows."""
     groups = _group_by_saved_name(config, settings)
 
-    def read(name: str, whole: LazyTensor) -> dict[str, LazyTensor]:
+    def read(given_name: str, whole: LazyTensor) -> dict[str, LazyTensor]:
         weights: dict[str, LazyTensor] = {}
+        if (name := language_name(given_name)) is None:
+            return weights
         for saved_name, tensor in _in_usual_form(name, whole, config, settings):
             if parts := groups.get(saved_name):
                 num_rows = tensor.shape[0] if tensor.shape else 0
                 weights |= _split(saved_name, tensor, parts, config, settings, num_rows)
             elif not (is_irrelevant(name, tensor) or predicts_ahead(name, settings)):
-                raise CheckpointError(f"the model has no tensor named {name}")
+                raise CheckpointError(f"the model has no tensor named {given_name}")
         return weights
 
     return read

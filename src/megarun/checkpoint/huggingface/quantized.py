@@ -1,7 +1,8 @@
 """Quantised releases, as tensors that multiply their codes by their scales when they are read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +12,16 @@ from megarun.checkpoint.types import check_shape
 from megarun.errors import CheckpointError
 from megarun.tensors import Box, Derived, LazyTensor, Shape, as_slices
 
-_METHODS = ("fp8", "mxfp4", "modelopt")
+_METHODS = ("fp8", "mxfp4", "modelopt", "compressed-tensors")
 _TYPES = {"float32": torch.float32, "float16": torch.float16}
 _E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _E2M1_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)  # by byte; its low half comes first
 _MXFP4_BLOCK, _NVFP4_BLOCK = 32, 16
 # For quantising activations and the cache, which megarun keeps in the type that it is asked for.
-_ACTIVATION_SCALES = ("input_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_global_scale", "input_zero_point", "activation_scale"),
+    *(".k_scale", ".v_scale", ".kv_scale"),
+)
 
 
 def refuse_other_methods(saved: SavedSettings) -> None:
@@ -29,6 +33,10 @@ def refuse_other_methods(saved: SavedSettings) -> None:
             f"quantization_config has quant_method={method!r:.40}, which is not supported; "
             f"these are: {', '.join(_METHODS)}"
         )
+    for name in ("sparsity_config", "transform_config"):  # compressed-tensors'
+        value = config.get(name)
+        if value and not (isinstance(value, dict) and value.get("format") == "dense"):
+            raise CheckpointError(f"quantization_config has a {name}, which is not supported")
 
 
 def is_activation_scale(name: str) -> bool:
@@ -49,6 +57,12 @@ def dequantize(
             del result[name]
             result[name[:-7]] = _from_mxfp4(name, codes, result.pop(other))
             formats["MXFP4"] = True
+        elif name.endswith(".weight_packed") or (
+            codes.dtype == torch.int8 and f"{name}_scale" in tensors
+        ):
+            weight = name.removesuffix("_packed")
+            kind, result[weight] = _from_compressed(weight, result.pop(name), result, saved, dtype)
+            formats[kind] = True
         elif codes.dtype == torch.uint8 and {f"{name}_scale", f"{name}_scale_2"} <= result.keys():
             scales = result.pop(f"{name}_scale"), result.pop(f"{name}_scale_2")
             result[name] = _from_nvfp4(name, codes, *scales, dtype)
@@ -68,6 +82,7 @@ def _from_fp8(
     if scales.numel == 1:
         return _scaled(name, codes, _as_one(scales, len(codes.shape)), codes.shape, dtype)
     block = (saved.get(dict, "quantization_config") or {}).get("weight_block_size")
+    block = block or _of_every_group(saved, "block_structure")
     if block is None:  # one for each row
         block = [1, *codes.shape[-1:]]
         scales = _as_column(scales) if len(scales.shape) == 1 else scales
@@ -75,6 +90,76 @@ def _from_fp8(
     if not (is_pair and all(isinstance(size, int) and 0 < size < 2**31 for size in block)):
         raise CheckpointError(f"{name} cannot scale blocks of weight_block_size={block!r:.40}")
     return _scaled(name, codes, scales, (*[1] * (len(codes.shape) - 2), *block), dtype)
+
+
+def _of_every_group(saved: SavedSettings, name: str) -> Any:
+    """A setting of compressed-tensors' weights, if any of its groups of modules has it."""
+    groups = (saved.get(dict, "quantization_config") or {}).get("config_groups")
+    values = []
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": dict(weights)} if weights.get(name) is not None:
+                values.append(weights[name])
+    if any(value != values[0] for value in values):
+        raise CheckpointError(f"config_groups that differ in {name} are not supported")
+    return next(iter(values), None)
+
+
+def _from_compressed(
+    name: str,
+    codes: LazyTensor,
+    others: dict[str, LazyTensor],
+    saved: SavedSettings,
+    dtype: torch.dtype,
+) -> tuple[str, LazyTensor]:
+    """A format of compressed-tensors, by name. What goes with `codes` is taken out of `others`."""
+    scales = others.pop(f"{name}_scale", None)
+    if scales is None or len(codes.shape) != 2:
+        raise CheckpointError(f"{name} is not a packed matrix with a {name}_scale")
+    if f"{name}_g_idx" in others:
+        raise CheckpointError(f"{name}_g_idx is not supported: it reorders columns (actorder)")
+    others.pop(f"{name}_shape", None)  # the settings give it too
+    if codes.dtype == torch.uint8:
+        kind, size, by_block = "MXFP4", _MXFP4_BLOCK, scales
+        if overall := others.pop(f"{name}_global_scale", None):
+            check_shape(f"{name}_global_scale", overall, 1)
+            by_block = scales.in_float32(lambda values: values / overall.read().float())
+            kind, size = "NVFP4", _NVFP4_BLOCK
+        return kind, _scaled(f"{name}_scale", _unpacked(codes), by_block, (1, size), dtype)
+
+    bits, zeros = 8, others.pop(f"{name}_zero_point", None)
+    if codes.dtype != torch.int8:
+        bits = _of_every_group(saved, "num_bits")
+        if codes.dtype != torch.int32 or bits not in (4, 8):
+            raise CheckpointError(f"{name} is not supported: {codes.dtype}, num_bits={bits!r:.40}")
+        codes = _unpacked_integers(codes, int(bits))
+        if zeros and zeros.dtype == torch.int32 and len(zeros.shape) == 2:  # packed down columns
+            zeros = _unpacked_integers(zeros.transposed(), int(bits)).transposed()
+            zeros = zeros.narrow(0, 0, min(zeros.shape[0], codes.shape[0]))
+    block: Shape = 1, codes.shape[1]
+    if scales.numel == 1:
+        scales, zeros, block = _as_one(scales, 2), zeros and _as_one(zeros, 2), codes.shape
+    elif scales.shape[1:] != (1,):
+        size = _of_every_group(saved, "group_size")
+        if not isinstance(size, int) or not 0 < size < 2**31:
+            raise CheckpointError(f"{name}_scale cannot scale groups of group_size={size!r:.40}")
+        block = 1, size
+    if zeros:
+        codes = _scaled(f"{name}_zero_point", codes, zeros, block, torch.float32, torch.sub)
+    return f"INT{bits}", _scaled(f"{name}_scale", codes, scales, block, dtype)
+
+
+def _unpacked_integers(words: LazyTensor, bits: int) -> LazyTensor:
+    """Each int32 holds a run of columns, the first in its low bits, raised to start at 0."""
+    count, shifts = 32 // bits, torch.arange(0, 32, bits, dtype=torch.int32)
+
+    def read_box(box: Box) -> Tensor:
+        rows, run = box
+        packed = words.read_box((rows, range(run.start // count, -(-run.stop // count))))
+        values: Tensor = (packed[..., None] >> shifts & 2**bits - 1) - 2 ** (bits - 1)
+        return values.flatten(1).narrow(1, run.start % count, len(run))
+
+    return Derived((words.shape[0], count * words.shape[1]), torch.int32, read_box)
 
 
 def _from_mxfp4(name: str, blocks: LazyTensor, exponents: LazyTensor) -> LazyTensor:
@@ -104,7 +189,12 @@ def _from_nvfp4(
 
 
 def _scaled(
-    name: str, codes: LazyTensor, scales: LazyTensor, block: Shape, dtype: torch.dtype
+    name: str,
+    codes: LazyTensor,
+    scales: LazyTensor,
+    block: Shape,
+    dtype: torch.dtype,
+    apply: Callable[[Tensor, Tensor], Tensor] = torch.mul,
 ) -> LazyTensor:
     """Each of `scales` covers a `block` of `codes`. Those at the edges may be cut short."""
     counts = (math.ceil(size / max(1, step)) for size, step in zip(codes.shape, block, strict=True))
@@ -119,7 +209,7 @@ def _scaled(
             if step > 1 and len(covering[dim]) > 1:
                 places = torch.arange(run.start, run.stop) // step - covering[dim].start
                 factors = factors.index_select(dim, places)
-        return (codes.read_box(box).float() * factors).to(dtype)
+        return apply(codes.read_box(box).float(), factors).to(dtype)
 
     return Derived(codes.shape, dtype, read_box)
 

@@ -37,6 +37,8 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     if "partial_rotary_factor" not in settings.family.settings:
         rope.refuse("partial_rotary_factor", harmless=[1])
     num_dims = int(head_size * (with_rope.get(float, "partial_rotary_factor") or 1))
+    if settings.is_on("yarn_means_longrope") and "yarn" in map(rope.peek, ("rope_type", "type")):
+        raise CheckpointError("rope_type='yarn' means 'longrope' here, which is not supported")
     result = read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
     if strength := with_rope.get(float, _QUERY_SCALE):
         result = result._replace(query_scale=(strength, rope.require(int, _ORIGINAL_LENGTH)))

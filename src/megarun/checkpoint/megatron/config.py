@@ -20,7 +20,7 @@ from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
-from megarun.model.layers.base import SublayerConfig
+from megarun.model.layers.base import SublayerConfig, unless_one
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -34,7 +34,6 @@ _UNSUPPORTED = (
     "heterogeneous_block_specs",
     "heterogeneous_layers_config_encoded_json",
     "heterogeneous_layers_config_path",
-    "use_mup",
     "wide_residual",
     "wide_residual_num_streams",
 )
@@ -110,7 +109,7 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
             num_kv_heads=(is_grouped and settings.get(int, "num_query_groups")) or num_heads,
             head_size=head_size,
             rotary=read_rotary(settings, head_size, positions == "yarn") if rotates else None,
-            attention_scale=_read_softmax_scale(settings),
+            attention_scale=_read_softmax_scale(settings, head_size),
             qk_norm=has_qk_norm or is_weightless,
             qk_norm_weightless=is_weightless,
             qk_norm_across_heads=has_qk_norm and bool(settings.get(bool, "qk_norm_across_heads")),
@@ -138,17 +137,19 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
         with suppress(CheckpointError):  # the model runs without them
             mtp_layers = [read_hybrid(pattern, [attention] * len(pattern)) for pattern in own]
 
+    has_table = settings.get(bool, "add_position_embedding") or positions == "learned_absolute"
+    input_scale, logit_scale = _read_mup_scales(settings, hidden_size)
+    is_like_gemma = settings.get(bool, "apply_embedding_scaling")
     return ModelConfig(
         layers=layers,
         mtp_layers=tuple(mtp_layers),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         context_length=settings.require(int, "max_position_embeddings", "seq_length"),
-        learned_positions=settings.get(bool, "add_position_embedding")
-        or positions == "learned_absolute",
-        embedding_scale=abs(hidden_size) ** 0.5
-        if settings.get(bool, "apply_embedding_scaling")
-        else 1.0,
+        learned_positions=has_table,
+        position_scale=unless_one(input_scale) if has_table else None,
+        embedding_scale=input_scale * (abs(hidden_size) ** 0.5 if is_like_gemma else 1.0),
+        logit_scale=unless_one(logit_scale),
         tied_output=settings.get(bool, "share_embeddings_and_output_weights", default=True),
         logit_softcap=settings.get(float, "final_logit_softcapping") or None,
         layer_norm=settings.get(str, "normalization", default="LayerNorm") == "LayerNorm",
@@ -266,6 +267,7 @@ def _read_window(settings: SavedSettings) -> int | None:
 def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool) -> MlaConfig:
     settings.refuse("rotary_interleaved", "no_rope_freq", "qk_l2_norm", "attention_output_gate")
     settings.refuse("softmax_type", harmless=["vanilla"])
+    settings.refuse("use_mup")  # no save shows how its scale of the scores meets YaRN's
     # Megatron saves this one, but its latent attention takes the model's epsilon.
     epsilon = "attention_latent_norm_epsilon"
     rotary_size = settings.get(int, "qk_pos_emb_head_dim", default=64)
@@ -286,10 +288,29 @@ def _read_latent(settings: SavedSettings, heads: dict[str, Any], has_norms: bool
     )
 
 
-def _read_softmax_scale(settings: SavedSettings) -> float | None:
+def _read_mup_scales(settings: SavedSettings, hidden_size: int) -> tuple[float, float]:
+    """Of the embeddings and the logits. Arguments hold an output's 1 where Megatron derives it."""
+    if not settings.get(bool, "use_mup"):
+        return 1.0, 1.0
+    logit_scale = settings.get(float, "mup_output_mult", default=1.0)
+    if logit_scale == 1:
+        logit_scale = (settings.get(int, "mup_base_hidden_size") or hidden_size) / (
+            hidden_size or 1
+        )
+    return settings.get(float, "mup_embedding_mult", default=1.0), logit_scale
+
+
+def _read_softmax_scale(settings: SavedSettings, head_size: int) -> float | None:
     if scalar := settings.get(float, "query_pre_attn_scalar"):
         return float(abs(scalar) ** -0.5)
-    return settings.get(float, "softmax_scale")
+    scale = settings.get(float, "softmax_scale")
+    if scale is not None or not settings.get(bool, "use_mup"):
+        return scale
+    power = settings.get(float, "mup_attn_scale_power", default=1.0)
+    if not 0 <= power <= 2:
+        raise settings.unsupported("mup_attn_scale_power")
+    base_size = settings.get(float, "mup_base_head_dim") or 1.0
+    return float(abs(base_size) ** 0.5 / max(1, head_size) ** power)
 
 
 def _read_activation(settings: SavedSettings) -> Activation:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from megarun.distributed.collectives import Group, Mesh
@@ -108,6 +109,18 @@ class SublayerConfig(ABC):
     def describe(self, model: ModelWide) -> dict[str, Any]:
         """Every field, spelt alike for any two sublayers with the same maths."""
         return dict(vars(self))
+
+
+def multiplier(ops: Ops, factor: float | None) -> Tensor | None:
+    """For `Ops.scale`. Folding it into the weights instead would round them a second time."""
+    if factor is None:
+        return None
+    return torch.tensor([factor], dtype=torch.float32, device=ops.device)
+
+
+def unless_one(factor: float | None) -> float | None:
+    """A multiplier as a config holds it."""
+    return None if factor == 1 else factor
 
 
 def sum_over(ops: Ops, ranks: Group, part: Tensor) -> Tensor:

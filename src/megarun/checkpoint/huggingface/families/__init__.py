@@ -3,7 +3,7 @@
 Reading and exporting both follow these tables.
 """
 
-from megarun.checkpoint.huggingface.families import deepseek, dense, hybrids, moe
+from megarun.checkpoint.huggingface.families import deepseek, dense, forks, hybrids, moe
 
 # An export becomes the first of these that computes the same thing.
 _IN_ORDER = (
@@ -14,8 +14,10 @@ _IN_ORDER = (
     *(deepseek.GLM4_MOE, deepseek.GLM4_MOE_LITE, deepseek.HY_V3, deepseek.EXAONE_MOE),
     *(moe.ERNIE_MOE, moe.OLMOE, moe.MINIMAX_M2, moe.GPT_OSS, moe.LLAMA4),
     *(hybrids.QWEN3_5, hybrids.QWEN3_NEXT, hybrids.QWEN3_5_MOE, hybrids.NEMOTRON_H),
+    *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
+    *(forks.GPT_BIGCODE, forks.GPT_NEOX),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
-    deepseek.BAILING_MOE_V2,
+    *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE),
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 FAMILIES["falcon, two norms"] = dense.FALCON_TWO_NORMS

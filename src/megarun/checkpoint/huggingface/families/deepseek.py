@@ -203,6 +203,7 @@ BAILING_MOE_V2 = like(
     },
     required=("moe_router_enable_expert_bias", "norm_topk_prob"),
 )
+BAILING_MOE = replace(BAILING_MOE_V2, model_type="bailing_moe")
 
 HY_V3 = like(
     BASE,
