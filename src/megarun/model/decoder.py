@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megarun.distributed.collectives import ALONE, Mesh
 from megarun.model.config import ModelConfig, Wiring
-from megarun.model.layers.base import Step, SublayerConfig, sum_over
+from megarun.model.layers.base import Step, SublayerConfig, multiplier, sum_over
 from megarun.model.weights import Linear, Weights
 from megarun.ops.interface import Ops
 from megarun.ops.types import CacheSpec, Epilogue
@@ -27,6 +27,7 @@ class _Residual:
         self.post_norm = None
         if (epsilon := wiring.output_norm_epsilon) is not None:
             self.post_norm = weights.norm(f"{config.slot}_post_norm", epsilon=epsilon)
+        self.output_scale = multiplier(weights.ops, wiring.output_scale)
 
     def read(self, ops: Ops, residual: Tensor, update: Tensor | None) -> Tensor:
         """The sublayer's input, once `update` has joined the stream."""
@@ -76,6 +77,8 @@ class Stack:
             update = each.sublayer(x, step)
             if each.post_norm:
                 update = ops.norm(update, each.post_norm)
+            if each.output_scale is not None:
+                ops.scale(update, each.output_scale)
             if beside is not None:
                 ops.add(update, beside)
             if each.norm and each.wiring.norm == "sum":
@@ -103,6 +106,7 @@ class Decoder:
         if mesh.is_last_stage:
             tied = self.embedding if config.tied_output else None
             self.output = tied or weights.linear("output", epilogue=to_logits)
+        self.logit_scale = multiplier(self.ops, config.logit_scale)
 
     def __call__(self, inputs: Tensor, step: Step) -> Tensor:
         """From token ids to the final hidden states, [tokens, hidden_size].
@@ -114,7 +118,8 @@ class Decoder:
             assert self.embedding
             residual = self.embed(self.embedding, inputs)
         if self.positions:
-            ops.add(residual, ops.embed(step.positions, self.positions.packed))
+            scale = self.config.position_scale or 1.0
+            ops.add(residual, ops.embed(step.positions, self.positions.packed, scale))
         if self.embedding_norm:
             ops.norm_heads(residual, self.embedding_norm)
         update = self.stack(residual, step)
@@ -133,7 +138,10 @@ class Decoder:
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """fp32 [rows, vocab_size]. Few rows at a time: a whole prompt's can run to gigabytes."""
         ops, ranks = self.ops, self.mesh.tensor
-        local = ops.linear(ops.take_rows(hidden, rows), self.output.packed)
+        hidden = ops.take_rows(hidden, rows)
+        if self.logit_scale is not None:
+            ops.scale(hidden, self.logit_scale)
+        local = ops.linear(hidden, self.output.packed)
         if ranks.size == 1:
             return local
         return ops.collective(partial(ranks.join_columns, total=self.config.vocab_size), local)

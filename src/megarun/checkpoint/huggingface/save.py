@@ -13,6 +13,7 @@ from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import (
     count_mtp_layers,
     is_irrelevant,
+    language_name,
     predicts_ahead,
     to_canonical,
 )
@@ -31,6 +32,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 # The `model_type` of a release, and that of its `text_config` where it names none.
 _RELEASES = {
     "gemma3": "gemma3_text",
+    "kimi_k25": "kimi_k2",
     "llama4": "llama4_text",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2",
@@ -49,8 +51,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype")
 _ABOUT_IMAGES = re.compile("vision_|image_|video_")
-_OTHER_TENSORS = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector)\.")
-_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 _Tensors = dict[str, LazyTensor]
 _OUTPUT = "lm_head.weight"
@@ -71,13 +71,6 @@ def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if text.get("model_type") in (None, values["model_type"], *_WITH_IMAGE_POSITIONS):
         settings["model_type"] = _RELEASES[values["model_type"]]
     return _DEFAULTS.get(values["model_type"], {}) | settings
-
-
-def language_name(name: str) -> str | None:
-    """The name that a tensor has in a text model; None if it is for images."""
-    if _OTHER_TENSORS.match(name):
-        return None
-    return _PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def _read_pickled(blob: Blob) -> _Tensors:
@@ -105,10 +98,8 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     settings = read_settings(folder, overrides)
     saved_settings = settings.saved
     storage, saved = _read_tensors(weights or folder)
-    other_towers = {
-        n: t for n, t in saved.items() if settings.is_multimodal and not language_name(n)
-    }
-    saved, ignored = _language_model(saved, settings)
+    other_towers = {name: tensor for name, tensor in saved.items() if not language_name(name)}
+    saved, ignored = _language_model(saved)
     saved, formats = dequantize(saved, saved_settings)
     tokenizer = _find_tokenizer(folder.path, overrides.tokenizer)
     tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
@@ -167,11 +158,11 @@ def read_settings(folder: Folder, overrides: Overrides) -> FamilySettings:
     return FamilySettings(find_family(saved), saved, is_multimodal=bool(release))
 
 
-def _language_model(tensors: _Tensors, settings: FamilySettings) -> tuple[_Tensors, list[str]]:
-    """With the names of the tensors that are left out."""
+def _language_model(tensors: _Tensors) -> tuple[_Tensors, list[str]]:
+    """With the names that are left out. A release's names outlast its config in a fine-tune."""
     kept, ignored = {}, []
     for name, tensor in tensors.items():
-        own = language_name(name) if settings.is_multimodal else name
+        own = language_name(name)
         if own is None or is_activation_scale(name):
             ignored.append(name)
         elif own in kept:
