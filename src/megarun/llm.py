@@ -62,6 +62,17 @@ class LLM:
         return self.driver.version
 
     @property
+    def name(self) -> str:
+        """The run and the save, for a person."""
+        from megarun.checkpoint.types import full_name, run_name
+
+        return full_name(run_name(self.checkpoint.path), self.version)
+
+    def __repr__(self) -> str:
+        size = f"{self.checkpoint.num_parameters:,} parameters"
+        return f"<LLM {self.name}: {size}, a context of {self.max_length:,} tokens>"
+
+    @property
     def vocab_size(self) -> int:
         """Without padding rows."""
         return self.frontend.limits.vocab_size

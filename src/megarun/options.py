@@ -1,6 +1,7 @@
 """The options of one request."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,12 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
+def _pattern(name: str, value: Any) -> str:
+    if re.search("[\ud800-\udfff]", _text(name, value)):
+        raise invalid(name, value, "text without half a surrogate pair")
+    return str(value)
+
+
 def _schema(name: str, value: Any) -> str:
     """Kept as JSON text, which no caller can change afterwards. The order of keys counts."""
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
@@ -97,7 +104,7 @@ class Options(CheckedFields):
     max_tokens: int | None = checked(
         None, integer(0), "Most new tokens. Default: 256, or what the context leaves."
     )
-    min_tokens: int = checked(0, integer(0), "New tokens before an end token may be drawn.")
+    min_tokens: int = checked(0, integer(0), "New tokens before an end token may be sampled.")
     n: int = checked(1, integer(1, MAX_CHOICES), "Choices to return for each prompt.")
     add_bos: bool | None = checked(
         None, flag, "Start with the BOS token. Default: as the model's own software does."
@@ -119,8 +126,8 @@ class Options(CheckedFields):
     divide_only_penalty: bool = checked(
         False, flag, "Apply repetition_penalty as NeMo 1 and Pai do, dividing negative logits too."
     )
-    presence_penalty: float = checked(0.0, _logit_shift, "Subtracted from tokens already drawn.")
-    frequency_penalty: float = checked(0.0, _logit_shift, "The same, once for each time drawn.")
+    presence_penalty: float = checked(0.0, _logit_shift, "Subtracted from tokens already sampled.")
+    frequency_penalty: float = checked(0.0, _logit_shift, "The same, once for each time sampled.")
     logit_bias: Mapping[int, float] | None = checked(None, _biases, "Added to tokens' logits.")
     no_newline_after_colon: bool = checked(False, flag, "Never follow ':' with a newline.")
 
@@ -134,10 +141,10 @@ class Options(CheckedFields):
     keep_special_tokens: bool = checked(False, flag, "Keep special tokens in the text.")
 
     logprobs: int | None = checked(
-        None, integer(0), "Report new tokens' log-probs, with this many alternatives."
+        None, integer(0, 2**31), "Report new tokens' log-probs, with this many alternatives."
     )
     prompt_logprobs: int | None = checked(
-        None, integer(0), "Report the prompt's log-probs, with this many alternatives."
+        None, integer(0, 2**31), "Report the prompt's log-probs, with this many alternatives."
     )
     full_logprobs: bool = checked(
         False, flag, "Report whole-vocabulary log-probs for new tokens, and for a scored prompt."
@@ -147,16 +154,16 @@ class Options(CheckedFields):
     length_penalty: float = checked(
         1.0, number(-20, 20), "A beam's score is its log-prob over its length to this power."
     )
-    sample_beams: bool = checked(False, flag, "Draw beams at random instead of taking the best.")
+    sample_beams: bool = checked(False, flag, "Sample beams at random instead of taking the best.")
 
     json_schema: str | None = checked(None, _schema, "The answer is JSON that fits this schema.")
-    regex: str | None = checked(None, _text, "The whole answer matches this pattern.")
+    regex: str | None = checked(None, _pattern, "The whole answer matches this pattern.")
     one_of: tuple[str, ...] = checked((), _not_empty(_strings), "The answer is one of these.")
-    grammar: str | None = checked(None, _text, "The answer follows this Lark or GBNF grammar.")
+    grammar: str | None = checked(None, _pattern, "The answer follows this Lark or GBNF grammar.")
     allowed_token_ids: tuple[int, ...] = checked(
-        (), _not_empty(_token_ids), "Draw no token but these."
+        (), _not_empty(_token_ids), "Sample no token but these."
     )
-    bad_words: tuple[str, ...] = checked((), _strings, "Never draw the tokens of these words.")
+    bad_words: tuple[str, ...] = checked((), _strings, "Never sample the tokens of these words.")
 
     thinking_token_budget: int | None = checked(
         None, integer(0), "In a chat, close the reasoning after this many tokens of it."
@@ -170,7 +177,7 @@ class Options(CheckedFields):
 
     adapter: str | None = checked(None, _text, "The name of one of the loaded adapters.")
     sampled_logprobs: bool = checked(
-        False, flag, "Report log-probs after penalties, temperature and filters, as drawn from."
+        False, flag, "Report log-probs after penalties, temperature and filters, as sampled from."
     )
     expert_routes: bool = checked(False, flag, "Report the experts that each token went through.")
     priority: int = checked(0, integer(-(2**63), 2**63 - 1), "A lower number is served sooner.")

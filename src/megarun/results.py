@@ -107,6 +107,12 @@ class Result:
     version: str | None = field(default=None, compare=False)  # the last weights that it ran on
     num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
 
+    def __repr__(self) -> str:
+        """Without the ids and log-probs, which can run to pages."""
+        more = f", and {len(self.choices) - 1} more choices" if len(self.choices) > 1 else ""
+        shown, count = self.text or self.token_ids, len(self.token_ids)
+        return f"<Result {shown!r}: {count} token{'s' * (count != 1)}, {self.finish_reason}{more}>"
+
     @property
     def text(self) -> str:
         return self.choices[0].text

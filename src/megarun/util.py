@@ -20,6 +20,12 @@ def progress_bar(
     description: str, total: int | None, *, done: int | None = None, show: bool = True
 ) -> Iterator[Advance]:
     """With the time left. Given `done`, it starts from there and shows the count too."""
+    if show and "ipykernel" in sys.modules:  # a notebook, which cannot move the cursor
+        from tqdm import tqdm
+
+        with tqdm(desc=description, total=total, initial=done or 0, unit_scale=True) as line:
+            yield line.update
+        return
     if not (show and sys.stderr.isatty()):
         yield ignore_progress
         return

@@ -65,7 +65,8 @@ def is_megatrons(loss):
 
 def test_new_arguments_about_training_need_no_list():
     assert [name for name in NEW_IN_021 if not is_about_training(name)] == []
-    assert [name for name in ABOUT_MATHS if is_about_training(name)] == []
+    vague = "nope_interval swa_interval total_ut_steps logit_scale_init num_loop_iters conv_kernel"
+    assert [name for name in (*ABOUT_MATHS, *vague.split()) if is_about_training(name)] == []
 
 
 def test_an_unknown_setting_that_is_on_is_refused_until_it_is_named(run, monkeypatch):

@@ -71,3 +71,12 @@ def test_a_full_disk_under_stdout_gets_a_message(words):
         run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
     assert run.returncode == 2
     assert run.stderr == "megarun: error: cannot write the output: No space left on device\n"
+
+
+@pytest.mark.parametrize("name", ["generate", "chat", "score", "batch", "eval", "serve", "bench"])
+def test_help_fits_two_screens_and_has_the_rest_one_flag_away(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    short, whole = (run_megarun(name, flag).stdout for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) <= 50
+    assert (f"Example: megarun {name}" in short, "--rank-timeout" in short) == (True, False)
+    assert "--rank-timeout" in whole

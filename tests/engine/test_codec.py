@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import megarun
+from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.engine import commands
 from megarun.engine.codec import encode
 from megarun.engine.launch.messages import CODEC, Ended, Stepped
 from megarun.engine.scheduler.messages import LogprobRow, Stats, Update
 from megarun.tensors import in_memory
+from support.fixtures import LLAMA3
 
 
 def crossed(message):
@@ -56,3 +58,11 @@ def test_a_pickle_is_not_a_message(tmp_path):
     with pytest.raises(msgspec.DecodeError):
         CODEC.decode(pickle.dumps(Touching()))
     assert not list(tmp_path.iterdir())
+
+
+def test_settings_that_hold_objects_reach_a_rank_as_the_caller_read_them():
+    config = {"hidden_size": 64, "num_attention_heads": 4, "params_dtype": torch.float32}
+    overrides = open_checkpoint(LLAMA3.path, config=config).overrides
+    address = commands.Address(LLAMA3.path, LLAMA3.path, "", overrides)
+    (layer,) = crossed(commands.PrepareSave(address, commands.Opened())).address.overrides.settings
+    assert layer.values == overrides.settings[0].values

@@ -144,8 +144,35 @@ def test_continue_adds_to_the_prompt_as_it_was_typed(open_page, reference):
     prompt = f"🌤{reference.tokenizer.eos_token}{PROMPT}"
     generate(page, prompt)
     field(page, "Prompt").fill(f"Edited {prompt}")
+    answer = reference.text(prompt, 3).rstrip("\ufffd")  # half a character is left out
     button(page, "Continue").click()
-    expect(field(page, "Prompt")).to_have_value(f"Edited {prompt}{reference.text(prompt, 3)}")
+    expect(field(page, "Prompt")).to_have_value(f"Edited {prompt}{answer}")
+
+
+def test_continue_goes_on_only_from_the_prompt_that_the_answer_had(open_page, reference):
+    page = open_page()
+    be_greedy(page, 3)
+    generate(page, PROMPT)
+    whole = PROMPT + reference.text(PROMPT, 3)
+    for _ in range(2):  # the second time, from the earlier answer
+        button(page, "Continue").click()
+        expect(field(page, "Prompt")).to_have_value(whole.rstrip("\ufffd"))
+        expect(button(page, "Stop")).to_be_hidden()
+        while button(page, "Earlier answer").is_enabled():
+            button(page, "Earlier answer").click()
+    field(page, "Prompt").fill("Something else")
+    expect(button(page, "Continue")).to_be_disabled()
+    field(page, "Prompt").fill(PROMPT)
+    field(page, "JSON schema").fill('{"type": "object"}')
+    expect(button(page, "Continue")).to_be_disabled()
+
+
+def test_a_system_message_that_fills_the_context_is_named(open_page, short_context):
+    page = open_chat(open_page(short_context.url))
+    field(page, "System message").fill("word " * 300)
+    field(page, "Message").fill("a")
+    button(page, "Send").click()
+    expect_alert(page, "The system message alone")
 
 
 def test_a_setting_is_read_exactly_or_named(open_page):

@@ -61,7 +61,8 @@ def be_greedy(page, max_tokens):
 def generate(page, prompt):
     field(page, "Prompt").fill(prompt)
     button(page, "Generate").click()
-    expect(button(page, "Continue")).to_be_enabled()
+    expect(page.locator("#playground .speed")).to_have_attribute("aria-busy", "false")
+    expect(button(page, "Clear")).to_be_enabled()
     return field(page, "Output").text_content()
 
 

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from megarun.checkpoint import adapters, runs
 from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.huggingface.config import to_model_config
@@ -195,7 +197,7 @@ def open_checkpoint(
     """
     overrides = Overrides(
         None if tokenizer is None else os.fspath(tokenizer),
-        [_as_layer(source) for source in reversed(_as_list(config))],
+        [_as_plain_data(_as_layer(source)) for source in reversed(_as_list(config))],
         None if base is None else os.fspath(base),
         _ignored_settings(ignore_settings),
     )
@@ -415,6 +417,11 @@ def _as_list(config: object) -> list[Any]:
     if isinstance(config, list | tuple) and not isinstance(config, SettingsSource):
         return list(config)
     return [] if config is None else [config]
+
+
+def _as_plain_data(layer: SettingsSource) -> SettingsSource:
+    """Each rank must read the same, and Megatron's own arguments hold objects such as dtypes."""
+    return layer._replace(values=msgspec.to_builtins(dict(layer.values), enc_hook=str))
 
 
 def _as_layer(source: Any) -> SettingsSource:

@@ -22,24 +22,23 @@ Default = TypeVar("Default")
 # A name with one of these is about training, whatever else it says.
 _TRAINING_WORDS = frozenset(
     """adam checkpoint checkpointing ckpt comet dataloader dataset datasets ddp debug disagg
-    distillation dropout dump fsdp grad gradient gradients init logger logging loss lr metrics
-    mlflow muon nccl nvtx offload offloading optim optimizer otel profile profiler profiling
-    recompute sgd swanlab telemetry tensorboard timer timers timing trace verbose wandb
-    warmup""".split()
+    distillation dropout dump fsdp grad gradient gradients logger logging loss lr metrics mlflow
+    muon nccl nvtx offload offloading optim optimizer otel profile profiler profiling recompute sgd
+    swanlab telemetry tensorboard timer timers timing trace verbose wandb warmup""".split()
 )
 # A name with one of these is too, unless it also names a part of the model.
 _PLUMBING_WORDS = frozenset(
     """allreduce async backend batch bucket buffer cache comm communication cp cpu cuda data device
-    dir dp epoch epochs eval exit fused fusion gather gpu graph host impl interval iters kernel load
-    log memory overlap path port prefetch rank ranks report resume rl sample samples save schedule
-    scheduler seed shard sharding shards shuffle steps sync teacher threads timeout train training
-    transport url valid validation workers""".split()
+    dir dp epoch epochs eval exit fused fusion gather gpu graph host impl init load log memory
+    overlap path port prefetch ranks report resume rl sample samples save schedule scheduler seed
+    shard sharding shards shuffle sync teacher threads timeout train training transport url valid
+    validation workers""".split()
 )
 _MATHS_WORDS = frozenset(
-    """activation alibi attention attn bias clamp clip decay embed embedding embeddings expert
-    experts ffn gate head heads hidden kv layer layernorm layers logit logits lora mlp moe
-    multiplier norm position positions qk residual rmsnorm rope rotary router scale scaling softcap
-    softmax theta window""".split()
+    """activation alibi attention attn bias clamp clip conv decay embed embedding embeddings expert
+    experts ffn gate head heads hidden kv layer layernorm layers logit logits loop lora mamba mlp
+    moe multiplier nope norm position positions qk recurrent residual rmsnorm rope rotary router
+    scale scaling sliding softcap softmax swa theta window""".split()
 )
 
 
@@ -274,7 +273,7 @@ def is_known(writers: tuple[str, ...], name: str, value: Any) -> bool:
 def is_about_training(name: str) -> bool:
     """By its words alone, so that the arguments of a new release or a fork need no list."""
     words = set(re.split(r"[\W_]+", name.lower()))
-    if words & _TRAINING_WORDS or name.startswith("log_"):
+    if words & _TRAINING_WORDS or re.fullmatch(r"log_.*|(max|num|total)_(steps|iters)", name):
         return True
     return bool(words & _PLUMBING_WORDS) and not words & _MATHS_WORDS
 

@@ -1,5 +1,6 @@
 """What every format's reader gives: a `Checkpoint`, with tensors in canonical form."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,13 @@ from megarun.tensors import Box, Derived, LazyTensor, concat
 from megarun.text.tokenizer import Tokenizer
 
 _VOCABULARY_TABLES = ("embedding.weight", "output.weight")
+
+
+_COMMIT = re.compile(r"^([0-9a-f]{7})[0-9a-f]{33}$")
+_UNTELLING = re.compile(
+    r"/|\.\.|checkpoints?|ckpts?|weights|actor|policy|huggingface|dist_ckpt|release|snapshots"
+    r"|(iter_|checkpoint-|(global_)?step_)\d+|[0-9a-f]{40}"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,3 +148,18 @@ def join_gated(shards: Sequence[LazyTensor]) -> LazyTensor:
     """From ranks that each hold [its gate; its up] to [every gate; every up]."""
     halves = [shard.chunks(2) for shard in shards]
     return concat([gate for gate, _ in halves] + [up for _, up in halves])
+
+
+def run_name(path: Path) -> str:
+    """The last part of a model's path that says something: a run's folder, or a hub id."""
+    for part in reversed(path.absolute().parts):
+        if part.startswith("models--"):
+            return part.removeprefix("models--").replace("--", "/")
+        if not _UNTELLING.fullmatch(part):
+            return part
+    return path.absolute().name
+
+
+def full_name(run: str, version: str) -> str:
+    """What answered, for a person: its run and its save."""
+    return run if run.endswith(version) else " · ".join([run, _COMMIT.sub(r"\1", version)])

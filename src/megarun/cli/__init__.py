@@ -9,27 +9,13 @@ import typer
 
 from megarun import __version__
 from megarun.cli import batch, checkpoint, eval, generate, machine, score, serve
-from megarun.cli import generate as chat
-from megarun.cli.eval import evaluate
+from megarun.cli.help import ShortHelp
 from megarun.cli.serve import TakesVllmFlags
 from megarun.cli.terminal import run_program
 from megarun.errors import OptionError
 from megarun.settings import FP8_RECIPES
 
-_TRUTH_VALUES = (
-    "true",
-    "false",
-    "True",
-    "False",
-    "TRUE",
-    "FALSE",
-    "yes",
-    "no",
-    "on",
-    "off",
-    "0",
-    "1",
-)
+_TRUTH_VALUES = "true false True False TRUE FALSE yes no on off 0 1".split()
 _LIKE_AN_FP8_RECIPE = re.compile(
     rf"\S*(wise|fp[48]|e\dm\d)|per.?\w+|hybrid|dynamic|static|block|current|auto|none"
     rf"|{'|'.join(_TRUTH_VALUES)}",
@@ -40,14 +26,14 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help", "--help-all"]},
 )
 for command in (
     generate.generate,
-    chat.chat,
+    generate.chat,
     score.score,
     batch.batch,
-    evaluate,
+    eval.evaluate,
     eval.audit,
     serve.serve,
     checkpoint.inspect,
@@ -56,11 +42,11 @@ for command in (
     machine.bench,
 ):
     app.command(
-        "eval" if command is evaluate else None,
-        cls=TakesVllmFlags if command is serve.serve else None,
+        "eval" if command is eval.evaluate else None,
+        cls=TakesVllmFlags if command is serve.serve else ShortHelp,
         no_args_is_help=True,
     )(command)
-app.command()(machine.doctor)  # it runs with no arguments
+app.command(cls=ShortHelp)(machine.doctor)  # it runs with no arguments
 
 
 @app.callback(invoke_without_command=True)

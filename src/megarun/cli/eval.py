@@ -140,7 +140,7 @@ def _run(spec: "EvalSpec", out: Path, poll_seconds: float | None, tensorboard: b
     inputs = spec.inputs()
 
     def publish(row: "Row | None") -> list["Row"]:
-        if rows := results.comparable_rows(inputs):
+        if rows := results.comparable_rows(inputs, spec.runs):
             write_report(out / "report.html", rows)
             if tensorboard:
                 write_events(out / "tensorboard", rows)
@@ -179,20 +179,22 @@ def _print_table(rows: list["Row"]) -> None:
     from rich.text import Text
 
     from megarun.jobs.eval.report import show_count, show_number
-    from megarun.jobs.eval.results import by_run, jumps, label_of, metrics_of
+    from megarun.jobs.eval.results import best, by_run, jumps, label_of, metrics_of
 
     runs, metrics = by_run(rows), metrics_of(rows, ("loss", "perplexity", "bits_per_byte"))
     table = Table("run", box=box.SIMPLE_HEAD, show_edge=False)
     for title in ("iteration", "tokens", *(f"{m.name}\n{m.field}" for m in metrics)):
         table.add_column(Text(inert(title)), justify="right", overflow="fold")
     table.add_column()
+    winner = best(rows, metrics[0]) if metrics and len(rows) > 1 else None
     for name, own in runs.items():
         risen = {path for m in metrics if m.field == "loss" for path in jumps(own, m)}
         for row in own:
             cells = [name, label_of(row), show_count(row.get("consumed_tokens"))]
             cells += [show_number(metric.of(row)) for metric in metrics]
             remark = "failed" if "error" in row else "jump" if row["path"] in risen else ""
-            table.add_row(*(Text(inert(cell)) for cell in cells), Text(remark, "red"))
+            last = Text("best", "green") if row is winner else Text(remark, "red")
+            table.add_row(*(Text(inert(cell)) for cell in cells), last)
     if sys.stdout.isatty():
         Console().print(table)
     else:

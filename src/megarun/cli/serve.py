@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
-from typer.core import TyperCommand
 
 from megarun.cli.flags import Model, ModelFlags, with_shared_flags
+from megarun.cli.help import ShortHelp
 from megarun.errors import OptionError
 from megarun.fields import one_of
 from megarun.server.connections import check_can_listen
@@ -151,7 +151,7 @@ def serve(
         grpc_port=grpc_port,
         login=login,
         allowed_hosts=allow_host or (),
-        name=Path(model).absolute().name if name is None else name,
+        name=_default_name(model) if name is None else name,
         max_queue=max_queue,
         max_connections=max_connections,
         request_memory=request_memory,
@@ -232,6 +232,12 @@ def from_vllm(arguments: list[str]) -> list[str]:
     return words + rest
 
 
-class TakesVllmFlags(TyperCommand):
+class TakesVllmFlags(ShortHelp):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, from_vllm(args))
+
+
+def _default_name(model: str) -> str:
+    from megarun.checkpoint.types import run_name
+
+    return run_name(Path(model))

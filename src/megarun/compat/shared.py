@@ -3,14 +3,16 @@
 import logging
 import os
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import count, product, repeat, starmap
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
+from msgspec import msgpack
 from torch import distributed
 
 from megarun.checkpoint.loader import PathLike, open_checkpoint
@@ -76,11 +78,42 @@ def job_size() -> int:
 
 
 def from_rank_0(value: T) -> T:
-    """Rank 0's `value`. Every rank must call this."""
-    box = [value]
-    if job_size() > 1:
-        distributed.broadcast_object_list(box, src=0)
-    return box[0]
+    """Rank 0's `value`, which is plain data and tensors. Every rank must call this."""
+    if job_size() == 1:
+        return value
+    data = bytearray(msgpack.encode(_to_plain(value)) if is_rank_0() else b"")
+    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+    length = torch.tensor([len(data)], device=device)
+    distributed.broadcast(length, 0)
+    message = torch.frombuffer(data or bytearray(int(length)), dtype=torch.uint8).to(device)
+    distributed.broadcast(message, 0)
+    return (
+        value if is_rank_0() else cast(T, _from_plain(msgpack.decode(message.cpu().numpy().data)))
+    )
+
+
+def _to_plain(value: Any) -> tuple[str, Any]:
+    """With its kind, since callers tell a tuple or a tensor from a list."""
+    if isinstance(value, np.ndarray | np.generic):
+        return "array", value.tolist()
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.tolist()
+    if isinstance(value, Mapping):
+        return "dict", [_to_plain(pair) for pair in value.items()]
+    if isinstance(value, list | tuple):
+        return "list" if isinstance(value, list) else "tuple", list(map(_to_plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return "plain", value
+    raise OptionError(f"{value!r:.100} cannot be sent to the other ranks; give it as plain data")
+
+
+def _from_plain(tagged: Any) -> Any:
+    kind, value = tagged
+    if container := {"dict": dict, "list": list, "tuple": tuple}.get(kind):
+        return container(map(_from_plain, value))
+    if kind == "array":
+        return np.array(value)[()]
+    return torch.tensor(value) if kind == "tensor" else value
 
 
 def broadcast_signal(signal: int = 0) -> int:

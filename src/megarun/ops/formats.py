@@ -104,7 +104,7 @@ def _largest(x: Tensor) -> Tensor:
 
 # Weights rounded to 8 or 4 bits, in plain PyTorch.
 # Each run of `BLOCK` inputs has a bf16 scale, so `code * scale` is exact in fp32. A model then
-# computes just what it would with those matmuls as its weights.
+# computes just what it would with those products as its weights.
 
 
 def bytes_a_weight(dtype: torch.dtype) -> float:

@@ -42,8 +42,6 @@ _MAX_FILE_BYTES = 2**28  # the largest in use is a tenth of this
 
 
 # Tells a tokenizer's kind from its bytes, since archives and users rename the files.
-
-
 def read_tokenizer(
     data: bytes,
     source: str,

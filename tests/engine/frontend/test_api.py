@@ -2,8 +2,10 @@
 
 import math
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ import torch
 import megarun
 from megarun import EngineError, OptionError, Options, PromptError
 from megarun.settings import Settings
+from megarun.util import progress_bar
+from support.evaluating import STORIES
 from support.fixtures import LLAMA2
 from support.scripted import table_model
 
@@ -197,3 +201,17 @@ def test_the_manual_lists_every_option_and_setting():
         "chat_template",
     }
     assert set(re.findall(r"`(\w+)`", first_cells)) == declared | of_load
+
+
+def test_a_model_and_a_result_print_usefully():
+    with megarun.load(STORIES / "checkpoint") as llm:
+        (result,) = llm.generate("On Monday the baker", temperature=0, max_tokens=1, logprobs=5)
+        assert repr(llm).startswith("<LLM stories · iter_0000400: 35,840 parameters")
+    assert repr(result) == f"<Result {result.text!r}: 1 token, length>"
+
+
+def test_a_notebook_gets_a_progress_bar(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", mock.Mock())
+    with progress_bar("Loading", 4) as advance:
+        advance(4)
+    assert "Loading: 100%" in capsys.readouterr().err

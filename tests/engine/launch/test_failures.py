@@ -111,5 +111,5 @@ def test_a_command_names_the_cause_and_exits_1(tmp_path):
         ranks[0].kill()
         status, _, stderr = finish(process)
     assert status == 1
-    assert stderr.startswith("megarun: error: rank 0 was ended by signal 9")
-    assert len(stderr.splitlines()) == 1
+    (line,) = (line for line in stderr.splitlines() if not line.startswith("megarun: Running"))
+    assert line.startswith("megarun: error: rank 0 was ended by signal 9")

@@ -141,7 +141,8 @@ def test_conversations_go_through_the_template(batch, tmp_path, reference_tokeni
         "{{ tools | length }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         "{% if add_generation_prompt %}bot:{% endif %}"
     )
-    row = {"messages": [{"role": "user", "content": "Why"}], "tools": [{}, {}]}
+    tools = [{"type": "function", "function": {"name": name}} for name in "ab"]
+    row = {"messages": [{"role": "user", "content": "Why"}], "tools": tools}
     _, (answer,) = batch([row], *SHORT, "--details", "--tokenizer", folder)
     assert answer["prompt_token_ids"] == reference_tokenizer.encode("2user: Why\nbot:")
     rows = [row | {"prompt": None}, row | {"prompt": ""}, {"prompt": None, "text": "A reference"}]

@@ -42,11 +42,13 @@ def test_the_report_in_a_browser(tmp_path):
         assert asked == [page.url]
         expect(page.locator("script, img, b")).to_have_count(0)
         assert page.locator(".answer p, h3, td.error").all_inner_texts() == [HOSTILE] * 7
+        expect(page.locator(".findings span")).to_have_text(["a · 2", "a · 4"])
         chart = page.locator("svg:visible")
         expect(chart.locator("polyline")).to_have_count(2)
         expect(chart.get_by_text("jump")).to_have_text(["jump +29%"])
         heights = [
-            float(c.get_attribute("cy")) for c in chart.locator(".run0 circle:not(.jump)").all()
+            float(c.get_attribute("cy"))
+            for c in chart.locator(".run0 circle:not(.jump, .best)").all()
         ]
         assert (heights[3] - heights[1]) / (heights[0] - heights[1]) == approx(0.6, abs=0.01)
         page.locator("nav").get_by_text("consumed tokens").click()
@@ -64,6 +66,7 @@ def test_the_table_and_events_have_each_save_once(tmp_path):
         ["stories", "100", "51.2k", f"{expected[100]:.4f}"],
         ["stories", "200", "102.4k", f"{expected[200]:.4f}"],
     ]
+    assert [line.split()[-1] == "best" for line in run.stdout.splitlines()[-2:]] == [False, True]
     (file,) = (tmp_path / "tensorboard/stories").iterdir()
     data, points = file.read_bytes(), []
     while data:  # a length and its checksum, then an event and its checksum
@@ -71,3 +74,11 @@ def test_the_table_and_events_have_each_save_once(tmp_path):
         event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
         points += [(event.step, v.simple_value) for v in event.summary.value if "/loss" in v.tag]
     assert points == [(step, approx(loss, abs=1e-5)) for step, loss in expected.items()]
+
+
+def test_a_wrong_path_leaves_no_run_behind(tmp_path):
+    (wrong := tmp_path / "stories").mkdir()
+    words = "--data", STORIES / VALID, "--out", tmp_path / "out", "--iterations", 100
+    assert run_megarun("eval", wrong, *words[:4]).status != 0
+    run = run_megarun("eval", STORIES / "checkpoint", *words)
+    assert ("failed" in run.stdout, run.stdout.splitlines()[-1].split()[0]) == (False, "stories")

@@ -190,8 +190,6 @@ def join_scores(parts: Sequence[Score]) -> Score:
 
 
 # The task of continuing a prompt. Streamed and whole answers are made by the same code.
-
-
 class Generation(Task[Result]):
     def __init__(
         self, request: Request, options: Options, tokenizer: Tokenizer, reply: "Reply | None"
@@ -250,7 +248,7 @@ class _GrowingChoice:
         self._num_tokens_decoded = 0
         self._token_ids: list[int] = []
         self._versions: list[tuple[int, str]] = []
-        self._readings: list[LogprobRow] = []
+        self._logprob_rows: list[LogprobRow] = []
         self._texts: list[tuple[str, str, str]] = []  # each piece, its content and its reasoning
         self._tool_calls: list[ToolCall] = []
         self._finish_reason: Any = None
@@ -261,7 +259,7 @@ class _GrowingChoice:
         if update.token_ids and not (self._versions and self._versions[-1][1] == version):
             self._versions.append((len(self._token_ids), version))
         self._token_ids += update.token_ids
-        self._readings += update.logprob_rows
+        self._logprob_rows += update.logprob_rows
         if not (self._request.streams or update.finish_reason):  # nobody needs its text yet
             return Delta(update.choice, "", update.token_ids)
         stop_id = None
@@ -304,7 +302,7 @@ class _GrowingChoice:
             finish_reason=self._finish_reason,
             stop_reason=self._stop_reason,
             versions=self._versions,
-            **self._reported(self._readings),
+            **self._reported(self._logprob_rows),
         )
 
     def _new_text(self, update: Update, ends_with_stop: bool) -> str:

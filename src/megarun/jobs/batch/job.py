@@ -183,16 +183,14 @@ def _check_same_meaning(
 
 
 def _check_same_model(path: Path, record: Record, origin: Origin, has_work: bool) -> None:
-    if origin.had_other_ids:
-        if not has_work:
-            return
+    if origin.had_other_ids and has_work:
         raise ResumeError(
             path,
             "megarun 0.2.0 gave this model's text other token ids than it was trained on, so the "
             "finished rows would not match the rest",
         )
     parts = [p for p in origin.model | record.model if record.model.get(p) != origin.model.get(p)]
-    if parts:
+    if parts := [part for part in parts if not (part == "tokenizer" and origin.had_other_ids)]:
         cause = f"it was made by another model, with other {' and '.join(parts)}"
         if "weights" in parts and record.save:
             cause += f". To go on, name the save that began it, which was {record.save.get('path')}"

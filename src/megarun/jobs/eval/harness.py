@@ -14,7 +14,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from megarun.engine.frontend.tasks import LogprobsTask, Task
 from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec

@@ -317,7 +317,10 @@ class Evaluation:
             name = key.removeprefix("data/")
             was_masked = bool(old["data"].get(name, {}).get("reset_attention_mask"))
             lost_mask = was_masked and not is_masked and ignores_attention_mask(checkpoint)
-            has_pads = name in files and loss.holds_token(files[name], packing.pad_id)
+            # A packed set that is not named now cannot be searched for them.
+            has_pads = packing.pad_id is not None and "seq_length" in old["data"].get(name, {})
+            if name in files:
+                has_pads = loss.holds_token(files[name], packing.pad_id)
             has_other_ids = changed["ids"] and key not in indexed
             return changed["maths"] or has_other_ids or lost_mask or has_pads
 

@@ -15,6 +15,7 @@ from megarun.jobs.eval.results import (
     JUMP,
     Metric,
     Row,
+    best,
     by_run,
     jumps,
     label_of,
@@ -27,6 +28,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 404, 20, 204  # of the plot, in the SVG's own
 _SIGNATURE = " · megarun eval</title>".encode()
 _FIELD_NAMES = {"bits_per_byte": "bits a byte"}
 
+_NUM_NEWEST = 4
 _SUFFIX = ".megarun"
 
 
@@ -35,6 +37,7 @@ class _Point(NamedTuple):
     y: float
     tip: str
     jump: float | None
+    is_best: bool
 
 
 class _Chart(NamedTuple):
@@ -43,12 +46,23 @@ class _Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
     lines: list[list[_Point]]  # one for each run
     failures: list[tuple[float, str]]
+    worst_jump: _Point | None
 
 
 def write_report(path: Path, rows: list[Row]) -> None:
     runs, metrics = by_run(rows), metrics_of(rows, ("loss", "bits_per_byte"))
     axes = {a: name for a, name in _AXES.items() if a == "iteration" or any(r.get(a) for r in rows)}
-    risen = {m: {path for own in runs.values() for path in jumps(own, m)} for m in metrics}
+    risen = {
+        m: {p: it for own in runs.values() for p, it in jumps(own, m).items()} for m in metrics
+    }
+    headlined = [m for m in metrics if m.field != "bits_per_byte" and len(rows) > 1]
+    bests = {m: row for m in headlined if (row := best(rows, m))}
+    by_path = {row["path"]: row for row in rows}
+    worst_jumps = {
+        m: (by_path[max(risen[m], key=risen[m].__getitem__)], max(risen[m].values()))
+        for m in headlined
+        if risen[m]
+    }
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -64,7 +78,11 @@ def write_report(path: Path, rows: list[Row]) -> None:
         jumps=risen,
         jumped=set().union(*risen.values()),
         jump=JUMP,
+        bests=bests,
+        worst_jumps=worst_jumps,
+        run_names={row["run"]: name for name, own in runs.items() for row in own},
         prompts=_prompts(runs),
+        telling=_telling_saves(runs, [*bests.values(), *(row for row, _ in worst_jumps.values())]),
         box={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
     )
     replace_file(path, text)
@@ -98,7 +116,11 @@ def _chart(runs: dict[str, list[Row]], metric: Metric, axis: str) -> _Chart:
     }
     everything = [each for own in placed.values() for each in own]
     to_x, x_ticks = _scale([x for x, _, _ in everything], _LEFT, _RIGHT, least_step=1)
-    to_y, y_ticks = _scale([y for _, y, _ in everything if y is not None], _BOTTOM, _TOP)
+    curves = [[y for _, y, _ in own if y is not None] for own in placed.values()]
+    if metric.section == "data":
+        curves = list(map(_past_the_first_fall, curves))
+    to_y, y_ticks = _scale([y for curve in curves for y in curve], _BOTTOM, _TOP)
+    winner = best([row for _, _, row in everything], metric) if len(everything) > 1 else None
     lines = []
     for name, own in placed.items():
         risen = jumps(runs[name], metric)
@@ -109,13 +131,28 @@ def _chart(runs: dict[str, list[Row]], metric: Metric, axis: str) -> _Chart:
                     to_y(y),
                     f"{name}, {label_of(row)}: {show_number(y)}",
                     risen.get(row["path"]),
+                    row is winner,
                 )
                 for x, y, row in own
                 if y is not None
             ]
         )
     failures = [(to_x(x), row["error"]) for x, _, row in everything if "error" in row]
-    return _Chart(axis, x_ticks, y_ticks, lines, failures)
+    jumped = (point for line in lines for point in line if point.jump)
+    worst = max(jumped, key=lambda point: point.jump or 0, default=None)
+    return _Chart(axis, x_ticks, y_ticks, lines, failures, worst)
+
+
+def _past_the_first_fall(losses: list[float]) -> list[float]:
+    """A long run's first losses are so high that they would flatten the rest of its curve."""
+    later = losses[len(losses) // 10 :]
+    ceiling = 2 * max(later, default=0) - min(later, default=0)
+    return [loss for loss in losses if loss <= ceiling]
+
+
+def _telling_saves(runs: dict[str, list[Row]], marked: list[Row]) -> set[str]:
+    """Those whose samples are in sight at first: each run's last few, and the `marked`."""
+    return {row["path"] for rows in runs.values() for row in (*rows[-_NUM_NEWEST:], *marked)}
 
 
 def _scale(
@@ -135,19 +172,18 @@ def _scale(
     return to_place, [(to_place(i * step), show_count(i * step)) for i in range(first, last + 1)]
 
 
-def _prompts(runs: dict[str, list[Row]]) -> list[tuple[str, dict[str, list[tuple[Row, str]]]]]:
-    """Each prompt, with every run's answers to it."""
-    samples: list[list[Row]] = [row["samples"] for rows in runs.values() for row in rows]
-    fullest = max([[], *samples], key=len)
+def _prompts(runs: dict[str, list[Row]]) -> list[tuple[str, list[list[tuple[Row, str] | None]]]]:
+    """Each prompt's answers: a line for each iteration, newest first, and in it each run's."""
+    sampled = [{label_of(row): row for row in rows if row["samples"]} for rows in runs.values()]
+    saves = [row for of_run in sampled for row in of_run.values()]
+    labels = dict.fromkeys(map(label_of, sorted(saves, key=lambda row: -(row["iteration"] or 0))))
+    lines = [[of_run.get(label) for of_run in sampled] for label in labels]
     return [
         (
             _as_text(sample["prompt"]),
-            {
-                name: [(row, _answer(row["samples"][index])) for row in rows if row["samples"]]
-                for name, rows in runs.items()
-            },
+            [[(row, _answer(row["samples"][i])) if row else None for row in it] for it in lines],
         )
-        for index, sample in enumerate(fullest)
+        for i, sample in enumerate(saves[0]["samples"] if saves else ())
     ]
 
 

@@ -3,8 +3,9 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 JUMP = 0.02  # a rise of the loss by this share, from one save to the next
 
 Row = dict[str, Any]
+_HIGHER_IS_BETTER = ("acc", "exact_match", "f1", "pass@")
 _KINDS = {"run": str, "path": str, "data": dict, "samples": list, "tasks": dict, "inputs": dict}
 
 
@@ -104,9 +106,13 @@ class Results:
     def rows(self) -> list[Row]:
         return sorted(self._rows.values(), key=lambda row: (row["run"], row["iteration"] or 0))
 
-    def comparable_rows(self, inputs: Mapping[str, str]) -> list[Row]:
-        """Without what was measured on other data or settings, as a deleted save's may be."""
-        rows = self.rows()
+    def comparable_rows(self, inputs: Mapping[str, str], runs: Iterable[Path]) -> list[Row]:
+        """Without what was measured on other data or settings, as a deleted save's may be.
+
+        Nor is a run there of which nothing was ever measured, unless it is among `runs`.
+        """
+        shown = {*map(str, runs), *(row["run"] for row in self.rows() if row["inputs"])}
+        rows = [row for row in self.rows() if row["run"] in shown]
         wanted = {key: digest for row in rows for key, digest in row["inputs"].items()} | {**inputs}
 
         def comparable(row: Row) -> Row:
@@ -151,9 +157,9 @@ def by_run(rows: list[Row]) -> dict[str, list[Row]]:
     for run, names in parts.items():
         is_generic = names[-1] in ("checkpoint", "checkpoints", "ckpt") and len(names) > 2
         parts[run] = names[:-1] if is_generic else names
-    if len(set(parts.values())) < len(parts):
-        parts = {run: Path(run).parts for run in parts}
     count = 1
+    if len(set(parts.values())) < len(parts):
+        parts, count = {run: Path(run).parts for run in parts}, 2
     while len({names[-count:] for names in parts.values()}) < len(parts):
         count += 1
     return {
@@ -183,6 +189,15 @@ def jumps(rows: list[Row], metric: Metric) -> dict[str, float]:
                 found[row["path"]] = value / before - 1
             before = value
     return found
+
+
+def best(rows: list[Row], metric: Metric) -> Row | None:
+    """The save with the lowest loss, or the highest accuracy. Other metrics may run either way."""
+    measured = [(value, row) for row in rows if (value := metric.of(row)) is not None]
+    if metric.section == "data" or metric.field.startswith(_HIGHER_IS_BETTER):
+        choose = min if metric.section == "data" else max
+        return choose(measured, key=itemgetter(0), default=(0, None))[1]
+    return None
 
 
 def label_of(row: Row) -> str:

@@ -6,8 +6,9 @@ import { chatRequest, setUpDialogue } from "./dialogue.js";
 import { element } from "./dom.js";
 import { Runner } from "./runner.js";
 import { watchModel } from "./served.js";
-import { roomForAnswer } from "./settings.js";
+import { fields, roomForAnswer } from "./settings.js";
 import { bindDraft, state } from "./state.js";
+import { show } from "./tooltip.js";
 
 export function setUpChat(view) {
   const [form, input, list, retry, clear, undo] = [
@@ -19,11 +20,10 @@ export function setUpChat(view) {
     setDraft(example);
     send();
   });
-  let hasUnsent = false; // the last Send failed, so that is what Retry means
   setUpDialogue();
 
   function renderButtons() {
-    retry.disabled = runner.isBusy || !(part.exchanges.length || hasUnsent);
+    retry.disabled = runner.isBusy || !(part.exchanges.length || part.hasUnsent);
     clear.disabled = runner.isBusy;
     undo.hidden = !part.cleared;
   }
@@ -32,6 +32,7 @@ export function setUpChat(view) {
   function render() {
     const { scrollTop } = list;
     renderButtons();
+    show(null);
     list.replaceChildren();
     const views = part.exchanges.map((exchange) => {
       const answer = exchange.answers[exchange.shown];
@@ -62,13 +63,15 @@ export function setUpChat(view) {
       },
     });
     renderButtons();
-    return running;
+    const answer = await running;
+    if (!answer) render(); // the model may have changed all the same
+    return answer;
   }
 
   async function send() {
     const question = part.draft;
     if (runner.isBusy || !question.trim()) return;
-    hasUnsent = !(await ask(part.exchanges, question, (answer) => {
+    part.hasUnsent = !(await ask(part.exchanges, question, (answer) => {
       part.exchanges.push({ question, answers: [answer], shown: 0 });
       if (part.draft.startsWith(question)) setDraft(part.draft.slice(question.length));
     }));
@@ -97,10 +100,10 @@ export function setUpChat(view) {
     event.preventDefault();
     send();
   });
-  retry.addEventListener("click", () => (hasUnsent && part.draft.trim() ? send() : answerAgain()));
+  retry.addEventListener("click", () => (part.hasUnsent && part.draft.trim() ? send() : answerAgain()));
   clear.addEventListener("click", () => {
     if (part.exchanges.length) Object.assign(part, { exchanges: [], cleared: part.exchanges });
-    hasUnsent = false;
+    part.hasUnsent = false;
     runner.clearError();
     render();
     input.focus();
@@ -120,10 +123,11 @@ function message(role, ...parts) {
 /** The request with as many of the last exchanges as leave room for an answer. */
 async function fit(earlier, question, options, signal) {
   const requestFrom = (first) => {
-    const turns = earlier.slice(first).flatMap(({ question: content, answers, shown }) => [
-      { role: "user", content },
-      { role: "assistant", content: answers[shown].text },
-    ]);
+    const turns = earlier.slice(first).flatMap(({ question: content, answers, shown }) => {
+      const { text } = answers[shown];
+      // An empty turn would teach the model to give another.
+      return text.trim() ? [{ role: "user", content }, { role: "assistant", content: text }] : [];
+    });
     return chatRequest([...turns, { role: "user", content: question }], options);
   };
   const longest = state.info.max_length - roomForAnswer(options) - Number(options.add_bos);
@@ -132,6 +136,12 @@ async function fit(earlier, question, options, signal) {
   for (let first = 0; low < high; first = (low + high) >> 1) {
     if ((await countTokens(requestFrom(first), signal)) <= longest) high = first;
     else low = first + 1;
+  }
+  if (low === earlier.length && fields.system.value) {
+    const bare = chatRequest([{ role: "user", content: "?" }], options);
+    if ((await countTokens(bare, signal)) >= state.info.max_length) {
+      throw new Error("The system message alone fills the model's context. Shorten it in the settings.");
+    }
   }
   const note = low ? `The context is full, so the model no longer sees the first ${2 * low} messages.` : "";
   return { request: requestFrom(low), note };

@@ -17,6 +17,9 @@ export function setUpDialogue() {
     const isNemos = page.attributes.length || (page.chat && !hasTemplate);
     const choices = { template: "Chat template", plain: "Plain dialogue", nemo: "NeMo's dialogue" };
     if (!hasTemplate) delete choices.template;
+    // A layout that stood in for a template is no choice against one.
+    if (state.hadTemplate === false && hasTemplate) delete state.settings.layout;
+    state.hadTemplate = hasTemplate;
     fields.layout.replaceChildren(...Object.entries(choices).map(([value, name]) => new Option(name, value)));
     if (isNemos) fields.layout.value = "nemo";
     for (const name of ["system", "user", "assistant"]) fields[name].value = page[name];

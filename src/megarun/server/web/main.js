@@ -1,6 +1,7 @@
 // Starts the page, and switches between its views.
 
 import { setUpChat } from "./chat.js";
+import { element } from "./dom.js";
 import { showModel } from "./model.js";
 import { setUpPlayground } from "./playground.js";
 import { describeModel, refreshModel, watchModel } from "./served.js";
@@ -9,6 +10,7 @@ import { state } from "./state.js";
 import { show, watchTokens } from "./tooltip.js";
 
 const byId = (id) => document.getElementById(id);
+const POLL_SECONDS = 10; // how soon an idle page notices a new save
 const VIEWS = ["playground", "chat", "model"];
 
 function openView(name) {
@@ -63,7 +65,9 @@ async function start() {
     if (!state.info) throw error;
   });
   watchModel((info) => {
-    byId("model-name").textContent = describeModel();
+    // A long name is cut short, and never the save's.
+    const save = describeModel().slice(info.name.length);
+    byId("model-name").replaceChildren(element("span", {}, info.name), save);
     document.title = `${info.name} · megarun`;
     showModel(byId("model"), info);
   });
@@ -71,6 +75,7 @@ async function start() {
   setUpPlayground(byId("playground"));
   setUpChat(byId("chat"));
   addEventListener("focus", lookAtServer);
+  setInterval(() => document.hidden || lookAtServer(), 1000 * POLL_SECONDS);
   setUpTabs();
   watchTokens();
   const asked = location.hash.slice(1);

@@ -10,6 +10,8 @@ export function showModel(view, { summary, max_length, version, adapters }) {
     name,
     element("span", {}, spell(value), element("span", { className: "hint" }, ` from ${source}`)),
   ]);
+  const layout = Object.entries(saved_layout).map(([axis, size]) => `${axis} ${size}`);
+  const origin = { path, format, saved_layout: layout };
   view.replaceChildren(
     element(
       "div",
@@ -19,12 +21,12 @@ export function showModel(view, { summary, max_length, version, adapters }) {
       figure(architecture.num_layers, "layers"),
       figure(max_length.toLocaleString("en"), "tokens of context"),
     ),
+    ...summary.notes.map((note) => element("p", { className: "card note" }, note)),
     table("Checkpoint", {
       save: version,
-      path,
+      // New weights come with a name alone.
+      ...(version === summary.version ? origin : { first_loaded_from: path }),
       adapters,
-      format,
-      saved_layout: Object.entries(saved_layout).map(([axis, size]) => `${axis} ${size}`),
       exports_as,
       cache_per_token: ["cpu", "gpu"].map(
         (device) => `${spellBytes(memory[`${device}_cache_bytes_per_token`])} on a ${device.toUpperCase()}`,

@@ -8,6 +8,7 @@ import { watchModel } from "./served.js";
 import { fields, roomForAnswer, USUAL_LENGTH } from "./settings.js";
 import { bindDraft, state } from "./state.js";
 import { NUM_ALTERNATIVES } from "./tokens.js";
+import { show } from "./tooltip.js";
 
 export function setUpPlayground(view) {
   const [form, input, box, speed, note, goOn, clear, undo] = [
@@ -22,7 +23,7 @@ export function setUpPlayground(view) {
   });
 
   function renderButtons() {
-    goOn.disabled = runner.isBusy || !part.answers[part.shown]?.text;
+    goOn.disabled = runner.isBusy || continued(part) === null;
     clear.disabled = runner.isBusy;
     undo.hidden = !part.cleared;
   }
@@ -30,6 +31,7 @@ export function setUpPlayground(view) {
   function render() {
     const answer = part.answers[part.shown];
     renderButtons();
+    show(null);
     view.querySelector(".pager").replaceWith(pager(part, render));
     note.textContent = answer?.note ?? "";
     box.textContent = speed.textContent = "";
@@ -38,16 +40,16 @@ export function setUpPlayground(view) {
     return new AnswerView(answer, box, speed);
   }
 
-  /** `addition` joins the prompt, as it stands now, once the server has accepted them. */
-  async function start(addition = "") {
+  /** `prompt` takes the draft's place once the server has accepted it. */
+  async function start(prompt = part.draft) {
     if (runner.isBusy) return;
     const draft = part.draft;
     const running = runner.run({
       scroller: box,
-      prepare: (options, signal) => prepare(draft + addition, options, signal),
+      prepare: (options, signal) => prepare(prompt, options, signal),
       accept(answer) {
-        if (addition && part.draft === draft) {
-          setDraft(draft + addition);
+        if (prompt !== draft && part.draft === draft) {
+          setDraft(prompt);
           input.scrollTop = input.scrollHeight;
         }
         addAnswer(part, answer);
@@ -58,8 +60,9 @@ export function setUpPlayground(view) {
       },
     });
     renderButtons();
-    await running;
-    renderButtons();
+    // The model may have changed even if nothing was answered.
+    if (await running) renderButtons();
+    else render();
   }
 
   form.addEventListener("submit", (event) => {
@@ -69,9 +72,11 @@ export function setUpPlayground(view) {
   input.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) start();
   });
+  input.addEventListener("input", renderButtons);
+  fields.json_schema.addEventListener("input", renderButtons);
   goOn.addEventListener("click", () => {
     box.focus();
-    start(part.answers[part.shown].text);
+    start(continued(part));
   });
   clear.addEventListener("click", () => {
     const { draft, answers, shown } = part;
@@ -92,6 +97,16 @@ export function setUpPlayground(view) {
   watchModel(() => runner.isBusy || render());
 }
 
+/** The prompt that goes on from the answer that is shown, or null if none would. */
+function continued({ draft, answers, shown }) {
+  const answer = answers[shown];
+  // A schema would start a second object inside the first.
+  if (!answer?.text || answer.isConstrained || fields.json_schema.value.trim()) return null;
+  const text = answer.text.replace(/\uFFFD+$/, ""); // half a character
+  if (answers.some(({ prompt }) => prompt === draft)) return answer.prompt + text;
+  return draft.endsWith(answer.prompt) ? draft + text : null;
+}
+
 async function prepare(prompt, options, signal) {
   const echo = fields.echo.checked;
   const request = { max_tokens: USUAL_LENGTH, ...options, prompt, echo, logprobs: NUM_ALTERNATIVES };
@@ -99,7 +114,7 @@ async function prepare(prompt, options, signal) {
   if (!prompt && options.add_bos === false) throw new Error("Write a prompt first.");
   const count = await countTokens(request, signal);
   if (!count && !options.add_bos) throw new Error("Write a prompt first.");
-  const answer = { request, given: echo ? "" : prompt };
+  const answer = { request, prompt, given: echo ? "" : prompt, isConstrained: Boolean(options.json_schema) };
   if (count + Number(options.add_bos) + options.min_tokens < context) return answer;
   request.truncate_prompt_tokens = context - roomForAnswer(options);
   return { ...answer, note: `The context is full, so the model saw only the last ${request.truncate_prompt_tokens} tokens.` };

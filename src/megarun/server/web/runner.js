@@ -8,6 +8,8 @@ import { inPageWords, readOptions } from "./settings.js";
 import { save, state } from "./state.js";
 import { SpanCutter } from "./tokens.js";
 
+const SILENT_SECONDS = 5;
+
 export class Runner {
   #controller = null;
   #view;
@@ -64,6 +66,10 @@ export class Runner {
       view.add(span);
     });
     view.update(true);
+    const watch = setInterval(() => {
+      answer.speed = clock.describeSilence() ?? answer.speed;
+      view.update(true);
+    }, 1000);
     try {
       for await (const piece of pieces) {
         clock.tick(piece.numNew);
@@ -77,6 +83,9 @@ export class Runner {
         });
       }
     } finally {
+      clearInterval(watch);
+      answer.speed = clock.hasTicked ? clock.describe() : "";
+      if (answer.ending === "finished" && !answer.text.trim()) answer.ending = "finished without an answer";
       if (this.#controller.signal.aborted) answer.ending = "stopped";
       cutter.finish();
       view.update(false);
@@ -117,6 +126,15 @@ class Clock {
     this.#last = performance.now();
     this.#first ??= this.#last;
     this.numTokens += numNew;
+  }
+
+  get hasTicked() {
+    return this.#last !== undefined;
+  }
+
+  describeSilence() {
+    const seconds = Math.floor((performance.now() - (this.#last ?? this.#began)) / 1000);
+    return seconds < SILENT_SECONDS ? null : `nothing from the server for ${seconds} s`;
   }
 
   describe() {

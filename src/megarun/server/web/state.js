@@ -7,7 +7,8 @@ export const state = {
   settings: {}, // the controls that were changed, by name
   // `cleared` is what Undo brings back.
   playground: { draft: "", answers: [], shown: 0, cleared: null },
-  chat: { draft: "", exchanges: [], cleared: null }, // each exchange is {question, answers, shown}
+  // Each exchange is {question, answers, shown}. After a Send that failed, Retry sends it again.
+  chat: { draft: "", exchanges: [], cleared: null, hasUnsent: false },
   ...stored(),
 };
 

@@ -32,8 +32,9 @@ export function watchTokens() {
   document.addEventListener("pointerdown", point);
   document.addEventListener("focusout", ({ relatedTarget }) => relatedTarget?.contains(current) || show(null));
   document.addEventListener("scroll", () => current && place(), true);
+  // It comes before the listener that stops an answer, so that Esc does one thing at a time.
+  addEventListener("keydown", closeOnEscape, true);
   document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") show(null);
     if (!(event.key in MOVES && event.target.matches(".text"))) return;
     const spans = [...event.target.querySelectorAll(".token")];
     const key = (event.target.matches(":dir(rtl)") && MIRRORED[event.key]) || event.key;
@@ -42,6 +43,12 @@ export function watchTokens() {
     show(span);
     event.preventDefault();
   });
+}
+
+function closeOnEscape(event) {
+  if (event.key !== "Escape" || !current) return;
+  show(null);
+  event.stopPropagation();
 }
 
 export function show(span) {
@@ -64,7 +71,8 @@ export function show(span) {
 }
 
 function row(text, probability, isChosen) {
-  const spelt = JSON.stringify(text).slice(1, -1).replaceAll(" ", "·").replaceAll('\\"', '"');
+  const whole = text.startsWith("bytes:\\x") ? "" : text;
+  const spelt = JSON.stringify(whole).slice(1, -1).replaceAll(" ", "·").replaceAll('\\"', '"');
   const percent = probability < 1e-4 ? "<0.01" : (100 * probability).toFixed(probability < 0.01 ? 2 : 1);
   const node = element(
     "div",
