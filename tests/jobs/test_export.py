@@ -88,7 +88,7 @@ def test_an_export_gives_the_writers_logits_and_ids_and_verifies(name, tmp_path)
 def test_newer_saves_export_with_their_predictors(name, architecture, num_mtp_layers, tmp_path):
     fixture = Fixture(f"modern/{name}")
     checkpoint = open_checkpoint(fixture.path)
-    assert export_checkpoint(checkpoint, tmp_path) == f"{architecture}ForCausalLM"
+    assert export_checkpoint(checkpoint, tmp_path).kind == f"{architecture}ForCausalLM"
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     actual = twins.logits_in_transformers(model, fixture.expected["input_ids"][0])
     expected = fixture.expected["logits"][0, :, : actual.shape[1]]

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import chain, groupby
 from pathlib import Path
@@ -15,12 +15,13 @@ import typer
 
 from megarun.cli.flags import CheckpointFlags, Model, output_path, parse_pairs, with_shared_flags
 from megarun.cli.terminal import inert, note, write
-from megarun.errors import summarize
+from megarun.errors import refuse_unknown, summarize
 from megarun.fields import number
 from megarun.settings import Settings
 from megarun.util import progress_bar
 
 if TYPE_CHECKING:
+    from megarun.jobs.export.folder import Exported
     from megarun.jobs.verify import Report
 
 
@@ -142,16 +143,19 @@ def export(
     model: Model,
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
     *,
+    format: Annotated[
+        str, typer.Option(help="huggingface; megatron; or peft, for a LoRA adapter unmerged.")
+    ] = "huggingface",
     dtype: Annotated[
         str, typer.Option(help="bfloat16, float16 or float32; auto rounds nothing.")
     ] = "auto",
     max_shard_gb: Annotated[float, typer.Option(help="Most gigabytes in one file.")] = 5,
     flags: CheckpointFlags,
 ) -> None:
-    """Write a Hugging Face folder that transformers loads."""
+    """Write a model for transformers or Megatron, or an adapter for PEFT and vLLM."""
     from megarun.engine.runner.devices import chosen_dtype
-    from megarun.jobs.export import export_checkpoint
 
+    write_to = _exporter(format)
     chosen = chosen_dtype(Settings(dtype=dtype))
     max_shard_bytes = int(number(1e-9, 1e9)("max_shard_gb", max_shard_gb) * 1e9)
     out_dir = output_path(out_dir)
@@ -164,13 +168,30 @@ def export(
     }
     try:
         with progress_bar("Exporting", checkpoint.num_parameters) as advance:
-            architecture = export_checkpoint(
+            exported = write_to(
                 checkpoint, out_dir, dtype=chosen, max_shard_bytes=max_shard_bytes, advance=advance
             )
     finally:
         for each, handler in previous.items():
             signal.signal(each, handler)
-    note(f"Wrote {checkpoint.version} as a {architecture} to {out_dir}")
+    note(f"Wrote {checkpoint.version} as a {exported.kind} to {out_dir}")
+    for part in exported.left_out:
+        note(f"The export lacks {part}.")
+
+
+def _exporter(format: str) -> Callable[..., "Exported"]:
+    refuse_unknown("format", [format], ["huggingface", "megatron", "peft"])
+    if format == "peft":
+        from megarun.jobs.export.peft import export_peft
+
+        return export_peft
+    if format == "megatron":
+        from megarun.jobs.export.megatron import export_megatron
+
+        return export_megatron
+    from megarun.jobs.export.huggingface import export_checkpoint
+
+    return export_checkpoint
 
 
 def _for_b(name: str) -> Any:
