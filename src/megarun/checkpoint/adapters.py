@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from megarun.checkpoint import runs
@@ -14,6 +13,7 @@ from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
 from megarun.checkpoint.lora import SavedAdapter, fuse
 from megarun.checkpoint.megatron.lora import read_bridge
 from megarun.checkpoint.nemo import files, lora, nemo2
+from megarun.checkpoint.probes import filled, numbered
 from megarun.checkpoint.saved_settings import Overrides
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.checkpoint.types import Checkpoint
@@ -21,7 +21,7 @@ from megarun.errors import CheckpointError, summarize
 from megarun.hub import is_saved_hub_id
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.lora import Adapter, LowRank
-from megarun.tensors import LazyTensor, Shape, in_memory
+from megarun.tensors import LazyTensor
 from megarun.text.loader import holds_tokenizer
 
 
@@ -159,20 +159,6 @@ def _num_rows(base: Checkpoint, table: LazyTensor) -> int:
 
 def _attention(base: Checkpoint) -> AttentionConfig | None:
     return base.config.first(AttentionConfig)
-
-
-# To learn what a format's reader does to a matrix's rows and columns, it is given matrices that
-# hold their own row and column numbers. So no format has to say it a second time for adapters.
-
-
-def filled(shape: Shape, value: float) -> LazyTensor:
-    return in_memory(torch.tensor(float(value)).expand(shape))
-
-
-def numbered(shape: Shape, dim: int) -> LazyTensor:
-    """Each element holds its own index along `dim`."""
-    numbers = torch.arange(shape[dim], dtype=torch.float32)
-    return in_memory(numbers.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape))
 
 
 def first_column(numbers: LazyTensor) -> Tensor:
