@@ -191,7 +191,7 @@ def _parts_of(step: Path) -> Parts | None:
         described = [role / name for name in _HUGGING_FACE if (role / name).is_dir()]
         sharded = [role / name for name in ("model/dist_ckpt", "dist_ckpt")]
         sharded += [role / "model"] if any(role.glob("model/mp_rank_*/model.pt")) else []
-        weights = next(filter(Path.is_dir, sharded), None)
+        weights = next((folder for folder in sharded if folder.is_dir()), None)
         whole = next(filter(_holds_weights, described), None)
         if whole and (weights or role.name.startswith(("actor", "global_step_"))):
             return Parts(whole, is_huggingface=True)

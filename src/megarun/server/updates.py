@@ -18,6 +18,8 @@ from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, MegarunError, OptionError
 from megarun.protocols.wire import Refusal
 from megarun.server.service import Service
+from megarun.stores import StoreError
+from megarun.urls import Url, as_path, listings_kept
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ def _check_file(service: Service, allowed: str | os.PathLike[str], file: Path) -
 
     The files of the model that the server began with are an adapter's base.
     """
-    is_inside = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(allowed))
+    is_inside = file.resolve().is_relative_to(os.path.realpath(allowed))
     if not (is_inside or file in service.llm.checkpoint.stamps):
         raise Refusal(403, f"this save needs a {file.name} outside the folder of --allow-updates")
 
@@ -58,6 +60,8 @@ def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
         raise Refusal(403, "this server takes no new weights; start it with --allow-updates DIR")
     if "\0" in given:
         raise OptionError("path holds a NUL character")
+    if isinstance(as_path(given), Url):
+        raise Refusal(403, "a URL lies outside the folder of --allow-updates")
     root = Path(os.path.realpath(allowed))
     outside = Refusal(403, f"the path {given!r} leads outside the folder of --allow-updates")
     path = Path(os.path.realpath(root / given))
@@ -79,7 +83,7 @@ def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
 
 async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
     """Takes the newest whole save whenever that changes, until it is cancelled."""
-    follower = _Follower(Path(run).expanduser(), service.llm.checkpoint)
+    follower = _Follower(as_path(run).expanduser(), service.llm.checkpoint)
     pause, last_problem = 0.0, None
     while True:
         await asyncio.sleep(pause)
@@ -90,11 +94,13 @@ async def follow_run(service: Service, run: str | os.PathLike[str]) -> None:
             if save:
                 try:
                     await update(service, save.path)
-                except Exception:
-                    follower.pass_over(save)
+                except Exception as error:
+                    is_outage = isinstance(error, StoreError)
+                    if not is_outage:
+                        follower.pass_over(save)
                     if service.llm.driver.refusal:  # it broke off, so any whole save is better
                         follower.take(None)
-                        pause = 0.0
+                        pause = pause if is_outage else 0.0
                     raise
                 follower.take(save)
             last_problem = None
@@ -164,6 +170,7 @@ def _is_unchanged(checkpoint: Checkpoint) -> bool:
     return False
 
 
+@listings_kept()
 def steps_to_follow(run: Path) -> list[RunStep]:
     """Best first. Empty if `run` is not a run."""
     inside = [save for save in locating.find_saves(run) if run in save.parents]

@@ -5,7 +5,6 @@ import logging
 import re
 import shlex
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +15,7 @@ from megarun.options import Options
 from megarun.text.huggingface import read_gpt2_bpe, read_sentencepiece, read_tokenizer_json
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer, TokenizerSpec
 from megarun.text.tokenizer_config import COMPANION_FILES, TOOL_TEMPLATE, Companions
+from megarun.urls import as_path, is_file
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:(?P<list>\[\s*\{)|\{\s*\")")
 _HAS_MODEL = re.compile(rb'"model"\s*:\s*\{')
@@ -136,7 +136,7 @@ def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None)
     # A folder's files are often copied beside the save, which loses the name that was recorded.
     beside = [near / "tokenizer", near, near.parent / "tokenizer", near.parent]
     beside = beside if spec.path is None or spec.may_be_hub_id else []
-    merges = filter(_is_file, places_near(near, spec.merges)) if spec.merges else iter(())
+    merges = filter(is_file, places_near(near, spec.merges)) if spec.merges else iter(())
     merges_file = next(merges, None)
 
     misfits: list[str] = []
@@ -147,7 +147,7 @@ def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None)
             return tokenizer
         misfits.append(_describe_misfit(str(place), tokenizer, spec))
 
-    tried = [str(p) for p in places + beside if not _is_file(near) or near not in p.parents]
+    tried = [str(p) for p in places + beside if not is_file(near) or near not in p.parents]
     if spec.path and spec.may_be_hub_id and is_saved_hub_id(spec.path):
         try:
             tokenizer = _load(Repository(spec.path).download(TOKENIZER_FILES, OPTIONAL_FILES), spec)
@@ -181,7 +181,7 @@ def load_tokenizer(name: str, spec: TokenizerSpec | None = None) -> Tokenizer:
     if name == UNWANTED:
         return MissingTokenizer("none was wanted")
     spec = spec or TokenizerSpec()
-    path = Path(name).expanduser()
+    path = as_path(name).expanduser()
     if not (name and path.exists()):
         if not is_hub_id(name) or path.suffix in (".json", ".model", ".txt"):
             raise CheckpointError(f"the tokenizer {name!r} does not exist")
@@ -190,7 +190,7 @@ def load_tokenizer(name: str, spec: TokenizerSpec | None = None) -> Tokenizer:
 
 
 def holds_tokenizer(folder: Path) -> bool:
-    return any(_is_file(folder / name) for name in _MAIN_FILES)
+    return any(is_file(folder / name) for name in _MAIN_FILES)
 
 
 def places_near(checkpoint: Path, saved_path: str) -> list[Path]:
@@ -207,20 +207,14 @@ def places_near(checkpoint: Path, saved_path: str) -> list[Path]:
     return list(dict.fromkeys([packed / saved.name, packed, *rest]))
 
 
-def _is_file(path: Path) -> bool:
-    with suppress(OSError):  # a saved path may lie in another user's home
-        return path.is_file()
-    return False
-
-
 def _is_tokenizer(path: Path) -> bool:
-    return _is_file(path) or holds_tokenizer(path)
+    return is_file(path) or holds_tokenizer(path)
 
 
 def _load(path: Path, spec: TokenizerSpec, merges: Path | None = None) -> Tokenizer:
     if path.is_dir():
         names = [PurePosixPath(spec.path or "").name, *_MAIN_FILES]
-        found = next((path / name for name in names if _is_file(path / name)), None)
+        found = next((path / name for name in names if is_file(path / name)), None)
         if found is None:
             raise CheckpointError(f"{path} holds none of {', '.join(_MAIN_FILES)}")
         path = found
@@ -246,7 +240,7 @@ def _find_merges(vocabulary: Path, spec: TokenizerSpec, found_by_name: Path | No
     similar = [*vocabulary.parent.glob("*merges*"), *vocabulary.parent.glob("vocab.bpe")]
     others = [found_by_name] if found_by_name else similar if len(similar) == 1 else []
     for place in [places[0], *others, *places]:
-        if _is_file(place):
+        if is_file(place):
             return place
     raise CheckpointError(
         f"{vocabulary} needs its merges file beside it, such as {places[-1].name}"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from megarun.checkpoint.storage.dist_checkpoint import read_distributed
 from megarun.checkpoint.storage.files import Blob, Folder, is_archive
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.errors import CheckpointError, summarize
+from megarun.stores import StoreError
 
 CONFIG = "model_config.yaml"
 RANK_FOLDER = re.compile(r"mp_rank_(\d{1,4})|tp_rank_(\d{1,4})_pp_rank_(\d{1,4})")
@@ -100,10 +100,13 @@ def _enclosing_save(path: Path) -> Path | None:
 
 
 def _is_lightning_folder(path: Path) -> bool:
-    with suppress(CheckpointError):  # Megatron's reader reports the damage
+    try:
         common = read_torch_save(Blob.of_file(path / "common.pt"))
-        return isinstance(common, dict) and "pytorch-lightning_version" in common
-    return False
+    except StoreError:
+        raise
+    except CheckpointError:  # Megatron's reader reports the damage
+        return False
+    return isinstance(common, dict) and "pytorch-lightning_version" in common
 
 
 def step_number(save: Path) -> int | None:

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 import zlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,10 +19,14 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
+from megarun import stores
 from megarun.errors import CheckpointError, MegarunError
+from megarun.stores import RangeReader, StoreError, changed
+from megarun.urls import Url, listings_kept
 
 _Tree = dict[str, "Blob | _Tree"]
 
+_MOST_UNLISTED = 4
 _GZIP_MAGIC = b"\x1f\x8b"
 _TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
 
@@ -52,10 +57,6 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _changed(name: object) -> CheckpointError:
-    return CheckpointError(f"{name} changed while it was being read; try again once it is still")
-
-
 @contextmanager
 def stamping() -> Iterator[dict[Path, Stamp]]:
     """Collects the version of each file that is opened meanwhile."""
@@ -66,14 +67,19 @@ def stamping() -> Iterator[dict[Path, Stamp]]:
         _stamps.reset(token)
 
 
+@listings_kept()
 def check_unchanged(stamps: Mapping[Path, Stamp]) -> None:
     """A file that has gone since is no matter: any read of it would have failed."""
+    for folder, count in Counter(path.parent for path in stamps).items():
+        if count > _MOST_UNLISTED:
+            folder.is_dir()  # so that a store answers for all of them with one listing
     for path, stamp in stamps.items():
         with suppress(FileNotFoundError):
             if _stamp(path.stat()) != stamp:
-                raise _changed(path)
+                raise changed(path)
 
 
+@listings_kept()
 def stamps_under(*paths: Path) -> dict[Path, Stamp]:
     """Of every file that is, or lies under, one of `paths`."""
     stamps = {}
@@ -144,6 +150,9 @@ class Blob:
             raise IncompleteError(f"{path} is missing")
         status = path.stat()
         _stamps.get({}).setdefault(path, _stamp(status))
+        if isinstance(path, Url):
+            entry = stores.Entry(False, status.st_size, status.st_ino)
+            return _UrlBlob(str(path), path.resolve(), 0, status.st_size, entry)
         return cls(str(path), path, 0, status.st_size, stamp=_stamp(status))
 
     @staticmethod
@@ -180,7 +189,7 @@ class Blob:
         if not is_whole:
             raise CheckpointError(f"{self.name} was cut short while it was being read")
         if self.stamp not in (None, stamp):
-            raise _changed(self.name)
+            raise changed(self.name)
 
     def read(self) -> bytes:
         buffer = bytearray(self.size)
@@ -188,7 +197,10 @@ class Blob:
         return bytes(buffer)
 
     def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
-        return io.BufferedReader(_BlobReader(self), buffer_size)
+        def fill(start: int, buffer: memoryview) -> None:
+            self.part(start, len(buffer)).read_into(buffer)
+
+        return io.BufferedReader(RangeReader(self.size, fill), buffer_size)
 
     def read_settings(self) -> dict[str, Any]:
         """The mapping in a JSON or YAML file. Nothing in it is interpolated or imported."""
@@ -207,6 +219,8 @@ class Blob:
         """Of a file that the trainer wrote, which only an interruption leaves unreadable."""
         try:
             return self.read_settings()
+        except StoreError:
+            raise
         except CheckpointError as error:
             raise IncompleteError(str(error)) from error
 
@@ -217,27 +231,10 @@ class _BytesBlob(Blob):
         buffer[:] = self.owner[self.start : self.start + self.size]
 
 
-class _BlobReader(io.RawIOBase):
-    def __init__(self, blob: Blob) -> None:
-        self._blob = blob
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._blob.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._blob.size - self._position))
-        if count:
-            self._blob.part(self._position, count).read_into(memoryview(buffer)[:count])
-        self._position += count
-        return count
+class _UrlBlob(Blob):
+    def read_into(self, buffer: memoryview) -> None:
+        assert isinstance(self.owner, stores.Entry)
+        stores.read_into(buffer, str(self.path), self.start, self.owner)
 
 
 class Folder(ABC):
@@ -260,6 +257,8 @@ class Folder(ABC):
 
 @dataclass(frozen=True)
 class DiskFolder(Folder):
+    """Or a store's, if its path is a `Url`."""
+
     path: Path
 
     def names(self) -> list[str]:
@@ -309,8 +308,8 @@ class TarFolder(Folder):
 def is_archive(path: Path) -> bool:
     if not path.is_file():
         return False
-    opener = gzip.open if _is_gzipped(path) else open
-    with suppress(gzip.BadGzipFile, EOFError, zlib.error), opener(path, "rb") as file:
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error), path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if _is_gzipped(path) else raw
         return file.read(_TAR_MAGIC_AT + len(_TAR_MAGIC))[_TAR_MAGIC_AT:] == _TAR_MAGIC
     return False
 

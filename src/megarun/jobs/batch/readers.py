@@ -2,10 +2,12 @@
 
 import csv
 import gzip
+import io
 import json
 import re
 import zlib
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import chain, count, zip_longest
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, Literal, TextIO
 
 from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.jobs.batch.rows import PROMPT_FIELDS, Fields, Row, find_field, parse_json, repeated
+from megarun.urls import Url, as_path
 
 GZIP = b"\x1f\x8b"
 PARQUET = b"PAR1\x15"
@@ -68,15 +71,14 @@ def read_rows(
 
     A table must have one of `prompt_fields` as a column. A plain line becomes the field `prompt`.
     """
+    path = as_path(path)
     try:
         if path.exists() and not path.is_file():
             raise MegarunError(f"{path} is a folder or a pipe; the input must be a file")
         parsed: Iterator[_Parsed]
         if file_format == "parquet" or is_parquet(path):
             require_pyarrow()
-            from megarun.jobs.batch.parquet import read_parquet
-
-            parsed = ((fields, None) for fields in read_parquet(path))
+            parsed = _parquet_rows(path)
         else:
             parsed = _text_rows(path, file_format, prompt_fields)
         for position, (fields, problem) in enumerate(parsed):
@@ -97,22 +99,39 @@ def require_pyarrow() -> None:
         raise OptionError("Parquet needs pyarrow; add it with: pip install 'megarun[parquet]'")
 
 
-def _head(path: Path, opener: Any = open) -> bytes:
-    with opener(path, "rb") as file:
+def _parquet_rows(path: Path) -> Iterator[_Parsed]:
+    from megarun.jobs.batch.parquet import read_parquet
+
+    # Given a URL, pyarrow would use a client and credentials of its own.
+    source: Any = path.open("rb") if isinstance(path, Url) else path
+    return ((fields, None) for fields in read_parquet(source))
+
+
+@contextmanager
+def _opened(path: Path, is_packed: bool) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if is_packed else file
+
+
+def _head(path: Path, is_packed: bool = False) -> bytes:
+    with _opened(path, is_packed) as file:
         return bytes(file.read(HEAD_BYTES))
 
 
 def _text_rows(
     path: Path, file_format: Format | None, prompt_fields: Sequence[str]
 ) -> Iterator[_Parsed]:
-    opener: Any = gzip.open if _head(path).startswith(GZIP) else open
-    head = _head(path, opener)
-    if opener is not open and head.startswith((GZIP, PARQUET)):
+    is_packed = _head(path).startswith(GZIP)
+    head = _head(path, is_packed)
+    if is_packed and head.startswith((GZIP, PARQUET)):
         raise MegarunError(f"{path} holds a file that is itself packed; unpack it first")
     if kind := describe_binary(str(path), head):
         raise MegarunError(kind)
     # A stray byte is escaped rather than raised, so that it spoils its own row only.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+    with (
+        _opened(path, is_packed) as data,
+        io.TextIOWrapper(data, "utf-8-sig", errors="surrogateescape") as file,
+    ):
         while (chunk := file.read(_CHUNK_CHARACTERS)).isspace():
             pass
         start = (chunk + file.read(_CHUNK_CHARACTERS)).lstrip()

@@ -10,6 +10,7 @@ from megarun.errors import MegarunError, OptionError, PromptError
 from megarun.jobs.batch.readers import Format, is_parquet, read_rows
 from megarun.jobs.batch.rows import Row
 from megarun.jobs.batch.spec import BatchSpec
+from megarun.urls import as_path
 
 
 class Source:
@@ -22,6 +23,7 @@ class Source:
         job: BatchSpec,
         advice: str = "see --field, --template and --format",
     ) -> None:
+        path = as_path(path)
         self.path, self._format, self._job = path, file_format, job
         self._check_has_prompts(advice)
         self._stamp = _stamp(path)
@@ -68,4 +70,4 @@ class Source:
 
 def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns or status.st_ino  # a URL has its ETag there

@@ -6,18 +6,22 @@ import re
 import reprlib
 import struct
 import tempfile
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megarun.checkpoint.storage.files import Blob
 from megarun.errors import MegarunError, OptionError, summarize
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.batch.rows import Row, find_field, repeated
 from megarun.text.tokenizer import Tokenizer
+from megarun.urls import Url, as_path
 
 _MAGIC = b"MMIDIDX\0\0"
 # The magic, a version, a type's code, and the numbers of sequences and of document boundaries.
@@ -45,10 +49,23 @@ class MappedArray:
         if (count := min(stop, self.size) - start) <= 0:
             return np.empty(0, self.dtype)
         offset = self.offset + start * self.dtype.itemsize
+        if isinstance(self.path, Url):
+            data = self._blob.part(offset, count * self.dtype.itemsize).read()
+            return np.frombuffer(data, self.dtype)
         try:
             return np.asarray(np.memmap(self.path, self.dtype, "r", offset, (count,)))
         except (OSError, ValueError) as error:
             raise MegarunError(f"cannot read {self.path}: {error}") from error
+
+    def search(self, value: int) -> int:
+        """How many of its values, which are sorted, lie below `value`."""
+        if isinstance(self.path, Url):
+            return bisect_left(range(self.size), value, key=lambda i: int(self.read(i, i + 1)[0]))
+        return int(np.searchsorted(self.read(0, self.size), value))
+
+    @cached_property
+    def _blob(self) -> Blob:
+        return Blob.of_file(self.path)
 
 
 @dataclass(frozen=True)
@@ -59,21 +76,23 @@ class TokenFile:
     def document_starts(self, start: int, stop: int) -> list[int]:
         """Those after `start` and before `stop`, counted from `start`."""
         assert self.byte_offsets
-        offsets, width = self.byte_offsets.read(0, self.byte_offsets.size), self.ids.dtype.itemsize
-        first, last = np.searchsorted(offsets, [(start + 1) * width, stop * width])
-        return sorted(set((offsets[first:last] // width - start).tolist()))
+        offsets, width = self.byte_offsets, self.ids.dtype.itemsize
+        first, last = offsets.search((start + 1) * width), offsets.search(stop * width)
+        return sorted(set((offsets.read(first, last) // width - start).tolist()))
 
 
 def prefix_of(path: Path) -> Path | None:
     """If `path` is Megatron's data: its prefix, or either of its files."""
+    if isinstance(path, Url) and path.parent == path:  # a suffix would name another bucket
+        return None
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    is_data = any(Path(f"{prefix}{suffix}").is_file() for suffix in (".bin", ".idx"))
+    is_data = any(as_path(f"{prefix}{suffix}").is_file() for suffix in (".bin", ".idx"))
     return prefix if is_data and not (prefix == path and path.is_file()) else None
 
 
 def open_indexed(prefix: Path, max_tokens: int | None) -> TokenFile:
     """Only the part of the index that covers the first `max_tokens` is checked in full."""
-    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    index, data = as_path(f"{prefix}.idx"), as_path(f"{prefix}.bin")
     for present, absent in ((data, index), (index, data)):
         if not absent.is_file():
             raise MegarunError(f"{present} needs {absent.name} beside it, which is missing")
@@ -234,9 +253,9 @@ def open_sets(words: Sequence[str], max_tokens: int | None) -> list[DataSet]:
 
 
 def _name_and_path(word: str) -> tuple[str, Path]:
-    is_plain = _is_path_of_data(Path(word).expanduser()) or Path(word).exists()
+    is_plain = _is_path_of_data(as_path(word).expanduser()) or as_path(word).exists()
     match = None if is_plain else re.fullmatch(r"([^=/]+)=(.+)", word)
-    path = Path(match[2] if match else word).expanduser()
+    path = as_path(match[2] if match else word).expanduser()
     path = prefix_of(path) or path
     return match[1] if match else path.name, path
 

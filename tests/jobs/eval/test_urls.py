@@ -1,0 +1,40 @@
+"""A run and its data in an object store."""
+
+import pytest
+from pytest import approx
+
+from megarun.jobs.eval import job
+from megarun.urls import as_path
+from support.evaluating import MASKED, STORIES, VALID, evaluate, megatrons_loss
+from support.s3 import mock_s3
+
+ALL_MASKS = "reset_position_ids reset_attention_mask eod_mask_loss"
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    with mock_s3(monkeypatch) as store:
+        yield store
+
+
+@pytest.mark.parametrize(("run", "masks"), [(STORIES, ""), (MASKED, ALL_MASKS)], ids=["a", "b"])
+def test_a_run_in_a_store_has_megatrons_loss(run, masks, s3, tmp_path):
+    url = s3.put(run, "s3://runs/a")
+    words = f"{url}/checkpoint", "--data", f"{url}/{VALID}"
+    rows = evaluate(tmp_path, *words)
+    assert rows
+    for row in rows:
+        assert row["path"] == f"{url}/checkpoint/iter_{row['iteration']:07d}"
+        expected = megatrons_loss(run, row["iteration"], masks)["loss"]
+        assert row["data"][VALID]["loss"] == approx(expected, abs=1e-5)
+    s3.requests.clear()
+    assert evaluate(tmp_path, *words) == rows
+    assert not s3.bytes_read(".distcp")
+
+
+def test_a_rewritten_save_has_another_stamp(s3):
+    save, stamps = as_path("s3://runs/iter_0000001"), []
+    for data in (b"one", b"one", b"two"):
+        s3.client.pipe_file(f"{save}/file", data)
+        stamps.append((job.stamp_of(save), job.modified_at(save)))
+    assert stamps[0] == stamps[1] != stamps[2]
