@@ -5,6 +5,7 @@ import signal
 # Test processes share the cores, and none may report to anyone.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import hypothesis

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from megarun.checkpoint.loader import ConfigSource, PathLike, open_checkpoint
@@ -23,6 +22,7 @@ from megarun.model.sharding import check_layout
 from megarun.self_check import load_proven
 from megarun.settings import Settings
 from megarun.text.tokenizer import MissingTokenizer
+from megarun.urls import as_path
 from megarun.util import collector_paused, progress_bar
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
     keep_forks_from_hanging()
     checkpoint, layout = open_checkpoint(model, **opening), Layout.of(chosen)
     found = checkpoint.path, checkpoint.version, checkpoint.overrides
-    address = Address(Path(model), *found, opening.get("revision"))
+    address = Address(as_path(model), *found, opening.get("revision"))
     check_layout(checkpoint.config, layout)
     is_leader = job is None or job.rank == 0
     if is_leader and isinstance(checkpoint.tokenizer, MissingTokenizer):

@@ -23,6 +23,7 @@ from megarun.fields import flag, invalid
 from megarun.model.config import find_differences, show_setting
 from megarun.tensors import Box, Derived, LazyTensor, as_slices, in_memory
 from megarun.text.loader import UNWANTED
+from megarun.urls import as_path
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 FileCheck = Callable[[Path], None]
@@ -78,20 +79,20 @@ class Updater:
             raise CheckpointError("'' does not exist")
         loaded = self._checkpoint
         overrides = replace(loaded.overrides, tokenizer=UNWANTED, base=None, loaded_base=self._base)
-        new = open_local(Path(path), overrides)
+        new = open_local(as_path(path), overrides)
         if new.config.vocab_size < loaded.config.vocab_size and "Hugging Face" not in new.format:
             # Megatron's own count can leave out tokens that were added to the tokenizer.
             count = SettingsSource("the loaded model", {"vocab_size": loaded.config.vocab_size})
             overrides = replace(
                 overrides, settings=[count._replace(is_override=True), *overrides.settings]
             )
-            new = open_local(Path(path), overrides)
+            new = open_local(as_path(path), overrides)
         if check_file:
             for file in new.stamps:
                 check_file(file)
         _check_same_model(loaded, new)
         # A run may have gained a save by the time that the ranks look.
-        address = commands.Address(Path(path).absolute(), new.path, new.version, overrides)
+        address = commands.Address(as_path(path).absolute(), new.path, new.version, overrides)
         self._run(commands.PrepareSave(address, commands.Opened(new)))
         self._is_broken = True  # but no refusal, which a server's health shows, unless it fails
         self._run(commands.ReadSave())

@@ -23,6 +23,7 @@ from megarun.model.layers.attention import AttentionConfig
 from megarun.model.lora import Adapter, LowRank
 from megarun.tensors import LazyTensor
 from megarun.text.loader import holds_tokenizer
+from megarun.urls import as_path, listings_kept
 
 
 def read_merged(
@@ -34,7 +35,7 @@ def read_merged(
     if adapter is None:
         return None
     name = str(given or _find_base(adapter))
-    if _read(Path(name).expanduser()):
+    if _read(as_path(name).expanduser()):
         raise CheckpointError(f"the base model {name} is itself an adapter")
     tokenizer = overrides.tokenizer or (str(path) if holds_tokenizer(path) else None)
     adapter.check_settings(overrides.ignored_settings)
@@ -46,6 +47,7 @@ def read_merged(
     return merged_into(adapter, base)
 
 
+@listings_kept()
 def read_adapters(paths: Mapping[str, str] | None, base: Checkpoint) -> list[Adapter]:
     """For running side by side."""
     if not paths:
@@ -54,7 +56,7 @@ def read_adapters(paths: Mapping[str, str] | None, base: Checkpoint) -> list[Ada
     adapters: list[Adapter] = []
     for name, path in paths.items():
         try:
-            adapters.append(_read_unmerged(Path(path).expanduser().absolute(), base, naming))
+            adapters.append(_read_unmerged(as_path(path).expanduser().absolute(), base, naming))
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"adapter {name!r}: {error}") from error
     return adapters

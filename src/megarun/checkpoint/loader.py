@@ -33,6 +33,7 @@ from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.fields import flag, invalid
 from megarun.hub import Repository, is_hub_id
 from megarun.model.config import describe
+from megarun.stores import StoreError
 from megarun.text.chat import ChatFormat, read_chat_template, use_format
 from megarun.text.loader import (
     OPTIONAL_FILES,
@@ -42,6 +43,7 @@ from megarun.text.loader import (
     default_options,
     holds_tokenizer,
 )
+from megarun.urls import as_path, listings_kept
 from megarun.util import collector_paused
 
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
@@ -177,6 +179,7 @@ class Save:
 
 
 @collector_paused()  # A large save's metadata is millions of small objects.
+@listings_kept()
 def open_checkpoint(
     model: PathLike,
     *,
@@ -243,6 +246,7 @@ def _ignored_settings(given: object) -> frozenset[str]:
 
 
 @collector_paused()
+@listings_kept()
 def reopen(
     model: Path, revision: str | None, overrides: Overrides, version: str
 ) -> Checkpoint | None:
@@ -257,6 +261,7 @@ def reopen(
 
 
 @collector_paused()
+@listings_kept()
 def open_local(path: Path, overrides: Overrides) -> Checkpoint:
     """For its weights alone, and never from the hub."""
     if not (found := _local_path(path)):
@@ -272,7 +277,7 @@ def open_local(path: Path, overrides: Overrides) -> Checkpoint:
 def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
     """It says what was trained, where the config.json says what training began with."""
     files = (folder / "transformer_config.json" for folder in checkpoint.path.parents[:2])
-    if file := next(filter(Path.is_file, files), None):
+    if file := next((file for file in files if file.is_file()), None):
         trained, used = Blob.of_file(file).read_settings(), describe(checkpoint.config)
         for theirs, ours in _VERL_SETTINGS.items():
             saved, own = trained.get(theirs), used.get(ours)
@@ -284,6 +289,7 @@ def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
 
 
 @collector_paused()
+@listings_kept()
 def saves(run: PathLike) -> list[Save]:
     """A run's saves, oldest first. The path of one save gives that one."""
     path = _local_path(run)
@@ -307,9 +313,12 @@ def saves(run: PathLike) -> list[Save]:
 
 
 @collector_paused()
+@listings_kept()
 def _is_whole(path: Path) -> bool:
     try:
         _read_path(path, Overrides(UNWANTED))
+    except StoreError:
+        raise
     except CheckpointError as error:  # an architecture that is refused has still been saved
         return not isinstance(error, IncompleteError)
     return True
@@ -318,7 +327,7 @@ def _is_whole(path: Path) -> bool:
 def _local_path(model: PathLike) -> Path | None:
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"a model is a path or a hub id, not a {type(model).__name__}")
-    path = Path(model).expanduser().absolute()
+    path = as_path(model).expanduser().absolute()
     path = path.resolve() if path.is_dir() else path  # a file of the hub's cache is a link too
     return path if os.fspath(model) and (path.exists() or locating.find_saves(path)) else None
 
@@ -431,7 +440,7 @@ def _as_layer(source: Any) -> SettingsSource:
         return SettingsSource("--set", source, is_explicit=True, is_override=True)
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"config must be a path or a mapping, not {source!r}")
-    path = Path(source).expanduser()
+    path = as_path(source).expanduser()
     if path.is_dir():
         path /= "config.json"
     values = Blob.of_file(path).read_settings()

@@ -18,6 +18,7 @@ from megarun.cli.terminal import inert, note, write, write_json
 from megarun.errors import MegarunError, OptionError
 from megarun.fields import number
 from megarun.options import Options
+from megarun.urls import as_path
 from megarun.util import progress_bar
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def evaluate(
     from megarun.jobs.eval.samples import read_prompts
 
     sets = [*(data or []), *(word for word in runs if data and is_data(word))]
-    paths = [Path(word).expanduser().resolve() for word in runs if word not in sets]
+    paths = [as_path(word).expanduser().resolve() for word in runs if word not in sets]
     names = [name.strip() for word in tasks or [] for name in word.split(",") if name.strip()]
     packing = _given(
         seq_length=seq_length,
@@ -236,7 +237,7 @@ def audit(
         raise MegarunError(f"there is no file {rollouts}")
 
     def other_saves() -> list["megarun.Save"]:
-        found = megarun.saves(model) if Path(model).expanduser().is_dir() else []
+        found = megarun.saves(model) if as_path(model).expanduser().is_dir() else []
         others = (save for save in reversed(found) if save.path.name != version and save.complete)
         return list(islice(others, max_saves))
 

@@ -23,6 +23,7 @@ from megarun.errors import OptionError
 from megarun.fields import CheckedFields
 from megarun.options import Options
 from megarun.settings import Settings
+from megarun.urls import Url, as_path
 
 if TYPE_CHECKING:
     from megarun.checkpoint.types import Checkpoint
@@ -122,9 +123,8 @@ def text_or_file(flag: str, value: str) -> str:
 
 def output_path(path: Path) -> Path:
     """A URL would otherwise become a local folder named after its scheme."""
-    if path.parts and re.fullmatch(r"[A-Za-z][\w+.-]+:", path.parts[0]):
-        scheme, *rest = path.parts
-        raise OptionError(f"{scheme}//{'/'.join(rest)} is a URL; the output must be a local path")
+    if isinstance(path := as_path(path), Url):
+        raise OptionError(f"{path} is a URL; the output must be a local path")
     return path.expanduser()
 
 
@@ -166,7 +166,7 @@ def _defined_adapters(words: list[str]) -> dict[str, str]:
     for name, _, path in (word.partition("=") for word in words if "=" in word):
         if not (name and path) or paths.setdefault(name, path) != path:
             raise OptionError(f"--adapter {name}={path} needs a path, and a name of its own")
-    return {name: str(Path(path).expanduser()) for name, path in paths.items()}
+    return {name: str(as_path(path).expanduser()) for name, path in paths.items()}
 
 
 def _picked_adapter(words: list[str]) -> str | None:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from itertools import takewhile
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -16,6 +15,7 @@ from megarun.errors import OptionError
 from megarun.fields import one_of
 from megarun.server.connections import check_can_listen
 from megarun.server.settings import Login, ServerSettings
+from megarun.urls import as_path
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -170,7 +170,7 @@ def serve(
     from megarun.server.connections import raise_descriptor_limit
     from megarun.server.updates import steps_to_follow
 
-    if follow and not steps_to_follow(Path(model).expanduser()):
+    if follow and not steps_to_follow(as_path(model).expanduser()):
         raise OptionError(f"--follow needs a run's folder, and {model!r} holds no saves")
     raise_descriptor_limit()
     with load_isolated(model, **flags.keywords) as llm:
@@ -240,4 +240,4 @@ class TakesVllmFlags(ShortHelp):
 def _default_name(model: str) -> str:
     from megarun.checkpoint.types import run_name
 
-    return run_name(Path(model))
+    return run_name(as_path(model))

@@ -11,6 +11,7 @@ from msgspec import Raw, convert, msgpack
 from megarun.engine.commands import Opened, Tensors
 from megarun.engine.scheduler.messages import ConstraintRecipe
 from megarun.errors import EngineError, MegarunError, OptionError
+from megarun.urls import as_path
 
 _PIECE_BYTES = 2**30  # MessagePack holds less than 4 GB in one
 
@@ -61,7 +62,7 @@ def _from_plain(kind: Any, plain: Any) -> Any:
         dtype, shape, data = plain
         return np.frombuffer(bytearray(data), dtype).reshape(shape)
     if kind is Path:
-        return Path(os.fsdecode(plain))
+        return as_path(os.fsdecode(plain))
     if kind is Exception:
         return _error_from_plain(*plain)
     if kind is Tensors:

@@ -28,6 +28,7 @@ from megarun.checkpoint.saved_settings import Overrides, SavedSettings, Settings
 from megarun.checkpoint.storage.files import DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, OptionError
+from megarun.urls import as_path
 
 FULL_CONTEXT, BARE_CONTEXT = "model.yaml", "io.json"
 
@@ -246,7 +247,7 @@ def _find_base(adapter: Path, override: str | None) -> Path:
         name = str(saved.get("model_ckpt_path"))
         places = list(dict.fromkeys([adapter / name, Path(name).absolute()]))
     else:
-        places = [Path(override).expanduser().absolute()]
+        places = [as_path(override).expanduser().absolute()]
     for place in places:
         try:
             found = find_saves(place)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from megarun.checkpoint.adapters import read_adapters
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.storage.files import files_kept_open
+from megarun.checkpoint.storage.read_ahead import read_ahead
 from megarun.checkpoint.types import Checkpoint
 from megarun.distributed.collectives import ALONE, Mesh
 from megarun.distributed.layout import Layout
@@ -23,7 +24,7 @@ from megarun.model.config import ModelConfig
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
 from megarun.model.sharding import local_mtp_weights, local_weights
-from megarun.model.weights import Weight, Weights, choose_quantization, integer_types
+from megarun.model.weights import Tensors, Weight, Weights, choose_quantization, integer_types
 from megarun.ops.formats import bytes_a_weight
 from megarun.ops.interface import Ops
 from megarun.settings import Settings
@@ -157,11 +158,12 @@ def build_runner(
     draft = open_draft(checkpoint, settings, is_batch_invariant)
     adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
-    tensors = local_weights(config, checkpoint.weights, mesh)
+    tensors: Tensors = local_weights(config, checkpoint.weights, mesh)
     rounded = integer_types(settings.quantize, config.all_weights())
     weights = Weights(config, tensors, ops, dtype, advance, fp8=fp8, rounded=rounded)
     _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
-    model = LoadedModel(config, weights, mesh, adapters)
+    with read_ahead(tensors, checkpoint.stamps) as tensors:
+        model = LoadedModel(config, replace(weights, tensors=tensors), mesh, adapters)
 
     num_sharing = num_local_ranks if policy_of(ops.device).ranks_share_memory else 1
     mtp_specs = []

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from megarun.checkpoint.loader import open_local, reopen
 from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT
 from megarun.checkpoint.storage.files import check_unchanged, files_kept_open
+from megarun.checkpoint.storage.read_ahead import read_ahead
 from megarun.checkpoint.types import Checkpoint
 from megarun.engine import commands
 from megarun.engine.runner.checked_ops import CheckedOps
@@ -84,7 +85,10 @@ class Worker(ModelRunner):
         if checkpoint.config.mtp_layers == config.mtp_layers:
             tensors |= checkpoint.mtp_weights
         self._begin_update(fp8)
-        self._take(tensors)
+        # These are whole, so one of several ranks would fetch the others' shares too.
+        files = checkpoint.stamps if self.model.mesh.layout.replica_size == 1 else ()
+        with read_ahead(tensors, files) as fetched:
+            self._take(fetched)
         self._update = None
         check_unchanged(checkpoint.stamps)
 

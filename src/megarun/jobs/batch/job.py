@@ -28,6 +28,7 @@ from megarun.jobs.batch.source import Source
 from megarun.jobs.batch.spec import BatchSpec
 from megarun.jobs.stored import fingerprint
 from megarun.text.markup import REASONINGS
+from megarun.urls import as_path
 from megarun.util import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -216,7 +217,7 @@ def _announce_resuming(record: Record, origin: Origin, position: int) -> None:
 def first_save(model: str, record: Record, open_at: Callable[[str], Checkpoint]) -> str:
     """What to load. `model` itself if it holds no such save; the digests then decide."""
     path, version = Path(str(record.save.get("path", model))), record.save.get("version")
-    if not Path(model).expanduser().exists():
+    if not as_path(model).expanduser().exists():
         is_snapshot = f"models--{model.replace('/', '--')}" in path.parts and path.exists()
         return str(path) if is_snapshot else model
     try:

@@ -19,7 +19,7 @@ from megarun import __version__
 from megarun.checkpoint import runs
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.nemo import files as locating
-from megarun.checkpoint.storage.files import IncompleteError
+from megarun.checkpoint.storage.files import IncompleteError, stamps_under
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError
 from megarun.jobs.batch.spec import Question
@@ -39,6 +39,7 @@ from megarun.loader import load
 from megarun.options import Options
 from megarun.text.loader import OPTIONAL_FILES, TOKENIZER_FILES
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.urls import Url, as_path, listings_kept
 from megarun.util import progress_bar
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class Selection:
         return is_within and (iteration - self.first) % self.stride == 0
 
 
+@listings_kept()
 def steps_of(run: Path) -> list[runs.RunStep]:
     """Oldest first. A step with a `problem` is one that the trainer has not vouched for yet."""
     try:
@@ -97,6 +99,9 @@ def steps_of(run: Path) -> list[runs.RunStep]:
 
 def stamp_of(save: Path) -> str:
     """Changes when a file of the save does, as when training is rolled back and saves it again."""
+    if isinstance(save, Url):
+        versions = sorted((file.name, stamp) for file, stamp in stamps_under(save).items())
+        return hashlib.sha256(ascii(versions).encode()).hexdigest()[:16]
     files = [Path(folder, name) for folder, _, names in os.walk(save) for name in names]
     digest = hashlib.sha256()
     for file in sorted(files) or [save]:
@@ -107,6 +112,8 @@ def stamp_of(save: Path) -> str:
 
 
 def modified_at(path: Path) -> int | None:
+    if isinstance(path, Url):  # a store's folder has no time of its own
+        return int(stamp_of(path), 16) if path.exists() else None
     try:
         return path.stat().st_mtime_ns
     except OSError:
@@ -140,7 +147,10 @@ class EvalSpec:
         model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
         model |= {name: _with_contents(model[name]) for name in _MAY_NAME_FILES if name in model}
         if paths := self.settings.get("adapters"):
-            model["adapters"] = self.adapter, {name: stamp_of(Path(paths[name])) for name in paths}
+            model["adapters"] = (
+                self.adapter,
+                {name: stamp_of(as_path(paths[name])) for name in paths},
+            )
         texts = {
             key: json.dumps([model, v], sort_keys=True, default=str) for key, v in columns.items()
         }
@@ -151,7 +161,7 @@ def _with_contents(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_with_contents, value))
     with suppress(OSError, TypeError, RuntimeError):  # it is a name, or the thing itself
-        path = Path(value).expanduser()
+        path = as_path(value).expanduser()
         names = *TOKENIZER_FILES, *OPTIONAL_FILES
         files = sorted(f for name in names for f in path.glob(name)) if path.is_dir() else [path]
         return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
@@ -395,6 +405,7 @@ def _traits_of(tokenizer: Tokenizer) -> tuple[Any, ...]:
     return tokenizer.kind, tokenizer.vocab_size, tokenizer.chat_template, tokenizer.bos_id, ends
 
 
+@listings_kept()
 def _could_become_a_run(path: Path) -> bool:
     is_model = runs.is_step(path) or runs.find_parts(path) or (path / "config.json").is_file()
     return not (path.is_file() or is_model)
