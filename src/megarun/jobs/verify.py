@@ -4,22 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
+from megarun.checkpoint.layerwise import embed, run_layer, spread_positions
 from megarun.checkpoint.types import Checkpoint, match_schema
 from megarun.errors import PromptError
 from megarun.model.config import Difference, find_differences
-from megarun.model.decoder import Stack
-from megarun.model.layers.base import Step
-from megarun.model.weights import Weights
+from megarun.model.weights import Tensors
 from megarun.ops.cpu.backend import CpuOps
-from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionMetadata, CacheSpec, LayerCache, Runs, StateSpec, StepCache
 from megarun.tensors import LazyTensor
 from megarun.text.tokenizer import MissingTokenizer, NullTokenizer, Tokenizer, sample_texts
 from megarun.util import Advance, ignore_progress
 
-_NUM_TOKENS = 128
 _ROUNDING_GAIN = 16  # how far a layer may magnify the rounding of its weights
 _LEAST_ALLOWANCE = 1e-3  # at long positions, the last bit of a frequency matters this much
 
@@ -36,13 +31,18 @@ def coarsest_change(pairs: Iterable[tuple[torch.dtype, torch.dtype]]) -> torch.f
     return max(map(torch.finfo, [torch.float32, *changed]), key=lambda info: info.eps)
 
 
-def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[TensorGap]:
+def paired_weights(a: Checkpoint, b: Checkpoint) -> tuple[Tensors, Tensors]:
+    """Those of each that the other should have too."""
     first, second = a.weights, b.weights
     if len(a.config.mtp_layers) == len(b.config.mtp_layers):
         first, second = {**first, **a.mtp_weights}, {**second, **b.mtp_weights}
     if a.config.tied_output != b.config.tied_output:
         first, second = _with_output(first), _with_output(second)
-    first, second = {**first, **a.other_towers}, {**second, **b.other_towers}
+    return {**first, **a.other_towers}, {**second, **b.other_towers}
+
+
+def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[TensorGap]:
+    first, second = paired_weights(a, b)
     usual_types = (a.dtype, b.dtype)
     has_guessed = False
     for name in {**first, **second}:
@@ -132,75 +132,16 @@ def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[L
     if a.config.hidden_size != b.config.hidden_size:
         return
     ops = CpuOps()
-    positions = _spread(min(a.config.context_length, b.config.context_length))
-    residual = _embed(a, positions, ops)
+    positions = spread_positions(min(a.config.context_length, b.config.context_length))
+    residual = embed(a, positions, ops)
     allowed = max(_LEAST_ALLOWANCE, _ROUNDING_GAIN * coarsest_change([(a.dtype, b.dtype)]).eps)
     for index in range(min(a.config.num_layers, b.config.num_layers)):
-        first = _run_layer(a, index, residual, positions, ops, advance)
-        second = _run_layer(b, index, residual, positions, ops, ignore_progress)
+        first = run_layer(a, index, residual, positions, ops, advance)
+        second = run_layer(b, index, residual, positions, ops, ignore_progress)
         gaps = (first - second).norm(dim=1) / first.norm(dim=1).maximum(second.norm(dim=1))
         # 0 / 0 is agreement, and weights that are not numbers are the tensor comparison's to name.
         yield LayerGap(index, float(gaps.nan_to_num(0).median()), allowed, int(positions[-1]))
         residual += first
-
-
-def _spread(context_length: int) -> Tensor:
-    """Neighbours at the start of the context, then strides to its very end."""
-    near = range(min(_NUM_TOKENS // 4, context_length))
-    last = min(context_length, 2**24) - 1  # fp32 cannot tell later positions apart
-    num_far = _NUM_TOKENS - len(near)
-    far = (last * step // num_far for step in range(1, num_far + 1))
-    return torch.tensor(sorted({*near, *far}), dtype=torch.int32)
-
-
-def _embed(checkpoint: Checkpoint, positions: Tensor, ops: Ops) -> Tensor:
-    config, weights = checkpoint.config, checkpoint.weights
-    generator = torch.Generator().manual_seed(0)
-    token_ids = torch.randint(config.vocab_size, positions.shape, generator=generator)
-    rows = _read_rows(weights["embedding.weight"], token_ids) * config.embedding_scale
-    if config.learned_positions:
-        rows += _read_rows(weights["positions.weight"], positions)
-    if config.embedding_norm:
-        rows = ops.norm(rows, Weights(config, weights, ops, None).norm("embedding_norm"))
-    return rows
-
-
-def _read_rows(table: LazyTensor, rows: Tensor) -> Tensor:
-    return torch.cat([table.narrow(0, row, 1).read().float() for row in rows.tolist()])
-
-
-def _run_layer(
-    checkpoint: Checkpoint,
-    index: int,
-    inputs: Tensor,
-    positions: Tensor,
-    ops: Ops,
-    advance: Advance,
-) -> Tensor:
-    """What the layer adds. Tokens rotate by their `positions`, but are cached as neighbours."""
-    config = checkpoint.config
-    weights = Weights(config, checkpoint.weights, ops, None, advance)
-    stack, residual = Stack(config, weights, range(index, index + 1)), inputs.clone()
-    caches = {name: empty_cache(ops, spec, positions) for name, spec in stack.caches.items()}
-    update = stack(residual, Step(ops, positions, caches))
-    return residual - inputs + (0 if update is None else update)
-
-
-def empty_cache(ops: Ops, spec: CacheSpec, positions: Tensor) -> StepCache:
-    """For one sequence, all in one step."""
-    count = len(positions)
-    if isinstance(spec, StateSpec):
-        recent, state = torch.zeros(1, *spec.recent_shape), torch.zeros(1, *spec.state_shape)
-        runs = Runs(torch.tensor([[0, count, -1, -1]], dtype=torch.int32))
-        return StepCache(LayerCache(recent, state), runs)
-    num_blocks, step = -(-count // ops.block_size), ops.tile_tokens(spec)
-    stores = [torch.zeros(num_blocks, *shape) for shape in ops.cache_shapes(spec)]
-    tiles = [(first, min(step, count - first), first, 0) for first in range(0, count, step)]
-    slots = torch.arange(count, dtype=torch.int32)
-    metadata = AttentionMetadata(
-        positions, slots, torch.tensor(tiles, dtype=torch.int32), slots[:num_blocks]
-    )
-    return StepCache(LayerCache(stores[0], stores[-1]), metadata)
 
 
 def compare_tokenizers(a: Tokenizer, b: Tokenizer) -> list[str]:
@@ -257,7 +198,7 @@ class Report:
 def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_progress) -> Report:
     """`advance` is told of each of `a`'s weights twice: when compared, and when run."""
     sizes = sorted(side.config.vocab_size for side in (a, b))
-    a, b = _without_padding(a, b), _without_padding(b, a)
+    a, b = without_padding(a, b), without_padding(b, a)
     has_tokenizers = not any(isinstance(side.tokenizer, MissingTokenizer) for side in (a, b))
     # Whether the output is tied is how it is stored. The tables themselves are compared.
     untied = (replace(side.config, tied_output=False) for side in (a, b))
@@ -276,7 +217,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
     )
 
 
-def _without_padding(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+def without_padding(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
     """With no tokenizer, only the other checkpoint can tell which rows are padding.
 
     So too for tokens that transformers makes up, since a trainer then saves them as real ones.

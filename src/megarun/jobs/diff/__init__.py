@@ -1,0 +1,1 @@
+"""What changed in the weights from one save to the next."""
