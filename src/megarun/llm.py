@@ -1,8 +1,8 @@
 """A loaded model: text in, text out."""
 
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import chain, islice
 from operator import length_hint
@@ -14,7 +14,7 @@ from megarun.engine.frontend.requests import Frontend
 from megarun.engine.frontend.rewards import Token
 from megarun.engine.frontend.tasks import Generation, Task, Windows, join_scores
 from megarun.engine.scheduler.messages import Engine, Stats
-from megarun.errors import OptionError, PromptError
+from megarun.errors import DivergedError, OptionError, PromptError
 from megarun.fields import flag, integer, invalid
 from megarun.options import Options
 from megarun.results import Delta, Result, Score
@@ -126,7 +126,7 @@ class LLM:
 
         A conversation takes the keywords of `chat`.
         """
-        return self.driver.stream(self._one_task(prompt, options, keywords))
+        return self._deltas(self.driver.stream(self._one_task(prompt, options, keywords)))
 
     async def agenerate(
         self, prompts: Prompts, options: OptionsForEach = None, **keywords: Any
@@ -314,11 +314,27 @@ class LLM:
             return self._chats(prompt, options, **keywords)[0]
         return self._generations([prompt], options, keywords)[0]
 
+    def _deltas(self, deltas: Generator[Delta]) -> Generator[Delta]:
+        with self._naming_fault():
+            yield from deltas
+
+    @contextmanager
+    def _naming_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except DivergedError as error:
+            from megarun.checkpoint.divergence import name_fault
+
+            if self.version == self.checkpoint.version:  # else these are no longer its weights
+                name_fault(error, self.checkpoint)
+            raise
+
     def _run(self, tasks: Iterable[Task[T]], count: int | None = None) -> list[T]:
         """`count` is for tasks that are not in a list."""
         results, count = [], count or length_hint(tasks)
         show = self._shows_progress and count > 1
         with (
+            self._naming_fault(),
             progress_bar("Running", count, show=show) as advance,
             closing(self.driver.run(tasks)) as finished,
         ):

@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 import typer
 
 from megarun import __version__
-from megarun.cli import batch, checkpoint, eval, generate, machine, score, serve
+from megarun.cli import batch, checkpoint, diff, eval, generate, machine, score, serve
 from megarun.cli.help import ShortHelp
 from megarun.cli.serve import TakesVllmFlags
 from megarun.cli.terminal import run_program
@@ -39,6 +39,7 @@ for command in (
     checkpoint.inspect,
     checkpoint.export,
     checkpoint.verify,
+    diff.diff,
     machine.bench,
 ):
     app.command(

@@ -91,12 +91,12 @@ def generate(
 
 
 def _finished(llm: "LLM", tasks: Sequence["Generation"]) -> Iterator[Result]:
-    with closing(llm.driver.run(tasks)) as finished:
+    with llm._naming_fault(), closing(llm.driver.run(tasks)) as finished:
         yield from (task.result() for task in finished)
 
 
 def _stream(llm: "LLM", task: "Generation") -> None:
-    with closing(llm.driver.stream(task)) as deltas:
+    with llm._naming_fault(), closing(llm.driver.stream(task)) as deltas:
         for index, delta in enumerate(deltas):
             write(_visible(llm, delta, is_first=index == 0))
     write("\n")

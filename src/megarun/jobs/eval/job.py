@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarun import __version__
 from megarun.checkpoint import runs
+from megarun.checkpoint.divergence import name_fault
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.nemo import files as locating
 from megarun.checkpoint.storage.files import IncompleteError, stamps_under
 from megarun.checkpoint.types import Checkpoint
-from megarun.errors import CheckpointError, EngineError, MegarunError, OptionError
+from megarun.errors import CheckpointError, DivergedError, EngineError, MegarunError, OptionError
 from megarun.jobs.batch.spec import Question
 from megarun.jobs.eval import loss
 from megarun.jobs.eval.data import DataSet, TokenFile
@@ -303,6 +304,8 @@ class Evaluation:
         except (CheckpointError, EngineError, OSError) as error:
             if not isinstance(error, IncompleteError):
                 self.close()
+            if isinstance(error, DivergedError):
+                name_fault(error, checkpoint)
             if may_be_growing and isinstance(error, IncompleteError):
                 logger.info("Waiting for %s, since %s.", path.name, error)
                 return  # it is tried again when its files change
