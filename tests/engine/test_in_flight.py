@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -145,6 +146,30 @@ def test_a_pause_holds_threads_and_streams_until_it_ends(llm):
         llm.resume()
     assert has_stood_still and later.result() == waited.result() == [expected]
     assert [i for delta in deltas + rest.result() for i in delta.token_ids] == expected.token_ids
+
+
+def test_cancelling_an_async_call_during_an_update_does_not_freeze_its_loop(llm):
+    async def cancel_while_held():
+        call = asyncio.ensure_future(llm.agenerate(PROMPT, LONG))
+        while not llm.stats.num_waiting:
+            await asyncio.sleep(0.01)
+        held = threads.submit(hold_driver)
+        await asyncio.to_thread(is_held.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        may_go_on.set()
+        return held
+
+    def hold_driver():
+        with llm.driver.exclusive():
+            is_held.set()
+            return may_go_on.wait(10)
+
+    is_held, may_go_on = threading.Event(), threading.Event()
+    llm.pause()
+    with ThreadPoolExecutor() as threads:
+        assert asyncio.run(cancel_while_held()).result()
+    wait_until(lambda: not llm.stats.num_waiting)
 
 
 def test_paused_requests_outlast_sleep_and_an_update(llm, models):

@@ -7,7 +7,9 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from megarun.engine.frontend.async_engine import AsyncEngine, Call, RowDelta
 from megarun.engine.frontend.tasks import Generation, Task
@@ -72,6 +74,17 @@ class Workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+@dataclass(frozen=True)
+class _Served(Served):
+    unloaded: set[str] = field(default_factory=set)  # names of adapters
+
+    def adapter_named(self, model: str) -> str | None:
+        """Once the last adapter has gone, its name must not come to stand for the plain model."""
+        if model in self.unloaded and model not in self.adapters:
+            raise Refusal(404, f"the adapter {model[:64]!r} has been unloaded")
+        return super().adapter_named(model)
+
+
 class _MeteredCall(Call):
     """Its tokens are timed, and the memory that it holds is counted against the server's budget."""
 
@@ -83,6 +96,7 @@ class _MeteredCall(Call):
         self._metrics, self._vocab_size = metrics, vocab_size
         self._stopwatch = Stopwatch(metrics, record.arrival)
         self._num_unread_bytes = 0
+        self.tells_abort = False  # whether its protocol has a word for it
         for request in (task.request for task in tasks):
             record.lease.grow(len(request.prompt_rows) * self._size_of(request.prompt_report))
             record.num_prompt_tokens += len(request.prompt)
@@ -99,7 +113,9 @@ class _MeteredCall(Call):
 
     def take(self, row: int, delta: Delta | None) -> None:
         task = self.tasks[row]
-        if self.is_open and delta is not None:
+        if delta and delta.finish_reason == "abort" and not self.tells_abort:
+            self.fail(EngineError("the request was aborted"))
+        elif self.is_open and delta is not None:
             try:
                 self._count(row, delta)
             except Refusal as refusal:
@@ -134,7 +150,7 @@ class Service:
         self.llm = llm
         self.settings = settings
         self.model = ServedModel(settings.name, str(settings.version))
-        self.served = Served(llm, settings.name, settings.split_reasoning)
+        self.served = _Served(llm, settings.name, settings.split_reasoning)
         if settings.name in self.served.adapters:
             raise OptionError(f"the model and an adapter are both named {settings.name!r}")
         self.engine = AsyncEngine(llm.driver, hides_cause=True)
@@ -143,8 +159,9 @@ class Service:
         self.connections = Connections(settings)
         self.workers = Workers()
         self.is_draining = False
-        self._num_sequences = 0
-        metrics.admitted.set_function(lambda: self._num_sequences)
+        self.num_sequences = 0  # running or waiting
+        self.tasks_by_rid = WeakValueDictionary[str, Task[Any]]()  # SGLang's ids of requests
+        metrics.admitted.set_function(lambda: self.num_sequences)
         metrics.request_bytes.set_function(lambda: self.budget.num_used_bytes)
         metrics.connections.set_function(lambda: len(self.connections))
 
@@ -178,7 +195,9 @@ class Service:
         return list(map(self.llm.frontend.generate, prompts, options))
 
     @contextmanager
-    def admit(self, tasks: Sequence[Task[Any]], streams: bool = False) -> Generator[Call]:
+    def admit(
+        self, tasks: Sequence[Task[Any]], streams: bool = False, tells_abort: bool = False
+    ) -> Generator[Call]:
         """Leaving the block cancels the tasks, and frees their places in the queue."""
         requests = [task.request for task in tasks]
         count = sum(map(limits.count_sequences, requests))
@@ -188,16 +207,21 @@ class Service:
         limits.check_reply_size(tasks, self.llm.vocab_size)
         self._check_room(count)
         call = _MeteredCall(tasks, streams, self.metrics, self.llm.vocab_size)
+        call.tells_abort = tells_abort
+        if self.settings.logprobs_mode == "processed_logprobs":
+            for request in (each for each in requests if each.report):
+                request.params = replace(request.params, sampled_logprobs=True)
+                request.report = request.report and replace(request.report, temperature=1.0)
         self.engine.start(call)
-        self._num_sequences += count
+        self.num_sequences += count
         try:
             yield call
         finally:
-            self._num_sequences -= count
+            self.num_sequences -= count
             self.engine.end(call)
 
-    async def finish(self, tasks: Sequence[Task[Any]]) -> None:
-        with self.admit(tasks) as call:
+    async def finish(self, tasks: Sequence[Task[Any]], tells_abort: bool = False) -> None:
+        with self.admit(tasks, tells_abort=tells_abort) as call:
             async for _ in call.batches():
                 pass
 
@@ -212,5 +236,5 @@ class Service:
         return await self.work(lambda: translation.reply([task.result() for task in tasks]))
 
     def _check_room(self, count: int) -> None:
-        if self._num_sequences + count > (limit := self.settings.max_queue):
+        if self.num_sequences + count > (limit := self.settings.max_queue):
             raise Refusal(429, f"the queue of {limit} sequences is full; try again soon")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarun.errors import OptionError
+from megarun.errors import OptionError, refuse_unknown
 from megarun.fields import integer, number
 
 
@@ -84,6 +84,7 @@ class ServerSettings:
     unread_seconds: float = 600  # that a client may go without reading its reply
     shutdown_seconds: float = 30
     split_reasoning: bool = True
+    logprobs_mode: str = "raw_logprobs"  # or processed_logprobs: `sampled_logprobs` for everyone
     access_log: bool = True  # through the logger `megarun.access`
     allow_updates: str | os.PathLike[str] | None = None  # the folder that new weights may be in
     follow: str | os.PathLike[str] | None = None  # a run whose new saves are taken
@@ -104,6 +105,9 @@ class ServerSettings:
             if folder is not None and not (folder and Path(folder).is_dir()):
                 raise OptionError(f"{name} needs a folder, and {os.fspath(folder)!r} is not one")
         number(0, 86400)("shutdown_seconds", self.shutdown_seconds)
+        refuse_unknown(
+            "logprobs_mode", [self.logprobs_mode], ("raw_logprobs", "processed_logprobs")
+        )
         if not self.name or not self.name.isprintable():
             raise OptionError(f"name must be printable text, not {self.name!r}")
         if not self.host:

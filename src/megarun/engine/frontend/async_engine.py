@@ -138,20 +138,22 @@ class AsyncEngine:
 
     async def run(self) -> None:
         """Until it is cancelled, or the engine fails."""
-        with ThreadPoolExecutor(1, "megarun-async") as thread:
-            try:
-                while True:
-                    await self._turn(partial(asyncio.get_running_loop().run_in_executor, thread))
-            except Exception as error:
-                cause = f"a step failed: {error!r}"
-                if self._hides_cause:
-                    logger.error("The engine failed: %s", error)
-                    cause = "the engine has stopped; the server's log has the cause"
-                self.fail(EngineError(cause))
-            finally:
-                # The model outlives this loop.
-                calls = (*self._running, *self._departures)
-                thread.submit(self._driver.cancel, [task for call in calls for task in call.tasks])
+        thread = ThreadPoolExecutor(1, "megarun-async")
+        try:
+            while True:
+                await self._turn(partial(asyncio.get_running_loop().run_in_executor, thread))
+        except Exception as error:
+            cause = f"a step failed: {error!r}"
+            if self._hides_cause:
+                logger.error("The engine failed: %s", error)
+                cause = "the engine has stopped; the server's log has the cause"
+            self.fail(EngineError(cause))
+        finally:
+            # The model outlives this loop.
+            calls = (*self._running, *self._departures)
+            thread.submit(self._driver.cancel, [task for call in calls for task in call.tasks])
+            # Joining it would freeze the event loop while another thread holds the driver.
+            thread.shutdown(wait=False)
 
     async def _enqueue(self, changes: deque[_Change], change: Callable[[], T]) -> T:
         if self.failure:
@@ -176,11 +178,12 @@ class AsyncEngine:
         if may_change or not self._changes:
             arrivals, self._arrivals = self._arrivals, {}
         self._running.update(arrivals)
-        departures, self._departures = self._departures, []
+        departures = list(self._departures)
         toggled = self._to_toggle()
         for call in toggled:
             call.is_paused = not call.is_paused
         await in_thread(self._step, list(arrivals), departures, toggled)
+        del self._departures[: len(departures)]  # only now, in case this turn is cancelled
         while self._urgent_changes:
             await in_thread(_settle, *self._urgent_changes.popleft())
         while self._events:

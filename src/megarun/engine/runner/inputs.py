@@ -141,7 +141,7 @@ def _runs(chunks: Sequence[Chunk], group: int) -> list[int]:
 
 def _pack_samples(samples: Sequence[Sample], sections: Sequence[NDArray[np.int32]]) -> None:
     types = np.int32, np.float32, np.int32, np.float32, np.float32, np.uint64
-    # The sections are in the order of a Draw's first fields.
+    # The sections are in the order of a `Sample`'s first fields.
     for section, dtype, values in zip(sections, types, zip(*samples, strict=True), strict=False):
         section.view(dtype)[: len(samples)] = np.array(values, dtype)
 

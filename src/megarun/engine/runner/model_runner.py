@@ -213,8 +213,8 @@ class ModelRunner:
         return routes
 
     def _resolve_tokens_in_flight(self, token_ids: Tensor) -> None:
-        sampled_token = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
-        torch.where(token_ids < 0, sampled_token, token_ids, out=token_ids)
+        sampled = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
+        torch.where(token_ids < 0, sampled, token_ids, out=token_ids)
 
     def _forward(self, start: Tensor, inputs: Inputs, routes: Tensor | None) -> Tensor:
         chosen: list[Tensor] | None = None if routes is None else []

@@ -17,7 +17,7 @@ def propose(
     model: LoadedModel,
     sampler: Sampler,
     hidden: Tensor,
-    sampled_token: Tensor,
+    sampled_ids: Tensor,
     inputs: Inputs,
     plan: Plan,
 ) -> list[Tensor]:
@@ -33,7 +33,7 @@ def propose(
     padding = [0] * (len(hidden) - len(known))  # decodes are among it, and use no proposals
     planned = upload(following + padding, torch.int32, device)
     next_ids, rows = upload(known + padding, torch.int32, device), inputs.sample_rows[:count]
-    next_ids[rows] = sampled_token.clamp(min=0)
+    next_ids[rows] = sampled_ids.clamp(min=0)
     goes_on = next_ids == planned
     filters = Filters(*(values[:count] for values in inputs.filters))
 

@@ -144,11 +144,11 @@ class Sampler:
             if unchanged_tokens is not None:
                 pairs = zip(token_ids, unchanged_tokens.tolist(), strict=True)
                 token_ids = [ALL_BANNED if own < 0 <= before else own for own, before in pairs]
-            sampled_token = list(map(SampleResult, token_ids, found))
+            results = list(map(SampleResult, token_ids, found))
             for index, offer in zip(beams, offers() if offers else (), strict=True):
                 wanted = Candidates(*(column[: samples[index].num_candidates] for column in offer))
-                sampled_token[index] = sampled_token[index]._replace(candidates=wanted)
-            return sampled_token
+                results[index] = results[index]._replace(candidates=wanted)
+            return results
 
         return tokens, collect
 
@@ -199,6 +199,8 @@ class Sampler:
     ) -> _LogprobRows:
         """Every row gets as many columns as the greediest wants: token, picked, top."""
         wanted = [report or LogprobsSpec() for report in reports]
+        if any(report.temperature != 1 for report in wanted):
+            logits = logits / self._upload([[each.temperature] for each in wanted], torch.float32)
         num_picked = max(len(report.token_ids) for report in wanted)
         num_top = max(report.num_top for report in wanted)
         columns = [token_ids.long()[:, None]]

@@ -19,6 +19,7 @@ class LogprobsSpec:
     num_top: int = 0
     token_ids: tuple[int, ...] = ()  # the log-probs of these
     vocabulary: Literal["logprobs", "logits"] | None = None  # the whole row
+    temperature: float = 1.0  # divides the logits first
     ranks: bool = False  # the token's place in the vocabulary
 
 
@@ -28,7 +29,7 @@ class LogprobRow:
 
     logprob: float
     top: Alternatives
-    picked: list[float]  # for `Report.token_ids`
+    picked: list[float]  # for `LogprobsSpec.token_ids`
     vocabulary: NDArray[np.float32] | None
     rank: int | None = None  # how many tokens are at least as likely
 
@@ -121,9 +122,8 @@ class Update:
     choice: int
     token_ids: list[int] = field(default_factory=list)
     logprob_rows: list[LogprobRow] = field(default_factory=list)  # one for each token, if reported
-    prompt_logprob_rows: list[LogprobRow] = field(
-        default_factory=list
-    )  # for the next `prompt_rows`
+    # For the next of `Request.prompt_rows`.
+    prompt_logprob_rows: list[LogprobRow] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a beam
     error: str | None = None  # ends the whole request

@@ -49,13 +49,11 @@ class Sequence:
     num_sampling: int = 0  # steps in flight that sample for it
     num_rows_read: int = 0  # of `request.prompt_rows`, counting those in flight
     num_unreported: int = 0  # of its last tokens, which a steady batch sampled
-    sample_index: int = 0  # in the plan that last drew for it
+    sample_index: int = 0  # in the plan that last sampled for it
     next: Next = Next.KNOWN
     is_finished: bool = False
     was_preempted: bool = False
-    kv_blocks: list[SequenceBlocks] = field(
-        default_factory=list
-    )  # one a group while it runs, else none
+    kv_blocks: list[SequenceBlocks] = field(default_factory=list)  # one a group, while it runs
     block_keys: list[bytes] = field(default_factory=list)
     salt: bytes = b""  # what the first block's key follows
     table: int = -1  # that last listed its blocks

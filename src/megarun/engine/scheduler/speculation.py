@@ -38,7 +38,7 @@ class Proposer:
     """As it is, it stands for the model's own MTP layers, whose proposals come with samples."""
 
     def __init__(self, num_ahead: int = 0, cost: float = 0.0) -> None:
-        self.num_ahead = num_ahead  # see `Sequence.num_proposed`; 0 if no model proposals
+        self.num_ahead = num_ahead  # see `Sequence.num_proposed`; 0 if no model proposes
         self.cost = cost  # of a proposal, in steps
 
     def propose(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, Proposal]:
@@ -60,7 +60,7 @@ class _Index:
 
 
 class Ngrams(Proposer):
-    """Proposals that the text goes on as it did where its last few tokens came before."""
+    """Proposes that the text goes on as it did where its last few tokens came before."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ from megarun.jobs.batch.openai_rows import start_request
 from megarun.jobs.batch.output import Line, to_line, to_reply_line
 from megarun.jobs.batch.rows import Fields, Row, is_conversation, size_of
 from megarun.jobs.batch.spec import BatchSpec, Question
-from megarun.jobs.stored import fingerprint, had_other_ids_in_0_2
+from megarun.jobs.stored import changes_since_0_2, fingerprint
 from megarun.llm import LLM
 from megarun.protocols.translation import count_sequences
 from megarun.results import Result, Score
@@ -94,7 +94,7 @@ class LocalAnswerer:
             save,
             changed,
             dict(checkpoint.default_options),
-            record_version == 2 and had_other_ids_in_0_2(checkpoint.tokenizer),
+            record_version == 2 and changes_since_0_2(checkpoint)["ids"],
         )
 
     def check(self, job: BatchSpec) -> None:

@@ -11,6 +11,7 @@ from megarun.errors import OptionError
 from megarun.protocols.wire import Wire
 from megarun.server.bodies import JsonReply
 from megarun.server.routes.shared import documented, parse, service_of
+from megarun.server.service import Service
 from megarun.server.updates import confine, update
 
 router = APIRouter(tags=["Operation"])
@@ -19,10 +20,14 @@ router = APIRouter(tags=["Operation"])
 @router.get("/health")
 @router.get("/v1/health")
 @router.get("/v1/triton_health")
+@router.get("/health_generate")
+@router.get("/liveness")
 @router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
     """503 if the engine or its weights have failed, or the server is shutting down."""
     service = service_of(request)
+    if service.llm.driver.is_asleep and not (service.engine.failure or service.is_draining):
+        return JsonReply({"status": "asleep"})  # as its trainer asked, so nobody should restart it
     # Anybody may ask, so the cause of a failure goes only to the log.
     status = "ok" if service.is_ready else "shutting down" if service.is_draining else "failed"
     return JsonReply({"status": status}, 200 if service.is_ready else 503)
@@ -44,9 +49,14 @@ async def weights(request: Request) -> dict[str, Any]:
     """Answers once the new weights are in use."""
     service = service_of(request)
     body = await service.work(lambda: parse(WeightsRequest, request))
-    allowed = service.settings.allow_updates
-    path = await asyncio.to_thread(confine, body.path, allowed)
-    if body.version and not body.version.isprintable():
-        raise OptionError("version must be printable text")
-    version = await update(service, path, body.version, allowed)
+    version = await take_weights(service, body.path, body.version)
     return {"version": version, "weights_version": version}
+
+
+async def take_weights(service: Service, given_path: str, version: str | None) -> str:
+    """From a path that a client has named. Gives their version."""
+    allowed = service.settings.allow_updates
+    path = await asyncio.to_thread(confine, given_path, allowed)
+    if version and not version.isprintable():
+        raise OptionError("version must be printable text")
+    return await update(service, path, version, allowed)

@@ -1,4 +1,4 @@
-"""megarun's own routes: the web page, scores, step rewards and the tokenizer."""
+"""The web page, scores and step rewards, and the routes that deal in token ids."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -21,9 +21,10 @@ from megarun.protocols.translation import (
     check_limit,
     split_prompts,
 )
+from megarun.protocols.vllm_tokens import TokensReply, TokensRequest
 from megarun.protocols.wire import Refusal, Wire
 from megarun.results import Score
-from megarun.server.routes.shared import documented, parse, reply_with, service_of
+from megarun.server.routes.shared import answer, documented, parse, reply_with, service_of
 from megarun.text.huggingface import encode_in_parts
 
 router = APIRouter(tags=["Model"])
@@ -149,6 +150,12 @@ async def step_rewards(request: Request) -> Response:
 
 def _versioned(tasks: Sequence[Task[Any]], **fields: Any) -> dict[str, Any]:
     return fields | {"weights_version": tasks[0].version}
+
+
+@router.post("/inference/v1/generate", openapi_extra=documented(TokensRequest))
+async def generate_tokens(request: Request) -> Response:
+    served = service_of(request).served
+    return await answer(request, lambda: TokensReply(served, parse(TokensRequest, request)))
 
 
 class TokenizeRequest(ChatFields):

@@ -11,6 +11,7 @@ from megarun.protocols.kserve import InferRequest
 from megarun.protocols.megatron import MegatronBody
 from megarun.protocols.nemo import NemoBody
 from megarun.protocols.replies import Event
+from megarun.protocols.sglang import SglangReply, SglangRequest, is_sglang
 from megarun.protocols.translation import Translation
 from megarun.protocols.triton import Arrays, TextReply, TextRequest
 from megarun.server.bodies import JsonReply, dump_json, parse_json
@@ -26,9 +27,19 @@ _PLAIN_BODY = {"content": {"application/json": {"schema": {"type": "object"}}}}
 @router.put("/generate", openapi_extra=documented(NemoBody))
 @router.post("/generate", openapi_extra=documented(NemoBody))
 async def nemo_generate(request: Request) -> Response:
+    """Also SGLang's, for a body with `input_ids` or `text` in place of `sentences`."""
     service = service_of(request)
+    values = await service.prepare(lambda: parse_json(request.state.body))
+
+    def start_sglang() -> SglangReply:
+        reply = SglangReply(service.served, SglangRequest.parse(values))
+        service.tasks_by_rid[reply.id] = reply.tasks[0]
+        return reply
+
+    if is_sglang(values):
+        return await answer(request, start_sglang)
     return await service.answer(
-        lambda: nemo.translate(service.llm, parse(NemoBody, request)).then(JsonReply)
+        lambda: nemo.translate(service.llm, NemoBody.parse(values)).then(JsonReply)
     )
 
 
