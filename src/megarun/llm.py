@@ -18,14 +18,15 @@ from megarun.errors import DivergedError, OptionError, PromptError
 from megarun.fields import flag, integer, invalid
 from megarun.options import Options
 from megarun.results import Delta, Result, Score
+from megarun.settings import Settings
 from megarun.text.tokenizer import Tokenizer
 from megarun.util import progress_bar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from megarun.adapter_updates import AdapterLoader
     from megarun.checkpoint.types import Checkpoint
-    from megarun.engine.frontend.adapters import AdapterLoader
     from megarun.engine.frontend.async_engine import OnDemand
     from megarun.weight_updates import FileCheck, Source, Updater
 
@@ -43,11 +44,17 @@ _CHAT_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", "continue_final
 class LLM:
     """Made by `megarun.load`. Threads may share one, and their requests then share batches.
 
-    `checkpoint`, `frontend` and `driver` are for megarun's own commands, and may change.
+    `checkpoint`, `settings`, `frontend` and `driver` are for megarun's commands, and may change.
     """
 
-    def __init__(self, checkpoint: "Checkpoint", engine: Engine, progress: bool = False) -> None:
-        self.checkpoint = checkpoint
+    def __init__(
+        self,
+        checkpoint: "Checkpoint",
+        engine: Engine,
+        progress: bool = False,
+        settings: Settings | None = None,
+    ) -> None:
+        self.checkpoint, self.settings = checkpoint, settings or Settings()
         self.frontend = Frontend(checkpoint.tokenizer, engine.limits, checkpoint.default_options)
         self.driver = Driver(engine, checkpoint.version)
         self._shows_progress = progress
@@ -281,7 +288,7 @@ class LLM:
 
     @cached_property
     def _adapter_loader(self) -> "AdapterLoader":
-        from megarun.engine.frontend.adapters import AdapterLoader
+        from megarun.adapter_updates import AdapterLoader
 
         return AdapterLoader(self.checkpoint, self.frontend, self.driver)
 

@@ -84,8 +84,8 @@ def load_shape(name: str, settings: Settings) -> LLM:
     checkpoint, layout, job = random_checkpoint(name), Layout.of(settings), current_job()
     check_layout(checkpoint.config, layout)
     if job or layout.num_ranks > 1:
-        return LLM(checkpoint, start_ranks(name, settings, job))
-    return LLM(checkpoint, build_engine(checkpoint, settings))
+        return LLM(checkpoint, start_ranks(name, settings, job), settings=settings)
+    return LLM(checkpoint, build_engine(checkpoint, settings), settings=settings)
 
 
 def follow(llm: LLM) -> bool:
@@ -133,7 +133,7 @@ def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywor
             else:
                 engine = build_engine(checkpoint, settings, advance)
                 check_unchanged(checkpoint.stamps)
-        llm = LLM(checkpoint, engine, progress)
+        llm = LLM(checkpoint, engine, progress, settings)
         if is_leader:
             _say_what_was_chosen(llm, settings)
         return llm

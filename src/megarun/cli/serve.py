@@ -118,6 +118,9 @@ def serve(
     split_reasoning: Annotated[
         bool, Option(help="Give a chat's reasoning apart from its content.")
     ] = True,
+    logprobs_mode: Annotated[
+        str, Option(help="With processed_logprobs, new tokens' log-probs are as they were sampled.")
+    ] = ServerSettings.logprobs_mode,
     allow_updates: Annotated[
         str | None, Option(metavar="DIR", help="Let POST /v1/weights load from under this folder.")
     ] = None,
@@ -159,6 +162,7 @@ def serve(
         unread_seconds=unread_seconds,
         shutdown_seconds=shutdown_seconds,
         split_reasoning=split_reasoning,
+        logprobs_mode=logprobs_mode,
         access_log=access_log,
         allow_updates=allow_updates,
         follow=model if follow else None,

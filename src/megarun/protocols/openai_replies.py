@@ -4,10 +4,12 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar
 
 from megarun.engine.frontend.tasks import Generation
+from megarun.engine.scheduler.messages import LogprobRow
 from megarun.errors import OptionError, refuse_unknown
 from megarun.protocols.openai import ChatRequest, CompletionRequest, GenerationRequest
 from megarun.protocols.replies import (
@@ -44,7 +46,7 @@ def start_reply(served: Served, route: str, body: Any) -> Reply:
     return reply
 
 
-class _ChoicesReply(Reply):
+class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -58,6 +60,8 @@ class _ChoicesReply(Reply):
         self._num_prompt_alternatives = body.prompt_logprobs
         self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
+        for task in self.tasks if body.prompt_logprobs is not None else ():
+            task.request.prompt_report = replace(task.request.prompt_report, ranks=True)
 
     def whole(self) -> Json:
         choices = [
@@ -69,6 +73,7 @@ class _ChoicesReply(Reply):
 
     def events(self, row: int, delta: Delta) -> list[Event]:
         chunk = self._envelope(self.chunk_object, [self._choice(row, delta)], row)
+        chunk["weights_version"] = delta.version  # the task may have moved on to newer weights
         has_usage = self._stream_options.get("continuous_usage_stats")
         return [Event(None, chunk | (self._usage() if has_usage else {}))]
 
@@ -104,6 +109,8 @@ class _ChoicesReply(Reply):
             fields["stop_reason"] = piece.stop_reason
         if isinstance(piece, Choice):
             asked = {"score": piece.score, "expert_routes": piece.expert_routes}
+            if len(piece.versions) > 1:
+                fields["weights_versions"] = piece.versions
             fields |= {name: value for name, value in asked.items() if value is not None}
         return fields
 
@@ -111,23 +118,19 @@ class _ChoicesReply(Reply):
         """vLLM's."""
         fields: Json = {"prompt_token_ids": task.request.prompt} if self._returns_prompt_ids else {}
         if self._num_prompt_alternatives is not None and (score := task.prompt_score()):
-            tops = score.top_logprobs or [None] * len(score.token_ids)
-            fields["prompt_logprobs"] = [
-                None if logprob is None else self._ranked(token_id, logprob, top or {})
-                for token_id, logprob, top in zip(
-                    score.token_ids, score.logprobs, tops, strict=True
-                )
-            ]
+            ranked = map(self._ranked, score.token_ids[1:], task.prompt_logprob_rows)
+            fields["prompt_logprobs"] = [None, *ranked]
         return fields
 
-    def _ranked(self, token_id: int, logprob: float, top: Alternatives) -> Json:
-        """The token comes first. Its rank is known only if it is among the alternatives."""
-        ranks = {each: rank for rank, each in enumerate(top, 1)}
-        shown = {token_id: logprob} | dict(islice(top.items(), self._num_prompt_alternatives))
+    def _ranked(self, token_id: int, row: LogprobRow) -> Json:
+        """The token comes first."""
+        ranks = {token_id: row.rank} | {each: rank for rank, each in enumerate(row.top, 1)}
+        top = islice(row.top.items(), self._num_prompt_alternatives)
+        shown = {token_id: row.logprob} | dict(top)
         return {
             str(each): {
                 "logprob": finite(value),
-                "rank": ranks.get(each),
+                "rank": ranks[each],
                 "decoded_token": label(self._tokenizer, each),
             }
             for each, value in shown.items()
@@ -137,7 +140,7 @@ class _ChoicesReply(Reply):
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json: ...
 
 
-class CompletionReply(_ChoicesReply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -172,11 +175,11 @@ class _CompletionChoice:
         text = "".join(prompt_texts) + piece.text
         if piece.logprobs is None:
             return {"text": text, "logprobs": None}
-        score = self._task.prompt_score() if prompt else None
+        score = self._task.prompt_score() if prompt else None  # or it was aborted too soon
         tokens = zip(
             prompt + piece.token_ids,
             prompt_texts + self._speller.spell(piece.token_ids, bool(piece.finish_reason)),
-            [*(score.logprobs if score else ()), *piece.logprobs],
+            [*(score.logprobs if score else [None] * len(prompt)), *piece.logprobs],
             [
                 *((score and score.top_logprobs) or [None] * len(prompt)),
                 *(piece.top_logprobs or ()),
@@ -206,7 +209,7 @@ class _CompletionChoice:
         return text, finite(logprob), labelled, offset
 
 
-class ChatReply(_ChoicesReply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
