@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,12 +33,14 @@ class DeniedError(StoreError):
 class Entry(NamedTuple):
     is_folder: bool
     size: int
-    version: int  # a digest of the ETag
+    version: int  # a digest of the ETag, or 0 where a store tells no versions apart
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Entry":
-        tag = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        version = int.from_bytes(hashlib.sha256(tag.strip('"').encode()).digest()[:7])
+        tag = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+        # A listing and a look-up may spell one version in two ways.
+        text = str(tag.timestamp() if isinstance(tag, datetime) else tag).strip('"')
+        version = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]) if text else 0
         return cls(info["type"] == "directory", info.get("size") or 0, version)
 
 
@@ -64,7 +67,7 @@ def list_folder(url: str) -> dict[str, Entry]:
 
 def read_into(buffer: memoryview, url: str, start: int, entry: Entry) -> None:
     """Fails unless the object is still the one that `entry` describes."""
-    if len(buffer) < _BLOCK_BYTES:
+    if len(buffer) < _BLOCK_BYTES and entry.version:
         first, offset = divmod(start, _BLOCK_BYTES)
         indices = range(first, -(-(start + len(buffer)) // _BLOCK_BYTES))
         blocks = b"".join(_block(url, index, entry) for index in indices)
@@ -75,7 +78,7 @@ def read_into(buffer: memoryview, url: str, start: int, entry: Entry) -> None:
         part = buffer[offset : offset + _PART_BYTES]
         part[:] = _fetch(url, start + offset, len(part), entry)
 
-    if len(buffer) <= _PART_BYTES:
+    if 0 < len(buffer) <= _PART_BYTES:
         read_part(0)
         return
     with ThreadPoolExecutor(NUM_THREADS, "megarun-read") as threads:

@@ -122,17 +122,19 @@ class Mosaic(LazyTensor):
     pieces: Sequence[tuple[Shape, LazyTensor]]
 
     def read_box(self, box: Box) -> Tensor:
-        result = torch.empty([len(run) for run in box], dtype=self.dtype)
+        shape, result = [len(run) for run in box], None
         for origin, piece in self.pieces:
             overlap = [
                 range(max(run.start, start), min(run.stop, start + length))
                 for run, start, length in zip(box, origin, piece.shape, strict=True)
             ]
             if all(overlap):
-                source = _relative(overlap, origin)
-                target = _relative(overlap, [run.start for run in box])
-                result[as_slices(target)] = piece.read_box(source)
-        return result
+                values = piece.read_box(_relative(overlap, origin))
+                if tuple(overlap) == box:  # the usual case, which needs no copy
+                    return values.to(self.dtype)
+                result = torch.empty(shape, dtype=self.dtype) if result is None else result
+                result[as_slices(_relative(overlap, [run.start for run in box]))] = values
+        return torch.empty(shape, dtype=self.dtype) if result is None else result
 
     def unbind(self) -> list[LazyTensor]:
         # A stack of layers and experts has thousands of pieces, too many to search at each read.

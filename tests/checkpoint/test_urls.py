@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import megarun
 from megarun import stores
@@ -17,12 +19,13 @@ from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.storage import read_ahead
 from megarun.jobs.batch.readers import read_rows
 from megarun.jobs.export import export_checkpoint
+from megarun.server.updates import _Follower
 from megarun.tensors import Derived, as_slices
 from megarun.urls import as_path, publishing
 from support.commands import run_megarun
 from support.fixtures import DEEPSEEK, LLAMA3, QWEN2, ROOT, ZARR, Fixture
 from support.s3 import SECRET, mock_s3
-from support.saves import assert_gives_logits
+from support.saves import assert_gives_logits, copy_run, edit_args
 
 QWEN3 = Fixture("bridge-qwen3-v08")
 ARCHIVE = Fixture(next(ROOT.glob("*/checkpoint*.nemo")).parent.name)
@@ -115,6 +118,41 @@ def test_a_key_needs_no_rights_above_the_save(s3):
     s3.put(LLAMA3.path / "iter_0000010", "s3://runs/a/iter_0000010")
     s3.fault = lambda method, path: path != "/runs" and "iter_0000010" not in path and "deny"
     assert open_checkpoint("s3://runs/a/iter_0000010").version == "iter_0000010"
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_url_that_a_save_names_is_not_followed(is_remote, s3, tmp_path):
+    elsewhere = "s3://other/model"
+    run = copy_run(LLAMA3, tmp_path / "saves")
+    shutil.rmtree(run.parent / "tokenizer")
+    edit_args(run, tokenizer_model=elsewhere)
+    adapter = tmp_path / "saves/adapter"
+    adapter.mkdir()
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": elsewhere}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    module = "base_model.model.model.layers.0.mlp.up_proj"
+    factors = {f"{module}.lora_{side}.weight": torch.ones(1, 1) for side in "AB"}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    saves = s3.put(tmp_path / "saves", "s3://runs/a") if is_remote else tmp_path / "saves"
+    checkpoint = open_checkpoint(f"{saves}/{run.relative_to(adapter.parent)}")
+    assert "--tokenizer" in checkpoint.tokenizer.problem
+    with pytest.raises(megarun.CheckpointError, match="name one with --base"):
+        open_checkpoint(f"{saves}/adapter")
+    assert {path.split("/")[1] for _, path, _ in s3.requests} == {"runs"}
+
+
+def test_a_followed_run_offers_a_new_save_and_a_rewritten_one(s3):
+    run = put_fixture(s3, LLAMA3)
+    follower = _Follower(as_path(run), open_checkpoint(run))
+    assert follower.next_save() is None
+    step = s3.put(LLAMA3.path / "iter_0000010", f"{run}/iter_0000020")
+    assert follower.next_save() is None
+    s3.client.pipe_file(f"{run}/latest_checkpointed_iteration.txt", b"20")
+    follower.take(save := follower.next_save())
+    assert (str(save.path), follower.next_save()) == (step, None)
+    s3.client.pipe_file(f"{step}/metadata.json", s3.client.cat_file(f"{step}/metadata.json") + b" ")
+    assert follower.next_save() is None
+    assert follower.next_save().path == save.path
 
 
 def test_a_denied_key_is_named_and_not_shown(s3, model):

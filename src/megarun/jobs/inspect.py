@@ -4,6 +4,8 @@ import json
 import math
 import reprlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from typing import Any
 
 from megarun.checkpoint.huggingface.equivalent import NoEquivalentError, equivalent_of
@@ -13,6 +15,7 @@ from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.config import describe
 from megarun.ops.types import AttentionSpec, StateSpec
+from megarun.stores import NUM_THREADS
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _CACHE_ITEM_BYTES = {"cpu": 4, "gpu": 2}
@@ -52,14 +55,17 @@ def summarize_refusal(path: str, error: SettingError) -> dict[str, Any]:
 def _describe_saves(run: Sequence[Save], opened: str) -> list[dict[str, Any]]:
     """Parsing every save would take minutes, so an earlier one is taken at its writer's word."""
     names = [save.path.name for save in run]
-    num_earlier = names.index(opened) if opened in names else 0
-
-    def describe_save(index: int, save: Save) -> dict[str, Any]:
-        is_vouched = index < num_earlier and is_marked_finished(save.path)
-        is_complete = save.path.name == opened or is_vouched or save.complete
-        return {"iteration": save.iteration, "path": str(save.path), "complete": is_complete}
-
-    return [describe_save(index, save) for index, save in enumerate(run)]
+    earlier = [save.path for save in run[: names.index(opened) if opened in names else 0]]
+    with ThreadPoolExecutor(NUM_THREADS) as threads:  # a store takes a while over each
+        finished = set(compress(earlier, threads.map(is_marked_finished, earlier)))
+    return [
+        {
+            "iteration": save.iteration,
+            "path": str(save.path),
+            "complete": save.path.name == opened or save.path in finished or save.complete,
+        }
+        for save in run
+    ]
 
 
 def _describe_settings(settings: SavedSettings) -> dict[str, Any]:
