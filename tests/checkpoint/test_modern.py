@@ -8,7 +8,7 @@ from megarun.checkpoint.loader import open_checkpoint
 from megarun.model.layers.recurrent import MambaConfig
 from support import saves
 from support.backends import make_ops
-from support.fixtures import MODERN, Fixture
+from support.fixtures import FRONTIER, MODERN, Fixture
 from support.forward import logits_by_depth
 
 MAMBA = Fixture("modern/megatron-mamba2-torch-tp2pp2")
@@ -19,7 +19,7 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, expected[:, : actual.shape[1]], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("fixture", MODERN, ids=lambda fixture: fixture.name)
+@pytest.mark.parametrize("fixture", MODERN + FRONTIER, ids=lambda fixture: fixture.name)
 def test_logits(fixture, caplog):
     checkpoint, ops, expected = open_checkpoint(fixture.path), make_ops("cpu"), fixture.expected
     assert not caplog.messages
@@ -33,7 +33,7 @@ def test_logits(fixture, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fixture", MODERN, ids=lambda fixture: fixture.name)
+@pytest.mark.parametrize("fixture", MODERN + FRONTIER, ids=lambda fixture: fixture.name)
 def test_greedy_tokens(fixture):
     prompts, greedy = fixture.expected["input_ids"][:, :8], fixture.expected["greedy"]
     with megarun.load(fixture.path, dtype="float32") as llm:

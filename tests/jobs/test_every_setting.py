@@ -14,14 +14,18 @@ from support import models
 
 # These two have a twin, so that their exports are tried.
 _GATED = replace(models.ATTENTION, qk_norm=True, output_gate=True)
-ARCHITECTURES = models.ARCHITECTURES | {
-    "mamba": replace(
-        models.LLAMA, layers=((models.MAMBA,), (replace(models.ATTENTION, rotary=None),))
-    ),
-    "delta-net": replace(
-        models.LLAMA, layers=((models.DELTA_NET, models.MLP), (_GATED, models.MLP))
-    ),
-}
+ARCHITECTURES = (
+    models.ARCHITECTURES
+    | models.FRONTIER
+    | {
+        "mamba": replace(
+            models.LLAMA, layers=((models.MAMBA,), (replace(models.ATTENTION, rotary=None),))
+        ),
+        "delta-net": replace(
+            models.LLAMA, layers=((models.DELTA_NET, models.MLP), (_GATED, models.MLP))
+        ),
+    }
+)
 
 # Whatever their value, the maths is the same.
 WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers"}
@@ -29,6 +33,7 @@ IF_ABSENT = {
     "scaling": [],
     "saved_frequencies": [],
     "rotary": [],
+    "indexer": [],
     "window": [7],
     "alibi_slopes": [],
 }

@@ -50,4 +50,5 @@ BRIDGE = Fixture("bridge-llama32-tp2pp2")
 ALL_FIXTURES = [Fixture(path.parent.name) for path in sorted(ROOT.glob("*/about.json"))]
 MIXES = [Fixture(f"mixes/{path.name}") for path in sorted((ROOT / "mixes").iterdir())]
 MODERN = [Fixture(f"modern/{path.name}") for path in sorted((ROOT / "modern").iterdir())]
+FRONTIER = [Fixture(f"frontier/{path.name}") for path in sorted((ROOT / "frontier").iterdir())]
 MEGATRON_FIXTURES = [fixture for fixture in ALL_FIXTURES if not fixture.name.startswith("nemo")]

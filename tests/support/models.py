@@ -11,6 +11,7 @@ from megarun.engine.runner.builder import build_engine
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
+from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -98,6 +99,16 @@ NORM_ORDERS = {
     "normformer": replace(LLAMA, layers=(_NORMFORMER,) * 2, residual_from_norm=True),
     "parallel": replace(LLAMA, parallel_sublayers=True, shares_input_norm=True),
     "outputs-only": replace(LLAMA, no_input_norms=True, post_norm_epsilon=1e-6),
+}
+_SPARSE = replace(LATENT, indexer=IndexerConfig(num_heads=3, head_size=16, top_k=20))
+# With three heads many scores tie at 0, so a batch that changed a tie's winner would show.
+FRONTIER = {
+    "sparse": replace(
+        LLAMA,
+        layers=((_SPARSE, MLP), (_SPARSE.sharing_indexer(True), EXPERTS), (_SPARSE, MLP)),
+        residual_scale=0.7,
+        logit_scale=1.5,
+    ),
 }
 
 

@@ -39,6 +39,7 @@ _DEEPSEEK = {
     "first_k_dense_replace": 1,
     "rms_norm_eps": 1e-3,
 }
+_INDEXER = {"index_topk": 12, "index_head_dim": 16, "index_n_heads": 32}
 _GROUPS = {"n_group": 4, "topk_group": 2}
 _SIGMOID = {"num_experts_per_tok": 3, "moe_intermediate_size": 16, **_GROUPS}
 _THIRD_IS_FULL = {"sliding_window": 9, "sliding_window_pattern": 3}
@@ -123,6 +124,13 @@ CASES = {
         "rope_interleave": False,
         "norm_topk_prob": False,
     },
+    "deepseek_v32": {
+        **_DEEPSEEK,
+        **_GROUPS,
+        **_INDEXER,
+        "rope_scaling": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "glm_moe_dsa": {**_DEEPSEEK, **_INDEXER, "index_topk_freq": 2},
     "bloom": {"hidden_size": 48, "num_attention_heads": 6},
     "bloom-residual": {"apply_residual_connection_post_layernorm": True},
     "falcon": {},

@@ -66,6 +66,10 @@ class ModelConfig:
         chosen = [name for name in orders if getattr(self, name)]
         require(len(chosen) < 2, f"{' and '.join(chosen)} exclude each other")
         require(
+            not any(each.continues_earlier_layer for each in self.layers[0]),
+            "the first layer cannot share the work of an earlier one",
+        )
+        require(
             self.parallel_sublayers or not self.shares_input_norm,
             "only parallel sublayers can share a norm",
         )
@@ -100,7 +104,7 @@ class ModelConfig:
 
     def caches(self, layers: Iterable[int] | None = None, tp: int = 1) -> list[CacheSpec]:
         """Of the sublayers that have one."""
-        return [spec for sublayer in self.sublayers(layers) if (spec := sublayer.cache(tp))]
+        return [spec for each in self.sublayers(layers) for spec in each.caches(tp).values()]
 
     def weights(self) -> Iterator[Weight]:
         """By their canonical names, in the order that a token meets them."""

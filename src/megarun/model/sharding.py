@@ -27,7 +27,8 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
     for axis in ("tp", "pp", "ep", "cp"):
         if layout_problem := _layout_problem(config, axis, layout):
             sizes = workable_sizes(config, axis, layout)
-            listed = f"1 to {sizes[-1]}" if axis == "pp" else ", ".join(map(str, sizes))
+            is_run = axis == "pp" and sizes[-1] == len(sizes)
+            listed = f"1 to {sizes[-1]}" if is_run else ", ".join(map(str, sizes))
             raise OptionError(
                 f"{axis}={getattr(layout, axis)} is impossible, since {layout_problem}; "
                 f"the sizes that would work are {listed}"
@@ -36,14 +37,22 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
 
 def _layout_problem(config: ModelConfig, axis: str, layout: Layout) -> str | None:
     if axis == "pp":
-        return (
-            f"the model has {config.num_layers} layers" if layout.pp > config.num_layers else None
-        )
+        return _pipeline_problem(config, layout.pp)
     if axis == "ep" and layout.ep > 1 and not config.first(MoeConfig):
         return "the model has no experts"
     return next(
         filter(None, (each.layout_problem(axis, layout) for each in config.sublayers())), None
     )
+
+
+def _pipeline_problem(config: ModelConfig, num_stages: int) -> str | None:
+    if num_stages > config.num_layers:
+        return f"the model has {config.num_layers} layers"
+    for from_end in range(num_stages - 1):  # as `Mesh.local_layers` counts
+        first = config.num_layers - Group(from_end, num_stages).share(config.num_layers).stop
+        if any(each.continues_earlier_layer for each in config.layers[first]):
+            return f"a stage would start at layer {first}, which shares an earlier layer's keys"
+    return None
 
 
 def local_weights(

@@ -254,6 +254,39 @@ class Ops(ABC):
         self.norm_heads(qkv, norm)
         return self.attend(qkv, *others)
 
+    # Sparse attention. Both rotate and cache as `attend` does, and need every block on this rank.
+
+    @abstractmethod
+    def select_keys(
+        self,
+        qk: Tensor,  # [tokens, row of `spec`]: the indexer's queries, then its key; overwritten
+        weights: Tensor,  # fp32 [tokens, heads]
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """The slots of each token's best keys by `sum(weight * relu(query @ key))` over the heads.
+
+        int32 [tokens, `selection_size`], in the order of position and then -1. Of equal keys, the
+        earlier is the better.
+        """
+
+    def selection_size(self, metadata: AttentionMetadata, spec: AttentionSpec) -> int:
+        return min(spec.top_k, metadata.blocks.shape[-1] * self.block_size)
+
+    @abstractmethod
+    def attend_selected(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+        selected: Tensor,  # of `select_keys`
+    ) -> Tensor:
+        """[tokens, heads * value_size]. It is 0 for a token that selected nothing."""
+
     # Experts
 
     @abstractmethod

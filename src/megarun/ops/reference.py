@@ -222,6 +222,31 @@ class ReferenceOps(TorchOps):
         spec: AttentionSpec,
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        num_tokens, heads = len(qkv), spec.num_heads
+        queries = self._rotate_and_store(qkv, rotations, cache, metadata, spec)
+        output = qkv.new_zeros(num_tokens, heads, spec.value_size)
+        log_sum_exp = qkv.new_zeros(num_tokens, heads, dtype=torch.float32)
+        for first, count, position, table in metadata.tiles.tolist():
+            rows = slice(first, first + count)
+            output[rows], log_sum_exp[rows] = self._attend_tile(
+                queries[rows],
+                position,
+                cache,
+                metadata.blocks.flatten()[table:],
+                spec,
+                slopes,
+            )
+        return output.flatten(1), log_sum_exp
+
+    def _rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """Gives the queries, fp32 [tokens, heads, key_size]."""
         num_tokens, heads, groups = len(qkv), spec.num_heads, spec.num_kv_heads
         rotating_size = (heads + groups) * spec.key_size
         rotated = qkv[:, :rotating_size].view(num_tokens, heads + groups, spec.key_size)
@@ -239,20 +264,7 @@ class ReferenceOps(TorchOps):
         if not spec.latent:
             values = qkv[:, rotating_size:].view(num_tokens, groups, spec.value_size)
             cache.values[block[stored], :, offset[stored]] = _as_cached(values[stored], cache.keys)
-
-        output = qkv.new_zeros(num_tokens, heads, spec.value_size)
-        log_sum_exp = qkv.new_zeros(num_tokens, heads, dtype=torch.float32)
-        for first, count, position, table in metadata.tiles.tolist():
-            rows = slice(first, first + count)
-            output[rows], log_sum_exp[rows] = self._attend_tile(
-                rotated[rows, :heads].float(),
-                position,
-                cache,
-                metadata.blocks.flatten()[table:],
-                spec,
-                slopes,
-            )
-        return output.flatten(1), log_sum_exp
+        return rotated[:, :heads].float()
 
     def _attend_tile(
         self,
@@ -282,6 +294,48 @@ class ReferenceOps(TorchOps):
         scores.masked_fill_(hidden[:, None], -torch.inf)
         weights = scores.softmax(dim=-1).nan_to_num()
         return torch.einsum("qhk,khd->qhd", weights, values), scores.logsumexp(dim=-1)
+
+    def select_keys(
+        self,
+        qk: Tensor,
+        weights: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        queries, size = (
+            self._rotate_and_store(qk, rotations, cache, metadata, spec),
+            self.block_size,
+        )
+        selected = metadata.slots.new_full((len(qk), self.selection_size(metadata, spec)), -1)
+        for first, count, position, table in metadata.tiles.tolist():
+            key_at = torch.arange(position + count if count else 0, device=self.device)
+            slots = metadata.blocks.flatten()[table + key_at // size] * size + key_at % size
+            keys = cache.keys.flatten(0, 2)[slots].float()
+            for token in range(first, first + count):
+                scores = weights[token] @ (queries[token] @ keys.T).relu()
+                seen = scores[: position + token - first + 1]
+                best = seen.argsort(descending=True, stable=True)[: spec.top_k]
+                selected[token, : len(best)] = slots[best.sort().values]
+        return selected
+
+    def attend_selected(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+        selected: Tensor,
+    ) -> Tensor:
+        queries = self._rotate_and_store(qkv, rotations, cache, metadata, spec)
+        output = qkv.new_zeros(len(qkv), spec.num_heads, spec.value_size)
+        for token, slots in enumerate(selected):
+            keys = cache.keys.flatten(0, 2)[slots[slots >= 0]].float()
+            weights = (queries[token] @ keys.T * spec.scale).softmax(dim=-1)
+            output[token] = weights @ keys[:, -spec.value_size :]
+        return output.flatten(1)
 
     def route(
         self, logits: Tensor, choice_bias: Tensor | None, routing: Routing

@@ -93,6 +93,7 @@ class AttentionSpec:
     window: int = 0  # how many keys a query sees, its own included; 0 is all
     latent: bool = False  # the row has no values: each is the end of its key
     chunked: bool = False  # a query sees only the keys since the last multiple of `window`
+    top_k: int = 0  # of a latent spec: a query sees this many keys, which an indexer selects
 
     @property
     def heads_per_group(self) -> int:

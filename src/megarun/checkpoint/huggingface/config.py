@@ -15,6 +15,7 @@ from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
 from megarun.model.layers.base import unless_one
+from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -73,6 +74,7 @@ class Sublayers:
                 rotary_size=self._rotary_size,
                 value_size=settings.require(int, "v_head_dim"),
                 norm_epsilon=settings.get(float, "latent_norm_epsilon"),
+                indexer=self._indexer(),
             )
         qk_norm = settings.is_on("qk_norm")
         is_weightless = qk_norm and settings.is_on("qk_norm_weightless")
@@ -191,6 +193,15 @@ class Sublayers:
             weighs_inputs=settings.is_on("weighs_inputs"),
         )
 
+    def _indexer(self) -> IndexerConfig | None:
+        if "index_topk" not in self._settings.family.settings:
+            return None
+        return IndexerConfig(
+            num_heads=self._settings.require(int, "index_n_heads"),
+            head_size=self._settings.require(int, "index_head_dim"),
+            top_k=self._settings.require(int, "index_topk"),
+        )
+
     def _attention_scale(self) -> float | None:
         settings = self._settings
         if settings.saved.is_overridden("softmax_scale"):  # Megatron's, which no family has
@@ -293,6 +304,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         mtp_layer = _read_pattern(settings, sublayers, "mtp_pattern")
     else:
         mixer, mlp = layers[-1]
+        mixer = mixer.sharing_indexer(False) if isinstance(mixer, MlaConfig) else mixer
         mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)
     return replace(config, mtp_layers=(mtp_layer,) * settings.num_mtp_layers)
 
@@ -353,10 +365,26 @@ def _has_items(value: object) -> bool:
 def _read_pairs(settings: FamilySettings, sublayers: Sublayers, count: int) -> Iterator[Layer]:
     rotates = _read_rotating(settings, count)
     kinds, sparse = _read_layer_types(settings, rotates), _find_experts(settings, count)
-    for kind, has_rope, has_experts in zip(kinds, rotates, sparse, strict=True):
+    shared = _find_shared_indexers(settings, count)
+    for kind, has_rope, has_experts, is_shared in zip(kinds, rotates, sparse, shared, strict=True):
         is_recurrent = kind == "linear_attention"
         mixer = sublayers.delta_net if is_recurrent else sublayers.attention_of(kind, has_rope)
+        if is_shared and isinstance(mixer, MlaConfig):
+            mixer = mixer.sharing_indexer(True)
         yield mixer, sublayers.experts if has_experts else sublayers.mlp
+
+
+def _find_shared_indexers(settings: FamilySettings, count: int) -> list[bool]:
+    if types := _by_layer(settings, "indexer_types", count, ("full", "shared")):
+        return [kind == "shared" for kind in types]
+    if (pattern := settings.get(object, "index_topk_pattern")) is not None:
+        kinds = list(pattern) if isinstance(pattern, str | list) else []
+        if len(kinds) != count or any(kind not in ("F", "S", "full", "shared") for kind in kinds):
+            raise settings.unsupported("index_topk_pattern")
+        return [kind in ("S", "shared") for kind in kinds]
+    period = max(1, settings.get(int, "index_topk_freq") or 1)
+    offset = settings.get(int, "index_skip_topk_offset") or 0
+    return [max(index + 1 - offset, 0) % period != 0 for index in range(count)]
 
 
 def _read_rotating(settings: FamilySettings, count: int) -> list[bool]:

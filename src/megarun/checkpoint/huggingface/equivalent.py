@@ -188,6 +188,9 @@ def _by_layer_settings(config: ModelConfig, family: Family) -> dict[str, Any]:
             for heads in mixers
         ],
         "no_rope_layers": [int(bool(heads and heads.rotary)) for heads in mixers],
+        "indexer_types": [
+            "shared" if it and it.continues_earlier_layer else "full" for it in mixers
+        ],
         "qk_norm": any(heads.qk_norm for heads in plain),
         "attn_temperature_tuning": scaled is not None,
     }
@@ -240,6 +243,9 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
             "v_head_dim": heads.value_size,
             "rope_interleave": True,
         }
+    if isinstance(heads, MlaConfig) and (indexer := heads.indexer):
+        values["index_topk"] = indexer.top_k
+        values |= {"index_n_heads": indexer.num_heads, "index_head_dim": indexer.head_size}
     return values
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.types import add_one, check_shape, unit_rows
+from megarun.checkpoint.types import add_one, check_shape, unit_rows, unpaired_rows
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
@@ -34,6 +34,7 @@ _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
 _TABLES = ("embedding.weight", "output.weight")
+_INDEX_HEADS = ("index_query", "index_key", "index_key_norm")
 # Of the parts of a fused tensor.
 _ORDER = ("query", "key", "value", "gate", "up", "beta", "dt")
 _MAMBA_ORDER = ("gate", "value", "key", "query", "dt")
@@ -249,6 +250,12 @@ def _saved_rows(parts: _Parts, config: ModelConfig, settings: FamilySettings) ->
     """Which rows of one saved tensor make each of its canonical `parts`; empty if it is as is."""
     first = next(iter(parts))
     sublayer, role = _locate(first, config)
+    if role in _INDEX_HEADS and isinstance(sublayer, MlaConfig) and sublayer.indexer:
+        if not settings.is_on("indexer_rope_interleave"):
+            return {}
+        return {
+            first: unpaired_rows(parts[first][0], sublayer.indexer.head_size, sublayer.rotary_size)
+        }
     if len(parts) == 1:
         rows = torch.arange(parts[first][0]) if role in ("query", "key", "latent_down") else None
         if rows is None or not isinstance(sublayer, HeadsConfig):

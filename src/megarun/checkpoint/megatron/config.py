@@ -9,10 +9,12 @@ from typing import Any
 
 from megarun.checkpoint.megatron.layer_configs import (
     read_delta_net,
+    read_indexer,
     read_latent_rotary,
     read_mamba,
     read_patterns,
     read_rotary,
+    shares_indexer,
     sublayers_per_layer,
 )
 from megarun.checkpoint.megatron.spellings import ACTIVATION_FLAGS
@@ -54,7 +56,7 @@ _ACTIVATIONS = {
 def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 0) -> ModelConfig:
     settings.refuse(*_UNSUPPORTED)
     settings.refuse("softmax_type", harmless=["vanilla", "learnable"])
-    settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net"])
+    settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net", "dsa"])
     settings.refuse("normalization", harmless=["LayerNorm", "RMSNorm"])
     kinds = ["learned_absolute", "rope", "yarn", "none"]
     has_alibi = settings.get(bool, "has_alibi")
@@ -96,8 +98,9 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
         "attention_output_bias": settings.get(bool, "add_dense_bias") or has_bias,
     }
     attention: HeadsConfig
+    indexer = read_indexer(settings)
     if settings.get(bool, "multi_latent_attention"):
-        attention = _read_latent(settings, heads, has_qk_norm)
+        attention = _read_latent(settings, heads | {"indexer": indexer}, has_qk_norm)
     else:
         # Without group_query_attention, Megatron-LM saves a num_query_groups of 1 and ignores it.
         is_grouped = settings.get(bool, "group_query_attention") is not False
@@ -130,6 +133,8 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
     else:
         layers = _read_gpt_layers(settings, attentions, mlp, experts)
     mtp_layers: list[tuple[Layer, ...]] = [layers[-1:]] * num_mtp_layers
+    if indexer:  # a predictor cannot keep the selection of another step
+        mtp_layers = [((attention, *layers[-1][1:]),)] * num_mtp_layers
     if patterns:
         usual = [str(settings.peek("mtp_hybrid_override_pattern") or "")] * num_mtp_layers
         own = [*filter(None, patterns[1:]), *usual][:num_mtp_layers]
@@ -191,6 +196,9 @@ def _vary_attention(
     if (base := settings.get(float, "windowed_rotary_base")) and attention.rotary:
         local = replace(local, rotary=replace(attention.rotary, base=base, scaling=None))
     layers = [local if not windowed or windowed[index] else attention for index in range(count)]
+    if isinstance(attention, MlaConfig) and attention.indexer:
+        settings.refuse("window_size")
+        layers = [attention.sharing_indexer(shares_indexer(settings, it)) for it in range(count)]
     if settings.get(bool, "alibi_grows_with_layer"):
         layers = [_with_steeper_alibi(each, index + 1) for index, each in enumerate(layers)]
     return [
@@ -212,7 +220,7 @@ def _read_gpt_layers(
     experts: MoeConfig | None,
 ) -> tuple[Layer, ...]:
     count, mixers = len(attentions), list[SublayerConfig](attentions)
-    if settings.get(str, "experimental_attention_variant"):
+    if settings.get(str, "experimental_attention_variant") in ("gdn", "gated_delta_net"):
         settings.require(object, name := "linear_attention_freq")
         is_linear = read_layer_pattern(settings, name, count, lambda i, n: (i + 1) % n) or []
         delta_net = read_delta_net(settings, mlp.activation)
@@ -242,7 +250,7 @@ def _read_hybrid_layers(
     }
     sublayers: list[SublayerConfig] = []
     for kind, attention in zip(pattern, attentions, strict=True):
-        if not (sublayer := attention if kind == "*" else kinds.get(kind)):
+        if not (sublayer := attention if kind in "*D" else kinds.get(kind)):
             raise CheckpointError(
                 f"the settings do not describe the hybrid's layers of kind {kind}"
             )

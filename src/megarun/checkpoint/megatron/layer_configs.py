@@ -1,9 +1,10 @@
-"""Megatron Core's settings for RoPE, recurrent layers and the patterns of hybrid models."""
+"""Megatron Core's settings for RoPE, indexers, recurrent layers and hybrids' patterns."""
 
 import re
 
 from megarun.checkpoint.huggingface.rope import read_scaled, report_unread_names
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.model.rope import (
     LinearScaling,
@@ -105,14 +106,43 @@ def read_patterns(settings: SavedSettings) -> list[str]:
         settings.refuse("is_hybrid_model")
         return []
     patterns = settings.require(str, name).replace("|", "").split("/")
-    if unknown := re.search(r"[^MG*E-]", patterns[0]):
+    if unknown := re.search(r"[^MG*E-]" if "*" in patterns[0] else r"[^MGDE-]", patterns[0]):
         raise settings.unsupported(name, f"is not supported: it has a layer of kind {unknown[0]}")
     return patterns
 
 
 def sublayers_per_layer(pattern: str) -> int:
     """Qwen3.5 is saved both as GPT layers and as `GEGE*E`, and either should give one model."""
-    return 2 if re.fullmatch(r"([G*][E-])+", pattern) else 1
+    return 2 if re.fullmatch(r"([GD*][E-])+", pattern) else 1
+
+
+def read_indexer(settings: SavedSettings) -> IndexerConfig | None:
+    """Its Hadamard rotation turns queries and keys alike, and so changes no score."""
+    is_variant = settings.get(str, "experimental_attention_variant") == "dsa"
+    if not is_variant and not any("D" in pattern for pattern in read_patterns(settings)):
+        return None
+    for needed in ("multi_latent_attention", "dsa_indexer_topk"):
+        if not settings.peek(needed):
+            name = "experimental_attention_variant" if is_variant else PATTERNS[0]
+            raise settings.unsupported(name, f"is not supported without {needed}")
+    settings.refuse("dsa_fwd_use_dense_attn")
+    settings.refuse("dsa_indexer_kpool", harmless=[1])
+    settings.refuse("dsa_indexer_mode", harmless=["standard"])
+    if settings.get(bool, "dsa_indexer_scoring_relu") is False:
+        raise settings.unsupported("dsa_indexer_scoring_relu")
+    usual_epsilon = settings.get(float, "layernorm_epsilon", default=1e-5)
+    return IndexerConfig(
+        num_heads=settings.require(int, "dsa_indexer_n_heads"),
+        head_size=settings.require(int, "dsa_indexer_head_dim"),
+        top_k=settings.require(int, "dsa_indexer_topk"),
+        norm_epsilon=settings.get(float, "dsa_indexer_k_norm_epsilon", default=usual_epsilon),
+    )
+
+
+def shares_indexer(settings: SavedSettings, index: int) -> bool:
+    period = max(1, settings.get(int, "dsa_indexer_topk_freq") or 1)
+    offset = max(1, settings.get(int, "dsa_indexer_skip_topk_offset") or 0)
+    return max(index + 1 - offset, 0) % period != 0
 
 
 def read_mamba(settings: SavedSettings, hidden_size: int) -> MambaConfig:

@@ -16,6 +16,7 @@ TE_NORM_EPSILON = 1e-5  # post-norms are built with this default, not with the m
 # Classes whose maths is all in their fields. Any other may add to it in code.
 _PLAIN_MODELS = re.compile(
     r"(Bridge)?GPT(MLA)?ModelConfig|GPTModelProvider|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
+    r"|GLM5ModelConfig"
     r"|(Bridge|Qwen35)?HybridModelConfig|(Hybrid|Mamba|OlMoE)ModelProvider|MambaModelConfig"
     r"|((Code)?Llama(2|3|31|32)?|Qwen(2|25|3|3MoE)|Mistral(Small3)?|Nemotron[34]?"
     r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"

@@ -220,6 +220,7 @@ def megatron_conventions(family: FamilySettings) -> SettingsSource:
     values: dict[str, object] = {
         "layernorm_zero_centered_gamma": family.is_on("zero_centered_norms"),
         "rotary_interleaved": family.is_on("rope_interleave") and not is_mla,
+        "dsa_indexer_rope_interleaved": family.is_on("indexer_rope_interleave"),
         "use_normhead": family.is_on("norm_head"),
     }
     if family.family.model_type in ("gemma2", "gemma3_text", "exaone4"):

@@ -55,6 +55,7 @@ class Step:
     routes: list[Tensor] | None = None  # gets each MoE's experts, int32 [tokens, top_k]
     lora: LoraBatch | None = None
     rotations: Mapping[Rotary, Tensor] = field(default_factory=dict)
+    selection: list[Tensor] = field(default_factory=list)  # the latest indexer's keys, if any
 
     def linear(
         self,
@@ -98,6 +99,15 @@ class SublayerConfig(ABC):
 
     def cache(self, tp: int = 1) -> CacheSpec | None:
         return None
+
+    def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
+        """With those of its parts, by what follows its own name."""
+        return {"": spec} if (spec := self.cache(tp)) else {}
+
+    @property
+    def continues_earlier_layer(self) -> bool:
+        """It reads more of one than the residual stream, so a pipeline cannot be cut before it."""
+        return False
 
     def rotaries(self) -> Iterable[Rotary]:
         return ()

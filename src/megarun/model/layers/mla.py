@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA)."""
+"""Multi-head latent attention (MLA), over all keys or those that an indexer selects."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
+from megarun.distributed.layout import Layout
 from megarun.model.layers.attention import Heads, HeadsConfig
 from megarun.model.layers.base import (
     Step,
@@ -18,12 +19,10 @@ from megarun.model.layers.base import (
     require_positive,
     sum_over,
 )
+from megarun.model.layers.indexer import INDEX_CACHE, Indexer, IndexerConfig
 from megarun.model.weights import BY_OUTPUTS, Linear, Matrix, ModelWide, Part, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import (
-    AttentionSpec,
-    Norm,
-)
+from megarun.ops.types import AttentionMetadata, AttentionSpec, CacheSpec, Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +36,27 @@ class MlaConfig(HeadsConfig):
     has_norms: bool = True
     norm_epsilon: float | None = None  # None is the model's
     norms_query_input: bool = False  # with no `q_lora_rank`: queries get a second norm of the input
+    indexer: IndexerConfig | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "q_lora_rank", "kv_lora_rank", "rotary_size", "value_size")
         require(self.rotary_size < self.head_size, "a latent head has no plain dims")
+        if self.indexer:
+            require(bool(self.q_lora_rank), "an indexer needs a q_lora_rank")
+            require(self.rotary_size <= self.indexer.head_size, "an indexer's head is too narrow")
+            require(not (self.window or self.attention_softcap), "an indexer has no window or cap")
+
+    @property
+    def continues_earlier_layer(self) -> bool:
+        return bool(self.indexer and self.indexer.is_shared)
+
+    @property
+    def own_indexer(self) -> IndexerConfig | None:
+        return None if self.continues_earlier_layer else self.indexer
+
+    def sharing_indexer(self, is_shared: bool) -> "MlaConfig":
+        return replace(self, indexer=self.indexer and replace(self.indexer, is_shared=is_shared))
 
     def weights(self, model: ModelWide) -> Iterator[Weight]:
         """Each head of `query` is [rotating, plain], and `latent_down` [rotating key, latent]."""
@@ -57,6 +72,8 @@ class MlaConfig(HeadsConfig):
         yield from projection("latent_down", (self.rotary_size + rank, hidden), None)
         if self.has_norms:
             yield from norm_weights(model, "latent_norm", rank)
+        if self.own_indexer:
+            yield from self.own_indexer.weights(hidden, self.q_lora_rank or hidden)
         # These are folded into attention's own matmuls, which no recipe quantises.
         yield Weight("key.weight", (heads * (self.head_size - self.rotary_size), rank), BY_OUTPUTS)
         yield Weight("value.weight", (heads * self.value_size, rank), BY_OUTPUTS)
@@ -65,14 +82,32 @@ class MlaConfig(HeadsConfig):
     def cache(self, tp: int = 1) -> AttentionSpec:
         key_size = self.rotary_size + self.kv_lora_rank
         spec = replace(super().cache(tp), num_kv_heads=1, latent=True)
-        return replace(spec, key_size=key_size, value_size=self.kv_lora_rank)
+        top_k = self.indexer.top_k if self.indexer else 0
+        return replace(spec, key_size=key_size, value_size=self.kv_lora_rank, top_k=top_k)
+
+    def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
+        indexer = self.own_indexer
+        return super().caches(tp) | ({INDEX_CACHE: indexer.cache()} if indexer else {})
+
+    def working_floats(self, model: ModelWide) -> int:
+        index = self.indexer
+        extra = index.top_k + 2 * index.num_heads * index.head_size if index else 0
+        return super().working_floats(model) + extra
+
+    def layout_problem(self, axis: str, layout: Layout) -> str | None:
+        if axis == "cp" and layout.cp > 1 and self.indexer:
+            return "an indexer's keys cannot be split by position"
+        return super().layout_problem(axis, layout)
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
         values = super().describe(model)
         epsilon = model.norm_epsilon if self.norm_epsilon is None else self.norm_epsilon
         values["norm_epsilon"] = self.has_norms and epsilon
         own = {name: values.pop(name) for name in MlaConfig.__annotations__}
-        return values | prefixed("latent", own)
+        indexer = own.pop("indexer")
+        return (
+            values | prefixed("latent", own) | prefixed("index", vars(indexer) if indexer else {})
+        )
 
     def build(self, weights: Weights, mesh: Mesh) -> "MlaAttention":
         return MlaAttention(self, weights, mesh)
@@ -103,6 +138,7 @@ class MlaAttention(Heads):
         self.query = weights.linear("query")
         self.latent_down = weights.linear("latent_down")
         self.latent_norm = norm_if_any("latent_norm")
+        self.indexer = Indexer(config.own_indexer, weights) if config.own_indexer else None
         self.into_latent = for_each_head("key", config.head_size - config.rotary_size, True)
         self.out_of_latent = for_each_head("value", config.value_size, False)
         self.output = weights.linear("output")
@@ -110,14 +146,30 @@ class MlaAttention(Heads):
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, split, by_head = step.ops, self.rotary_size, (len(x), self.spec.num_heads, -1)
         narrow = step.linear(x, self.query_down) if self.query_down else x
-        queries = step.linear(_norm(ops, narrow, self.query_norm), self.query).view(by_head)
+        narrow = _norm(ops, narrow, self.query_norm)
+        queries = step.linear(narrow, self.query).view(by_head)
         absorbed = _for_each_head(step, queries[..., split:], self.into_latent)
         queries = ops.join(queries[..., :split], absorbed).flatten(1)
         key = step.linear(x, self.latent_down)
         latent = _norm(ops, ops.join(key[:, split:]), self.latent_norm)
-        attended = self.attend(ops.join(queries, key[:, :split], latent), step)
+        qkv = ops.join(queries, key[:, :split], latent)
+        if self.spec.top_k:
+            attended = self._attend_selected(qkv, x, narrow, step)
+        else:
+            attended = self.attend(qkv, step)
         values = ops.join(_for_each_head(step, attended.view(by_head), self.out_of_latent))
         return sum_over(ops, self.mesh.tensor, step.linear(values.flatten(1), self.output))
+
+    def _attend_selected(self, qkv: Tensor, x: Tensor, query_latent: Tensor, step: Step) -> Tensor:
+        blocks, places = step.caches[self.cache_name]
+        assert isinstance(places, AttentionMetadata)
+        rotations = step.rotations[self.rotary] if self.rotary else None
+        if self.indexer:
+            step.selection[:] = [self.indexer(x, query_latent, rotations, step)]
+        elif not step.selection:
+            # No stage starts here, but `verify` runs each layer alone, and any keys will do for it.
+            step.selection.append(places.slots[: self.spec.top_k].repeat(len(x), 1))
+        return step.ops.attend_selected(qkv, rotations, blocks, places, self.spec, *step.selection)
 
 
 def _norm(ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:

@@ -37,7 +37,7 @@ _RESULT_TAIL = 16  # holds two numbers, and keeps the next row on a cache line
 
 
 @scalar
-def _narrowed(stored: Array, value: Float) -> Float:
+def narrowed(stored: Array, value: Float) -> Float:
     """`value` in the type of `stored`, to the nearest."""
     if stored.itemsize == 1:
         value = min(max(value, f32(-E4M3_LARGEST)), f32(E4M3_LARGEST))
@@ -85,6 +85,19 @@ def rotations(
             out[token, half + i] = math.sin(angle) * f32(scale)
 
 
+@scalar
+def rotate_heads(row: Pointer, count: int, size: int, turns: Array, token: int) -> None:
+    half = turns.shape[1] // 2
+    cos = advance(address(turns), token * 2 * half)
+    sin = advance(cos, half)
+    for head in range(count):
+        first = advance(row, head * size)
+        second = advance(first, half)
+        for i in range(half):
+            a, b = first[i], second[i]
+            first[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+
+
 @kernel
 def rotate_and_store(
     qkv: Array,
@@ -98,36 +111,28 @@ def rotate_and_store(
     num_parts: int,
 ) -> None:
     _, groups, key_size, _ = keys.shape
-    half = turns.shape[1] // 2
     has_values = qkv.shape[1] > (heads + groups) * key_size
     for token in share_of(len(qkv), part, num_parts):
         row = advance(address(qkv), token * qkv.shape[1])
-        cos = advance(address(turns), token * 2 * half)
-        sin = advance(cos, half)
-        for head in range(heads + groups):
-            first = advance(row, head * key_size)
-            second = advance(first, half)
-            for i in range(half):
-                a, b = first[i], second[i]
-                first[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+        rotate_heads(row, heads + groups, key_size, turns, token)
         if slots[token] < 0:
             continue
         block, offset = divmod(slots[token], BLOCK_SIZE)
         for group in range(groups):
             key = advance(row, (heads + group) * key_size)
             for i in range(key_size):
-                keys[block, group, i, offset] = _narrowed(keys, key[i])
+                keys[block, group, i, offset] = narrowed(keys, key[i])
             value = advance(key, key_size - value_size)
             if has_values:
                 value = advance(row, (heads + groups) * key_size + group * value_size)
             for i in range(value_size):
-                values[block, group, offset, i] = _narrowed(values, value[i])
+                values[block, group, offset, i] = narrowed(values, value[i])
             for i in range(value_size, values.shape[3]):
                 values[block, group, offset, i] = 0
 
 
 @helper
-def _to_weights(
+def to_weights(
     scores: Pointer, count: int, scale: Float, softcap: Float, slope: Float
 ) -> tuple[Float, Float]:
     """Turn scores into unnormalised softmax weights. Returns the top score and their sum."""
@@ -220,7 +225,7 @@ def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
                 slopes[group * per_token + (first_row + row) % per_token] if slopes.size else f32(0)
             )
             seen = advance(weights, start)
-            top, total = _to_weights(seen, stop - start, f32(scale), f32(softcap), slope)
+            top, total = to_weights(seen, stop - start, f32(scale), f32(softcap), slope)
             for i in range(first_block * BLOCK_SIZE, start):
                 weights[i] = 0
             for i in range(stop, _in_chunks(end)):

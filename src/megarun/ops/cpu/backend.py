@@ -129,6 +129,8 @@ class CpuOps(CpuProducts):
     # Attention
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
+        if spec.top_k:
+            return [(1, self.block_size, spec.key_size)]
         # The two matmuls need different layouts, so even a latent value is stored apart.
         value_width = spec.value_size + -spec.value_size % PANEL
         return [
@@ -177,6 +179,54 @@ class CpuOps(CpuProducts):
             *(float(spec.scale), float(spec.softcap), spec.window, spec.chunked),
         )
         return out, log_sum_exp
+
+    # Sparse attention
+
+    def select_keys(
+        self,
+        qk: Tensor,
+        weights: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        self._store_whole_keys(qk, rotations, cache, metadata)
+        empty, num_parts = partial(self._empty, dtype=torch.int32), min(self.num_threads, len(qk))
+        selected = empty(len(qk), self.selection_size(metadata, spec))
+        room = (spec.num_heads + PANEL + BLOCK_SIZE) * (spec.key_size + BLOCK_SIZE)
+        self._run(
+            "sparse.select_keys",
+            num_parts,
+            *(selected, qk, weights, cache.keys, metadata.tiles, metadata.blocks.flatten()),
+            self._empty(num_parts, room),
+            empty(num_parts, metadata.blocks.shape[-1] * BLOCK_SIZE),
+        )
+        return selected
+
+    def attend_selected(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+        selected: Tensor,
+    ) -> Tensor:
+        self._store_whole_keys(qkv, rotations, cache, metadata)
+        out = self._empty(len(qkv), spec.num_heads, spec.value_size)
+        num_parts = min(self.num_threads, len(qkv) * -(-spec.num_heads // PANEL))
+        row_size = selected.shape[1] + 2 * spec.key_size + 128
+        scratch = self._empty(num_parts, PANEL + BLOCK_SIZE, row_size)
+        arrays = out, qkv, cache.keys, selected, scratch
+        self._run("sparse.attend", num_parts, *arrays, float(spec.scale))
+        return out.flatten(1)
+
+    def _store_whole_keys(
+        self, qk: Tensor, rotations: Tensor | None, cache: LayerCache, metadata: AttentionMetadata
+    ) -> None:
+        arrays = qk, or_absent(rotations, NO_MATRIX), cache.keys, metadata.slots
+        self._run("sparse.rotate_and_store", self._parts(qk), *arrays)
 
     # Experts
 

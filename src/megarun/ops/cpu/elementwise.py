@@ -25,7 +25,7 @@ from megarun.ops.cpu.target import PANEL
 from megarun.ops.types import Activation
 
 _LOG_2 = math.log(2)
-_LOG_2_HIGH = 0.693359375  # few enough bits that its matmul with an exponent is exact
+_LOG_2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
 _TANH_GELU_SCALE = 2 * math.sqrt(2 / math.pi)

@@ -307,13 +307,17 @@ def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def widen(typing_context: Any, weight: Any) -> Any:
-    """One stored weight, in fp32."""
+    """One stored weight, in fp32. E4M3 is too small, as in `load_panel_row`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if weight == BFLOAT16:
             return builder.bitcast(builder.shl(builder.zext(args[0], I32), I32(16)), F32)
         if weight == _FLOAT16:
             return builder.fpext(builder.bitcast(args[0], ir.HalfType()), F32)
+        if weight == _E4M3:
+            short = ir.IntType(16)
+            bits = builder.and_(builder.shl(builder.sext(args[0], short), short(7)), short(~0x4000))
+            return builder.fpext(builder.bitcast(bits, ir.HalfType()), F32)
         return args[0]
 
     return types.float32(weight), generate

@@ -97,7 +97,7 @@ def _integers(bits: int, is_mxfp4: bool = False) -> PanelFormat:
                 code = _mxfp4_values(builder, builder.ashr(code, words(32 - bits)))
                 return builder.fmul(builder.sitofp(code, vector(F32)), factor)
             # In the fraction of a float whose bit there is worth 1, it needs no conversion. The
-            # matmul then has an excess, which is as exact as the matmul itself.
+            # product then has an excess, which is as exact as the product itself.
             shift, place, sign = (builder.lshr if byte else builder.shl), 8 + bit, 1 << bits - 1
             code = builder.and_(
                 shift(codes, words(8 * abs(byte - 1))), words(2 * sign - 1 << place)

@@ -15,7 +15,7 @@ _IN_ORDER = (
     *(moe.ERNIE_MOE, moe.OLMOE, moe.MINIMAX_M2, moe.GPT_OSS, moe.LLAMA4),
     *(hybrids.QWEN3_5, hybrids.QWEN3_NEXT, hybrids.QWEN3_5_MOE, hybrids.NEMOTRON_H),
     *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
-    *(forks.GPT_BIGCODE, forks.GPT_NEOX),
+    *(forks.GPT_BIGCODE, forks.GPT_NEOX, deepseek.DEEPSEEK_V32, deepseek.GLM_MOE_DSA),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
     *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE),
 )

@@ -151,6 +151,50 @@ GLM4_MOE_LITE = like(
     },
 )
 
+_INDEXER = {"index_topk": Saved(2048), "index_head_dim": Saved(128), "index_n_heads": Saved(64)}
+DEEPSEEK_V32 = like(
+    DEEPSEEK_V3,
+    "deepseek_v32",
+    "DeepseekV32ForCausalLM",
+    {
+        **_INDEXER,
+        "max_position_embeddings": Saved(163840),
+        "rope_interleave": True,
+        "mlp_layer_types": Saved(),
+    },
+    in_layer(
+        {
+            "attention.index_query": "self_attn.indexer.wq_b",
+            "attention.index_key": "self_attn.indexer.wk",
+            "attention.index_key_norm": "self_attn.indexer.k_norm",
+            "attention.index_weights": "self_attn.indexer.weights_proj",
+        }
+    ),
+    refused={**DEEPSEEK_V3.refused, "indexer_rope_interleave": ()},
+    required=("rope_interleave",),
+)
+GLM_MOE_DSA = like(
+    DEEPSEEK_V32,
+    "glm_moe_dsa",
+    "GlmMoeDsaForCausalLM",
+    {
+        **SIGMOID_ROUTING,
+        "max_position_embeddings": Saved(202752),
+        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
+        "q_lora_rank": Saved(2048),
+        "qk_nope_head_dim": Saved(192),
+        "v_head_dim": Saved(256),
+        "index_n_heads": Saved(32),
+        "indexer_rope_interleave": True,
+        "indexer_types": Saved(),
+        "index_topk_pattern": Saved(),
+        "index_topk_freq": Saved(1),
+        "index_skip_topk_offset": Saved(2),
+    },
+    refused=DEEPSEEK_V3.refused,
+    required=("rope_interleave", "indexer_rope_interleave"),
+)
+
 SARVAM_MOE = like(
     BASE,
     "sarvam_moe",
