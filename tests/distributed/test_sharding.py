@@ -7,12 +7,16 @@ import pytest
 import torch
 
 from megarun import Options
+from megarun.distributed.layout import Layout
+from megarun.errors import OptionError
+from megarun.model.sharding import check_layout
 from megarun.ops.reference import ReferenceOps
 from support import backends
 from support.models import (
     ARCHITECTURES,
     ATTENTION,
     EXPERTS,
+    FRONTIER,
     LLAMA,
     MLP,
     random_checkpoint,
@@ -26,19 +30,26 @@ FOUR_HEADS = replace(ATTENTION, num_heads=4)
 EIGHT_EXPERTS = replace(
     EXPERTS, num_experts=8, mlp_bias=True, routing=replace(EXPERTS.routing, top_k=3, num_groups=4)
 )
-MODELS = ARCHITECTURES | {
-    "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
-    "one-head": replace(LLAMA, layers=((replace(ATTENTION, num_heads=1, num_kv_heads=1), MLP),)),
-    "eight-heads": replace(
-        LLAMA, layers=((replace(ATTENTION, num_heads=8), replace(MLP, mlp_size=70)),) * 2
-    ),
-    "biased-experts": replace(
-        LLAMA, layers=((FOUR_HEADS, replace(MLP, mlp_bias=True)), (FOUR_HEADS, EIGHT_EXPERTS))
-    ),
-}
+MODELS = (
+    ARCHITECTURES
+    | FRONTIER
+    | {
+        "five-layers": replace(LLAMA, layers=LLAMA.layers[:1] * 5, tied_output=True),
+        "one-head": replace(
+            LLAMA, layers=((replace(ATTENTION, num_heads=1, num_kv_heads=1), MLP),)
+        ),
+        "eight-heads": replace(
+            LLAMA, layers=((replace(ATTENTION, num_heads=8), replace(MLP, mlp_size=70)),) * 2
+        ),
+        "biased-experts": replace(
+            LLAMA, layers=((FOUR_HEADS, replace(MLP, mlp_bias=True)), (FOUR_HEADS, EIGHT_EXPERTS))
+        ),
+    }
+)
 CASES = [
     *((name, {"tp": 2, "cp": 1 if name == "hybrid" else 2}) for name in ARCHITECTURES),
     *((name, {"pp": 2}) for name in ARCHITECTURES),
+    *((name, layout) for name in FRONTIER for layout in ({"tp": 2}, {"pp": 2}, {"ep": 2})),
     ("gpt", {"tp": 3}),
     ("windows", {"cp": 3}),
     ("eight-heads", {"tp": 4}),
@@ -208,3 +219,11 @@ def test_each_context_rank_holds_its_share_of_the_cache(ranks):
         == 2 * cache_bytes(2)
         == 1024 * ATTENTION.num_kv_heads * ATTENTION.head_size * 4
     )
+
+
+@pytest.mark.parametrize(
+    ("layout", "reason"), [({"pp": 3}, "shares an earlier layer's keys"), ({"cp": 2}, "indexer")]
+)
+def test_sparse_attention_refuses_what_would_part_it_from_its_keys(layout, reason):
+    with pytest.raises(OptionError, match=reason):
+        check_layout(FRONTIER["sparse"], Layout(**layout))

@@ -7,8 +7,9 @@ import pytest
 from megarun import Options
 from megarun.engine.runner import inputs
 from support import backends
-from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+from support.models import ARCHITECTURES, FRONTIER, random_checkpoint, random_prompts, run_on
 
+MODELS = ARCHITECTURES | FRONTIER
 REPORTED = {"logprobs": 3, "prompt_logprobs": 2, "max_tokens": 40}
 OPTIONS = [
     Options(temperature=0, **REPORTED),
@@ -26,10 +27,10 @@ def backend(request):
 
 
 @pytest.fixture(
-    params=[pytest.param(a, marks=() if a == "llama" else pytest.mark.slow) for a in ARCHITECTURES]
+    params=[pytest.param(a, marks=() if a == "llama" else pytest.mark.slow) for a in MODELS]
 )
 def start(request, backend):
-    checkpoint = random_checkpoint(ARCHITECTURES[request.param])
+    checkpoint = random_checkpoint(MODELS[request.param])
     return lambda **settings: run_on(backends.make_ops(backend), checkpoint, **settings)
 
 

@@ -124,9 +124,13 @@ def unpair_rotary_rows(weight: LazyTensor, head_size: int, num_dims: int) -> Laz
 
     Queries and keys are reordered alike, so their products do not change.
     """
-    rows = torch.arange(weight.shape[0]).view(-1, head_size)
+    return weight.take_rows(unpaired_rows(weight.shape[0], head_size, num_dims))
+
+
+def unpaired_rows(num_rows: int, head_size: int, num_dims: int) -> torch.Tensor:
+    rows = torch.arange(num_rows).view(-1, head_size)
     order = [rows[:, 0:num_dims:2], rows[:, 1:num_dims:2], rows[:, num_dims:]]
-    return weight.take_rows(torch.cat(order, dim=1).flatten())
+    return torch.cat(order, dim=1).flatten()
 
 
 def add_one(weight: LazyTensor) -> LazyTensor:

@@ -52,8 +52,8 @@ class Stack:
             of_layer = weights / f"layers.{index}"
             for place, sublayer in enumerate(config.layers[index]):
                 self.residuals.append(_Residual(sublayer, config.wiring(place), of_layer, mesh))
-                if spec := sublayer.cache(mesh.tensor.size):
-                    self.caches[(of_layer / sublayer.slot).prefix] = spec
+                for part, spec in sublayer.caches(mesh.tensor.size).items():
+                    self.caches[(of_layer / sublayer.slot).prefix + part] = spec
         rotaries = dict.fromkeys(r for each in config.sublayers(layers) for r in each.rotaries())
         device = weights.ops.device
         self.frequencies = {rotary: rotary.frequencies().to(device) for rotary in rotaries}
@@ -68,7 +68,7 @@ class Stack:
             rotary: ops.rotations(step.positions, frequencies, rotary.amplitude)
             for rotary, frequencies in self.frequencies.items()
         }
-        step = replace(step, rotations=rotations)
+        step = replace(step, rotations=rotations, selection=[])
         for each in self.residuals:
             is_parallel = each.wiring.is_parallel
             beside = update if is_parallel else None

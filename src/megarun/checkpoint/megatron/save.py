@@ -319,6 +319,9 @@ def _rearrange(
     latent, paired = config.first(MlaConfig), None
     if settings.get(bool, "rotary_interleaved"):
         paired = next((each for each in config.every(AttentionConfig) if each.rotary), None)
+    paired_index = None
+    if latent and latent.indexer and settings.get(bool, "dsa_indexer_rope_interleaved"):
+        paired_index = latent.indexer
 
     def rearrange(name: str, weight: LazyTensor) -> LazyTensor:
         if is_zero_centered and name.endswith("norm.weight") and not _is_mambas_own(name, config):
@@ -330,6 +333,8 @@ def _rearrange(
         if latent and name.endswith((".attention.query.weight", ".latent_down.weight")):
             head_size = latent.head_size if ".query." in name else weight.shape[0]
             weight = _rotating_rows_first(weight, head_size, latent.rotary_size)
+        if paired_index and latent and re.search(r"\.index_(query|key)", name):
+            weight = unpair_rotary_rows(weight, paired_index.head_size, latent.rotary_size)
         return weight
 
     return {name: rearrange(name, weight) for name, weight in weights.items()}

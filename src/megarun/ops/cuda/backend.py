@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling
+from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling, sparse
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.cuda.packed_linear import CudaProducts
 from megarun.ops.types import (
@@ -233,17 +233,8 @@ class CudaOps(CudaProducts, CudaChoosing):
         slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (num_tokens, row_size), heads = qkv.shape, spec.num_heads
-        if cache.keys.itemsize == 1:  # as bytes, which any GPU can hold
-            cache = LayerCache(*(stored.view(torch.int8) for stored in cache))
         sizes = row_size, heads, spec.num_kv_heads, spec.key_size, spec.value_size
-        self.launch(
-            attention.rotate_and_store,
-            (num_tokens, cdiv(heads + spec.num_kv_heads, attention.HEADS_AT_ONCE.value)),
-            *(qkv, rotations, cache.keys, None if spec.latent else cache.values, metadata.slots),
-            *((norm.weight, norm.epsilon) if norm else (None, 0.0)),
-            *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
-        )
-
+        cache = self._rotate_and_store(qkv, norm, rotations, cache, metadata, spec)
         out = qkv.new_empty(num_tokens, heads * spec.value_size)
         log_sum_exp = qkv.new_empty(num_tokens, heads, dtype=torch.float32)
         tile = launcher.for_attention(spec, self.dtype.itemsize, self.card)
@@ -280,6 +271,53 @@ class CudaOps(CudaProducts, CudaChoosing):
                 num_warps=1,
             )
         return out, log_sum_exp
+
+    def _rotate_and_store(
+        self,
+        qkv: Tensor,
+        norm: Norm | None,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> LayerCache:
+        """Gives the cache as the kernels take it."""
+        (num_tokens, row_size), heads = qkv.shape, spec.num_heads
+        if cache.keys.itemsize == 1:  # as bytes, which any GPU can hold
+            cache = LayerCache(*(stored.view(torch.int8) for stored in cache))
+        sizes = row_size, heads, spec.num_kv_heads, spec.key_size, spec.value_size
+        self.launch(
+            attention.rotate_and_store,
+            (num_tokens, cdiv(heads + spec.num_kv_heads, attention.HEADS_AT_ONCE.value)),
+            *(qkv, rotations, cache.keys, None if spec.latent else cache.values, metadata.slots),
+            *((norm.weight, norm.epsilon) if norm else (None, 0.0)),
+            *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
+        )
+        return cache
+
+    def select_keys(
+        self,
+        qk: Tensor,
+        weights: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        keys, _ = self._rotate_and_store(qk, None, rotations, cache, metadata, spec)
+        return sparse.launch_selection(self, qk, weights, keys, metadata, spec)
+
+    def attend_selected(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+        selected: Tensor,
+    ) -> Tensor:
+        keys, _ = self._rotate_and_store(qkv, None, rotations, cache, metadata, spec)
+        return sparse.launch_attention(self, qkv, keys, selected, metadata.positions, spec)
 
 
 def _first(view: Tensor) -> Tensor:
