@@ -16,6 +16,7 @@ from megarun.model.config import find_differences
 from megarun.util import ignore_progress
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, Fixture
+from support.s3 import mock_s3
 
 
 def read_with_pytorch(run):
@@ -105,4 +106,15 @@ def test_the_flags_find_the_tokenizer_from_any_folder(tmp_path, monkeypatch):
 def test_what_megatron_cannot_build_is_refused_by_name(name, setting, tmp_path):
     with pytest.raises(CheckpointError, match=setting):
         export_megatron(open_checkpoint(Fixture(name).path), tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["huggingface", "megatron"])
+def test_an_export_goes_to_a_url(format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock_s3(monkeypatch):
+        run = run_megarun("export", LLAMA3.path, "s3://runs/copy", "--format", format)
+        assert run.status == 0, run.stderr
+        assert run_megarun("verify", LLAMA3.path, "s3://runs/copy").status == 0
     assert not any(tmp_path.iterdir())

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarun.cli.flags import CheckpointFlags, Model, output_path, parse_pairs, with_shared_flags
+from megarun.cli.flags import CheckpointFlags, Model, parse_pairs, with_shared_flags
 from megarun.cli.terminal import inert, note, write
 from megarun.errors import refuse_unknown, summarize
 from megarun.fields import number
 from megarun.settings import Settings
+from megarun.urls import as_path
 from megarun.util import progress_bar
 
 if TYPE_CHECKING:
@@ -141,7 +142,9 @@ def _show(value: Any) -> str:
 @with_shared_flags
 def export(
     model: Model,
-    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
+    out_dir: Annotated[
+        Path, typer.Argument(help="A new or empty folder, or its URL.", show_default=False)
+    ],
     *,
     format: Annotated[
         str, typer.Option(help="huggingface; megatron; or peft, for a LoRA adapter unmerged.")
@@ -158,8 +161,8 @@ def export(
     write_to = _exporter(format)
     chosen = chosen_dtype(Settings(dtype=dtype))
     max_shard_bytes = int(number(1e-9, 1e9)("max_shard_gb", max_shard_gb) * 1e9)
-    out_dir = output_path(out_dir)
-    checkpoint = flags.open(model)
+    out_dir = as_path(out_dir).expanduser()
+    checkpoint = flags.open(model, rounds_average=chosen is None)
     # A scheduler or a closed terminal would otherwise leave the draft on the disk.
     previous = {
         each: signal.signal(each, lambda signum, frame: sys.exit(128 + signum))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from megarun.checkpoint.layerwise import embed, run_layer, spread_positions
@@ -59,6 +60,24 @@ def compare_weights(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[
             has_guessed = True
             yield TensorGap(name, problem)
         advance(x.numel)
+
+
+def _are_identical(a: Checkpoint, b: Checkpoint, advance: Advance) -> bool:
+    """Every value is equal and finite. It stops at the first that is not."""
+    first, second = paired_weights(a, b)
+    if a.other_towers or first.keys() != second.keys():
+        return False
+    for name, x in first.items():
+        if x.shape != second[name].shape:
+            return False
+        for (_, own), (_, other) in zip(x.slabs(), second[name].slabs(), strict=True):
+            common = torch.promote_types(own.dtype, other.dtype)
+            # NumPy compares bytes many times faster than PyTorch compares numbers.
+            data = (it.to(common).contiguous().view(torch.uint8).numpy() for it in (own, other))
+            if not (np.array_equal(*data) and own.sum().isfinite()):
+                return False
+        advance(2 * x.numel)
+    return True
 
 
 def _with_output(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -132,9 +151,9 @@ def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[L
     if a.config.hidden_size != b.config.hidden_size:
         return
     ops = CpuOps()
-    positions = spread_positions(min(a.config.context_length, b.config.context_length))
+    positions = _positions(a, b)
     residual = embed(a, positions, ops)
-    allowed = max(_LEAST_ALLOWANCE, _ROUNDING_GAIN * coarsest_change([(a.dtype, b.dtype)]).eps)
+    allowed = _allowance(a, b)
     for index in range(min(a.config.num_layers, b.config.num_layers)):
         first = run_layer(a, index, residual, positions, ops, advance)
         second = run_layer(b, index, residual, positions, ops, ignore_progress)
@@ -142,6 +161,14 @@ def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[L
         # 0 / 0 is agreement, and weights that are not numbers are the tensor comparison's to name.
         yield LayerGap(index, float(gaps.nan_to_num(0).median()), allowed, int(positions[-1]))
         residual += first
+
+
+def _positions(a: Checkpoint, b: Checkpoint) -> torch.Tensor:
+    return spread_positions(min(a.config.context_length, b.config.context_length))
+
+
+def _allowance(a: Checkpoint, b: Checkpoint) -> float:
+    return max(_LEAST_ALLOWANCE, _ROUNDING_GAIN * coarsest_change([(a.dtype, b.dtype)]).eps)
 
 
 def compare_tokenizers(a: Tokenizer, b: Tokenizer) -> list[str]:
@@ -208,11 +235,18 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
     first, second = (len(side.config.mtp_layers) for side in (a, b))
     if first != second:
         notes.append(f"multi-token prediction has depth {first} in A and {second} in B")
+    settings = find_differences(*untied)
+    if not settings and _are_identical(a, b, advance):  # so the same kernels give the same bits
+        last, allowed = int(_positions(a, b)[-1]), _allowance(a, b)
+        tensors = []
+        layers = [LayerGap(index, 0.0, allowed, last) for index in range(a.config.num_layers)]
+    else:
+        tensors, layers = list(compare_weights(a, b, advance)), list(compare_layers(a, b, advance))
     return Report(
-        settings=find_differences(*untied),
+        settings=settings,
         tokenizers=compare_tokenizers(a.tokenizer, b.tokenizer) if has_tokenizers else None,
-        tensors=list(compare_weights(a, b, advance)),
-        layers=list(compare_layers(a, b, advance)),
+        tensors=tensors,
+        layers=layers,
         notes=notes,
     )
 

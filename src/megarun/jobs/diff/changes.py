@@ -3,7 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from megarun.util import Advance, ignore_progress
 
 GROWTH = 2.0  # of a tensor's RMS or its largest value, from which it counts as having grown
 _BLOCK = 1 << 17  # values, so that both sides stay in a core's cache through every pass
+_MAX_THREADS = 8
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LAYER = re.compile(r"(mtp_)?layers\.\d+|[^.]*")
@@ -94,12 +97,27 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_pro
             f"shape of {summarize(odd)}. `megarun verify` says more"
         )
     changes = []
-    for name in shared:
-        changes.append(Change(name, second[name].numel, _measure(first[name], second[name])))
-        advance(second[name].numel)
+    with _one_tensor_a_thread() as threads:
+        measured = threads.map(lambda name: _measure(first[name], second[name]), shared)
+        for name, sums in zip(shared, measured, strict=True):
+            changes.append(Change(name, second[name].numel, sums))
+            advance(second[name].numel)
     settings = [each.name for each in find_differences(a.config, b.config)]
     notes = [f"The settings differ in {summarize(settings)}."] if settings else []
     return Diff(a.version, b.version, changes, notes)
+
+
+@contextmanager
+def _one_tensor_a_thread() -> Iterator[ThreadPoolExecutor]:
+    """PyTorch's own threads would wait for each other after every small block."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    threads = ThreadPoolExecutor(min(count, _MAX_THREADS))
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(count)
 
 
 def _measure(a: LazyTensor, b: LazyTensor) -> _Sums:

@@ -17,6 +17,7 @@ from megarun import __version__
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import OptionError, summarize
 from megarun.tensors import Box, Derived, LazyTensor
+from megarun.urls import publishing
 
 # Of the ignored tensors: Megatron's, and transformers' layers past the last.
 _PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp[._]|model\.layers\.\d+\.eh_proj")
@@ -37,6 +38,7 @@ def describe_source(checkpoint: Checkpoint, left_out: list[str]) -> dict[str, st
         "source": "/".join(checkpoint.path.parts[-2:]),
         "version": checkpoint.version,
         "format": checkpoint.format,
+        **({"averaged": checkpoint.averaged} if checkpoint.averaged else {}),
         "left_out": left_out,
     }
     return {_SOURCE_FILE: json.dumps(source, indent=2)}
@@ -62,6 +64,13 @@ def find_left_out(checkpoint: Checkpoint, num_mtp_layers: int) -> list[str]:
 
 @contextmanager
 def appearing_whole(folder: Path, num_bytes: int) -> Iterator[Path]:
+    """A local draft, which becomes `folder` once it is whole. That may be a URL."""
+    with publishing(folder) as local, _renamed_at_last(local, num_bytes) as draft:
+        yield draft
+
+
+@contextmanager
+def _renamed_at_last(folder: Path, num_bytes: int) -> Iterator[Path]:
     """A draft beside `folder`, which takes its name once all of it is on the disk."""
     try:
         target = folder.expanduser().resolve()

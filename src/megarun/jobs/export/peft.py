@@ -42,6 +42,8 @@ def export_peft(
     """`checkpoint` is the adapter, opened as a model. Nothing is rounded unless `dtype` is set."""
     if checkpoint.base is None:
         raise OptionError(f"{checkpoint.path} is a whole model, and peft is a format for adapters")
+    if checkpoint.averaged:
+        raise OptionError("a mean of adapters has no single low-rank form; export it merged")
     base = open_local(checkpoint.base, replace(checkpoint.overrides, base=None))
     (adapter,) = read_adapters({checkpoint.version: str(checkpoint.path)}, base)
     naming = Naming(base)
