@@ -35,11 +35,13 @@ _OPENING = (
     "model_defaults",
     "revision",
     "ignore_settings",
+    "average",
+    "average_weights",
 )
 
 
 def load(
-    model: PathLike,
+    model: PathLike | Sequence[PathLike],
     *,
     tokenizer: PathLike | None = None,
     config: ConfigSource | Sequence[ConfigSource] | None = None,
@@ -48,6 +50,8 @@ def load(
     model_defaults: bool = False,
     revision: str | None = None,
     ignore_settings: str | Sequence[str] | None = None,
+    average: int | None = None,
+    average_weights: Sequence[float] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> LLM:
@@ -61,6 +65,9 @@ def load(
     alone. `progress` allows bars on a terminal. The other keywords, such as `device`,
     `dtype`, `tp` and `max_length`, are the fields of `megarun.settings.Settings`.
 
+    `average` opens the mean of that many saves of a run, ending at `model`; a list of paths is
+    averaged too. `average_weights` has a number for each, oldest first.
+
     Under torchrun or Slurm, every process makes the same calls and gets the same results.
     """
     opening: dict[str, Any] = {
@@ -71,6 +78,7 @@ def load(
         "ignore_settings": ignore_settings,
     }
     opening |= {"chat_template": chat_template, "model_defaults": model_defaults}
+    opening |= {"average": average, "average_weights": average_weights}
     return _load(model, False, progress, **opening, **settings)
 
 
@@ -100,12 +108,13 @@ def follow(llm: LLM) -> bool:
 
 
 @collector_paused()
-def _load(model: PathLike, is_isolated: bool, /, progress: bool = True, **keywords: Any) -> LLM:
+def _load(model: Any, is_isolated: bool, /, progress: bool = True, **keywords: Any) -> LLM:
     opening = {name: keywords.pop(name) for name in _OPENING if name in keywords}
     chosen, job = Settings(**keywords), current_job()
     fit_threads_to_quota()
     keep_forks_from_hanging()
-    checkpoint, layout = open_checkpoint(model, **opening), Layout.of(chosen)
+    checkpoint = open_checkpoint(model, **opening, rounds_average=chosen.dtype == "auto")
+    layout, model = Layout.of(chosen), model[-1] if isinstance(model, list | tuple) else model
     found = checkpoint.path, checkpoint.version, checkpoint.overrides
     address = Address(as_path(model), *found, opening.get("revision"))
     check_layout(checkpoint.config, layout)

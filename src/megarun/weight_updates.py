@@ -79,6 +79,7 @@ class Updater:
             raise CheckpointError("'' does not exist")
         loaded = self._checkpoint
         overrides = replace(loaded.overrides, tokenizer=UNWANTED, base=None, loaded_base=self._base)
+        overrides = replace(overrides, average=overrides.average and overrides.average.for_update())
         new = open_local(as_path(path), overrides)
         if new.config.vocab_size < loaded.config.vocab_size and "Hugging Face" not in new.format:
             # Megatron's own count can leave out tokens that were added to the tokenizer.
@@ -92,7 +93,7 @@ class Updater:
                 check_file(file)
         _check_same_model(loaded, new)
         # A run may have gained a save by the time that the ranks look.
-        address = commands.Address(as_path(path).absolute(), new.path, new.version, overrides)
+        address = commands.Address(as_path(path).absolute(), new.path, new.version, new.overrides)
         self._run(commands.PrepareSave(address, commands.Opened(new)))
         self._is_broken = True  # but no refusal, which a server's health shows, unless it fails
         self._run(commands.ReadSave())

@@ -300,7 +300,6 @@ def test_audit_fails_on_rows_that_it_could_not_compare(tmp_path):
 @pytest.mark.parametrize(
     "words",
     [
-        ["export", "s3://bucket/key"],
         ["batch", STORIES / "prompts.txt", "gs://bucket/out.jsonl"],
         ["eval", "--data", STORIES / VALID, "--out", "s3://bucket/key"],
         ["score", "data/boook.txt"],

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from megarun.checkpoint import adapters, runs
+from megarun.checkpoint.average import mean_of, plan_average
 from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.huggingface.config import to_model_config
 from megarun.checkpoint.megatron import save as megatron
@@ -19,7 +20,13 @@ from megarun.checkpoint.nemo import files as locating
 from megarun.checkpoint.nemo import nemo1, nemo2
 from megarun.checkpoint.nemo.files import is_marked_unfinished, is_nemo2, is_packed
 from megarun.checkpoint.nemo.nemo1 import read_packed
-from megarun.checkpoint.saved_settings import Origin, Overrides, SettingError, SettingsSource
+from megarun.checkpoint.saved_settings import (
+    Average,
+    Origin,
+    Overrides,
+    SettingError,
+    SettingsSource,
+)
 from megarun.checkpoint.storage.files import (
     Blob,
     DiskFolder,
@@ -181,7 +188,7 @@ class Save:
 @collector_paused()  # A large save's metadata is millions of small objects.
 @listings_kept()
 def open_checkpoint(
-    model: PathLike,
+    model: PathLike | Sequence[PathLike],
     *,
     tokenizer: PathLike | None = None,
     config: ConfigSource | Sequence[ConfigSource] | None = None,
@@ -190,19 +197,27 @@ def open_checkpoint(
     model_defaults: bool = False,
     revision: str | None = None,
     ignore_settings: str | Iterable[str] | None = None,
+    average: int | None = None,
+    average_weights: Sequence[float] | None = None,
+    rounds_average: bool = True,
     download: bool = True,
     is_strict: bool = True,
 ) -> Checkpoint:
     """Reads metadata only. Of several `config` sources, the last wins.
 
     Without `download`, the weights of a model on the hub stay there. Unless it `is_strict`, it
-    opens a save whose maths is in doubt, and says why in `refusals`.
+    opens a save whose maths is in doubt, and says why in `refusals`. Unless it `rounds_average` to
+    the saved type, a mean is fp32.
     """
+    *earlier, model = _as_paths(model)
     overrides = Overrides(
         None if tokenizer is None else os.fspath(tokenizer),
         [_as_plain_data(_as_layer(source)) for source in reversed(_as_list(config))],
         None if base is None else os.fspath(base),
         _ignored_settings(ignore_settings),
+        average=plan_average(
+            [os.fspath(it) for it in earlier], average, average_weights, rounds_average
+        ),
     )
     template = None if chat_template is None else read_chat_template(chat_template)
     try:
@@ -234,7 +249,49 @@ def _settled(checkpoint: Checkpoint, overrides: Overrides, is_strict: bool = Tru
             "\n".join([f"cannot tell how {checkpoint.path} was trained.", *refusals])
         )
     version = runs.step_of(checkpoint.path).path.name
-    return replace(checkpoint, version=version, overrides=overrides, refusals=refusals)
+    checkpoint = replace(checkpoint, version=version, overrides=overrides, refusals=refusals)
+    return _averaged(checkpoint, overrides.average, is_strict) if overrides.average else checkpoint
+
+
+def _averaged(last: Checkpoint, average: Average, is_strict: bool) -> Checkpoint:
+    alone, earlier = replace(last.overrides, average=None), []
+    for model in average.earlier or _saves_before(last.path, len(average.weights) - 1):
+        try:
+            with stamping() as stamps:
+                checkpoint = _read_named(model, None, True, alone)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {model}: {error}") from error
+        earlier.append(_settled(replace(checkpoint, stamps=stamps), alone, is_strict))
+    # Every rank must open these very saves, whatever the trainer adds or deletes meanwhile.
+    pinned = replace(average, earlier=tuple(str(each.path) for each in earlier))
+    return mean_of([*earlier, replace(last, overrides=replace(alone, average=pinned))], average)
+
+
+def _saves_before(path: Path, count: int) -> list[Path]:
+    """The newest whole ones of its run, oldest first."""
+    step = runs.step_of(path)
+    iteration = locating.step_number(path) if step.iteration is None else step.iteration
+    if iteration is None:
+        raise OptionError(f"average is for a run's saves, and {path} is not one of them")
+    found: dict[int, Path] = {}  # NeMo saves a step twice, and lists the better one last
+    for save in reversed(saves(step.path.parent)):
+        is_wanted = save.iteration is not None and save.iteration < iteration and len(found) < count
+        if is_wanted and save.complete:
+            found.setdefault(save.iteration or 0, save.path)
+    if len(found) < count:
+        raise OptionError(
+            f"average is {count + 1}, but the run has {len(found) + 1} whole saves up to "
+            f"{step.path.name}"
+        )
+    return [*reversed(found.values())]
+
+
+def _as_paths(model: Any) -> list[PathLike]:
+    paths = list(model) if isinstance(model, list | tuple) and model else [model]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"a model is a path or a hub id, not a {type(path).__name__}")
+    return paths
 
 
 def _ignored_settings(given: object) -> frozenset[str]:

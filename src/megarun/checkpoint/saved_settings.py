@@ -78,6 +78,17 @@ class Doubt(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Average:
+    weights: tuple[float, ...]  # oldest first, ending with that of the save which is opened
+    earlier: tuple[str, ...]  # the paths of the others; empty until they are found in its run
+    slides: bool  # the user gave a count, which holds for the run's next save too
+    is_rounded: bool  # to the saved type; else it stays fp32, for a caller that has its own
+
+    def for_update(self) -> "Average | None":
+        return Average(self.weights, (), True, self.is_rounded) if self.slides else None
+
+
+@dataclass(frozen=True)
 class Overrides:
     """What the user said, which beats what was saved."""
 
@@ -87,6 +98,7 @@ class Overrides:
     ignored_settings: frozenset[str] = frozenset()  # that the user vouches for
     loaded_base: Path | None = None  # `base`, should the save prove to be an adapter
     beside: Path | None = None  # where the trainer put the model's config.json, if elsewhere
+    average: Average | None = None
 
 
 class SettingError(CheckpointError):

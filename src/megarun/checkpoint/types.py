@@ -40,6 +40,7 @@ class Checkpoint:
     settings: SavedSettings  # remembers where each setting that was read came from
     overrides: Overrides = field(default_factory=Overrides)  # that it was opened with
     base: Path | None = None  # the model that it was merged with, if it is an adapter
+    averaged: Sequence[Mapping[str, Any]] = ()  # each save and its share, if this is a mean
     saved_layout: Mapping[str, int] = field(default_factory=dict)  # sizes, by tp, pp, vpp, ep, etp
     ignored: Sequence[str] = ()  # saved tensors that play no part in inference
     # Of a multimodal release, the parts that megarun does not run, under their saved names.

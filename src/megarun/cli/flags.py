@@ -52,11 +52,13 @@ class CheckpointFlags:
     model_defaults: bool = False
     revision: str | None = None
     ignore_settings: list[str] | None = None
+    average: int | None = None
+    average_weights: list[float] | None = None
 
-    def open(self, model: str, download: bool = True, is_strict: bool = True) -> "Checkpoint":
+    def open(self, model: str, **how: Any) -> "Checkpoint":
         from megarun.checkpoint.loader import open_checkpoint
 
-        return open_checkpoint(model, **vars(self), download=download, is_strict=is_strict)
+        return open_checkpoint(model, **vars(self), **how)
 
 
 @dataclass(frozen=True)
@@ -149,8 +151,10 @@ def _parse_value(text: str) -> Any:
 
 def _to_checkpoint_flags(values: dict[str, Any]) -> CheckpointFlags:
     sources = [values["config"], parse_pairs("--set", values["set"])]
-    names = "tokenizer", "base", "chat_template", "revision", "ignore_settings"
+    names = "tokenizer", "base", "chat_template", "revision", "ignore_settings", "average"
     plain = {name: values[name] for name in names}
+    if weights := values["average_weights"]:
+        plain["average_weights"] = [_parse_value(word.strip()) for word in weights.split(",")]
     config = list(filter(None, sources))
     return CheckpointFlags(**plain, config=config, model_defaults=bool(values["model_defaults"]))
 
@@ -202,6 +206,8 @@ _CHECKPOINT_FLAGS = [
         "Sample as generation_config.json says, unless told otherwise.",
         "--model-defaults",
     ),
+    _flag("average", int | None, "Model", "Use the mean of this many saves, ending at the model."),
+    _flag("average_weights", str | None, "Model", "A weight for each, oldest first: 1,2,3."),
     _flag("revision", str | None, "Model", "A branch, tag or commit on the hub."),
     _flag(
         "ignore_settings",

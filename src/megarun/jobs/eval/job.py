@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarun import __version__
 from megarun.checkpoint import runs
+from megarun.checkpoint.average import plan_average
 from megarun.checkpoint.divergence import name_fault
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.nemo import files as locating
@@ -54,6 +55,7 @@ _HOW_IT_RUNS = (
     "memory_fraction prefix_cache speculate kernels graphs dependent_launch self_check "
     "ignore_settings"
 ).split()
+_IN_THE_ROW = "average", "average_weights"  # so means can be drawn beside single saves
 _MAY_NAME_FILES = "config", "chat_template", "tokenizer"
 
 
@@ -145,7 +147,11 @@ class EvalSpec:
         if tasks := self.benchmarks:
             columns |= {f"tasks/{name}": (tasks.choices, it) for name, it in tasks.recipes.items()}
         given = {**self.opening, **self.settings}
-        model = {name: value for name, value in given.items() if value and name not in _HOW_IT_RUNS}
+        model = {
+            name: value
+            for name, value in given.items()
+            if value and name not in (*_HOW_IT_RUNS, *_IN_THE_ROW)
+        }
         model |= {name: _with_contents(model[name]) for name in _MAY_NAME_FILES if name in model}
         if paths := self.settings.get("adapters"):
             model["adapters"] = (
@@ -184,6 +190,9 @@ class Evaluation:
     ) -> None:
         self._spec, self._results, self._scratch, self._on_row = spec, results, scratch, on_row
         self._inputs = spec.inputs()
+        average = plan_average((), spec.opening.get("average"), spec.opening.get("average_weights"))
+        self._window = len(average.weights) if average else 1
+        self._average = _name_of(average.weights) if average else None
         self._tried: set[_Pending] = set()
         self._done_at: dict[Path, int | None] = {}
         self._token_files: dict[tuple[Any, ...], TokenFile] = {}
@@ -222,7 +231,9 @@ class Evaluation:
 
     def _has_rows_up_to_date(self) -> bool:
         steps = [step for run in self._spec.runs for step in self._steps(run, may_wait=True)]
-        return all(self._results.get(step.path) for step in steps if not step.problem)
+        return all(
+            self._results.get(step.path, self._average) for step in steps if not step.problem
+        )
 
     def _steps(self, run: Path, may_wait: bool) -> list[runs.RunStep]:
         steps = steps_of(run)
@@ -230,6 +241,8 @@ class Evaluation:
             if not run.exists():
                 raise CheckpointError(f"{str(run)!r} does not exist")
             steps = [runs.step_of(run)._replace(path=run)]
+        if [step.path for step in steps] != [run]:
+            steps = steps[self._window - 1 :]  # the first have too few before them
         return [step for step in steps if step.iteration in self._spec.selection]
 
     def _pending(self, run: Path, may_wait: bool) -> Iterator[_Pending]:
@@ -240,7 +253,7 @@ class Evaluation:
             folder_time = modified_at(step.path)
             if folder_time and self._done_at.get(step.path) == folder_time:
                 continue
-            stamp, row = stamp_of(step.path), self._results.get(step.path)
+            stamp, row = stamp_of(step.path), self._results.get(step.path, self._average)
             is_current = bool(row and (row.get("stamp") == stamp or not folder_time))
             pending = _Pending(owner, step, stamp, may_wait and newest in ([step], []))
             is_current = is_current and bool(row and ("megarun" in row or not folder_time))
@@ -273,9 +286,10 @@ class Evaluation:
     def _measure(self, pending: _Pending, title: str) -> None:
         run, step, stamp, may_be_growing = pending
         path, iteration = step.path, step.iteration
-        row = self._results.get(path)
+        row = self._results.get(path, self._average)
         if row is None:
             row = new_row(run, path, iteration, stamp)
+            row |= {"average": self._average} if self._average else {}
         elif row.get("stamp") != stamp and path.exists():
             row = deepcopy(row)
             for key in list(row["inputs"]):
@@ -401,6 +415,11 @@ class Evaluation:
             keywords["config"] = [*keywords.get("config", ()), {"keep_padding_rows": True}]
         self._llm, self._loaded_for = load(path, **keywords), needs
         return self._llm
+
+
+def _name_of(weights: Sequence[float]) -> str:
+    shares = "" if len(set(weights)) == 1 else " by " + ",".join(f"{it:g}" for it in weights)
+    return f"mean of {len(weights)}{shares}"
 
 
 def _traits_of(tokenizer: Tokenizer) -> tuple[Any, ...]:

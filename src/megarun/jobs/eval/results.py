@@ -90,16 +90,20 @@ def put_measurement(row: Row, key: str, digest: str, value: Any) -> None:
     row["inputs"][key] = digest
 
 
+def _key_of(row: Row) -> tuple[str, str | None]:
+    return row["path"], row.get("average")
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "results.jsonl"
-        self._rows = {row["path"]: row for row in self._read()} if self.path.exists() else {}
+        self._rows = {_key_of(row): row for row in self._read()} if self.path.exists() else {}
 
-    def get(self, path: Path) -> Row | None:
-        return self._rows.get(str(path))
+    def get(self, path: Path, average: str | None = None) -> Row | None:
+        return self._rows.get((str(path), average))
 
     def put(self, row: Row) -> None:
-        self._rows[row["path"]] = row
+        self._rows[_key_of(row)] = row
         lines = (json.dumps(each, allow_nan=False) + "\n" for each in self.rows())
         replace_file(self.path, "".join(lines))
 
@@ -118,6 +122,8 @@ class Results:
         def comparable(row: Row) -> Row:
             kept = {key for key, digest in row["inputs"].items() if wanted[key] == digest}
             origins = {name: key for key in kept for name in row.get("members", {}).get(key, ())}
+            if average := row.get("average"):  # a curve of its own
+                row = row | {"run": f"{row['run']}/{average}", "path": f"{row['path']} ({average})"}
             return row | {
                 "data": {k: v for k, v in row["data"].items() if f"data/{k}" in kept},
                 "tasks": {k: v for k, v in row["tasks"].items() if k in origins},
