@@ -6,6 +6,7 @@ import signal
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "dummy")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import hypothesis
