@@ -9,11 +9,15 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from openai.types.responses import Response
 from pydantic import BaseModel
 
+from megarun.protocols.replies import Served
+from megarun.protocols.responses import ResponsesReply, ResponsesRequest
 from megarun.server.app import Server
 from megarun.server.settings import Login, ServerSettings
 from megarun.text.loader import load_tokenizer
+from support.markup import TEMPLATES, ByteTokenizer, scripted_model
 from support.scripted import table_model
 from support.serving import Client
 
@@ -45,6 +49,7 @@ SCRIPTS = [
 THOUGHT, ANSWER, REPORT = "Let me see.", '{"city":"Oslo"}', "It is sunny there."
 QUESTION = [{"role": "user", "content": "Weather?"}]
 KEY = "sesame"
+STRICT = {"max_retries": 0, "_strict_response_validation": True}
 
 
 class Weather(BaseModel):
@@ -106,13 +111,13 @@ def url(scripted):
 
 @pytest.fixture(scope="module")
 def gpt(url):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0) as session:
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, **STRICT) as session:
         yield session
 
 
 @pytest.fixture(scope="module")
 def claude(url):
-    with anthropic.Anthropic(base_url=url, api_key=KEY, max_retries=0) as session:
+    with anthropic.Anthropic(base_url=url, api_key=KEY, **STRICT) as session:
         yield session
 
 
@@ -224,7 +229,7 @@ def test_responses_reasoning_structure_and_refusals(gpt):
     assert "".join(deltas) == reply.output_text
     cut = gpt.responses.create(model="m", input="Weather?", max_output_tokens=2)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    for field in ({"previous_response_id": "a"}, {"tools": [{"type": "web_search"}]}):
+    for field in ({"previous_response_id": "a"}, {"tools": [{"type": "file_search"}]}):
         with pytest.raises(openai.BadRequestError, match=next(iter(field))):
             gpt.responses.create(model="m", input="a", **field)
 
@@ -271,6 +276,62 @@ def test_anthropic_thinking_structure_stops_and_errors(claude, url):
     with Client(url) as stranger:
         reply = stranger.post("/v1/messages", json=fields, headers={"x-api-key": "wrong"})
     assert (reply.status_code, reply.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_arguments_arrive_in_pieces(gpt, claude):
+    chunks = gpt.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS, stream=True)
+    first, *rest = [call for c in chunks for call in c.choices[0].delta.tool_calls or ()]
+    assert (first.function.name, [call.id for call in rest]) == ("Weather", [None])
+    assert first.function.arguments + rest[0].function.arguments == '{"city": "Zürich"}'
+
+    tools = [{"name": "Weather", "input_schema": FUNCTION["parameters"]}]
+    fields = {"model": "m", "max_tokens": 9, "messages": QUESTION, "tools": tools}
+    events = claude.messages.create(**fields, stream=True)
+    pieces = [event.delta.partial_json for event in events if event.type == "content_block_delta"]
+    assert pieces == [first.function.arguments, rest[0].function.arguments]
+
+
+def test_a_streamed_call_that_is_cut_short_is_incomplete():
+    answer = '<tool_call>{"name": "Weather", "arguments": {"city": "Zür'
+    llm = scripted_model(ByteTokenizer(*TEMPLATES["hermes"]), answer)
+    body = {"input": "Hi", "tools": [{"type": "function", **FUNCTION}], "stream": True}
+    reply = ResponsesReply(Served(llm, "m"), ResponsesRequest.parse(body))
+    for delta in llm.driver.stream(reply.tasks[0]):
+        reply.events(0, delta)
+    call, text = Response.model_validate(reply.last_events()[0].data["response"]).output
+    assert (call.status, call.arguments) == ("incomplete", '{"city": "Zür')
+    assert text.content[0].text == answer
+
+
+def test_hints_and_hosted_tools_are_no_error(gpt, claude):
+    inside = {"type": "namespace", "name": "sky", "description": "Up"}
+    tools = [{"type": "web_search"}, inside | {"tools": [{"type": "function", **FUNCTION}]}]
+    hints = {"text": {"verbosity": "low"}, "prompt_cache_options": {"ttl": "30m"}}
+    (call,) = gpt.responses.create(model="m", input="Weather?", tools=tools, **hints).output
+    assert (call.namespace, call.name) == ("sky", "Weather")
+    for field in ({"tool_choice": {"type": "web_search"}}, {"reasoning": {"max_tokens": 1}}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(field))):
+            gpt.responses.create(model="m", input="a", tools=tools, **field)
+
+    def count(*texts):
+        system = [{"type": "text", "text": text} for text in texts]
+        return claude.messages.count_tokens(model="m", messages=QUESTION, system=system)
+
+    assert count("x-anthropic-billing-header: cch=1a2b3;", "Code.") == count("Code.")
+
+
+@pytest.mark.parametrize(("text", "kind"), [("+a\n+é\n", "custom_tool_call"), ("+a", "message")])
+def test_a_custom_tools_input_fits_its_grammar(text, kind):
+    tokenizer = ByteTokenizer(*TEMPLATES["hermes"])
+    answer = f"<tool_call>{json.dumps({'name': 'patch', 'arguments': {'input': text}})}</tool_call>"
+    definition = 'start: line+\nline: "+" /(.*)/ LF\n%import common.LF'
+    grammar = {"type": "grammar", "syntax": "lark", "definition": definition}
+    body = {"input": "Hi", "tools": [{"type": "custom", "name": "patch", "format": grammar}]}
+    llm = scripted_model(tokenizer, answer)
+    reply = ResponsesReply(Served(llm, "m"), ResponsesRequest.parse(body))
+    list(llm.driver.run(reply.tasks))
+    (item,) = Response.model_validate(reply.whole()).output
+    assert (item.type, getattr(item, "input", text)) == (kind, text)
 
 
 @pytest.mark.slow

@@ -141,7 +141,6 @@ def test_beams_are_extra_fields(openai_client, reference):
         {"tool_choice": "required"},
         {"functions": [{"name": "f"}]},
         {"response_format": {"type": "json_schema"}},
-        {"reasoning_effort": "low"},
         {"guided_regex": "a("},
         {"chat_template": "{{ 1 }}"},
         {"logits_processors": ["a.b"]},

@@ -54,7 +54,9 @@ TEMPLATES = {
     ),
     "nemotron-2": (_template(_OBJECT, "<TOOLCALL>[", ", ", "]</TOOLCALL>"), []),
     "llama-3": (
-        _template(_OBJECT.replace('"arguments"', '"parameters"')) + "{# <|start_header_id|> #}",
+        _template(
+            _OBJECT.replace('"arguments"', '"parameters"'), between="{{ raise_exception('one') }}"
+        ),
         ["<|python_tag|>"],
     ),
     "mistral": (
@@ -94,6 +96,75 @@ TEMPLATES = {
             last="<|tool_calls_section_end|>",
         ),
         ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
+    ),
+    "kimi-by-id": (
+        _template(
+            f"<|tool_call_begin|>{{{{ c.id }}}}<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>"
+        ),
+        [],
+    ),
+    "glm-4.7": (
+        _template(
+            "<tool_call>{{ f.name }}"
+            + _each_argument("<arg_key>{{ k }}</arg_key><arg_value>" + _VALUE + "</arg_value>")
+            + "</tool_call>"
+        ),
+        ["</arg_value>"],
+    ),
+    "python-values": (
+        _template(
+            '<invoke name="{{ f.name }}">\n'
+            + _each_argument('<parameter name="{{ k }}">{{ v }}</parameter>\n')
+            + "</invoke>\n",
+            first="<m:tool_call>\n",
+            last="</m:tool_call>",
+        ),
+        ["</parameter>"],
+    ),
+    "typed-tags": (
+        _template(
+            '<|D|invoke name="{{ f.name }}">\n'
+            + _each_argument(
+                '<|D|p name="{{ k }}" string="{{ (v is string) | tojson }}">' + _VALUE + "</|D|p>\n"
+            )
+            + "</|D|invoke>\n",
+            first="\n\n<|D|calls>\n",
+            last="</|D|calls>",
+        ),
+        ["|D|"],
+    ),
+    "pythonic": (
+        _template(
+            "{{ f.name }}("
+            + _each_argument("{{ k }}={{ '%r' | format(v) }}{{ ', ' if not loop.last }}")
+            + ")",
+            "<|calls|>[",
+            ", ",
+            "]<|done|>",
+        ),
+        ["<|calls|>", "<|done|>"],
+    ),
+    "marked-strings": (
+        _template(
+            "<|call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | dictsort %}{{ k }}:"
+            "{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson | replace('\"', '<|q|>') }}"
+            "{{ ',' if not loop.last }}{% endfor %}}<call|>"
+        ),
+        ["<|call>", "<call|>", "<|q|>"],
+    ),
+    "name-as-key": (
+        _template('{"{{ f.name }}": ' + _JSON + "}", "<|tools|>[", ", ", "]<|done|>"),
+        [],
+    ),
+    "numbered-objects": (
+        _template(
+            '\n  {"n": "{{ loop.index0 }}", "tool": "{{ f.name }}", "input": ' + _JSON + "}",
+            "<|act|>[",
+            ",",
+            "\n]<|acted|>",
+            answer="<|say|>{{ m.content }}<|said|>",
+        ),
+        ["<|act|>", "<|acted|>", "<|say|>", "<|said|>"],
     ),
     "gpt-oss": (
         _template(

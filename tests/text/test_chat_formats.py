@@ -99,8 +99,11 @@ def test_model_defaults_fill_in_only_what_a_request_leaves_out(run):
 
 
 def test_a_template_that_needs_a_calls_arguments_as_text_gets_them_so():
-    template = "{{ 'with ' + messages[0].tool_calls[0].function.arguments }}"
+    template = (
+        "{{ messages[0].content }}{{ 'with ' + messages[-1].tool_calls[0].function.arguments }}"
+    )
+    template += "{{ messages[-1].tool_calls[0].function.name }}"
     tokenizer = open_checkpoint(LLAMA3.path, chat_template=template).tokenizer
     call = {"function": {"name": "f", "arguments": '{"city": "Köln"}'}}
     rendered = render_chat(tokenizer, [{"role": "assistant", "tool_calls": [call]}])
-    assert rendered == 'with {"city": "Köln"}'
+    assert rendered == 'with {"city": "Köln"}f'

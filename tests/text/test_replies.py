@@ -1,6 +1,8 @@
 """Tool calls and reasoning: a message is rendered by a template, and parsed back."""
 
+import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -58,6 +60,14 @@ def parts_of(tokenizer, answer, conversation=ASK, **keywords):
             "".join(delta.reasoning for delta in deltas) or None,
             [call for delta in deltas for call in delta.tool_calls],
         )
+        pieces = [piece for delta in deltas for piece in delta.call_pieces]
+        streamed = [
+            (last.name, "".join(piece.text for piece in pieces if piece.index == last.index))
+            for last in pieces
+            if last.is_last
+        ]
+        whole = [(c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in result.tool_calls]
+        assert [call for call in streamed if call in whole] == whole
     assert found[0] == found[1] == found[2]
     return found[0]
 
@@ -112,7 +122,8 @@ def test_llamas_json_is_a_call_only_if_it_looks_like_one():
     tokenizer = ByteTokenizer(*TEMPLATES["llama-3"])
     call, other = '{"name": "get", "parameters": {}}', '{"name": "Ann", "age": 3}'
     assert parts_of(tokenizer, f"<|python_tag|>{call}; {call}", tools=TOOLS)[2] == [CALLS[1]] * 2
-    assert parts_of(tokenizer, other, tools=TOOLS) == (other, None, [])
+    for text in (other, '{"name": "Ann"}', '{"name": "Ann", "parameters": {"age": 3}}'):
+        assert parts_of(tokenizer, text, tools=TOOLS) == (text, None, [])
     assert parts_of(tokenizer, f"Like {call}", tools=TOOLS) == (f"Like {call}", None, [])
 
 
@@ -176,7 +187,9 @@ def wander(tokenizer, request, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*TEMPLATES, "unknown"])
+@pytest.mark.parametrize(
+    "family", [*(name for name in TEMPLATES if name != "typed-tags"), "unknown"]
+)
 @pytest.mark.parametrize("choice", ["required", "get_weather"])
 def test_whatever_the_grammar_allows_is_a_valid_call(family, choice):
     tokenizer = ByteTokenizer(*TEMPLATES.get(family, ("{{ messages[0].content }}", [])))
@@ -194,9 +207,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family, choice):
             jsonschema.validate(call.arguments, schema)
 
 
-@pytest.mark.parametrize(
-    "family", ["hermes", "qwen-coder", "nemotron-2", "llama-3", "deepseek-3", "kimi"]
-)
+@pytest.mark.parametrize("family", [name for name in TEMPLATES if name not in ("gpt-oss", "glm")])
 def test_strict_tools_allow_text_and_valid_calls_alone(family):
     tokenizer = ByteTokenizer(*TEMPLATES[family])
     for message in [("Sun", None, []), ("Sun", "<tool_call> {", []), ("", "Hm", CALLS[2:])]:
@@ -210,6 +221,85 @@ def test_strict_tools_allow_text_and_valid_calls_alone(family):
         parts_of(tokenizer, two, tools=TOOLS, parallel_tool_calls=False)
 
 
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_required_call_may_be_what_the_template_renders(family):
+    tokenizer = ByteTokenizer(*TEMPLATES[family])
+    call = ToolCall("get_weather", {"city": "7 b", "days": 3, "near": [True], "code": "12"})
+    if family == "marked-strings":
+        call = ToolCall(call.name, dict(sorted(call.arguments.items())))
+    calls = [call] if family in ONE_CALL_A_TURN else [call, CALLS[1]]
+    for reasoning in ("Hm", None):
+        answer = answer_of(tokenizer, "", reasoning, calls)
+        parts = parts_of(tokenizer, answer, tools=TOOLS, tool_choice="required")
+        assert parts == ("", reasoning, calls)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_long_argument_streams_as_it_is_written(family):
+    tokenizer, text = ByteTokenizer(*TEMPLATES[family]), 'A "line", é 12\n' * 20 + "."
+    answer = answer_of(tokenizer, calls=[ToolCall("get_weather", {"days": 1, "city": text})])
+    deltas = list(scripted_model(tokenizer, answer).stream(ASK, LONG, tools=TOOLS))
+    pieces = [piece.text for delta in deltas for piece in delta.call_pieces]
+    assert json.loads("".join(pieces)) == {"days": 1, "city": text}
+    assert max(map(len, pieces)) < 50
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "unfit"),
+    [
+        ({"type": "string", "minLength": 3}, '"exact phrase"', "ab"),
+        ({"type": "string", "maxLength": 99_999}, "    '<a></p>'  # code", "a</parameter>b"),
+        ({"type": "string", "maxLength": 2}, "10", "100"),
+        ({"$ref": "#/$defs/size"}, "10", "11"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "10", None),
+        ({"type": ["string", "integer"]}, "1.5", None),
+        ({"enum": ["a.b", None]}, "a.b", "a-b"),
+        ({"type": "string", "pattern": r"^/\d"}, "/1 a", "a/1"),
+        ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"type": "string", "format": "uri"}, "https://a.b/c?d=1#e", "a b"),
+        ({"type": "string", "format": "email"}, "a.b@c.de", "a@"),
+        ({"type": "string", "format": "path"}, "[1]", None),
+    ],
+)
+def test_a_string_in_tags_stands_bare_and_comes_back_as_written(schema, written, unfit):
+    tokenizer = ByteTokenizer(*TEMPLATES["qwen-coder"])
+    size = {"type": "string", "enum": ["10", "12"]}
+    tools = [{"name": "f", "parameters": {"properties": {"x": schema}, "$defs": {"size": size}}}]
+
+    def calls(value, choice):
+        answer = answer_of(tokenizer, calls=[ToolCall("f", {"x": value})])
+        return parts_of(tokenizer, answer, tools=tools, tool_choice=choice)[2]
+
+    assert calls(written, "auto") == calls(written, "f") == [ToolCall("f", {"x": written})]
+    if unfit:
+        with pytest.raises(LookupError):
+            calls(unfit, "f")
+
+
+def test_a_constraint_leaves_the_analysis_channel_open():
+    template, special = TEMPLATES["gpt-oss"]
+    tokenizer = ByteTokenizer(template + "<|end|><|start|>assistant", special)
+    answer = answer_of(ByteTokenizer(template, special), "7", "Hm")
+    assert parts_of(tokenizer, answer, json_schema={"type": "integer"}) == ("7", "Hm", [])
+
+
+def test_markers_of_reasoning_are_read_off_the_template():
+    tokenizer = ByteTokenizer(TEMPLATES["hermes"][0].replace("think>", "x:think>"))
+    assert parts_of(tokenizer, "<x:think>Hm</x:think>Sun") == ("Sun", "Hm", [])
+
+
+def test_markup_that_does_not_parse_back_is_unknown():
+    template = TEMPLATES["hermes"][0].replace("f.arguments | tojson", "f.arguments | length")
+    with pytest.raises(OptionError, match="cannot be read off"):
+        scripted_model(ByteTokenizer(template), "").chat(ASK, tools=STRICT)
+
+
+def test_a_template_that_only_asks_for_calls_is_taken_at_its_word():
+    asks = '<tool_call> {"name": <name>, "arguments": <object>} </tool_call>'
+    tokenizer = ByteTokenizer("{{ tools }}" + asks + "{{ messages[-1].content }}")
+    assert parts_of(tokenizer, answer_of(HERMES, calls=CALLS), tools=TOOLS)[2] == CALLS
+
+
 def test_a_schema_beside_tools_allows_either():
     keywords = {"tools": TOOLS, "json_schema": {"type": "integer"}}
     assert parts_of(HERMES, "12", **keywords) == ("12", None, [])
@@ -217,13 +307,12 @@ def test_a_schema_beside_tools_allows_either():
 
 
 def test_kimi_reads_a_calls_name_from_its_id():
-    each = "{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.id }}{% endfor %} "
-    loop = f"{{% for m in messages %}}{each}{{% endfor %}}"
-    tokenizer = ByteTokenizer("{# tools <|tool_call_argument_begin|> #}" + loop)
+    template, special = TEMPLATES["kimi-by-id"]
+    tokenizer = ByteTokenizer(template.replace(":{%", ":{{ m.tool_call_id }}{%", 1), special)
     call = {"role": "assistant", "tool_calls": [{"id": "x", "function": vars(CALLS[1])}]}
     reply = {"role": "tool", "tool_call_id": "x", "content": ""}
     (result,) = scripted_model(tokenizer, "").chat([call, reply] * 2, tools=TOOLS)
-    ids = tokenizer.decode(result.prompt_token_ids).split()
+    ids = re.findall(r"functions\.get:\d", tokenizer.decode(result.prompt_token_ids))
     assert ids == ["functions.get:0"] * 2 + ["functions.get:1"] * 2
 
 

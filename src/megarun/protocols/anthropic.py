@@ -1,5 +1,7 @@
 """Anthropic's Messages, as a translation onto OpenAI's chat."""
 
+import json
+import re
 import reprlib
 import uuid
 from typing import Any, Literal
@@ -8,14 +10,21 @@ from pydantic import ConfigDict, Field
 
 from megarun.errors import OptionError, PromptError, refuse_unknown
 from megarun.protocols.openai import ChatRequest
-from megarun.protocols.replies import Block, BlockReply, Event, Json, Served, arguments_text
+from megarun.protocols.replies import Block, BlockReply, Event, Json, Served
 from megarun.protocols.translation import assistant_call, function_tool, joined_text
-from megarun.protocols.wire import Problem, Wire, without_idle_fields
+from megarun.protocols.wire import Problem, Wire, with_extras, without_idle_fields
 
-_BOOKKEEPING = ("metadata", "service_tier", "cache_control", "inference_geo", "context_management")
+_BOOKKEEPING = (
+    *("metadata", "service_tier", "cache_control", "inference_geo", "context_management"),
+    *("speed", "diagnostics", "user_profile_id", "workspace_id"),
+)
 _ONLY_WHEN_OFF = {"container": (), "mcp_servers": ([],), "n": (1,), "logprobs": (False,)}
 _FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "budget_tokens"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Clients offer these unasked, and a model may always leave a tool unused.
+_HOSTED_TOOLS = ("web_search_", "web_fetch_", "tool_search_tool_")
+# Claude Code's is new in each request, so no prefix would ever come from the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class Message(Wire):
@@ -33,16 +42,30 @@ class Message(Wire):
                     texts.append(text)
                 case {"type": "thinking", "thinking": str(text)}:
                     thoughts.append(text)
+                case {"type": "redacted_thinking"}:  # only Anthropic can read it
+                    pass
                 case {"type": "tool_use", "id": str(key), "name": str(name), "input": dict(given)}:
                     calls.append(assistant_call(key, name, given))
                 case {"type": "tool_result", "tool_use_id": str(key)}:
-                    text = joined_text(block.get("content") or "", "a tool_result")
+                    text = _result_text(block.get("content") or "")
                     results.append({"role": "tool", "tool_call_id": key, "content": text})
                 case _:
                     raise PromptError(f"this block is not supported: {reprlib.repr(block)}")
         own = {"role": self.role, "content": "".join(texts), "tool_calls": calls or None}
         own["reasoning_content"] = "".join(thoughts) or None
         return results + ([] if results and not texts else [own])
+
+
+def _result_text(content: Any) -> str:
+    """Every tool is in the prompt already, so a reference to one need only name it."""
+    parts = []
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        match part:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                parts.append({"text": f"{name}\n"})
+            case _:
+                parts.append(part)
+    return joined_text(parts, "a tool_result")
 
 
 class ToolChoice(Wire):
@@ -79,7 +102,9 @@ class MessagesRequest(Wire):
     output_format: dict[str, Any] | None = None
 
     def as_chat(self) -> ChatRequest:
-        system = joined_text(self.system, "system")
+        blocks = self.system if isinstance(self.system, list) else [{"text": self.system}]
+        system = "".join(_BILLING_LINE.sub("", joined_text([each], "system")) for each in blocks)
+        tools = [each for each in self.tools if not str(each.get("type")).startswith(_HOSTED_TOOLS)]
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.as_chat_messages()]
         choice = self.tool_choice
@@ -94,7 +119,7 @@ class MessagesRequest(Wire):
             "clamp_max_tokens": True,
             "stop": self.stop_sequences,
             "stream": self.stream,
-            "tools": list(map(_chat_tool, self.tools)),
+            "tools": list(map(_chat_tool, tools)),
             "tool_choice": _CHOICES.get(choice.type, named),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "json_schema": OutputFormat.parse(chosen_format).schema_ if chosen_format else None,
@@ -105,7 +130,10 @@ class MessagesRequest(Wire):
         if effort := self.output_config.get("effort"):
             variables["reasoning_effort"] = effort
         extra = without_idle_fields(self.model_extra or {}, _BOOKKEEPING, _ONLY_WHEN_OFF)
-        return ChatRequest.parse({"chat_template_kwargs": variables} | fields | extra)
+        if isinstance(given := extra.get("chat_template_kwargs"), dict):
+            variables |= given
+            del extra["chat_template_kwargs"]
+        return ChatRequest.parse(with_extras({"chat_template_kwargs": variables} | fields, extra))
 
 
 def _chat_tool(tool: Json) -> Json:
@@ -146,7 +174,7 @@ class MessagesReply(BlockReply):
             pass
         elif self._last.finish_reason == "length":
             reason = "model_context_window_exceeded" if self._was_clamped else "max_tokens"
-        elif any(block.call for block in self._blocks):
+        elif any(block.kind == "call" and block.is_whole for block in self._blocks):
             reason = "tool_use"
         elif isinstance(self._last.stop_reason, str):
             reason, sequence = "stop_sequence", self._last.stop_reason
@@ -166,16 +194,13 @@ class MessagesReply(BlockReply):
         return [_event("message_start", message=self._summary())]
 
     def _start_events(self, block: Block) -> list[Event]:
-        empty: Json = _describe(block) | ({"input": {}} if block.call else {})
-        events = [_event("content_block_start", index=block.index, content_block=empty)]
-        if block.call:
-            delta = {"type": "input_json_delta", "partial_json": arguments_text(block.call)}
-            events.append(_event("content_block_delta", index=block.index, delta=delta))
-        return events
+        return [_event("content_block_start", index=block.index, content_block=_describe(block))]
 
     def _text_events(self, block: Block, text: str) -> list[Event]:
         name = "thinking" if block.kind == "reasoning" else "text"
         delta = {"type": f"{name}_delta", name: text}
+        if block.kind == "call":
+            delta = {"type": "input_json_delta", "partial_json": text}
         return [_event("content_block_delta", index=block.index, delta=delta)]
 
     def _end_events(self, block: Block) -> list[Event]:
@@ -183,8 +208,9 @@ class MessagesReply(BlockReply):
 
 
 def _describe(block: Block) -> Json:
-    if call := block.call:
-        return {"type": "tool_use", "id": block.id, "name": call.name, "input": call.arguments}
+    if block.kind == "call":
+        arguments = json.loads(block.text) if block.is_whole else {}
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}

@@ -12,7 +12,7 @@ from megarun.protocols import translation
 from megarun.protocols.replies import Served
 from megarun.protocols.translation import check_limit, end_string_options, named_as, split_prompts
 from megarun.protocols.wire import Wire, without_idle_fields
-from megarun.text.chat import render_chat, template_of
+from megarun.text.chat import render_chat
 from megarun.text.huggingface import encode_in_parts
 from megarun.text.tokenizer import Tokenizer
 
@@ -21,12 +21,12 @@ _ANY_OBJECT = {"type": "object"}
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "one_of", "grammar": "grammar"}
 
 # These say who is asking, or how to bill, cache or deliver, or they concern images or routes that
-# are refused anyway. None changes the answer.
+# are refused anyway, or they are hints that only OpenAI's own models take.
 _BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_retention", "parallel_tool_calls", "prediction", "session_id"),
     *("stream_interval", "guided_decoding_backend", "mm_processor_kwargs", "media_io_kwargs"),
-    *("return_mm_kwargs", "return_token_offsets"),
+    *("return_mm_kwargs", "return_token_offsets", "prompt_cache_options", "verbosity"),
 )
 # Features that megarun lacks, each with the values that turn it off.
 _ONLY_WHEN_OFF: dict[str, tuple[Any, ...]] = {
@@ -36,7 +36,6 @@ _ONLY_WHEN_OFF: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "truncation_side": ("left",),
     "routed_experts_prompt_start": (0,),
     **dict.fromkeys(("early_stopping", "watermarking", "return_prompt_text"), (False,)),
@@ -221,7 +220,7 @@ class ChatFields(Wire):
         return token_ids if token_ids[:1] == bos else bos + token_ids
 
     def _render(self, tokenizer: Tokenizer) -> str:
-        variables = ({"tools": self.tools} if self.tools else {}) | self._variables(tokenizer)
+        variables = ({"tools": self.tools} if self.tools else {}) | self._variables()
         return render_chat(tokenizer, self._conversation(), **variables)
 
     def _conversation(self) -> list[dict[str, Any]]:
@@ -231,15 +230,11 @@ class ChatFields(Wire):
             for message in self.messages
         ]
 
-    def _variables(self, tokenizer: Tokenizer) -> dict[str, Any]:
+    def _variables(self) -> dict[str, Any]:
         names = {"add_generation_prompt", "continue_final_message", "documents"}
         variables = {name: getattr(self, name) for name in names & self.model_fields_set}
         if effort := self.reasoning_effort:
-            chosen = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            template = template_of(tokenizer, has_tools=bool(self.tools))
-            if effort != "none" and not any(name in template for name in chosen):
-                raise OptionError("reasoning_effort is not a setting of the model's chat template")
-            variables |= chosen
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return variables | self.chat_template_kwargs
 
 
@@ -258,7 +253,6 @@ class ChatRequest(ChatFields, GenerationRequest):
     echo: bool = Field(False, description="Repeat the last message, if it is the assistant's.")
 
     def _tasks(self, served: Served, translated: dict[str, tuple[str, Any]]) -> list[Generation]:
-        frontend, tokenizer = served.llm.frontend, served.llm.tokenizer
         options = self._chat_options(served, translated)
         asks_for_parts = (
             self.tools
@@ -270,14 +264,14 @@ class ChatRequest(ChatFields, GenerationRequest):
         )
         for name in self.chat_template_kwargs.keys() & _CHAT_ARGUMENTS:
             raise OptionError(f"{name} belongs beside messages, not in chat_template_kwargs")
-        task = frontend.chat(
+        task = served.llm.frontend.chat(
             self._conversation(),
             options,
             split_reasoning=bool(asks_for_parts or served.splits_reasoning),
             tools=self.tools or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            **self._variables(tokenizer),
+            **self._variables(),
         )
         return [task]
 

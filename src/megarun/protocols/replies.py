@@ -13,7 +13,7 @@ from megarun.engine.frontend.tasks import Generation
 from megarun.errors import summarize
 from megarun.llm import LLM
 from megarun.protocols.wire import Problem, Refusal
-from megarun.results import Alternatives, Choice, Delta, ToolCall
+from megarun.results import Alternatives, CallPiece, Choice, Delta
 from megarun.text.detokenizer import Detokenizer
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
@@ -91,8 +91,9 @@ class Block:
     index: int
     kind: BlockKind
     texts: list[str]
-    call: ToolCall | None
     id: str
+    name: str = ""  # a call's, whose text is its arguments
+    is_whole: bool = True  # a call is not until its last piece
 
     @property
     def text(self) -> str:
@@ -106,6 +107,7 @@ class BlockReply(Reply):
         super().__init__(served, [task], is_streamed)
         self._blocks: list[Block] = []
         self._last: Choice | Delta | None = None
+        self._call_index: int | None = None  # of the call that the last block holds
 
     def whole(self) -> Json:
         (choice,) = self.tasks[0].result().choices
@@ -119,23 +121,34 @@ class BlockReply(Reply):
         self._last = piece
         self._num_new_tokens += len(piece.token_ids)
         events: list[Event] = []
-        texts: dict[BlockKind, str | None] = {"reasoning": piece.reasoning, "text": piece.content}
-        for kind, text in texts.items():
-            if text:
-                if not self._blocks or self._blocks[-1].kind != kind:
-                    events += self._begin(kind)
-                self._blocks[-1].texts.append(text)
-                events += self._text_events(self._blocks[-1], text)
-        for call in piece.tool_calls:
-            events += self._begin("call", call)
+        calls = call_pieces(piece)
+        if calls and calls[0].index == self._call_index:  # before the text that follows it
+            events += self._add_call(calls.pop(0))
+        events += self._add_text("reasoning", piece.reasoning)
+        events += self._add_text("text", piece.content)
+        for call in calls:
+            events += self._add_call(call)
         if piece.finish_reason:
             events += [] if self._blocks else self._begin("text")
             events += self._end_events(self._blocks[-1])
         return events
 
-    def _begin(self, kind: BlockKind, call: ToolCall | None = None) -> list[Event]:
+    def _add_text(self, kind: BlockKind, text: str | None) -> list[Event]:
+        if not text:
+            return []
+        events = [] if self._blocks and self._blocks[-1].kind == kind else self._begin(kind)
+        self._blocks[-1].texts.append(text)
+        return events + self._text_events(self._blocks[-1], text)
+
+    def _add_call(self, call: CallPiece) -> list[Event]:
+        events = [] if call.index == self._call_index else self._begin("call", call.name)
+        self._call_index, self._blocks[-1].is_whole = call.index, call.is_last
+        return events + self._add_text("call", call.text)
+
+    def _begin(self, kind: BlockKind, name: str = "") -> list[Event]:
         events = self._end_events(self._blocks[-1]) if self._blocks else []
-        self._blocks.append(Block(len(self._blocks), kind, [], call, new_call_id()))
+        self._blocks.append(Block(len(self._blocks), kind, [], new_call_id(), name, not name))
+        self._call_index = None
         return events + self._start_events(self._blocks[-1])
 
     @abstractmethod
@@ -160,8 +173,14 @@ def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
+def call_pieces(piece: Choice | Delta) -> list[CallPiece]:
+    """In a whole choice, each call is one piece."""
+    if isinstance(piece, Delta):
+        return list(piece.call_pieces)
+    return [
+        CallPiece(index, call.name, json.dumps(call.arguments, ensure_ascii=False), True)
+        for index, call in enumerate(piece.tool_calls)
+    ]
 
 
 def finite(logprob: float) -> float:

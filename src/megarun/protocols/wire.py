@@ -39,6 +39,14 @@ _LIKE_AN_OPTION = re.compile(
     re.IGNORECASE,
 )
 
+# A translation sets these whatever the client sent.
+_IMPLIED = (
+    "include_reasoning",
+    "clamp_max_tokens",
+    "continue_final_message",
+    "parallel_tool_calls",
+)
+
 CLIENT_LEFT = 499  # the status in the metrics of a request whose reply was never finished
 _MAX_MESSAGE_CHARACTERS = 1000  # a message can quote its request
 
@@ -86,6 +94,14 @@ def without_idle_fields(
         if values[name] is not None and values[name] not in only_when_off[name]:
             raise OptionError(f"{name}={reprlib.repr(values[name])} is not supported")
     return {n: value for n, value in values.items() if n not in (*bookkeeping, *only_when_off)}
+
+
+def with_extras(translated: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """A protocol's own fields under a chat's names, and those that came under a chat's already."""
+    for name in translated.keys() & extra.keys():
+        if translated[name] and translated[name] != extra[name] and name not in _IMPLIED:
+            raise OptionError(f"{name} differs from the field that this protocol has for it")
+    return {**translated, **extra}
 
 
 def _describe(error: ValidationError) -> str:

@@ -5,37 +5,22 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from jinja2 import Template, TemplateError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError
 
 from megarun.errors import OptionError, PromptError
 from megarun.fields import invalid
+from megarun.text import sandbox
+from megarun.text.history import REASONING_FIELDS, fit_history, fit_tools
+from megarun.text.probes import tokens_of
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LOOP_OVER_PARTS = re.compile(r"for \w+ in message(\.content|\[.content.\])")
 _END_MARK = "END_OF_THE_MESSAGE_TO_CONTINUE "
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and here changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables: Any) -> str:
@@ -58,35 +43,19 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, /, **variables
         if variables.get("add_generation_prompt"):
             raise PromptError("continue_final_message does not work with add_generation_prompt")
         messages[-1] = _with_end_mark(messages[-1], field if isinstance(field, str) else "content")
-    defaults = {"add_generation_prompt": not field, "tools": None, "documents": None}
-    context = {**tokenizer.template_tokens, **defaults, **variables, "messages": messages}
+    defaults = {"add_generation_prompt": not field, "documents": None}
     try:
-        text = _render(_compile(template), context)
+        tokens = tokens_of(tokenizer)
+        fitted = {
+            "messages": fit_history(messages, template, tokens),
+            "tools": fit_tools(tools, template, tokens),
+        }
+        text = sandbox.render(
+            template, {**tokenizer.template_tokens, **defaults, **variables} | fitted
+        )
     except Exception as error:  # a template can fail in any way that an expression can
         raise PromptError(f"the chat template refused the conversation: {error}") from error
     return _cut_at_end_mark(text) if field else text
-
-
-def _render(template: Template, context: dict[str, Any]) -> str:
-    try:
-        return template.render(context)
-    except TypeError:  # DeepSeek's templates join a call's arguments to text
-        return template.render(
-            context, messages=list(map(_with_json_arguments, context["messages"]))
-        )
-
-
-def _with_json_arguments(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_with_json_arguments, value))
-    if not isinstance(value, Mapping):
-        return value
-    return {
-        name: _to_json(part)
-        if name == "arguments" and isinstance(part, dict)
-        else _with_json_arguments(part)
-        for name, part in value.items()
-    }
 
 
 def template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:
@@ -103,7 +72,7 @@ def template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:
 
 def check_template(source: str) -> None:
     try:
-        _compile(source)
+        sandbox.compile_template(source)
     except TemplateError as error:
         raise OptionError(f"chat_template is not a valid Jinja template: {error}") from error
 
@@ -113,32 +82,24 @@ def _checked_message(message: Any, takes_parts: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _bad_message(message)
     given = {key: value for key, value in message.items() if value is not None}
+    if not (calls := given.get("tool_calls")):
+        given.pop("tool_calls", None)  # some templates ask only whether it is there
+    elif not (isinstance(calls, list | tuple) and all(isinstance(c, Mapping) for c in calls)):
+        raise PromptError(f"tool_calls must be a list of calls, not {reprlib.repr(calls)}")
+    if message["role"] == "assistant" and "content" in message:
+        given.setdefault("content", "")  # null, after an answer that was all reasoning
     content = given.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         given["content"] = content if takes_parts else "".join(part["text"] for part in content)
     elif not isinstance(content, str) and (content is not None or not given.get("tool_calls")):
         raise _bad_message(message)
-    if isinstance(given.get("tool_calls"), list):
-        given["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
-    if reasoning := [given[name] for name in _REASONING_FIELDS if name in given]:
+    if reasoning := [given[name] for name in REASONING_FIELDS if name in given]:
         given = {"thinking": reasoning[0], **given, "reasoning_content": reasoning[0]}
     return given
 
 
 def _bad_message(message: Any) -> PromptError:
     return PromptError(f"a message needs a role, and text as its content: {reprlib.repr(message)}")
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients send them as JSON text, and templates expect an object."""
-    if not isinstance(call, Mapping):
-        return call
-    if "function" in call:
-        return {**call, "function": _with_parsed_arguments(call["function"])}
-    if isinstance(text := call.get("arguments"), str):
-        with suppress(ValueError, RecursionError):  # what a model wrote badly goes back as it was
-            return {**call, "arguments": json.loads(text or "{}")}
-    return call
 
 
 def _with_end_mark(message: dict[str, Any], field: str) -> dict[str, Any]:
@@ -148,7 +109,7 @@ def _with_end_mark(message: dict[str, Any], field: str) -> dict[str, Any]:
         }
     if not isinstance(text := message.get(field), str):
         raise PromptError(f"continue_final_message needs text in the last message's {field}")
-    spellings = _REASONING_FIELDS if field in _REASONING_FIELDS else (field,)
+    spellings = REASONING_FIELDS if field in REASONING_FIELDS else (field,)
     return message | {name: text + _END_MARK for name in spellings if message.get(name) == text}
 
 
@@ -171,34 +132,6 @@ def _refuse_special_tokens(tokenizer: Tokenizer, inputs: Any) -> None:
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-@lru_cache(maxsize=8)
-def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML, which the model never saw in training."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
 
 
 class ChatFormat(NamedTuple):

@@ -41,8 +41,17 @@ class Vocabulary:
             else b""
             for i in range(size)
         ]
+        return cls._of_tokens(tokens)
+
+    @classmethod
+    def of_bytes(cls) -> "Vocabulary":
+        """For checking a text that is already written."""
+        return cls._of_tokens([bytes([byte]) for byte in range(255)])  # UTF-8 has no 255
+
+    @classmethod
+    def _of_tokens(cls, tokens: list[bytes]) -> "Vocabulary":
         packed = zlib.compress(msgpack.encode(tokens), 1)
-        return cls(size, hashlib.sha256(packed).digest(), packed)
+        return cls(len(tokens), hashlib.sha256(packed).digest(), packed)
 
     @property
     def tokens(self) -> list[bytes]:
@@ -90,6 +99,10 @@ class Grammar:
     def matcher(self) -> LLMatcher:
         """A copy of an unused one, so that no request's limits depend on another's work."""
         return _compiled(self).deep_copy()
+
+    def accepts(self, token_ids: Iterable[int]) -> bool:
+        matcher = self.matcher()
+        return matcher.consume_tokens(list(token_ids)) and matcher.is_accepting()
 
     def check(self, matcher: LLMatcher) -> None:
         if not matcher.is_error():

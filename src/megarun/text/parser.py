@@ -8,12 +8,17 @@ from typing import Any, Literal
 
 import regex
 
-from megarun.results import ToolCall
+from megarun.results import CallPiece, ToolCall
 
 # A closing marker may stand inside an argument, so a call that does not parse is tried again at
 # the next one. The limit keeps the time linear.
 _MAX_CLOSINGS = 16
 _RESCAN_LENGTH = 1024
+_PREVIEW_GROWTH = 256  # an open call is read again once it has grown by one part in this many
+_UNSETTLED = '"]}0123456789.eE+-'  # at the end of JSON that was closed early
+_BAD_MARKUP = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError)
+
+Reader = Callable[[str, Mapping[str, str]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,10 @@ class Region:
     open: str  # a pattern; `\A` matches only before any content or call
     close: str | None = None  # None runs to the end; "" makes the region just its opening
     # From the body and the patterns' named groups, to objects with a name and arguments.
-    read: Callable[[str, Mapping[str, str]], list[Any]] = lambda body, groups: []
+    read: Reader = lambda body, groups: []
     may_be_unclosed: bool = False  # for a body that shows by itself whether it is whole
+    preview: Reader = lambda body, groups: []  # the same, of a body that is still growing
+    open_next: str | None = None  # also opens it, straight after a call
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Parts:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    call_pieces: list[CallPiece] = field(default_factory=list)
 
 
 class _Trimmed:
@@ -57,6 +65,38 @@ class _Trimmed:
         return "" if self._follows_markup else self._held
 
 
+class _Pieces:
+    """Cuts the JSON of calls' arguments into what has not yet been given out."""
+
+    def __init__(self) -> None:
+        self._num_begun = 0
+        self._open: list[CallPiece] = []  # for each call of the open region, all its text so far
+
+    def add(self, calls: Sequence[ToolCall], are_whole: bool) -> list[CallPiece]:
+        pieces = []
+        for place, call in enumerate(calls):
+            text = json.dumps(call.arguments, ensure_ascii=False)
+            is_last = are_whole or place < len(calls) - 1
+            text = text if is_last else text.rstrip(_UNSETTLED)
+            sent = self._open[place] if place < len(self._open) else None
+            if sent and not (sent.name == call.name and text.startswith(sent.text)):
+                if not are_whole:
+                    break
+                sent = None  # the model took back what it wrote, as by repeating a key
+            if sent and (sent.is_last or (sent.text == text and not is_last)):
+                continue
+            index = sent.index if sent else self._num_begun
+            self._num_begun += not sent
+            self._open[place : place + 1] = [CallPiece(index, call.name, text, is_last)]
+            pieces.append(
+                CallPiece(index, call.name, text[len(sent.text) if sent else 0 :], is_last)
+            )
+        return pieces
+
+    def close(self) -> None:
+        self._open = []
+
+
 class ReplyParser:
     """`prefill` is the part of the assistant's turn that the prompt already holds."""
 
@@ -69,7 +109,9 @@ class ReplyParser:
         self._inside: tuple[Region, regex.Match[str]] | None = None
         self._closings: list[int] = []  # where each attempt to read the open call ended
         self._searched = 0
-        self._has_calls = False
+        self._has_calls = self._follows_call = False
+        self._pieces = _Pieces()
+        self._next_preview = 0
         self.add(prefill)
         self._content = _Trimmed() if self._content.has_begun else self._content
 
@@ -104,9 +146,14 @@ class ReplyParser:
         skipped = int(self._content.has_begun or self._has_calls)
         text = " " * skipped + self._text
         found = [(*_find(each.open, text, skipped, is_last), each) for each in self._regions]
+        for each in self._regions if self._follows_call else ():
+            if each.open_next:
+                match, place = _find(rf"\A{each.open_next}", self._text, 0, is_last)
+                found.append((match, place + skipped, each))
         nothing = (None, len(text), None)
         opening, decided, region = min(found, key=lambda each: each[1], default=nothing)
         self._show("content", self._take(decided - skipped))
+        self._follows_call &= decided == skipped
         if opening is None or region is None:
             return False
         self._take(len(opening[0]))
@@ -119,17 +166,19 @@ class ReplyParser:
     def _close_call(self, region: Region, opening: "regex.Match[str]", is_last: bool) -> bool:
         closing, self._searched = _find(region.close, self._text, self._searched, is_last)
         if not closing and not is_last:
+            self._preview(region, opening)
             return False
         start, end = closing.span() if closing else (len(self._text),) * 2
         groups = opening.groupdict() | (closing.groupdict() if closing else {})
         may_read = closing or region.may_be_unclosed
-        calls = _read_calls(region, self._text[:start], groups) if may_read else []
+        calls = _read_calls(region.read, self._text[:start], groups) if may_read else []
         self._closings.append(end)
         self._searched = max(end, start + 1)
         if calls:
             self._take(end)
             self._parts.tool_calls += calls
-            self._has_calls = True
+            self._parts.call_pieces += self._pieces.add(calls, are_whole=True)
+            self._has_calls = self._follows_call = True
             self._content.meet_markup()
         elif closing and len(self._closings) < _MAX_CLOSINGS:
             return True
@@ -139,7 +188,15 @@ class ReplyParser:
         self._leave(region, is_empty=not (opening[0] or end))
         return True
 
+    def _preview(self, region: Region, opening: "regex.Match[str]") -> None:
+        if (length := len(self._text)) >= self._next_preview:
+            self._next_preview = length + length // _PREVIEW_GROWTH
+            calls = _read_calls(region.preview, self._text, opening.groupdict())
+            self._parts.call_pieces += self._pieces.add(calls, are_whole=False)
+
     def _leave(self, region: Region, is_empty: bool) -> None:
+        self._pieces.close()
+        self._next_preview = 0
         self._inside, self._closings, self._searched = None, [], 0
         if is_empty:  # it would open again in the same place for ever
             self._regions.remove(region)
@@ -155,12 +212,12 @@ class ReplyParser:
             self._parts.content += self._content.add(text)
 
 
-def _read_calls(region: Region, body: str, groups: Mapping[str, str]) -> list[ToolCall]:
+def _read_calls(read: Reader, body: str, groups: Mapping[str, str]) -> list[ToolCall]:
     """Nothing, unless all of the body is calls that a reply in JSON can carry."""
     try:
-        calls = list(map(_to_call, region.read(body, groups)))
+        calls = list(map(_to_call, read(body, groups)))
         json.dumps(list(map(vars, calls)), ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError):
+    except _BAD_MARKUP:
         return []
     return calls
 

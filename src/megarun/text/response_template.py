@@ -12,7 +12,7 @@ import regex
 from megarun.errors import CheckpointError
 from megarun.text.markup import Reasoning
 from megarun.text.parser import Region, compile_pattern
-from megarun.text.tools import Tool, typed_value
+from megarun.text.tools import Tool
 
 Spec = Mapping[str, Any]
 
@@ -113,8 +113,7 @@ def _with_types(function: Any, tools: Mapping[str, Tool]) -> Any:
         if isinstance(value, _Untyped):
             # A parser that only changed the text, as by unquoting it, has the better text.
             text = value.parsed if isinstance(value.parsed, str) else value.text
-            schema = tool.property(key)
-            arguments[key] = typed_value(text, schema) if schema else value.parsed
+            arguments[key] = tool.typed_value(key, text) if tool.property(key) else value.parsed
     return function | {"arguments": arguments}
 
 

@@ -2,25 +2,28 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from megarun.errors import OptionError, refuse_unknown
 from megarun.fields import invalid
+from megarun.text import schemas
+from megarun.text.schemas import Schema
 
 _JSON_TYPES = {
     type(None): {"null"},
     bool: {"boolean"},
     int: {"integer", "number"},
-    float: {"integer", "number"},
+    float: {"number"},
     str: {"string"},
     list: {"array"},
     dict: {"object"},
 }
-ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,50 @@ class Tool:
     parameters: dict[str, Any]
     is_strict: bool = False
 
-    def property(self, key: str) -> dict[str, Any]:
+    def property(self, key: str) -> Any:
         properties = self.parameters.get("properties")
-        schema = properties.get(key) if isinstance(properties, dict) else None
-        return schema if isinstance(schema, dict) else {}
+        return properties.get(key, {}) if isinstance(properties, dict) else {}
+
+    def branches(self, schema: Any) -> list[Schema]:
+        return schemas.branches(schema, self.parameters)
+
+    def types(self, key: str) -> set[str]:
+        """Empty if the schema does not say."""
+        found = set()
+        for rules in schemas.branches(self.property(key), self.parameters, may_overlap=True):
+            kind = rules.get("type", schemas.choices_of(rules) and "string")
+            if not kind:
+                return set()
+            found |= set(map(str, kind if isinstance(kind, list) else [kind]))
+        return found
+
+    def is_bare(self, key: str) -> bool:
+        """Whether a grammar can hold its strings to the schema with no quotes around them."""
+        every = self.branches(self.property(key))
+        others = [rules for rules in every if schemas.text_patterns(rules) is None]
+        if {"type": "string"} in every and all(rules.keys() == {"type"} for rules in others):
+            return True
+        return others != every and all(rules.get("type") == "null" for rules in others)
+
+    def takes_only_text(self, key: str) -> bool:
+        is_text = self.types(key) - {"null"} == {"string"}
+        return is_text and (not self.is_strict or self.is_bare(key))
+
+    def typed_value(self, key: str, text: str, may_be_text: bool = True) -> Any:
+        """Markup such as XML does not say whether `7` is a number or a string. The schema does."""
+        types = self.types(key)
+        if may_be_text and self.takes_only_text(key):
+            return None if "null" in types and text in ("null", "None") else text
+        # Quotes are the string's own, unless the markup or a grammar called for a literal.
+        is_literal = not may_be_text or (self.is_strict and not self.is_bare(key))
+        with suppress(ValueError, SyntaxError, RecursionError):
+            value = read_literal(text)
+            kinds = _JSON_TYPES[type(value)]
+            if isinstance(value, float) and value.is_integer():
+                kinds = _JSON_TYPES[int]
+            if is_literal or (kinds != {"string"} and (not types or kinds & types)):
+                return value
+        return text
 
 
 def read_tools(tools: Any) -> dict[str, Tool]:
@@ -68,65 +111,37 @@ def read_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool:
     return tools[name]
 
 
-def with_call_ids(conversation: Any, layout: str) -> Any:
-    """Each call, and each reply to one, gets an id in the `layout` that the model knows."""
-    ids: dict[str, str] = {}
-    numbers, messages = count(), []
-    try:
-        for message in conversation:
-            calls = []
-            for call in message.get("tool_calls") or ():
-                new_id = layout.format(name=call.get("function", call)["name"], index=next(numbers))
-                ids[call.get("id")] = new_id
-                calls.append({**call, "id": new_id})
-            changes: dict[str, Any] = {"tool_calls": calls} if calls else {}
-            if (answered := message.get("tool_call_id")) and answered in ids:
-                changes["tool_call_id"] = ids[answered]
-            messages.append({**message, **changes})
-    except (AttributeError, KeyError, TypeError):  # rendering says what is wrong with it
-        return conversation
-    return messages
+def read_literal(text: str, quote: str = '"') -> Any:
+    """JSON, or a value as Python or a template spells it, with `quote` around its strings."""
+
+    def to_json(match: re.Match[str]) -> str:
+        if match["marked"] is not None or match["key"]:
+            return json.dumps(match["key"] or match["marked"])
+        if match[0] in _CONSTANTS:
+            return _CONSTANTS[match[0]]
+        with suppress(ValueError):
+            return json.dumps(json.loads(match[0]))
+        return json.dumps(ast.literal_eval(match[0].replace("\n", "\\n")))
+
+    with suppress(ValueError):
+        return json.loads(text)
+    words = r"(?<=[{,])\s*+(?P<key>[^\W\d]\w*+)(?=\s*:)|\b(?:True|False|None)\b"
+    return json.loads(re.sub(f"{_strings(quote)}|{words}", to_json, text, flags=re.DOTALL))
 
 
-def is_verbatim(schema: Mapping[str, Any]) -> bool:
-    """Whether any text will do as its value, which models then write without quotes."""
-    keywords = {key for branch in [schema, *_branches(schema)] for key in branch}
-    return _types(schema) - {"null"} == {"string"} and keywords <= {"type", "anyOf", *ANNOTATIONS}
+def literal_end(text: str, start: int, quote: str) -> int:
+    """Where the first comma outside its strings and brackets is, or else the end of `text`."""
+    depth = 0
+    tokens = re.compile(rf"{_strings(quote)}|{re.escape(quote)}|[][{{}},\"']", re.DOTALL)
+    for token in tokens.finditer(text, start):
+        if token[0] in (quote, '"', "'"):  # a string that is not closed
+            break
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "," and not depth:
+            return token.start()
+    return len(text)
 
 
-def string_choices(schema: Mapping[str, Any]) -> list[str]:
-    """Its `enum`, if that is all that it says and it holds only strings."""
-    choices = schema.get("enum")
-    is_alone = set(schema) <= {"type", "enum", *ANNOTATIONS} and _types(schema) <= {"string"}
-    is_text = isinstance(choices, list) and all(isinstance(c, str) and c for c in choices)
-    return list(choices or []) if is_alone and is_text else []
-
-
-def typed_value(text: str, schema: Mapping[str, Any]) -> Any:
-    """Markup such as XML does not say whether `7` is a number or a string. The schema does."""
-    types = _types(schema)
-    if is_verbatim(schema) or text in string_choices(schema):
-        return None if "null" in types and text in ("null", "None") else text
-    # Templates write some values with Jinja's `string` filter, which spells them as Python does.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text.strip())
-            kinds = _JSON_TYPES.get(type(value))
-            if kinds and (not types or kinds & types):
-                return value
-    return text
-
-
-def _branches(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    branches = schema.get("anyOf")
-    return (
-        [b if isinstance(b, dict) else {} for b in branches] if isinstance(branches, list) else []
-    )
-
-
-def _types(schema: Mapping[str, Any]) -> set[str]:
-    """Empty if it does not say."""
-    if given := schema.get("type"):
-        return set(map(str, given if isinstance(given, list) else [given]))
-    each = list(map(_types, _branches(schema)))
-    return set().union(*each) if all(each) else set()
+def _strings(quote: str) -> str:
+    marker = re.escape(quote) if len(quote) > 1 else "(?!)"
+    return f"{marker}(?P<marked>.*?){marker}|{_STRING}"

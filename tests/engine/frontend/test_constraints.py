@@ -5,7 +5,8 @@ import random
 import re
 from base64 import b64encode
 from dataclasses import replace
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
@@ -18,7 +19,7 @@ from megarun.text.loader import load_tokenizer
 from megarun.text.tokenizer import NullTokenizer
 from support.backends import make_ops
 from support.fixtures import LLAMA2, LLAMA3, ROOT
-from support.markup import ByteTokenizer
+from support.markup import ByteTokenizer, scripted_model
 from support.models import LLAMA, random_checkpoint, run_on
 from support.scripted import table_model, tokenizer_of
 
@@ -157,6 +158,55 @@ def test_a_recipe_crosses_to_a_rank_and_its_forks_are_independent(llm):
     assert second.mask() == request.constraint.start().mask()
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def schema_of(kind):
+    return pydantic.TypeAdapter(kind).json_schema()
+
+
+UUID = "12345678-1234-{}234-8234-123456789012".format
+NUMBERS = {"type": "object", "additionalProperties": {"type": "number"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fit", "unfit"),
+    [
+        (schema_of(Path), "a/b", 1),
+        (schema_of(pydantic.UUID4), UUID(4), UUID(1)),
+        (schema_of(pydantic.Base64Bytes), "YQ==", "Y"),
+        (
+            schema_of(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]),
+            {"kind": "dog"},
+            {},
+        ),
+        (NUMBERS | {"propertyNames": {"type": "string"}}, {"a": 1}, {"a": "1"}),
+        (NUMBERS | {"propertyNames": {"enum": ["a"]}}, {"a": 1}, {"b": 1}),
+        (NUMBERS | {"propertyNames": {"pattern": "^a"}}, {"ab": 1}, {"b": 1}),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", None),
+        ({"type": "array", "uniqueItems": False}, [1, 1], 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**62, 2**63),
+        (
+            {"properties": {"format": {"const": {"format": "a"}}}},
+            {"format": {"format": "a"}},
+            {"format": {}},
+        ),
+    ],
+)
+def test_schemas_as_pydantic_and_zod_write_them(schema, fit, unfit):
+    def answer(value):
+        return scripted_model(ByteTokenizer(), json.dumps(value)).generate("A", json_schema=schema)
+
+    assert json.loads(answer(fit)[0].text) == fit
+    with pytest.raises(LookupError):
+        answer(unfit)
+
+
 def chain(length):
     links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
@@ -168,7 +218,7 @@ def chain(length):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
         ({"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json_schema": {"type": "strin"}}, "type: strin"),
-        ({"json_schema": {"type": "string", "format": "zz"}}, "format"),
+        ({"json_schema": {"type": "string", "format": "regex"}}, "format"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
         ({"json_schema": {"multipleOf": 99999989}}, "multipleOf"),
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(6000)), True)}}, "too large"),

@@ -13,14 +13,18 @@ from megarun.engine.scheduler.messages import ConstraintRecipe
 from megarun.errors import CheckpointError, OptionError, PromptError
 from megarun.options import MAX_CONSTRAINT_CHARACTERS, Options
 from megarun.text import markup
+from megarun.text.call_grammar import CallGrammar
+from megarun.text.calls import call_region, reasoning_region
 from megarun.text.chat import render_chat
-from megarun.text.grammars import CallGrammar, GrammarWriter
-from megarun.text.markup import MarkupFamily, Reasoning, call_region, reasoning_region
+from megarun.text.derive import derive_markup, derive_reasoning
+from megarun.text.grammars import GrammarWriter
+from megarun.text.markup import MARKER, Markup, Reasoning
 from megarun.text.masks import Grammar, MaskRecipe, ThinkingBudget, Vocabulary
 from megarun.text.parser import Region, ReplyParser
+from megarun.text.probes import tokens_of
 from megarun.text.response_template import ResponseTemplate
 from megarun.text.tokenizer import MissingTokenizer, SpecialTokens, Tokenizer
-from megarun.text.tools import Tool, read_choice, read_tools, with_call_ids
+from megarun.text.tools import Tool, read_choice, read_tools
 
 logger = logging.getLogger(__name__)
 
@@ -72,23 +76,24 @@ class Replies:
         has_budget = options.thinking_token_budget is not None
         if not (tools or options.constraint_name or turn.splits_reasoning or has_budget):
             return Reply()
-        family, declared = markup.family_of(turn.template), self._response_template
-        reasoning = markup.reasoning_of(turn.template) or (declared.reasoning if declared else None)
+        declared, tokens = self._response_template, tokens_of(self._tokenizer)
+        form = derive_markup(turn.template, tokens, self._end_tokens)
+        reasoning = derive_reasoning(turn.template, tokens)
+        if declared and not reasoning:
+            reasoning = declared.reasoning
         prefill = self._open_reasoning(turn, reasoning or markup.THINK)
         must_call = bool(tools) and choice != "auto"
         is_limited = not turn.allows_several_calls or any(t.is_strict for t in tools.values())
         are_calls_enforced = bool(tools) and (must_call or is_limited or options.constraint_name)
         if tools and not must_call:
-            self._check_markup(turn, family, bool(are_calls_enforced))
+            self._check_markup(turn, form, bool(are_calls_enforced))
         if must_call:
-            family = family or markup.PLAIN_JSON
+            form = form or markup.PLAIN_JSON
 
         grammar = None
-        enforced = list(tools.values()) if family and are_calls_enforced else []
+        enforced = list(tools.values()) if form and are_calls_enforced else []
         if enforced or options.constraint_name:
-            grammar = self._turn_grammar(
-                turn, options, family, enforced, choice, reasoning, prefill
-            )
+            grammar = self._turn_grammar(turn, options, form, enforced, choice, reasoning, prefill)
         is_reasoning = bool(prefill)
         if declared and not grammar and (declared.calls or not tools):
             regions = declared.text_regions + ([declared.call_region(tools)] if tools else [])
@@ -97,9 +102,11 @@ class Replies:
             if not grammar or prefill:
                 reasoning = reasoning or markup.THINK
             regions = [reasoning_region(reasoning)] if reasoning else []
-            regions += [call_region(family, tools)] if family and tools else []
-            regions += [Region("content", family.ignored, "")] if family and family.ignored else []
+            regions += [Region("content", form.ignored, "")] if form and form.ignored else []
+            regions += [call_region(form, tools)] if form and tools else []
         patterns = " ".join(f"{each.open} {each.close}" for each in regions)
+        if tools:  # the markup of arguments is in no region's pattern
+            patterns += f" {form and form.tags} {declared and declared.calls}"
         markers = self._special.within(patterns.replace("\\", ""))
         return Reply(grammar, regions, prefill, markers, reasoning or markup.THINK, is_reasoning)
 
@@ -144,35 +151,43 @@ class Replies:
         self,
         turn: Turn,
         options: Options,
-        family: MarkupFamily | None,
+        form: Markup | None,
         tools: Sequence[Tool],
         choice: str,
         reasoning: Reasoning | None,
         prefill: str,
     ) -> Grammar:
         writer, name, calls = GrammarWriter(self._special), options.constraint_name, None
-        if family and tools:
+        if form and tools:
             is_single = choice == "named" or not turn.allows_several_calls
-            calls = CallGrammar(writer, family, tools, is_single)
+            calls = CallGrammar(writer, form, tools, is_single)
+        space = r"/\n{0,2}/"
+        lead = r"/[ \n]{1,4}/?"  # one lexeme wherever it stands, since the lexer never goes back
+        is_free = False
         if calls and choice != "auto":
-            name, body = "tools", calls.calls()
+            name, body = "tools", f"{lead} {calls.calls()}"
         elif name:
-            header = family.answer if family and (prefill or not turn.is_continued) else ""
-            body = f"{writer.literal(header)} {writer.answer(options)}"
+            body = writer.answer(options)
+            if form and (prefill or not turn.is_continued):
+                body = writer.answer_in(form, body)
             if calls:
-                name, body = f"{name} or tools", f"({body} | {calls.calls()})"
+                name, body = f"{name} or tools", f"({body} | {lead} {calls.calls()})"
         else:
             assert calls
-            name, body = "tools", calls.text_or_calls()
+            name, body, is_free = "tools", calls.text_or_calls(), True
 
-        space = r"/\n{0,2}/"
-        gap = "" if reasoning is markup.CHANNELS else space
+        has_channels = reasoning is markup.CHANNELS
+        gap = "" if has_channels else space
+        # What closes a channel also ends every prompt.
+        is_closed = (
+            reasoning and not has_channels and turn.prompt.rstrip().endswith(reasoning.close)
+        )
         if prefill:
             body = f"{writer.up_to((reasoning or markup.THINK).close)} {gap} {body}"
-        elif reasoning and not (
-            turn.is_continued or turn.prompt.rstrip().endswith(reasoning.close)
-        ):
-            opening = writer.up_to(reasoning.open, text=gap)
+        elif reasoning and not (turn.is_continued or is_closed):
+            opening = f"{'' if has_channels else lead} {writer.literal(reasoning.open)}"
+            if is_free:  # any text would swallow a marker that is not lazy
+                opening = writer.up_to(reasoning.open, text=gap or '""')
             body = f"({opening} {writer.up_to(reasoning.close)} {gap})? {body}"
         return self._grammar(name, writer, body)
 
@@ -189,23 +204,23 @@ class Replies:
         is_open = not rest.strip() or (is_in_message and reasoning.close not in rest)
         return opening + rest if opening and is_open else ""
 
-    def _check_markup(self, turn: Turn, family: MarkupFamily | None, is_enforced: bool) -> None:
-        if family and "tools" not in turn.template:  # as DeepSeek's own
+    def _check_markup(self, turn: Turn, form: Markup | None, is_enforced: bool) -> None:
+        if form and "tools" not in turn.template:  # as DeepSeek's own
             self._warn("The chat template does not show tools; describe them in a system message.")
         elif "tools" not in turn.template:
             raise OptionError(
                 "the chat template takes no tools, so the model would never see them; give "
                 "another chat_template, or require a call with tool_choice"
             )
-        if family is None and is_enforced:
+        if form is None and is_enforced:
             raise OptionError(
                 "strict tools, parallel_tool_calls=False and a constraint beside tools need to "
-                "know how the model marks a call, and its chat template is of no known family"
+                "know how the model marks a call, and that cannot be read off its chat template"
             )
-        if family is None and not (self._response_template and self._response_template.calls):
+        if form is None and not (self._response_template and self._response_template.calls):
             self._warn(
-                "Tool calls will come back as content: the chat template is of no known family, "
-                "and the tokenizer has no response_template for them."
+                "Tool calls will come back as content: their markup cannot be read off the chat "
+                "template, and the tokenizer has no response_template for them."
             )
 
     def _warn(self, message: str) -> None:
@@ -227,19 +242,18 @@ class Replies:
             return None
 
     @cached_property
+    def _end_tokens(self) -> frozenset[str]:
+        tokenizer = self._tokenizer
+        pieces = (tokenizer.piece(i) for i in tokenizer.end_ids if i < tokenizer.vocab_size)
+        return frozenset(filter(MARKER.fullmatch, pieces))
+
+    @cached_property
     def _special(self) -> SpecialTokens:
         return SpecialTokens(self._tokenizer)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self._tokenizer, self._vocab_size)
-
-
-def fitted_to_family(conversation: Any, template: str) -> Any:
-    family = markup.family_of(template)
-    return (
-        with_call_ids(conversation, family.call_id) if family and family.call_id else conversation
-    )
 
 
 def _offered_tools(turn: Turn) -> tuple[dict[str, Tool], str]:
