@@ -31,6 +31,16 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class CallPiece:
+    """More of a call's arguments, as JSON text. A call that breaks off has no last piece."""
+
+    index: int  # among the calls that its choice has begun
+    name: str
+    text: str
+    is_last: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Choice(_EqualByValue):
     """One continuation of a prompt. A field that was not asked for is None."""
@@ -185,6 +195,7 @@ class Delta(_EqualByValue):
     tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
     stop_reason: str | int | None = None
     version: str | None = None  # of the weights that sampled its tokens
+    call_pieces: list[CallPiece] = field(default_factory=list)  # the same calls, as they grow
 
 
 def _json_fields(fields: dict[str, Any]) -> dict[str, Any]:

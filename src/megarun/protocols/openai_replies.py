@@ -3,7 +3,6 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections import Counter
 from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar
@@ -18,8 +17,8 @@ from megarun.protocols.replies import (
     Reply,
     Served,
     Speller,
-    arguments_text,
     by_label,
+    call_pieces,
     finite,
     label,
     new_call_id,
@@ -222,7 +221,8 @@ class ChatReply(ChoicesReply):
         self._echo = joined_text(last.get("content") or "", "a message") if is_echoed else ""
         self._owes_prompt_fields = True
         self._begun: set[int] = set()
-        self._num_calls = Counter[int]()  # by choice
+        self._begun_calls: set[tuple[int, int]] = set()  # by choice and call
+        self._have_called: set[int] = set()
 
     def _envelope(self, kind: str, choices: list[Json], row: int = 0) -> Json:
         fields = self._prompt_fields(self.tasks[0]) if self._owes_prompt_fields else {}
@@ -236,18 +236,22 @@ class ChatReply(ChoicesReply):
             self._begun.add(index)
         if piece.reasoning and self._shows_reasoning:
             message |= dict.fromkeys(("reasoning", "reasoning_content"), piece.reasoning)
-        for call in piece.tool_calls:
-            place = {"index": self._num_calls[index]} if isinstance(piece, Delta) else {}
-            described = assistant_call(new_call_id(), call.name, arguments_text(call))
+        for call in call_pieces(piece):
+            place = {"index": call.index} if isinstance(piece, Delta) else {}
+            described: Json = {"function": {"arguments": call.text}}
+            if (index, call.index) not in self._begun_calls:
+                described = assistant_call(new_call_id(), call.name, call.text)
+                self._begun_calls.add((index, call.index))
             message.setdefault("tool_calls", []).append(place | described)
             message["content"] = message["content"] or None
-            self._num_calls[index] += 1
+            if call.is_last:
+                self._have_called.add(index)
         return message
 
     def _content(self, task: Generation, index: int, piece: Choice | Delta) -> Json:
         name = "message" if isinstance(piece, Choice) else "delta"
         message: Json = {name: self._message(index, piece)}
-        if piece.finish_reason == "stop" and self._num_calls[index]:
+        if piece.finish_reason == "stop" and index in self._have_called:
             message["finish_reason"] = "tool_calls"
         if piece.logprobs is None:
             return message | {"logprobs": None}

@@ -92,14 +92,10 @@ class Frontend:
         **template_variables: Any,
     ) -> Generation:
         """Tools and constraints split the reasoning out, whatever `split_reasoning` says."""
-        from megarun.engine.frontend.chat import Turn, fitted_to_family
+        from megarun.engine.frontend.chat import Turn
         from megarun.text.chat import render_chat, template_of  # Jinja is slow to import
 
         options = self._completed(options)
-        if tools:
-            conversation = fitted_to_family(
-                conversation, template_of(self.tokenizer, has_tools=True)
-            )
         text = render_chat(self.tokenizer, conversation, tools=tools, **template_variables)
         token_ids = self._prompt_ids(text, options, bool(options.add_bos))
         turn = Turn(

@@ -272,8 +272,9 @@ class _GrowingChoice:
             parts = self._parser.add(self._with_markers(text), bool(self._finish_reason))
             content, reasoning, calls = parts.content, parts.reasoning, parts.tool_calls
             self._tool_calls += calls
+            pieces = parts.call_pieces
         else:
-            content, reasoning, calls = text, "", []
+            content, reasoning, calls, pieces = text, "", [], []
         self._texts.append((text, content, reasoning))
         return Delta(
             update.choice,
@@ -283,6 +284,7 @@ class _GrowingChoice:
             content=content,
             reasoning=reasoning,
             tool_calls=calls,
+            call_pieces=pieces,
             stop_reason=self._stop_reason,
             version=version,
             **self._reported(update.logprob_rows),

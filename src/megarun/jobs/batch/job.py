@@ -27,7 +27,6 @@ from megarun.jobs.batch.rows import is_conversation
 from megarun.jobs.batch.source import Source
 from megarun.jobs.batch.spec import BatchSpec
 from megarun.jobs.stored import fingerprint
-from megarun.text.markup import REASONINGS
 from megarun.urls import as_path
 from megarun.util import progress_bar
 
@@ -167,7 +166,7 @@ def _check_same_meaning(
     """The rows that an earlier version wrote must be what this one would have."""
     if record.version >= 3:
         return
-    closings = [each.close.encode() for each in REASONINGS.values()]
+    closings = (b"</think>", b"[/THINK]", b"<|end|><|start|>assistant")  # all that they knew
     with closing(source.rows()) as rows:
         for row, line in output.answered(rows):
             if error_of(parse_line(line) or {}):

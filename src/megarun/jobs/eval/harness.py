@@ -51,6 +51,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         padding_ids: range = range(0),
         progress: bool = True,
         batch_size: object = None,  # the engine makes its own batches
+        trust_remote_code: object = None,  # no code from a checkpoint is ever run
         **keywords: Any,
     ) -> None:
         super().__init__()
