@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import megarun
 from megarun.checkpoint.average import mean_of, plan_average
 from megarun.checkpoint.loader import open_checkpoint
+from megarun.jobs.eval.results import Results, by_run
 from megarun.tensors import in_memory
 from support import twins
 from support.commands import run_megarun
@@ -120,3 +121,12 @@ def test_eval_draws_a_sliding_mean_beside_the_saves(tmp_path):
 
     run_megarun("eval", SAVES[-1], *flags, "--out", tmp_path / "alone", "--average", 3)
     assert json.loads((tmp_path / "alone/results.jsonl").read_text())["data"] == means[-1]["data"]
+
+
+def test_a_stored_mean_opens_beside_its_save(tmp_path):
+    stored = Path(__file__).parents[1] / "jobs/eval/stored/results-v1-average.jsonl"
+    shutil.copy(stored, tmp_path / "results.jsonl")
+    save, mean = map(json.loads, stored.read_text().splitlines())
+    results, path = Results(tmp_path), Path(save["path"])
+    assert (results.get(path), results.get(path, "mean of 2")) == (save, mean)
+    assert list(by_run(results.comparable_rows({}, []))) == ["stories", "mean of 2"]

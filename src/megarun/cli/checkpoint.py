@@ -44,7 +44,7 @@ def inspect(
 
     try:
         checkpoint = flags.open(model, download=False, is_strict=False)
-        run = saves(model) if Path(model).expanduser().is_dir() else []
+        run = saves(model) if as_path(model).expanduser().is_dir() else []
         summary = summarize_checkpoint(checkpoint, run)
     except IncompleteError as error:
         summary = {"path": model, "complete": False, "problem": str(error)}

@@ -73,8 +73,8 @@ def _are_identical(a: Checkpoint, b: Checkpoint, advance: Advance) -> bool:
         for (_, own), (_, other) in zip(x.slabs(), second[name].slabs(), strict=True):
             common = torch.promote_types(own.dtype, other.dtype)
             # NumPy compares bytes many times faster than PyTorch compares numbers.
-            data = (it.to(common).contiguous().view(torch.uint8).numpy() for it in (own, other))
-            if not (np.array_equal(*data) and own.sum().isfinite()):
+            p, q = (it.to(common).contiguous().view(torch.uint8).numpy() for it in (own, other))
+            if not (np.array_equal(p, q) and own.sum().isfinite()):
                 return False
         advance(2 * x.numel)
     return True
