@@ -1,6 +1,7 @@
 """Multimodal releases, families whose code is not in transformers, and predictors."""
 
 import re
+from copy import deepcopy
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ _THREE_AXES = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 
     ("release", "case", "text", "vision"),
     [
         ("gemma3", "gemma3_text", {}, _VISION),
+        ("gemma4", "gemma4_text", {}, None),
         ("llama4", "llama4_text", {}, _VISION | {"vision_output_dim": 16}),
         ("mistral3", "ministral3", {"model_type": "ministral3"}, _VISION),
         ("qwen2_5_vl", "qwen2", _THREE_AXES, _QWEN_VISION),
@@ -67,6 +69,37 @@ def test_a_family_with_the_maths_and_names_of_another(model_type, case, tmp_path
     twins.edit_config(
         tmp_path, lambda config: config | twins.settings_of(case) | {"model_type": model_type}
     )
+    twins.assert_matches(tmp_path, model)
+
+
+def test_step_3p7_in_its_new_config_and_its_old(tmp_path):
+    kinds = ["full_attention", "sliding_attention", "sliding_attention"]
+    text = twins.settings_of("llama-linear") | {
+        "model_type": "step3p5",
+        "head_dim": 16,
+        "layer_types": kinds,
+        "sliding_window": 9,
+        "attention_other_setting": {"num_attention_heads": 6},
+        "rope_theta": [5e4, 100.0, 100.0],
+        "partial_rotary_factors": [0.5, 1.0, 1.0],
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "moe_layers_enum": "1,2",
+        "moe_num_experts": 6,
+        "moe_top_k": 2,
+        "moe_intermediate_size": 16,
+        "share_expert_dim": 24,
+        "moe_router_scaling_factor": 3.0,
+        "swiglu_limits": [0.0, 0.7, 1.0],
+        "swiglu_limits_shared": [0.5, 0.0, 0.8],
+    }
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "step3p7", text_config=deepcopy(text), vision_config=vision | {"image_size": 56}
+    )
+    model = twins.randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path)
+    twins.assert_matches(tmp_path, model)
+    twins.edit_config(tmp_path, lambda _: text)
     twins.assert_matches(tmp_path, model)
 
 

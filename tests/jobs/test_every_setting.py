@@ -34,6 +34,7 @@ IF_ABSENT = {
     "saved_frequencies": [],
     "rotary": [],
     "indexer": [],
+    "projection_scales": [(1.0, 2.0, 3.0, 4.0, 5.0)],
     "window": [7],
     "alibi_slopes": [],
 }

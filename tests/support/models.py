@@ -12,6 +12,7 @@ from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
 from megarun.model.layers.indexer import IndexerConfig
+from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -101,6 +102,19 @@ NORM_ORDERS = {
     "outputs-only": replace(LLAMA, no_input_norms=True, post_norm_epsilon=1e-6),
 }
 _SPARSE = replace(LATENT, indexer=IndexerConfig(num_heads=3, head_size=16, top_k=20))
+_NARROW = replace(ATTENTION, value_size=16, value_scale=0.7, output_gate=True, gate_per_head=True)
+_POWERED = replace(
+    _NARROW,
+    gate_bias=True,
+    query_scale_strength=0.1,
+    query_scale_period=16,
+    query_scale_is_power=True,
+)
+_SCALED_MAMBA = replace(MAMBA, projection_scales=(0.7, 1.4, 0.8, 1.2, 0.6), output_scale=0.8)
+_LIMITED = replace(EXPERTS, glu_limit=0.5, shared_glu_limit=0.9, limits_activation=True)
+_NORMED = replace(ATTENTION, qk_norm=True, value_norm=True, values_from_keys=True, window=40)
+_APART = replace(EXPERTS, shared_gate=False, separate_norms=True)
+_INPUT = LayerInputConfig(size=8, num_rows=104, activation=Activation.GELU_TANH, index=0)
 # With three heads many scores tie at 0, so a batch that changed a tie's winner would show.
 FRONTIER = {
     "sparse": replace(
@@ -108,6 +122,23 @@ FRONTIER = {
         layers=((_SPARSE, MLP), (_SPARSE.sharing_indexer(True), EXPERTS), (_SPARSE, MLP)),
         residual_scale=0.7,
         logit_scale=1.5,
+    ),
+    "beside": replace(
+        LLAMA,
+        layers=(
+            (_NARROW, _SCALED_MAMBA, replace(MLP, gate_scale=0.7)),
+            (_POWERED, MAMBA, _LIMITED),
+        ),
+        parallel_mixers=True,
+    ),
+    "shared-cache": replace(
+        LLAMA,
+        layers=(
+            (_NORMED, MLP, _INPUT),
+            (replace(_NORMED, shares_cache_of=0), _APART, replace(_INPUT, index=1)),
+        ),
+        layer_scalars=True,
+        post_norm_epsilon=1e-6,
     ),
 }
 

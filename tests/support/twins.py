@@ -54,6 +54,13 @@ _DELTA_NET = {
 }
 _SHARED = {**_EXPERTS, "shared_expert_intermediate_size": 24}
 _MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 12, "n_groups": 2}
+_IN_TURN = {
+    "num_hidden_layers": 4,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+_GEMMA4 = {**_IN_TURN, "head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 96}
+_FALCON_H1 = {"mamba_d_ssm": 48, "mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 12}
 _LLAMA4 = {
     "head_dim": 8,
     "intermediate_size_mlp": 40,
@@ -183,6 +190,45 @@ CASES = {
     "qwen3_next": {**_DELTA_NET, **_SHARED, "mlp_only_layers": [1]},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": {**_DELTA_NET, **_SHARED},
+    "mimo_v2_flash": {
+        **_IN_TURN,
+        **_SIGMOID,
+        "num_key_value_heads": 1,
+        "head_dim": 24,
+        "v_head_dim": 16,
+        "n_routed_experts": 12,
+    },
+    "gemma4_text": {
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 8,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4_text-experts": {
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+    "beam": {**_IN_TURN, **_SIGMOID, "head_dim": 16, "num_experts": 12},
+    "falcon_h1": {
+        **_FALCON_H1,
+        "mamba_rms_norm": True,
+        "embedding_multiplier": 2.5,
+        "lm_head_multiplier": 0.6,
+        "attention_in_multiplier": 1.2,
+        "key_multiplier": 0.8,
+        "attention_out_multiplier": 0.9,
+        "ssm_in_multiplier": 1.1,
+        "ssm_multipliers": [0.7, 1.4, 0.8, 1.25, 0.6],
+        "ssm_out_multiplier": 0.75,
+        "mlp_multipliers": [0.7, 1.3],
+    },
+    "falcon_h1-no-norm": _FALCON_H1,
     "nemotron_h": {
         **_MAMBA,
         **_SIGMOID,

@@ -14,6 +14,7 @@ from megarun.model.layers.base import (
     require_positive,
     within,
 )
+from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.weights import BY_OUTPUTS, Weight
 from megarun.ops.types import CacheSpec
 
@@ -29,6 +30,7 @@ class Wiring(NamedTuple):
     is_parallel: bool  # it reads the stream as the sublayer before it did
     output_norm_epsilon: float | None  # if set, its output is normed too
     output_scale: float | None  # multiplies what it adds
+    stream_scale: float | None = None  # multiplies the stream that it adds to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,9 @@ class ModelConfig:
     parallel_sublayers: bool = False  # those of a layer all read the stream before any adds to it
     shares_input_norm: bool = False  # and only the first of them has a norm
     residual_scale: float | None = None  # multiplies what each sublayer adds
+    depth_scaled_residual: bool = False  # the n-th term of the stream has 1 / n of its variance
+    parallel_mixers: bool = False  # a layer's second sublayer runs beside its first, on one norm
+    layer_scalars: bool = False  # each layer ends by multiplying the stream by a saved number
 
     # The layers of each depth of multi-token prediction. They leave the model's logits alone.
     mtp_layers: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
@@ -62,9 +67,19 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require_positive(self, "vocab_size", "hidden_size", "context_length", "num_layers")
         require_positive(self, "norm_epsilon", "logit_softcap", or_zero=True)
-        orders = ("no_input_norms", "post_ln", "residual_from_norm", "parallel_sublayers")
+        orders: tuple[str, ...] = (
+            "no_input_norms",
+            "post_ln",
+            "residual_from_norm",
+            "parallel_sublayers",
+        )
+        orders += ("parallel_mixers", "depth_scaled_residual")
         chosen = [name for name in orders if getattr(self, name)]
         require(len(chosen) < 2, f"{' and '.join(chosen)} exclude each other")
+        require(
+            all(inputs.num_rows >= self.vocab_size for inputs in self.every(LayerInputConfig)),
+            "some tokens have no embeddings for each layer",
+        )
         require(
             not any(each.continues_earlier_layer for each in self.layers[0]),
             "the first layer cannot share the work of an earlier one",
@@ -92,11 +107,17 @@ class ModelConfig:
         layers = (tuple(change(s) if isinstance(s, kind) else s for s in it) for it in self.layers)
         return replace(self, layers=tuple(layers))
 
-    def wiring(self, place: int) -> Wiring:
-        """Of the sublayer at that place in its layer."""
-        is_parallel = place > 0 and self.parallel_sublayers
+    def wiring(self, index: int, layer: Layer, place: int) -> Wiring:
+        """Of the sublayer at that place in a layer."""
+        is_second_mixer = place == 1 and self.parallel_mixers
+        is_parallel = is_second_mixer or (place > 0 and self.parallel_sublayers)
         wiring = Wiring("input", is_parallel, self.post_norm_epsilon, self.residual_scale)
-        if self.no_input_norms or (place and self.shares_input_norm):
+        if self.depth_scaled_residual:
+            term = 2 + index * len(layer) + place  # the embedding is the first
+            scale = (self.residual_scale or 1) * term**-0.5
+            wiring = wiring._replace(output_scale=scale, stream_scale=(1 - 1 / term) ** 0.5)
+        shares_norm = is_second_mixer or (place and self.shares_input_norm)
+        if self.no_input_norms or shares_norm or layer[place].has_own_norms:
             return wiring._replace(norm=None)
         if self.post_ln:
             return wiring._replace(norm="sum")
@@ -114,6 +135,8 @@ class ModelConfig:
             yield Weight("positions.weight", (self.context_length, self.hidden_size))
         if self.embedding_norm:
             yield from norm_weights(self, "embedding_norm", self.hidden_size)
+        if inputs := self.first(LayerInputConfig):
+            yield from within("layer_inputs", inputs.table_weights(self, self.num_layers))
         yield from self._layer_weights(self.layers)
         if not self.post_ln:
             yield from norm_weights(self, "final_norm", self.hidden_size)
@@ -137,12 +160,14 @@ class ModelConfig:
     def _layer_weights(self, layers: Iterable[Layer]) -> Iterator[Weight]:
         for index, layer in enumerate(layers):
             for place, sublayer in enumerate(layer):
-                name, wiring = f"layers.{index}.{sublayer.slot}", self.wiring(place)
+                name, wiring = f"layers.{index}.{sublayer.slot}", self.wiring(index, layer, place)
                 if wiring.norm:
                     yield from norm_weights(self, f"{name}_norm", self.hidden_size)
                 yield from within(name, sublayer.weights(self))
                 if wiring.output_norm_epsilon is not None:
                     yield from norm_weights(self, f"{name}_post_norm", self.hidden_size)
+            if self.layer_scalars:
+                yield Weight(f"layers.{index}.scalar", (1,))
 
 
 class Difference(NamedTuple):

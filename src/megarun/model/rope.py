@@ -46,6 +46,7 @@ class Rotary:
     amplitude: float = 1.0  # multiplies the cosines and sines
     # A model that saved its frequencies rounded was also trained with them rounded.
     saved_frequencies: tuple[float, ...] | None = None
+    num_turning: int | None = None  # of the pairs, the fastest; the others stand still
 
     def frequencies(self) -> Tensor:
         """Radians per position, fp32 [num_dims / 2]."""
@@ -53,6 +54,8 @@ class Rotary:
             plain = 1.0 / self.base ** (torch.arange(0, self.num_dims, 2).float() / self.num_dims)
         else:
             plain = torch.tensor(self.saved_frequencies, dtype=torch.float32)
+        if self.num_turning is not None:
+            plain[self.num_turning :] = 0
         if self.scaling is None:
             return plain
         kept = self._unscaled_share(plain, self.scaling)

@@ -36,8 +36,8 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
 
 
 def _layout_problem(config: ModelConfig, axis: str, layout: Layout) -> str | None:
-    if axis == "pp":
-        return _pipeline_problem(config, layout.pp)
+    if axis == "pp" and (problem := _pipeline_problem(config, layout.pp)):
+        return problem
     if axis == "ep" and layout.ep > 1 and not config.first(MoeConfig):
         return "the model has no experts"
     return next(

@@ -85,6 +85,10 @@ class Ops(ABC):
         """Bounds for `linear` that give each group `size` rows."""
         return torch.arange(num_groups + 1, dtype=torch.int32, device=self.device) * size
 
+    def no_slots(self, num_tokens: int) -> Tensor:
+        """Slots for `attend` with which it caches nothing."""
+        return torch.full((num_tokens,), -1, dtype=torch.int32, device=self.device)
+
     # Matmuls
 
     @contextmanager
@@ -187,6 +191,10 @@ class Ops(ABC):
         self, positions: Tensor, strength: float, period: int, offset: int
     ) -> Tensor:
         """fp32 [tokens, 1]: `1 + strength * log(1 + (position + offset) // period)`."""
+
+    @abstractmethod
+    def position_powers(self, positions: Tensor, power: float, period: int) -> Tensor:
+        """fp32 [tokens, 1]: `(1 + (position + 1) / period) ** power`."""
 
     # Recurrent layers, in fp32. The result for a token outside the runs is undefined.
 

@@ -102,6 +102,9 @@ class TorchOps(Ops):
     ) -> Tensor:
         return 1 + strength * ((positions[:, None] + offset) // period).float().log1p()
 
+    def position_powers(self, positions: Tensor, power: float, period: int) -> Tensor:
+        return (power * ((positions[:, None] + 1) / period).log1p()).exp()
+
     def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
         ordered, order = chosen.flatten().sort(stable=True)
         edges = torch.arange(own.start, own.stop + 1, dtype=torch.int32, device=self.device)

@@ -16,6 +16,7 @@ from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig, usual_alibi_slopes
 from megarun.model.layers.base import unless_one
 from megarun.model.layers.indexer import IndexerConfig
+from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.moe import MoeConfig
@@ -26,7 +27,7 @@ from megarun.text.tokenizer import Tokenizer
 _MOST_ALIBI_HEADS = 1 << 16  # each gets a slope before any tensor has been checked
 _NO_LIMIT = (math.inf, 1e308, {"__float__": "Infinity"})  # JSON has no way to say it
 
-_REFUSED = ("compression_config", "quantization", "use_bidirectional_attention", "per_layer_config")
+_REFUSED = ("compression_config", "quantization")
 # The letter of each kind of layer in Nemotron-H's pattern, by the names in its list.
 _LETTERS = {
     "linear_attention": "M",
@@ -61,7 +62,7 @@ class Sublayers:
         heads: dict[str, Any] = {
             "num_heads": self._num_heads,
             "head_size": self._head_size,
-            "rotary": self.rope.rotary,
+            "rotary": None if settings.is_on("has_no_rope") else self.rope.rotary,
             "attention_scale": self._attention_scale(),
             "attention_softcap": settings.get(float, "attn_logit_softcapping"),
             "attention_output_bias": settings.is_on("attention_output_bias"),
@@ -80,6 +81,8 @@ class Sublayers:
         is_weightless = qk_norm and settings.is_on("qk_norm_weightless")
         if is_weightless and self.rope.rotary and self.rope.rotary.amplitude != 1:
             raise CheckpointError("use_qk_norm is not supported with YaRN's attention_factor")
+        value_size, power = settings.get(int, "v_head_dim"), settings.get(tuple, "query_power")
+        strength, period = power or self.rope.query_scale
         return AttentionConfig(
             **heads,
             num_kv_heads=settings.get(int, "num_key_value_heads") or self._num_heads,
@@ -90,8 +93,16 @@ class Sublayers:
             output_gate=settings.is_on("output_gate"),
             sinks=settings.is_on("sinks"),
             alibi_slopes=self._alibi_slopes(),
-            query_scale_strength=self.rope.query_scale[0],
-            query_scale_period=self.rope.query_scale[1],
+            query_scale_strength=strength,
+            query_scale_period=period,
+            query_scale_is_power=bool(power),
+            value_size=None if value_size == self._head_size else value_size,
+            value_scale=unless_one(settings.get(float, "attention_value_scale")),
+            value_norm=settings.is_on("value_norm"),
+            values_from_keys=settings.is_on("values_from_keys"),
+            gate_per_head=settings.is_on("gate_per_head"),
+            gate_bias=settings.is_on("gate_bias"),
+            shares_cache_of=settings.get(int, "shares_cache_of"),
         )
 
     def attention_of(self, layer_type: str, rotates: bool) -> HeadsConfig:
@@ -147,6 +158,10 @@ class Sublayers:
             projection_bias=settings.is_on("mamba_bias"),
             norm_epsilon=settings.require(float, "norm_epsilon"),
             min_dt=min_dt,
+            has_norm=(has_norm := settings.get(bool, "mamba_rms_norm") is not False),
+            norms_before_gate=has_norm and settings.is_on("mamba_norm_before_gate"),
+            projection_scales=settings.get(tuple, "mamba_projection_scales"),
+            output_scale=unless_one(settings.get(float, "ssm_out_multiplier")),
         )
 
     @cached_property
@@ -155,7 +170,7 @@ class Sublayers:
         activation = settings.family.activations.get(settings.require(str, "hidden_act"))
         if activation is None:
             raise settings.unsupported("hidden_act")
-        is_clamped = "swiglu_limit" in settings.family.settings
+        is_clamped = settings.family.settings.get("swiglu_limit") is not None
         return MlpConfig(
             mlp_size=settings.get(int, "intermediate_size") or 4 * self._hidden_size,
             activation=activation,
@@ -163,12 +178,28 @@ class Sublayers:
             mlp_bias=settings.is_on("mlp_bias"),
             glu_limit=settings.require(float, "swiglu_limit") if is_clamped else None,
             glu_offset=settings.get(float, "glu_offset") or 0.0,
+            limits_activation=settings.is_on("limits_activation"),
+            gate_scale=unless_one(settings.get(float, "gate_scale")),
+            up_scale=unless_one(settings.get(float, "up_scale")),
         )
+
+    def layer_input(self, index: int) -> list[LayerInputConfig]:
+        """If the model has embeddings for each layer."""
+        if not (size := self._settings.get(int, "hidden_size_per_layer_input")):
+            return []
+        num_rows = self._settings.require(int, "vocab_size_per_layer_input")
+        activation = self.mlp.activation
+        return [LayerInputConfig(size=size, num_rows=num_rows, activation=activation, index=index)]
 
     @cached_property
     def experts(self) -> MoeConfig:
         settings, dense_size = self._settings, self.mlp.mlp_size
         shared = {each.name: getattr(self.mlp, each.name) for each in fields(FeedForwardConfig)}
+        shared_limit = None
+        if (limit := settings.get(float, "routed_limit")) is not None:
+            shared["glu_limit"] = limit or None
+            if shared["glu_limit"] != self.mlp.glu_limit:
+                shared_limit = self.mlp.glu_limit or math.inf
         size = settings.get(int, "moe_intermediate_size") or dense_size
         shared_size = settings.get(int, "shared_expert_intermediate_size")
         scale = settings.get(float, "routed_scaling_factor")
@@ -191,6 +222,8 @@ class Sublayers:
             shared_gate=settings.is_on("shared_gate"),
             latent_size=settings.get(int, "moe_latent_size") or 0,
             weighs_inputs=settings.is_on("weighs_inputs"),
+            shared_glu_limit=shared_limit,
+            separate_norms=settings.is_on("separate_norms"),
         )
 
     def _indexer(self) -> IndexerConfig | None:
@@ -210,6 +243,8 @@ class Sublayers:
             return 1.0
         if (multiplier := settings.get(float, "attention_multiplier")) is not None:
             return multiplier
+        if gain := unless_one(settings.get(float, "score_gain")):
+            return float(gain * max(1, self._head_size) ** -0.5)
         if (scalar := settings.get(float, "query_pre_attn_scalar")) is not None:
             if scalar <= 0:
                 raise settings.unsupported("query_pre_attn_scalar")
@@ -276,7 +311,7 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
                 f"num_hidden_layers is {num_layers}, but {len(layers)} are listed"
             )
     else:
-        layers = tuple(_read_pairs(settings, sublayers, num_layers))
+        layers = tuple(_read_layers(settings, sublayers, num_layers))
     post_norm_epsilon = settings.saved.get(float, "post_norm_epsilon") or norm_epsilon
     config = ModelConfig(
         layers=layers,
@@ -297,15 +332,18 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         residual_from_norm=settings.is_on("residual_from_norm"),
         parallel_sublayers=settings.is_on("parallel_attn"),
         shares_input_norm=settings.is_on("shares_input_norm"),
+        depth_scaled_residual=settings.is_on("depth_scaled_residual"),
+        parallel_mixers=settings.is_on("parallel_mixers"),
+        layer_scalars=settings.is_on("layer_scalars"),
     )
     if not settings.num_mtp_layers:
         return config
     if "layer_pattern" in settings.family.settings:
         mtp_layer = _read_pattern(settings, sublayers, "mtp_pattern")
     else:
-        mixer, mlp = layers[-1]
+        mixer, *others = layers[-1]
         mixer = mixer.sharing_indexer(False) if isinstance(mixer, MlaConfig) else mixer
-        mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, mlp),)
+        mtp_layer = ((mixer if mixer.slot == "attention" else sublayers.attention, *others),)
     return replace(config, mtp_layers=(mtp_layer,) * settings.num_mtp_layers)
 
 
@@ -317,6 +355,8 @@ def _embedding_scale(settings: FamilySettings, hidden_size: int) -> float:
 
 
 def _logit_scale(settings: FamilySettings) -> float | None:
+    if (multiplier := settings.get(float, "lm_head_multiplier")) is not None:
+        return unless_one(multiplier)
     divisor = settings.get(float, "logits_scaling")
     if divisor == 0:
         raise settings.unsupported("logits_scaling")
@@ -326,6 +366,10 @@ def _logit_scale(settings: FamilySettings) -> float | None:
 def _refuse_other_maths(settings: FamilySettings) -> None:
     saved = settings.saved
     saved.refuse(*_REFUSED)
+    saved.refuse("use_bidirectional_attention", harmless=["vision"])
+    if "per_layer_config" not in settings.family.settings:
+        saved.refuse("per_layer_config")
+    saved.get(object, *settings.family.copies)
     refuse_other_methods(saved)
     _doubt_custom_code(settings)
     for name in ("is_causal", *settings.family.required):
@@ -362,16 +406,22 @@ def _has_items(value: object) -> bool:
     return isinstance(value, str | list) and len(value) > 0
 
 
-def _read_pairs(settings: FamilySettings, sublayers: Sublayers, count: int) -> Iterator[Layer]:
+def _read_layers(settings: FamilySettings, usual: Sublayers, count: int) -> Iterator[Layer]:
+    """Each has a mixer and an MLP, and in some families more."""
     rotates = _read_rotating(settings, count)
     kinds, sparse = _read_layer_types(settings, rotates), _find_experts(settings, count)
-    shared = _find_shared_indexers(settings, count)
-    for kind, has_rope, has_experts, is_shared in zip(kinds, rotates, sparse, shared, strict=True):
-        is_recurrent = kind == "linear_attention"
-        mixer = sublayers.delta_net if is_recurrent else sublayers.attention_of(kind, has_rope)
-        if is_shared and isinstance(mixer, MlaConfig):
+    shared, in_layer = _find_shared_indexers(settings, count), settings.family.in_layer
+    for index, kind in enumerate(kinds):
+        own = (
+            Sublayers(settings.with_fixed(in_layer(settings, index, kinds))) if in_layer else usual
+        )
+        mixer = (
+            own.delta_net if kind == "linear_attention" else own.attention_of(kind, rotates[index])
+        )
+        if shared[index] and isinstance(mixer, MlaConfig):
             mixer = mixer.sharing_indexer(True)
-        yield mixer, sublayers.experts if has_experts else sublayers.mlp
+        mixers = (mixer, own.mamba) if settings.is_on("parallel_mixers") else (mixer,)
+        yield *mixers, own.experts if sparse[index] else own.mlp, *own.layer_input(index)
 
 
 def _find_shared_indexers(settings: FamilySettings, count: int) -> list[bool]:
@@ -413,7 +463,7 @@ def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str
 
 
 def _find_experts(settings: FamilySettings, count: int) -> list[bool]:
-    if not settings.get(int, "num_experts"):
+    if not settings.get(int, "num_experts") or settings.get(bool, "enable_moe_block") is False:
         return [False] * count
     if types := _by_layer(settings, "mlp_layer_types", count, ("dense", "sparse")):
         return [kind == "sparse" for kind in types]

@@ -102,6 +102,7 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
         "norm_epsilon": config.norm_epsilon,
         "final_logit_softcapping": config.logit_softcap or None,
         "embedding_multiplier": float(config.embedding_scale),
+        "lm_head_multiplier": float(config.logit_scale or 1),
         "logits_scaling": 1 / (config.logit_scale or 1),
         "residual_multiplier": float(config.residual_scale or 1),
         "residual_from_norm": config.residual_from_norm,
@@ -150,7 +151,7 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
     for name, setting in family.settings.items():
         if isinstance(setting, Saved) and name in wanted:
             values.setdefault(setting.spellings[0] if setting.spellings else name, wanted[name])
-    return values
+    return values | (family.written(config) if family.written else {})
 
 
 def _rope_parameters(heads: HeadsConfig, family: Family) -> dict[str, Any]:
@@ -158,7 +159,7 @@ def _rope_parameters(heads: HeadsConfig, family: Family) -> dict[str, Any]:
     rotary = heads.rotary
     assert rotary
     values: dict[str, Any] = {"rope_type": "default", "rope_theta": float(rotary.base)}
-    if "partial_rotary_factor" in family.settings:
+    if "local_rotary_factor" in family.settings:
         values["partial_rotary_factor"] = _fraction(rotary.num_dims, heads.head_size)
     return values | (write_rope_scaling(rotary, heads, family) or {})
 
@@ -232,6 +233,8 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
             "num_kv_heads": heads.num_kv_heads,
             "multi_query": heads.num_kv_heads == 1,
             "qkv_bias": heads.qkv_bias,
+            "v_head_dim": heads.value_size or heads.head_size,
+            "attention_value_scale": float(heads.value_scale or 1),
             "alibi": heads.alibi_slopes is not None,
         }
     if isinstance(heads, MlaConfig):
@@ -251,7 +254,7 @@ def _attention_settings(heads: HeadsConfig) -> dict[str, Any]:
 
 def _expert_settings(config: ModelConfig, experts: MoeConfig) -> dict[str, Any]:
     routing = experts.routing
-    has_experts = [isinstance(layer[-1], MoeConfig) for layer in config.layers]
+    has_experts = [any(isinstance(it, MoeConfig) for it in layer) for layer in config.layers]
     sparse = [index for index, has in enumerate(has_experts) if has] or [0]
     step = math.gcd(*(index + 1 for index in sparse)) if len(sparse) > 1 else 1
     is_grouped = routing.top_groups < routing.num_groups

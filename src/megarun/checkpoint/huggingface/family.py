@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from megarun.checkpoint.saved_settings import SavedSettings
 from megarun.errors import CheckpointError
+from megarun.model.config import ModelConfig
 from megarun.ops.types import Activation
 
 T = TypeVar("T")
@@ -52,6 +53,13 @@ class Family:
     # Without `layer_types`: is this layer windowed, given `max_window_layers`?
     is_windowed: Callable[[int, int], bool] = lambda index, limit: index >= limit
     needs_whole_heads: bool = False  # transformers insists that the heads divide the hidden size
+    copies: tuple[str, ...] = ()  # of settings, which say again what others do
+    # The settings that differ in a layer, given its index and every layer's type.
+    in_layer: Callable[["FamilySettings", int, list[str]], dict[str, Any]] | None = None
+    # What an export must say in the family's own way, where its settings are derived.
+    written: Callable[[ModelConfig], dict[str, Any]] | None = None
+    # Why Megatron's tensors under its config.json would not give the model that was trained.
+    megatron_differs: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,11 @@ class FamilySettings:
     def require(self, kind: type[T], name: str) -> T:
         value = self.get(kind, name)
         return self.saved.require(kind, *self.spellings(name)) if value is None else value
+
+    def with_fixed(self, values: Mapping[str, Any]) -> "FamilySettings":
+        return replace(
+            self, family=replace(self.family, settings={**self.family.settings, **values})
+        )
 
     def is_on(self, name: str) -> bool:
         return bool(self.get(bool, name))

@@ -19,7 +19,7 @@ from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
 from megarun.tensors import LazyTensor, Shape, concat, interleave
 
-_STACK = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(_bias)?")
+_STACK = re.compile(r"(.*\.(?:experts|moe))\.(gate_up|gate|up|down)_proj(?:(_bias)|\.weight)?")
 _SINGLE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(weight|bias)")
 
 _Tensors = Mapping[str, LazyTensor]
@@ -27,7 +27,8 @@ _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
 
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 _OTHER_TOWERS = re.compile(
-    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector)\."
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector"
+    r"|vit_large_projector|audio_tower|embed_vision|embed_audio)\."
 )
 _LANGUAGE_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _MTP = re.compile(r"(model\.)?mtp[._]")
@@ -61,7 +62,7 @@ def unstack_experts(
     shape = shape[:2] if is_bias else shape
     flipped = (shape[0], *shape[:0:-1])
     # Qwen3-VL's releases have [inputs, outputs] too, unlike later saves of the same models.
-    is_flipped = settings.is_on("stacked_experts") or (
+    is_flipped = _stacks_transposed(settings) or (
         settings.is_multimodal and tensor.shape == flipped != shape
     )
     check_shape(name, tensor, *(flipped if is_flipped else shape))
@@ -77,7 +78,7 @@ def unstack_experts(
 def stack_experts(
     tensors: Mapping[str, LazyTensor], settings: FamilySettings
 ) -> dict[str, LazyTensor]:
-    """For families that have no other form. Their matrices are [inputs, outputs]."""
+    """For families that have no other form."""
     result: dict[str, list[LazyTensor]] = defaultdict(list)
     for name, tensor in tensors.items():
         if not (single := _SINGLE.fullmatch(name)):
@@ -90,9 +91,25 @@ def stack_experts(
             part, gate = "gate_up", tensors[name.replace(".up_proj.", ".gate_proj.")]
             alternates = settings.is_on("alternating_gate_up")
             tensor = interleave(gate, tensor) if alternates else concat([gate, tensor])
-        suffix, tensor = ("_bias", tensor) if kind == "bias" else ("", tensor.transposed())
+        suffix = "_bias" if kind == "bias" else ""
+        if not suffix and _stacks_transposed(settings):
+            tensor = tensor.transposed()
         result[f"{prefix}.{part}_proj{suffix}"].append(tensor.unsqueeze(0))
     return {name: concat(pieces) for name, pieces in result.items()}
+
+
+def _stacks_transposed(settings: FamilySettings) -> bool:
+    """As [inputs, outputs]."""
+    return settings.is_on("stacked_experts") and not settings.is_on("stacked_as_linears")
+
+
+def _is_unshared_key(name: str, config: ModelConfig) -> bool:
+    """Releases keep the keys and values of the layers that read another's cache."""
+    found = re.fullmatch(r"model\.layers\.(\d{1,9})\.self_attn\.([kv]_proj|k_norm)\.weight", name)
+    layers = config.layers[int(found[1]) :][:1] if found else ()
+    return any(
+        isinstance(it[0], AttentionConfig) and it[0].continues_earlier_layer for it in layers
+    )
 
 
 def is_irrelevant(name: str, tensor: LazyTensor) -> bool:
@@ -130,7 +147,9 @@ def to_canonical(
             num_rows = settings.require(int, "vocab_size")
             weights |= _split(saved_name, tensor, parts, config, settings, num_rows)
     # A leftover must not pass for the canonical tensor of the same name.
-    return weights | {f"'{name}'": tensor for name, tensor in left.items()}
+    return weights | {
+        f"'{name}'": tensor for name, tensor in left.items() if not _is_unshared_key(name, config)
+    }
 
 
 def canonical_reader(
@@ -147,6 +166,8 @@ def canonical_reader(
             if parts := groups.get(saved_name):
                 num_rows = tensor.shape[0] if tensor.shape else 0
                 weights |= _split(saved_name, tensor, parts, config, settings, num_rows)
+            elif _is_unshared_key(name, config):
+                continue
             elif not (is_irrelevant(name, tensor) or predicts_ahead(name, settings)):
                 raise CheckpointError(f"the model has no tensor named {given_name}")
         return weights

@@ -36,10 +36,23 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     with_rope = FamilySettings(settings.family, rope)
     if "partial_rotary_factor" not in settings.family.settings:
         rope.refuse("partial_rotary_factor", harmless=[1])
-    num_dims = int(head_size * (with_rope.get(float, "partial_rotary_factor") or 1))
+    share = with_rope.get(float, "partial_rotary_factor") or 1
+    is_proportional = rope.peek("rope_type") == "proportional" and settings.is_on(
+        "may_be_proportional"
+    )
     if settings.is_on("yarn_means_longrope") and "yarn" in map(rope.peek, ("rope_type", "type")):
         raise CheckpointError("rope_type='yarn' means 'longrope' here, which is not supported")
-    result = read_scaled(rope, num_dims, with_rope.require(float, "rope_theta"), length)
+    base = with_rope.require(float, "rope_theta")
+    if is_proportional:  # the slower pairs of a whole head stand still
+        rope.refuse("factor", harmless=[1])
+        num_turning = int(share * head_size // 2)
+        result = Rope(
+            Rotary(head_size, base, num_turning=num_turning if share < 1 else None), length
+        )
+    elif share != 1 and settings.is_on("may_be_proportional"):  # transformers would ignore it
+        raise rope.unsupported("partial_rotary_factor")
+    else:
+        result = read_scaled(rope, int(head_size * share), base, length)
     if strength := with_rope.get(float, _QUERY_SCALE):
         result = result._replace(query_scale=(strength, rope.require(int, _ORIGINAL_LENGTH)))
     if "rope_local_base_freq" in settings.family.settings:  # Gemma 3's is always the stretched one
@@ -59,7 +72,10 @@ def read_local_rotary(settings: FamilySettings, head_size: int) -> Rotary | None
     if not isinstance(nested, dict):
         raise saved.unsupported("rope_parameters")
     own = SavedSettings([SettingsSource("rope_parameters", nested)])
-    own.refuse("partial_rotary_factor", harmless=[1])
+    if usual_share := settings.get(float, "local_rotary_factor"):
+        head_size = int(head_size * (own.get(float, "partial_rotary_factor") or usual_share))
+    else:
+        own.refuse("partial_rotary_factor", harmless=[1])
     base = None if saved.is_overridden("rope_local_base_freq") else own.get(float, "rope_theta")
     usual = settings.require(float, "rope_local_base_freq")
     length = settings.require(int, "max_position_embeddings")
@@ -144,6 +160,11 @@ def _read_yarn(rope: SavedSettings, num_dims: int, base: float, length: int, ori
 
 def write_rope_scaling(rotary: Rotary, heads: HeadsConfig, family: Family) -> dict[str, Any] | None:
     values = _write_scaling(rotary, heads)
+    if rotary.num_turning is not None:
+        share = (2 * rotary.num_turning + 0.5) / rotary.num_dims
+        exact = 2 * rotary.num_turning / rotary.num_dims
+        is_exact = int(exact * rotary.num_dims // 2) == rotary.num_turning
+        return {"rope_type": "proportional", "partial_rotary_factor": exact if is_exact else share}
     if "default_rope" in family.settings:
         values = values or {"rope_type": "default"}
     if values and _QUERY_SCALE in family.settings and isinstance(heads, AttentionConfig):

@@ -1,6 +1,5 @@
 """Finds what says which model a save is: its arguments, a run config, or a config.json."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,6 +36,7 @@ from megarun.checkpoint.saved_settings import (
 from megarun.checkpoint.storage.files import Blob
 from megarun.checkpoint.storage.pickles import InertObject
 from megarun.errors import CheckpointError
+from megarun.urls import is_file
 
 # The arguments that say how the files were written, and not which architecture they hold.
 _ABOUT_FILES = re.compile(
@@ -151,7 +151,7 @@ def _language_part(layer: SettingsSource) -> SettingsSource:
 
 
 def _read_first(paths: Sequence[Path]) -> SettingsSource | None:
-    path = next(filter(os.path.isfile, paths), None)
+    path = next(filter(is_file, paths), None)
     return SettingsSource(path.name, Blob.of_file(path).read_settings()) if path else None
 
 
@@ -216,6 +216,11 @@ def _over_huggingface(
 
 def megatron_conventions(family: FamilySettings) -> SettingsSource:
     """Converters copy a family's tensors as they are, and have Megatron read them its way."""
+    if reason := family.family.megatron_differs:
+        raise CheckpointError(
+            f"Megatron's tensors cannot be read by a {family.family.model_type} config.json, since "
+            f"{reason}. They need the run_config.yaml that was saved with them"
+        )
     is_mla = "kv_lora_rank" in family.family.settings  # always interleaved in Megatron
     values: dict[str, object] = {
         "layernorm_zero_centered_gamma": family.is_on("zero_centered_norms"),

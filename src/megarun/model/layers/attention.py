@@ -15,6 +15,7 @@ from megarun.model.layers.base import (
     SublayerConfig,
     either_divides,
     linear_weights,
+    multiplier,
     norm_weights,
     prefixed,
     require,
@@ -24,7 +25,7 @@ from megarun.model.layers.base import (
 from megarun.model.rope import Llama3Scaling, Rotary
 from megarun.model.weights import BY_INPUTS, BY_OUTPUTS, ModelWide, Split, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, Norm, Routing
+from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, CacheSpec, Norm, Routing
 
 _NORMED = ("query", "key")
 
@@ -100,10 +101,31 @@ class AttentionConfig(HeadsConfig):
     query_scale_strength: float = 0.0
     query_scale_period: int = 0
     query_scale_offset: int = 0
+    query_scale_is_power: bool = False  # or by (1 + (position + 1) / period) ** strength
+    value_size: int | None = None  # if not `head_size`
+    value_scale: float | None = None
+    value_norm: bool = False  # an RMS norm of each head, with no weights
+    values_from_keys: bool = False  # before the keys' norm and rotation
+    gate_per_head: bool = False  # the output gate has one sigmoid for a whole head
+    gate_bias: bool = False  # and one bias for each head
+    shares_cache_of: int | None = None  # the layer whose keys and values it reads, having none
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "num_kv_heads")
+        require_positive(self, "num_kv_heads", "value_size")
+        require(
+            self.output_gate or not (self.gate_per_head or self.gate_bias),
+            "attention has no gate to shape",
+        )
+        require(
+            not (self.value_size and (self.values_from_keys or self.shares_cache_of is not None)),
+            "only values of a layer's own projection can have a size of their own",
+        )
+        require(
+            not self.value_norm
+            or (self.qk_norm and not self.qk_norm_across_heads and not self.value_size),
+            "values are normed only as the heads of queries and keys are",
+        )
         require(
             self.num_heads % self.num_kv_heads == 0,
             f"{self.num_heads} heads do not divide into {self.num_kv_heads} key/value groups",
@@ -121,14 +143,36 @@ class AttentionConfig(HeadsConfig):
             f"queries cannot be scaled with a period of {self.query_scale_period}",
         )
 
+    @property
+    def continues_earlier_layer(self) -> bool:
+        return self.shares_cache_of is not None
+
+    @property
+    def shared_cache(self) -> str:
+        return f"layers.{self.shares_cache_of}.{self.slot}."
+
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """How many heads each has, and their size."""
+        value_size = self.value_size or self.head_size
+        heads = {"query": (self.num_heads, self.head_size)}
+        if not self.continues_earlier_layer:
+            heads["key"] = self.num_kv_heads, self.head_size
+            if not self.values_from_keys:
+                heads["value"] = self.num_kv_heads, value_size
+        if self.output_gate:
+            heads["gate"] = self.num_heads, 1 if self.gate_per_head else value_size
+        return heads
+
     def weights(self, model: ModelWide) -> Iterator[Weight]:
-        counts = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
-        for name, count in (
-            counts | ({"gate": self.num_heads} if self.output_gate else {})
-        ).items():
-            shape, split = (count * self.head_size, model.hidden_size), Split(0, max_parts=count)
+        counts = {}
+        for name, (count, size) in self.projections().items():
+            counts[name] = count
+            shape, split = (count * size, model.hidden_size), Split(0, max_parts=count)
             yield from linear_weights(name, shape, split, is_quantized=True, has_bias=self.qkv_bias)
-        for name in ("query", "key") if self.qk_norm and not self.qk_norm_weightless else ():
+        if self.gate_bias:
+            yield Weight("gate_bias", (self.num_heads,), BY_OUTPUTS)
+        normed = [name for name in _NORMED if name in counts]
+        for name in normed if self.qk_norm and not self.qk_norm_weightless else ():
             if self.qk_norm_across_heads:
                 size, split = counts[name] * self.head_size, Split(0, max_parts=counts[name])
                 yield from norm_weights(model, f"{name}_norm", size, split)
@@ -136,17 +180,25 @@ class AttentionConfig(HeadsConfig):
                 yield from norm_weights(model, f"{name}_norm", self.head_size)
         if self.sinks:
             yield Weight("sinks", (self.num_heads,), BY_OUTPUTS)
-        yield from self.output_weights(model, self.head_size)
+        yield from self.output_weights(model, self.value_size or self.head_size)
         if self.attention_output_norm:
             yield from norm_weights(model, "output_norm", model.hidden_size)
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
-        return super().describe(model) | {"alibi_slopes": list(self.alibi_slopes or ())}
+        shared = self.shared_cache[:-1] if self.continues_earlier_layer else None
+        own = {"alibi_slopes": list(self.alibi_slopes or ()), "shares_cache_of": shared}
+        return super().describe(model) | own
 
     def cache(self, tp: int = 1) -> AttentionSpec:
-        return replace(super().cache(tp), num_kv_heads=max(1, self.num_kv_heads // tp))
+        spec = replace(super().cache(tp), num_kv_heads=max(1, self.num_kv_heads // tp))
+        return replace(spec, value_size=self.value_size or self.head_size)
+
+    def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
+        return {} if self.continues_earlier_layer else super().caches(tp)
 
     def layout_problem(self, axis: str, layout: Layout) -> str | None:
+        if axis == "pp" and layout.pp > 1 and self.continues_earlier_layer:
+            return "some layers read the cache of an earlier one"
         if axis != "tp" or either_divides(layout.tp, self.num_kv_heads):
             return super().layout_problem(axis, layout)
         return super().layout_problem(axis, layout) or (
@@ -163,6 +215,7 @@ class Heads:
     def __init__(self, config: HeadsConfig, weights: Weights, mesh: Mesh) -> None:
         self.mesh, self.rotary = mesh, config.rotary
         self.cache_name, self.spec = weights.prefix, config.cache(mesh.tensor.size)
+        self.writes_cache = True
         self.slopes: Tensor | None = None
         self.minus_sinks: Tensor | None = None
 
@@ -170,7 +223,10 @@ class Heads:
         ops, cache = step.ops, step.caches[self.cache_name]
         assert isinstance(cache.places, AttentionMetadata)
         rotations = step.rotations[self.rotary] if self.rotary else None
-        how = rotations, cache.blocks, cache.places, self.spec, self.slopes
+        places = cache.places
+        if not self.writes_cache:
+            places = places._replace(slots=ops.no_slots(len(qkv)))
+        how = rotations, cache.blocks, places, self.spec, self.slopes
         own = ops.norm_and_attend(qkv, norm, *how) if norm else ops.attend(qkv, *how)
         if self.mesh.context.size > 1:
             return ops.collective(partial(self._merge, ops), *own)
@@ -196,7 +252,10 @@ class Heads:
 class Attention(Heads):
     def __init__(self, config: AttentionConfig, weights: Weights, mesh: Mesh) -> None:
         super().__init__(config, weights, mesh)
-        self.qkv = weights.linear("query", "key", "value")
+        parts = ["query", "key", "key" if config.values_from_keys else "value"]
+        if config.continues_earlier_layer:
+            parts, self.cache_name, self.writes_cache = parts[:1], config.shared_cache, False
+        self.qkv = weights.linear(*parts)
         ranks, self.config = mesh.tensor, config
         self.qk_norm, self.whole_norms = None, []
         if config.qk_norm_across_heads:
@@ -210,12 +269,29 @@ class Attention(Heads):
             own = [config.alibi_slopes[head] for head in ranks.share(config.num_heads)]
             self.slopes = torch.tensor(own, dtype=torch.float32, device=weights.ops.device)
         self.gate = weights.linear("gate") if config.output_gate else None
+        self.gate_bias = None
+        if config.gate_bias:
+            rows = torch.arange(self.spec.num_heads).repeat_interleave(
+                config.projections()["gate"][1]
+            )
+            self.gate_bias = weights.vector("gate_bias", change=lambda it: it.take_rows(rows))
+        self.value_scale = multiplier(weights.ops, config.value_scale)
+        self.value_norm = None
+        if config.value_norm and self.writes_cache:
+            self.value_norm = _weightless_norm(weights, self.spec.num_kv_heads, config.head_size)
         self.output = weights.linear("output")
         self.output_norm = weights.norm("output_norm") if config.attention_output_norm else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, config = step.ops, self.config
         qkv, norm = step.linear(x, self.qkv), self.qk_norm
+        key_columns = self.spec.num_kv_heads * config.head_size
+        if not self.writes_cache:  # a row must have a key and a value, which nothing will read
+            qkv = ops.join(qkv, qkv[:, :key_columns], qkv[:, :key_columns])
+        if self.value_norm:
+            values = ops.join(qkv[:, -key_columns:])
+            ops.norm_heads(values, self.value_norm)
+            qkv = ops.join(qkv[:, :-key_columns], values)
         if self.whole_norms:
             qkv = self._norm_across_heads(ops, qkv)
         if strength := config.query_scale_strength:
@@ -223,20 +299,25 @@ class Attention(Heads):
                 ops.norm_heads(qkv, norm)
                 norm = None
             period, offset = config.query_scale_period, config.query_scale_offset
-            gains = ops.position_gains(step.positions, strength, period, offset)
+            if config.query_scale_is_power:
+                gains = ops.position_powers(step.positions, strength, period)
+            else:
+                gains = ops.position_gains(step.positions, strength, period, offset)
             ops.gate(qkv[:, : self.spec.num_heads * config.head_size], gains, Activation.NONE)
         attended = self.attend(qkv, step, norm)
+        if self.value_scale is not None:
+            ops.scale(attended, self.value_scale)
         if self.gate:
-            ops.gate(attended, step.linear(x, self.gate), Activation.SIGMOID)
+            ops.gate(attended, step.linear(x, self.gate), Activation.SIGMOID, self.gate_bias)
         y = sum_over(ops, self.mesh.tensor, step.linear(attended, self.output))
         return ops.norm(y, self.output_norm) if self.output_norm else y
 
     def _norm_for_each_head(self, weights: Weights) -> Norm:
         heads, groups, size = self.spec.num_heads, self.spec.num_kv_heads, self.config.head_size
         if self.config.qk_norm_weightless:
-            ones = torch.ones(heads + groups, size, dtype=torch.float32, device=weights.ops.device)
-            return Norm(ones, None, weights.config.norm_epsilon, centered=False)
-        norm = weights.norm(*["query_norm"] * heads, *["key_norm"] * groups)
+            return _weightless_norm(weights, heads + groups, size)
+        key_norm = "key_norm" if self.writes_cache else "query_norm"
+        norm = weights.norm(*["query_norm"] * heads, *[key_norm] * groups)
         bias = None if norm.bias is None else norm.bias.view(-1, size)
         return replace(norm, weight=norm.weight.view(-1, size), bias=bias)
 
@@ -250,6 +331,11 @@ class Attention(Heads):
                 whole = ops.collective(partial(ranks.join_columns, total=len(norm.weight)), whole)
             parts.append(ops.norm(whole, norm)[:, ranks.index * size :][:, :size])
         return ops.join(*parts, qkv[:, start:])
+
+
+def _weightless_norm(weights: Weights, num_heads: int, size: int) -> Norm:
+    ones = torch.ones(num_heads, size, dtype=torch.float32, device=weights.ops.device)
+    return Norm(ones, None, weights.config.norm_epsilon, centered=False)
 
 
 def usual_alibi_slopes(num_heads: int) -> tuple[float, ...]:

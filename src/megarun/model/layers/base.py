@@ -56,6 +56,7 @@ class Step:
     lora: LoraBatch | None = None
     rotations: Mapping[Rotary, Tensor] = field(default_factory=dict)
     selection: list[Tensor] = field(default_factory=list)  # the latest indexer's keys, if any
+    layer_inputs: Tensor | None = None  # [tokens, each layer's own embedding]
 
     def linear(
         self,
@@ -109,11 +110,16 @@ class SublayerConfig(ABC):
         """It reads more of one than the residual stream, so a pipeline cannot be cut before it."""
         return False
 
+    @property
+    def has_own_norms(self) -> bool:
+        """It reads the residual stream as it is."""
+        return False
+
     def rotaries(self) -> Iterable[Rotary]:
         return ()
 
     def layout_problem(self, axis: str, layout: Layout) -> str | None:
-        """Why it cannot run with that size of "tp", "cp" or "ep"."""
+        """Why it cannot run with that size of "tp", "pp", "cp" or "ep"."""
         return None
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
@@ -126,6 +132,12 @@ def multiplier(ops: Ops, factor: float | None) -> Tensor | None:
     if factor is None:
         return None
     return torch.tensor([factor], dtype=torch.float32, device=ops.device)
+
+
+def column_multipliers(ops: Ops, runs: Iterable[tuple[float, int]]) -> Tensor:
+    """From each factor, and how many columns in a row have it."""
+    factors = [factor for factor, count in runs for _ in range(count)]
+    return torch.tensor(factors, dtype=torch.float32, device=ops.device)
 
 
 def unless_one(factor: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """The dense feed-forward sublayer, and what experts share with it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +13,14 @@ from megarun.distributed.layout import Layout
 from megarun.model.layers.base import (
     Step,
     SublayerConfig,
+    column_multipliers,
     linear_weights,
+    multiplier,
     norm_weights,
     require,
     require_positive,
     sum_over,
+    unless_one,
 )
 from megarun.model.weights import BY_OUTPUTS, ModelWide, Ranks, Split, Weight, Weights
 from megarun.ops.types import (
@@ -37,13 +41,27 @@ class FeedForwardConfig(SublayerConfig):
     mlp_bias: bool = False
     glu_limit: float | None = None  # the gate is kept below it, and the up half within +-limit
     glu_offset: float = 0.0  # added to the up half
+    limits_activation: bool = False  # the limit is on the gate's SiLU, not on the gate
+    gate_scale: float | None = None  # multiplies the gate
+    up_scale: float | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "glu_limit")
         require(
-            self.gated or not (self.glu_limit or self.glu_offset),
-            "only a gated MLP can have a clamp or an offset",
+            self.gated or not self.has_own_glu,
+            "only a gated MLP can have a clamp, an offset or multipliers",
         )
+        require(
+            not self.limits_activation
+            or (self.activation == Activation.SILU and not self.glu_offset),
+            "only a plain SwiGLU can be clamped after its activation",
+        )
+
+    @property
+    def has_own_glu(self) -> bool:
+        """One that a matmul's epilogue cannot do."""
+        scales = self.gate_scale, self.up_scale
+        return bool(self.glu_limit or self.glu_offset) or scales != (None, None)
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
         return vars(self) | {"activation": self.activation.name.lower(), "has_experts": False}
@@ -92,14 +110,25 @@ class Mlps:
     def __init__(self, config: FeedForwardConfig, groups: Sequence[Weights]) -> None:
         weights, epilogue = groups[0], Epilogue(config.activation, config.gated)
         self.config = config
-        self.has_own_glu = bool(config.glu_limit or config.glu_offset)
-        if self.has_own_glu:
+        if config.has_own_glu:
             epilogue = Epilogue(in_float32=True)
         halves = ("gate", "up") if config.gated else ("up",)
         ups = [group.matrix(*halves, is_interleaved=config.gated) for group in groups]
         self.up = weights.grouped_linear(ups, epilogue)
         self.inner_norm: Norm | None = None
         self.down = weights.grouped_linear([group.matrix("down") for group in groups])
+
+        self.limit, stretch = config.glu_limit or 0.0, 1.0
+        if config.limits_activation and self.limit:
+            # Clamping a SiLU is clamping its input further out. The up half is stretched to match.
+            stretch = _inverse_silu(self.limit) / self.limit
+            self.limit *= stretch
+        self.shrink = multiplier(weights.ops, unless_one(1 / stretch))
+        gate, up = (1.0 if it is None else it for it in (config.gate_scale, config.up_scale))
+        self.scales = None
+        if (gate, up * stretch) != (1, 1):
+            pairs = [(gate, 1), (up * stretch, 1)] * (self.up.packed.num_rows // 2)
+            self.scales = column_multipliers(weights.ops, pairs)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return step.linear(self._activate(step.linear(x, self.up), step), self.down)
@@ -111,11 +140,24 @@ class Mlps:
     def _activate(self, inner: Tensor, step: Step) -> Tensor:
         """What the matmul's own epilogue cannot do."""
         ops, config = step.ops, self.config
-        if self.has_own_glu:
-            inner = ops.glu(inner, config.activation, config.glu_limit or 0.0, config.glu_offset)
+        if self.scales is not None:
+            ops.scale(inner, self.scales)
+        if config.has_own_glu:
+            inner = ops.glu(inner, config.activation, self.limit, config.glu_offset)
+        if self.shrink is not None:
+            ops.scale(inner, self.shrink)
         if self.inner_norm:
             ops.norm_heads(inner, self.inner_norm)
         return inner
+
+
+def _inverse_silu(y: float) -> float:
+    """Of a positive value, by bisection."""
+    low, high = y, y + 1
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if middle / (1 + math.exp(-middle)) < y else (low, middle)
+    return low
 
 
 class DenseMlp:

@@ -1,7 +1,8 @@
 """A mixture of experts (MoE)."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from megarun.model.layers.base import (
     Step,
     either_divides,
     linear_weights,
+    multiplier,
+    norm_weights,
     prefixed,
     require,
     require_positive,
@@ -26,6 +29,8 @@ from megarun.ops.types import (
     Routing,
 )
 
+_SEPARATE_NORMS = ("router", "routed", "routed_post", "shared", "shared_post")
+
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig(FeedForwardConfig):
@@ -38,6 +43,10 @@ class MoeConfig(FeedForwardConfig):
     shared_gate: bool = False  # scale that MLP by a learned sigmoid
     latent_size: int = 0  # the routed experts work on a projection of this width
     weighs_inputs: bool = False  # expert(weight * x), in place of weight * expert(x)
+    shared_glu_limit: float | None = None  # if it is not `glu_limit`; infinity is none
+    # Gemma 4's: the router, the routed experts and the shared one each norm the stream themselves,
+    # the last two norm their outputs, and each expert's weight has a saved multiplier.
+    separate_norms: bool = False
     # What the save gives as a dense MLP's size. It plays no part, but batch records hash it.
     dense_size: int = field(default=0, compare=False)
 
@@ -49,7 +58,21 @@ class MoeConfig(FeedForwardConfig):
             self.routing.top_k == 1 or not self.weighs_inputs,
             "routing weights can apply to the input only where a token has one expert",
         )
+        require(
+            not self.separate_norms or bool(self.shared_size and not self.shared_gate),
+            "separate norms need a shared expert with no gate",
+        )
+        require_positive(self, "shared_glu_limit")
         _check_routing(self.routing, self.num_experts)
+
+    @property
+    def has_own_norms(self) -> bool:
+        return self.separate_norms
+
+    @property
+    def shared_mlp(self) -> FeedForwardConfig:
+        limit = self.shared_glu_limit or self.glu_limit
+        return replace(self, glu_limit=None if limit == math.inf else limit)
 
     def weights(self, model: ModelWide) -> Iterator[Weight]:
         count, shape = self.num_experts, (self.num_experts, model.hidden_size)
@@ -58,6 +81,10 @@ class MoeConfig(FeedForwardConfig):
         )
         if self.choice_bias:
             yield Weight("router.choice_bias", (count,))
+        if self.separate_norms:
+            yield Weight("router.expert_scales", (count,))
+            for name in _SEPARATE_NORMS:
+                yield from norm_weights(model, f"{name}_norm", model.hidden_size)
         width = self.latent_size or model.hidden_size
         if self.latent_size:
             yield Weight("latent_in.weight", (width, model.hidden_size), is_quantized=True)
@@ -91,7 +118,7 @@ class MoeConfig(FeedForwardConfig):
         return values | prefixed("experts", own)
 
     def build(self, weights: Weights, mesh: Mesh) -> "Moe":
-        return Moe(self, weights, mesh)
+        return (SeparatelyNormedMoe if self.separate_norms else Moe)(self, weights, mesh)
 
 
 class Moe:
@@ -104,9 +131,10 @@ class Moe:
         self.routing, self.ranks = config.routing, mesh.experts
         self.router = weights.linear("router", epilogue=Epilogue(in_float32=True))
         self.choice_bias = weights.optional_vector("router.choice_bias")
+        self.expert_scales = weights.optional_vector("router.expert_scales")
         self.own = mesh.local_experts(config.num_experts)
         self.experts = Mlps(config, [weights / f"experts.{index}" for index in self.own])
-        self.shared = Mlps(config, [weights / "shared"]) if config.shared_size else None
+        self.shared = Mlps(config.shared_mlp, [weights / "shared"]) if config.shared_size else None
         self.weighs_inputs = config.weighs_inputs
         self.latent_in = weights.linear("latent_in") if config.latent_size else None
         self.latent_out = weights.linear("latent_out") if config.latent_size else None
@@ -116,9 +144,24 @@ class Moe:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops = step.ops
+        y = self._routed(x, step.linear(x, self.router), step)
+        if self.shared:
+            ops.add(
+                y,
+                self.shared(x, step),
+                step.linear(x, self.shared_gate) if self.shared_gate else None,
+            )
+        return sum_over(ops, self.ranks, y)
+
+    def _routed(self, x: Tensor, logits: Tensor, step: Step) -> Tensor:
+        """This rank's part."""
+        ops = step.ops
         chosen, weights, tokens, bounds, rows = ops.route_and_sort(
-            step.linear(x, self.router), self.choice_bias, self.routing, self.own
+            logits, self.choice_bias, self.routing, self.own
         )
+        if self.expert_scales is not None:
+            scales = ops.take_rows(self.expert_scales[:, None], chosen.flatten())
+            ops.gate(weights, scales.view_as(weights), Activation.NONE)
         if step.routes is not None:
             step.routes.append(chosen)
         inputs = step.linear(x, self.latent_in) if self.latent_in else x
@@ -127,15 +170,25 @@ class Moe:
             ops.gate(inputs, weights, Activation.NONE)
             weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
         y = ops.combine(self.experts.of_rows(inputs, step, tokens, bounds), rows, weights)
-        if self.latent_out:
-            y = step.linear(y, self.latent_out)
-        if self.shared:
-            ops.add(
-                y,
-                self.shared(x, step),
-                step.linear(x, self.shared_gate) if self.shared_gate else None,
-            )
-        return sum_over(ops, self.ranks, y)
+        return step.linear(y, self.latent_out) if self.latent_out else y
+
+
+class SeparatelyNormedMoe(Moe):
+    def __init__(self, config: MoeConfig, weights: Weights, mesh: Mesh) -> None:
+        super().__init__(config, weights, mesh)
+        self.norms = {name: weights.norm(f"{name}_norm") for name in _SEPARATE_NORMS}
+        self.router_scale = multiplier(weights.ops, weights.config.hidden_size**-0.5)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        ops, norms = step.ops, self.norms
+        assert self.shared and self.router_scale is not None
+        logits = step.linear(ops.norm(x, norms["router"]), self.router)
+        ops.scale(logits, self.router_scale)
+        routed = self._routed(ops.norm(x, norms["routed"]), logits, step)
+        y = ops.norm(sum_over(ops, self.ranks, routed), norms["routed_post"])
+        shared = self.shared(ops.norm(x, norms["shared"]), step)
+        ops.add(y, ops.norm(sum_over(ops, self.ranks, shared), norms["shared_post"]))
+        return y
 
 
 def _check_routing(routing: Routing, num_experts: int) -> None:

@@ -15,7 +15,9 @@ from megarun.distributed.layout import Layout
 from megarun.model.layers.base import (
     Step,
     SublayerConfig,
+    column_multipliers,
     linear_weights,
+    multiplier,
     norm_weights,
     prefixed,
     require,
@@ -106,13 +108,20 @@ class RecurrentConfig(SublayerConfig):
 @dataclass(frozen=True, kw_only=True)
 class MambaConfig(RecurrentConfig):
     norm_epsilon: float = 1e-5  # of the RMS norm over each group's gated outputs
+    has_norm: bool = True
+    norms_before_gate: bool = False
+    projection_scales: tuple[float, ...] | None = None  # a multiplier for each of `projections`
+    output_scale: float | None = None
 
     def extra_weights(self, model: ModelWide) -> Iterator[Weight]:
         yield Weight("D", (self.num_heads,), BY_OUTPUTS)
-        yield Weight("output_norm.weight", (self.num_heads * self.value_size,), BY_OUTPUTS)
+        if self.has_norm:
+            yield Weight("output_norm.weight", (self.num_heads * self.value_size,), BY_OUTPUTS)
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
-        return prefixed("mamba", vars(self))
+        return prefixed(
+            "mamba", vars(self) | {"projection_scales": list(self.projection_scales or ())}
+        )
 
     def build(self, weights: Weights, mesh: Mesh) -> "Mamba":
         return Mamba(self, weights, mesh)
@@ -154,11 +163,14 @@ class Recurrent:
             weights.optional_vector("D"),
         )
         self.output = weights.linear("output")
+        self.projection_scales: Tensor | None = None
 
     def _convolve(self, x: Tensor, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
         blocks, runs = step.caches[self.cache_name]
         assert isinstance(runs, Runs)
         projected = step.linear(x, self.projections)
+        if self.projection_scales is not None:
+            step.ops.scale(projected, self.projection_scales)
         qkv = step.ops.convolve(projected, self.taps, self.conv_bias, blocks.keys, runs)
         return qkv, {name: projected[:, columns] for name, columns in self.columns.items()}
 
@@ -174,15 +186,28 @@ class Recurrent:
 class Mamba(Recurrent):
     def __init__(self, config: MambaConfig, weights: Weights, mesh: Mesh) -> None:
         super().__init__(config, weights, mesh)
-        scales = weights.vector("output_norm.weight").view(self.num_groups, -1)
-        self.output_norm = Norm(scales, None, config.norm_epsilon, centered=False)
+        self.output_norm, self.norms_before_gate = None, config.norms_before_gate
+        if config.has_norm:
+            scales = weights.vector("output_norm.weight").view(self.num_groups, -1)
+            self.output_norm = Norm(scales, None, config.norm_epsilon, centered=False)
+        if config.projection_scales:
+            counts = [columns.stop - columns.start for columns in self.columns.values()]
+            runs = zip(config.projection_scales, counts, strict=True)
+            self.projection_scales = column_multipliers(weights.ops, runs)
+        self.output_scale = multiplier(weights.ops, config.output_scale)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         qkv, parts = self._convolve(x, step)
         y = self._scan(qkv, parts, step)
+        if self.output_norm and self.norms_before_gate:
+            step.ops.norm_heads(y, self.output_norm)
         step.ops.gate(y, parts["gate"], Activation.SILU)
-        step.ops.norm_heads(y, self.output_norm)
-        return self._project(y, step)
+        if self.output_norm and not self.norms_before_gate:
+            step.ops.norm_heads(y, self.output_norm)
+        y = self._project(y, step)
+        if self.output_scale is not None:
+            step.ops.scale(y, self.output_scale)
+        return y
 
 
 class DeltaNet(Recurrent):

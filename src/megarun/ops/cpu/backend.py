@@ -92,6 +92,11 @@ class CpuOps(CpuProducts):
         self._run("elementwise.position_gains", 1, out, positions, float(strength), period, offset)
         return out
 
+    def position_powers(self, positions: Tensor, power: float, period: int) -> Tensor:
+        out = self._empty(positions.shape[0], 1)
+        self._run("elementwise.position_powers", 1, out, positions, float(power), period)
+        return out
+
     # Recurrent layers
 
     def convolve(

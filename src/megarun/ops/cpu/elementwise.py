@@ -184,6 +184,14 @@ def position_gains(
 
 
 @kernel
+def position_powers(
+    out: Array, positions: Array, power: float, period: int, part: int, num_parts: int
+) -> None:
+    for token in share_of(len(out), part, num_parts):
+        out[token, 0] = exp(f32(power) * log(f32(1 + (positions[token] + 1) / period)))
+
+
+@kernel
 def embed(
     out: Array,
     ids: Array,

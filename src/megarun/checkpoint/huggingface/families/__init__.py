@@ -3,7 +3,7 @@
 Reading and exporting both follow these tables.
 """
 
-from megarun.checkpoint.huggingface.families import deepseek, dense, forks, hybrids, moe
+from megarun.checkpoint.huggingface.families import deepseek, dense, forks, hybrids, moe, varied
 
 # An export becomes the first of these that computes the same thing.
 _IN_ORDER = (
@@ -16,6 +16,7 @@ _IN_ORDER = (
     *(hybrids.QWEN3_5, hybrids.QWEN3_NEXT, hybrids.QWEN3_5_MOE, hybrids.NEMOTRON_H),
     *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
     *(forks.GPT_BIGCODE, forks.GPT_NEOX, deepseek.DEEPSEEK_V32, deepseek.GLM_MOE_DSA),
+    *(hybrids.FALCON_H1, varied.MIMO_V2_FLASH, varied.GEMMA4, varied.BEAM, varied.STEP3P5),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
     *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE),
 )

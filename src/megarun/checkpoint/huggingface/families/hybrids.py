@@ -1,5 +1,7 @@
 """Families with recurrent layers."""
 
+from typing import Any
+
 from megarun.checkpoint.huggingface.families.deepseek import SIGMOID_ROUTING
 from megarun.checkpoint.huggingface.families.moe import QWEN_EXPERTS
 from megarun.checkpoint.huggingface.family import (
@@ -14,6 +16,12 @@ from megarun.checkpoint.huggingface.family import (
     mlp_modules,
     mtp_modules,
 )
+from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.errors import CheckpointError
+from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import AttentionConfig
+from megarun.model.layers.mlp import MlpConfig
+from megarun.model.layers.recurrent import MambaConfig
 
 
 def _recurrent_modules(theirs: str) -> dict[str, str]:
@@ -168,4 +176,102 @@ NEMOTRON_H = Family(
         "mamba_hidden_act": ("silu", "swish"),
         **dict.fromkeys(("attention_bias", "mlp_bias", "mamba_proj_bias", "sliding_window"), ()),
     },
+)
+
+
+def _multipliers(saved: SavedSettings, name: str, count: int) -> list[float]:
+    values = saved.get(list, name) or [1.0] * count
+    if len(values) != count or not all(isinstance(value, int | float) for value in values):
+        raise saved.unsupported(name)
+    return [float(value) for value in values]
+
+
+def falcon_h1_scales(saved: SavedSettings) -> dict[str, Any]:
+    """With no biases, several of its multipliers come to one. Bridge has the same names."""
+    before, keys, after, mamba_before = (
+        saved.get(float, f"{name}_multiplier", default=1.0)
+        for name in ("attention_in", "key", "attention_out", "ssm_in")
+    )
+    z, x, b, c, dt = (mamba_before * it for it in _multipliers(saved, "ssm_multipliers", 5))
+    gate, down = _multipliers(saved, "mlp_multipliers", 2)
+    return {
+        "score_gain": before**2 * keys,
+        "attention_value_scale": before * after,
+        "mamba_projection_scales": None if {z, x, b, c, dt} == {1} else (c, b, x, dt, z),
+        "gate_scale": gate,
+        "up_scale": down,
+    }
+
+
+def _falcon_h1_head_size(settings: FamilySettings) -> int:
+    saved = settings.saved
+    size = saved.get(int, "mamba_d_ssm") if saved.mentions("mamba_d_ssm") else 1024
+    size = size or saved.get(int, "mamba_expand", default=2) * settings.require(int, "hidden_size")
+    return size // max(1, settings.require(int, "mamba_num_heads"))
+
+
+def _write_falcon_h1(config: ModelConfig) -> dict[str, Any]:
+    heads, mamba = config.first(AttentionConfig), config.first(MambaConfig)
+    if not (heads and mamba and (mlp := config.first(MlpConfig))):
+        raise CheckpointError("the model lacks one of Falcon-H1's sublayers")
+    c, b, x, dt, z = mamba.projection_scales or (1.0,) * 5
+    return {
+        "mamba_d_ssm": mamba.num_heads * mamba.value_size,
+        "mamba_d_head": mamba.value_size,
+        "mamba_rms_norm": mamba.has_norm,
+        "mamba_norm_before_gate": mamba.norms_before_gate,
+        "key_multiplier": heads.softmax_scale * heads.head_size**0.5,
+        "attention_out_multiplier": float(heads.value_scale or 1),
+        "ssm_multipliers": [z, x, b, c, dt],
+        "ssm_out_multiplier": float(mamba.output_scale or 1),
+        "mlp_multipliers": [float(mlp.gate_scale or 1), float(mlp.up_scale or 1)],
+    }
+
+
+FALCON_H1 = like(
+    BASE,
+    "falcon_h1",
+    "FalconH1ForCausalLM",
+    {
+        "num_key_value_heads": Saved(8),
+        "max_position_embeddings": Saved(8192),
+        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
+        "mamba_num_heads": Saved(128, ("mamba_n_heads",)),
+        "mamba_head_dim": _falcon_h1_head_size,
+        "n_groups": Saved(1, ("mamba_n_groups",)),
+        "ssm_state_size": Saved(256, ("mamba_d_state",)),
+        "conv_kernel": Saved(4, ("mamba_d_conv",)),
+        "use_conv_bias": Saved(True, ("mamba_conv_bias",)),
+        "time_step_limit": Saved(),
+        "mamba_rms_norm": lambda it: bool(it.saved.get(bool, "mamba_rms_norm")),
+        "mamba_norm_before_gate": Saved(True),
+        "embedding_multiplier": Saved(1.0),
+        "lm_head_multiplier": Saved(1.0),
+        "ssm_out_multiplier": Saved(1.0),
+        "parallel_mixers": True,
+    },
+    {
+        "final_norm": "model.final_layernorm",
+        **in_layer(
+            {
+                **_recurrent_modules("mamba"),
+                **fused("recurrent", "mamba.in_proj", "gate", "value", "key", "query", "dt"),
+                "recurrent.D": "mamba.D",
+                "mlp_norm": "pre_ff_layernorm",
+                **mlp_modules("mlp", "feed_forward"),
+            }
+        ),
+    },
+    refused={
+        **dict.fromkeys(("attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"), ()),
+        "hidden_act": ("silu", "swish"),
+        "attn_layer_indices": (),
+    },
+    required=("mamba_use_mlp",),
+    copies=(
+        *("mamba_d_head", "mamba_expand", "mamba_chunk_size", "mamba_norm_before_gate"),
+        "mlp_expansion_factor",
+    ),
+    in_layer=lambda settings, index, kinds: falcon_h1_scales(settings.saved),
+    written=_write_falcon_h1,
 )
