@@ -49,7 +49,8 @@ MODELS = (
 CASES = [
     *((name, {"tp": 2, "cp": 1 if name == "hybrid" else 2}) for name in ARCHITECTURES),
     *((name, {"pp": 2}) for name in ARCHITECTURES),
-    *((name, layout) for name in FRONTIER for layout in ({"tp": 2}, {"pp": 2}, {"ep": 2})),
+    *((name, layout) for name in FRONTIER for layout in ({"tp": 2}, {"ep": 2})),
+    *(("sparse", {"pp": 2}), ("beside", {"pp": 2}), ("shared-cache", {"cp": 2})),
     ("gpt", {"tp": 3}),
     ("windows", {"cp": 3}),
     ("eight-heads", {"tp": 4}),

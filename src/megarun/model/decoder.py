@@ -7,7 +7,9 @@ from torch import Tensor
 
 from megarun.distributed.collectives import ALONE, Mesh
 from megarun.model.config import ModelConfig, Wiring
+from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.base import Step, SublayerConfig, multiplier, sum_over
+from megarun.model.layers.layer_input import LayerInputConfig, LayerInputTable
 from megarun.model.weights import Linear, Weights
 from megarun.ops.interface import Ops
 from megarun.ops.types import CacheSpec, Epilogue
@@ -28,6 +30,8 @@ class _Residual:
         if (epsilon := wiring.output_norm_epsilon) is not None:
             self.post_norm = weights.norm(f"{config.slot}_post_norm", epsilon=epsilon)
         self.output_scale = multiplier(weights.ops, wiring.output_scale)
+        self.stream_scale = multiplier(weights.ops, wiring.stream_scale)
+        self.layer_scalar: Tensor | None = None  # multiplies the stream, once it has added to it
 
     def read(self, ops: Ops, residual: Tensor, update: Tensor | None) -> Tensor:
         """The sublayer's input, once `update` has joined the stream."""
@@ -50,10 +54,16 @@ class Stack:
         self.caches: dict[str, CacheSpec] = {}  # by the prefix of each sublayer's weights
         for index in layers:
             of_layer = weights / f"layers.{index}"
-            for place, sublayer in enumerate(config.layers[index]):
-                self.residuals.append(_Residual(sublayer, config.wiring(place), of_layer, mesh))
+            layer = config.layers[index]
+            for place, sublayer in enumerate(layer):
+                wiring = config.wiring(index, layer, place)
+                self.residuals.append(_Residual(sublayer, wiring, of_layer, mesh))
                 for part, spec in sublayer.caches(mesh.tensor.size).items():
                     self.caches[(of_layer / sublayer.slot).prefix + part] = spec
+                if isinstance(sublayer, AttentionConfig) and sublayer.shares_cache_of is not None:
+                    # Known already, unless this layer is run alone.
+                    self.caches.setdefault(sublayer.shared_cache, sublayer.cache(mesh.tensor.size))
+            self.residuals[-1].layer_scalar = of_layer.optional_vector("scalar")
         rotaries = dict.fromkeys(r for each in config.sublayers(layers) for r in each.rotaries())
         device = weights.ops.device
         self.frequencies = {rotary: rotary.frequencies().to(device) for rotary in rotaries}
@@ -79,11 +89,18 @@ class Stack:
                 update = ops.norm(update, each.post_norm)
             if each.output_scale is not None:
                 ops.scale(update, each.output_scale)
+            if each.stream_scale is not None:
+                ops.scale(residual, each.stream_scale)
             if beside is not None:
                 ops.add(update, beside)
             if each.norm and each.wiring.norm == "sum":
                 ops.add(residual, update)
                 ops.norm_heads(residual, each.norm)
+                update = None
+            if each.layer_scalar is not None:
+                if update is not None:
+                    ops.add(residual, update)
+                ops.scale(residual, each.layer_scalar)
                 update = None
         return update
 
@@ -101,6 +118,9 @@ class Decoder:
             self.embedding = weights.linear("embedding", epilogue=to_logits)
         self.positions = weights.linear("positions") if "positions" in held else None
         self.embedding_norm = weights.norm("embedding_norm") if "embedding_norm" in held else None
+        self.layer_inputs = None
+        if inputs := config.first(LayerInputConfig):
+            self.layer_inputs = LayerInputTable(inputs, weights / "layer_inputs")
         self.stack = Stack(config, weights, mesh.local_layers(config.num_layers), mesh)
         self.final_norm = weights.norm("final_norm") if "final_norm" in held else None
         if mesh.is_last_stage:
@@ -122,6 +142,8 @@ class Decoder:
             ops.add(residual, ops.embed(step.positions, self.positions.packed, scale))
         if self.embedding_norm:
             ops.norm_heads(residual, self.embedding_norm)
+        if self.layer_inputs:
+            step = replace(step, layer_inputs=self.layer_inputs(inputs, residual, step))
         update = self.stack(residual, step)
         if self.final_norm:
             return ops.norm(residual, self.final_norm, add=update)

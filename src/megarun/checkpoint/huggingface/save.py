@@ -32,6 +32,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 # The `model_type` of a release, and that of its `text_config` where it names none.
 _RELEASES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "kimi_k25": "kimi_k2",
     "llama4": "llama4_text",
     "mistral3": "mistral",
@@ -40,6 +41,7 @@ _RELEASES = {
     "qwen3_vl_moe": "qwen3_moe",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "step3p7": "step3p5",
 }
 # These rotate by an image's rows and columns too, which for text all equal the position.
 _WITH_IMAGE_POSITIONS = ("qwen2_5_vl", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
