@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,8 +14,7 @@ from megarun.cli.terminal import note
 from megarun.jobs.batch.output import container_of, lines_path
 from megarun.jobs.batch.readers import Format
 from megarun.jobs.batch.record import RECORD_VERSION, Record, ResumeError
-from megarun.jobs.batch.source import Source
-from megarun.jobs.batch.spec import BatchSpec, TaskName
+from megarun.jobs.batch.spec import BatchSpec, Pooling, TaskName
 from megarun.options import Options
 
 if TYPE_CHECKING:
@@ -74,6 +74,14 @@ def batch(
             "--reward-tokens", "--reward-token", help="For rewards: repeat it, the good one first."
         ),
     ] = None,
+    stride: Annotated[
+        int | None,
+        typer.Option(help="To score a text past the context: windows begin so far apart."),
+    ] = None,
+    pooling: Annotated[
+        Pooling, typer.Option(help="To embed or classify: which tokens' outputs to give.")
+    ] = "last",
+    normalize: Annotated[bool, typer.Option(help="Give embeddings a length of 1.")] = True,
     details: Annotated[bool, typer.Option("--details", help="Write token ids too.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start again instead of resuming.")
@@ -87,6 +95,7 @@ def batch(
     """Answer every row of a file, in order. Run it again to resume. Exits 1 if a row failed."""
     from megarun.jobs.batch.job import first_save, run_batch
     from megarun.jobs.batch.ray_replicas import check_cluster, on_cluster
+    from megarun.jobs.indexed_source import open_source
 
     output = output_path(output_file)
     record = None if overwrite else _record_beside(output)
@@ -106,6 +115,9 @@ def batch(
         context_field=context_field,
         marker=marker,
         reward_tokens=tuple(reward_tokens or ()),
+        stride=stride,
+        pooling=pooling,
+        normalize=normalize,
         details=details,
         max_length=flags.settings.max_length,
         record_version=resumed.version if resumed else RECORD_VERSION,
@@ -113,11 +125,11 @@ def batch(
     if ray is not None:
         check_cluster(ray, flags.settings)
     start = time.perf_counter()
-    source = Source(input_file.expanduser(), file_format, job)
+    source = open_source(input_file.expanduser(), file_format, job)
     if not (source.names_adapter or resumed):
         flags.require_picked_adapter(options.adapter)
     if resumed and not flags.checkpoint.revision:
-        model = first_save(model, resumed, flags.checkpoint.open)
+        model = first_save(model, resumed, partial(flags.checkpoint.open, takes_head=True))
     if ray is None:
         answerer = _load_here(model, flags)
     else:

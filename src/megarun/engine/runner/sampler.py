@@ -6,6 +6,7 @@ rounding of + - * /), and so cannot depend on the batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,13 @@ class Sampler:
         samples = [
             self._sample(hidden, inputs, wanted[rows], rows) for rows in self._slices(len(wanted))
         ]
-        rows_to_read = [
-            self._read_out(hidden, plan.rows_to_read[rows])
-            for rows in self._slices(len(plan.rows_to_read))
-        ]
+        rows_to_read: list[_LogprobRows] = []
+        for output, group in groupby(plan.rows_to_read, lambda row: row.report.output):
+            alike = list(group)
+            if output:
+                rows_to_read.append(self._pool(hidden, alike, uses_head=output == "head"))
+            else:
+                rows_to_read += [self._read_out(hidden, alike[s]) for s in self._slices(len(alike))]
 
         def collect() -> PlanResult:
             results, count = [each for _, part in samples for each in part()], len(plan.samples)
@@ -102,6 +106,20 @@ class Sampler:
         rows, token_ids, reports = zip(*rows_to_read, strict=True)
         logits = self._decoder.logits(hidden, self._upload(rows, torch.int32))
         return self._read(logits, self._upload(token_ids), reports)
+
+    def _pool(self, hidden: Tensor, wanted: Sequence[RowToRead], uses_head: bool) -> _LogprobRows:
+        values = self._ops.take_rows(hidden, self._upload([it.row for it in wanted], torch.int32))
+        if uses_head:
+            values = self._ops.linear(values, self._decoder.head.packed)
+        host_values = download(values.float())
+
+        def collect() -> list[LogprobRow | None]:
+            rows = host_values.numpy()
+            # The step loop tells a diverged model by a log-prob that is not finite.
+            marks = np.where(np.isfinite(rows).all(axis=1), 0.0, math.nan).tolist()
+            return [LogprobRow(mark, {}, [], r.copy()) for mark, r in zip(marks, rows, strict=True)]
+
+        return collect
 
     def _sample(
         self, hidden: Tensor, inputs: Inputs, samples: Sequence[Sample], rows: slice

@@ -21,6 +21,8 @@ class LogprobsSpec:
     vocabulary: Literal["logprobs", "logits"] | None = None  # the whole row
     temperature: float = 1.0  # divides the logits first
     ranks: bool = False  # the token's place in the vocabulary
+    # In place of anything about logits: the final hidden state, or what the head makes of it.
+    output: Literal["hidden", "head"] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class LogprobRow:
     logprob: float
     top: Alternatives
     picked: list[float]  # for `LogprobsSpec.token_ids`
-    vocabulary: NDArray[np.float32] | None
+    vocabulary: NDArray[np.float32] | None  # or the `output` that was asked for
     rank: int | None = None  # how many tokens are at least as likely
 
 

@@ -10,11 +10,13 @@ import torch
 
 from megarun import __version__
 from megarun.checkpoint.adapters import read_adapters
+from megarun.engine.frontend import pooling
 from megarun.engine.frontend.prompts import bounded_token_ids
 from megarun.engine.frontend.requests import Frontend
-from megarun.engine.frontend.tasks import Task
+from megarun.engine.frontend.tasks import Task, join_scores
 from megarun.engine.scheduler.messages import Request
 from megarun.errors import MegarunError, OptionError, PromptError
+from megarun.fields import integer
 from megarun.jobs.batch.openai_rows import start_request
 from megarun.jobs.batch.output import Line, to_line, to_reply_line
 from megarun.jobs.batch.rows import Fields, Row, is_conversation, size_of
@@ -22,7 +24,7 @@ from megarun.jobs.batch.spec import BatchSpec, Question
 from megarun.jobs.stored import changes_since_0_2, fingerprint
 from megarun.llm import LLM
 from megarun.protocols.translation import count_sequences
-from megarun.results import Result, Score
+from megarun.results import Result
 from megarun.settings import Settings
 from megarun.text.chat import render_chat, template_of
 from megarun.text.tokenizer import MissingTokenizer
@@ -101,7 +103,9 @@ class LocalAnswerer:
         if job.chat or job.system is not None:
             template_of(self._llm.tokenizer)
         plain = job.options.replace(thinking_token_budget=None)
-        _make_task(self._llm.frontend, job, Question([0], plain))
+        _make_tasks(self._llm.frontend, job, Question([0], plain))
+        if job.stride is not None:
+            integer(1, self._llm.max_length - 1)("--stride", job.stride)
 
     def answer(self, job: BatchSpec, rows: Iterable[Row]) -> Generator[Line]:
         driver, limits = self._llm.driver, self._llm.frontend.limits
@@ -144,6 +148,9 @@ class LocalAnswerer:
 
         requests = [task.request for task in tasks]
         num_tokens += sum(_count_held(request, self._llm.vocab_size) for request in requests)
+        if job.task == "embed":
+            num_rows = len(requests[0].prompt) if job.pooling == "all" else 1
+            num_tokens += num_rows * self._llm.checkpoint.config.hidden_size // 8
         return _Started(tasks, line, sum(map(count_sequences, requests)), num_tokens)
 
     def _tasks(self, job: BatchSpec, row: Row) -> tuple[Sequence[Task[Any]], Callable[[], Fields]]:
@@ -153,12 +160,18 @@ class LocalAnswerer:
             reply = start_request(self._llm, row.fields, options, job.reasoning is not False)
             return reply.tasks, reply.whole
         question = job.question(row, self._llm.tokenizer.chat_template is not None)
-        task = _make_task(self._llm.frontend, job, question)
-        return [task], lambda: self._answer(job, question, task.result())
+        tasks = _make_tasks(self._llm.frontend, job, question)
+        return tasks, lambda: self._answer(job, question, [task.result() for task in tasks])
 
-    def _answer(self, job: BatchSpec, question: Question, result: Any) -> Fields:
-        if not isinstance(result, Result):
-            return result.to_json() if isinstance(result, Score) else {"rewards": result}
+    def _answer(self, job: BatchSpec, question: Question, results: list[Any]) -> Fields:
+        result = results[0]
+        match job.task:
+            case "score":
+                return join_scores(results).to_json()
+            case "reward":
+                return {"rewards": result}
+            case "embed" | "classify":
+                return {"embedding" if job.task == "embed" else "scores": result.tolist()}
         has_text = not isinstance(self._llm.tokenizer, MissingTokenizer)
         is_chat = is_conversation(question.prompt)
         is_split = is_chat and (job.reasoning is not False or bool(question.tools))
@@ -181,6 +194,13 @@ def _digest_adapter(adapter: Mapping[str, Any]) -> str:
         for factor in (low_rank.up, low_rank.down):
             digest.update(factor.float().contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def _make_tasks(frontend: Frontend, job: BatchSpec, question: Question) -> list[Task[Any]]:
+    prompt, options, context, *_ = question
+    if job.stride is not None and not is_conversation(prompt):
+        return list(frontend.score_windows(prompt, context, options, job.stride))
+    return [_make_task(frontend, job, question)]
 
 
 def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[Any]:
@@ -213,6 +233,10 @@ def _make_task(frontend: Frontend, job: BatchSpec, question: Question) -> Task[A
         case "reward":
             assert job.marker
             return frontend.step_rewards(prompt, job.marker, job.reward_tokens, options.add_bos)
+        case "embed":
+            return pooling.embed(frontend, prompt, job.pooling, job.normalize, options)
+        case "classify":
+            return pooling.classify(frontend, prompt, job.pooling, options)
 
 
 def _generated(result: Result, details: bool, is_split: bool) -> Fields:

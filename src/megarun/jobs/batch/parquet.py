@@ -69,7 +69,7 @@ def write_parquet(file: BinaryIO, pairs: Callable[[], Iterable[Pair]], table: Pa
     """`pairs` is read twice, first for the columns' types. Those of an input `table` are kept."""
     own: dict[str, set[_Kind]] = {}
     answered: dict[str, set[_Kind]] = {"index": {(0, int)}}
-    for pair in pairs():
+    for pair in map(_with_typed_top, pairs()):
         for kinds, fields in zip((own, answered), pair, strict=True):
             for name, value in fields.items():
                 kinds.setdefault(name, set()).update(_kinds_of(value))
@@ -78,7 +78,7 @@ def write_parquet(file: BinaryIO, pairs: Callable[[], Iterable[Pair]], table: Pa
     originals = _batches(table) if table else None
 
     def tables() -> Iterator[Any]:
-        remaining = iter(pairs())
+        remaining = map(_with_typed_top, pairs())
         while True:
             original = next(originals, None) if originals else None
             chunk = list(islice(remaining, original.num_rows if original else _BATCH_ROWS))
@@ -100,7 +100,32 @@ def write_parquet(file: BinaryIO, pairs: Callable[[], Iterable[Pair]], table: Pa
         writer.write_table(pa.concat_tables(group))
 
 
+class _TopIds(list[Any]):
+    """[tokens, alternatives]. A token that was not scored has None."""
+
+
+class _TopLogprobs(list[Any]):
+    """The same."""
+
+
+_TYPED = {_TopIds: pa.int32(), _TopLogprobs: pa.float32()}
+
+
+def _with_typed_top(pair: Pair) -> Pair:
+    """A score's alternatives as two arrays, which a student's data loader can take as they are."""
+    own, answer = pair
+    if "log_likelihood" not in answer or "top_logprobs" not in answer:
+        return pair
+    tops = answer["top_logprobs"]
+    return own, answer | {
+        "top_logprobs": _TopLogprobs(top and list(top.values()) for top in tops),
+        "top_token_ids": _TopIds(top and list(map(int, top)) for top in tops),
+    }
+
+
 def _kinds_of(value: Any, depth: int = 0) -> set[_Kind]:
+    if type(value) in _TYPED:
+        return {(depth, type(value))}
     if isinstance(value, list):
         return {(depth, list)}.union(*(_kinds_of(item, depth + 1) for item in value))
     # Such an integer would not survive in a column of floats.
@@ -113,6 +138,8 @@ def _kinds_of(value: Any, depth: int = 0) -> set[_Kind]:
 
 def _type_of(kinds: set[_Kind]) -> Any:
     """Of a column of scalars, or of lists of them. None for any other."""
+    if typed := [_TYPED[kind] for _, kind in kinds if kind in _TYPED]:
+        return pa.list_(pa.list_(typed[0]))
     depth = max((depth + (kind is list) for depth, kind in kinds), default=0)
     leaves = {(depth, kind) for depth, kind in kinds if kind is not list and depth >= 0}
     if leaves == {(depth, int), (depth, float)} and (-1, int) not in kinds:

@@ -23,7 +23,8 @@ from megarun.jobs.batch.rows import (
 )
 from megarun.options import CONSTRAINTS, Options
 
-TaskName = Literal["generate", "score", "reward"]
+TaskName = Literal["generate", "score", "reward", "embed", "classify"]
+Pooling = Literal["last", "mean", "all"]  # as in the frontend, which is slow to import
 
 WHOLE_ROW = "."  # as `options_field`
 
@@ -31,6 +32,8 @@ WHOLE_ROW = "."  # as `options_field`
 _READING_OPTIONS = {
     "score": ("add_bos", "prompt_logprobs", "full_logprobs", "adapter", "seed"),
     "reward": ("add_bos", "seed"),
+    "embed": ("add_bos", "adapter", "seed"),
+    "classify": ("add_bos", "adapter", "seed"),
 }
 _SCHEDULING_OPTIONS = ("priority", "cache_salt")  # these change no answer
 
@@ -65,6 +68,9 @@ class BatchSpec:
     context_field: str | None = None
     marker: str | None = None
     reward_tokens: tuple[str, ...] = ()
+    stride: int | None = None  # between the windows of a text that is longer than the context
+    pooling: Pooling = "last"
+    normalize: bool = True
     details: bool = False
     max_length: int | None = None  # the engine's, which decides what fits and where answers end
     record_version: int = RECORD_VERSION  # a job reads its remaining rows as it did its first
@@ -77,6 +83,12 @@ class BatchSpec:
             raise OptionError("--marker and --reward-tokens are for --task reward")
         if self.task != "score" and self.context_field is not None:
             raise OptionError("--context-field is for --task score")
+        if self.task != "score" and self.stride is not None:
+            raise OptionError("--stride is for --task score")
+        if self.task not in ("embed", "classify") and self.pooling != "last":
+            raise OptionError("--pooling is for --task embed and --task classify")
+        if self.task != "embed" and not self.normalize:
+            raise OptionError("--no-normalize is for --task embed")
         flags = {"details": self.details, "chat": self.chat, "reasoning": self.reasoning}
         for name, is_given in (flags | {"system": self.system is not None}).items():
             if is_given and self.task != "generate":
