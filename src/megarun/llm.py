@@ -1,7 +1,15 @@
 """A loaded model: text in, text out."""
 
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -9,6 +17,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from megarun.engine.frontend.driver import Driver
+from megarun.engine.frontend.pooling import Pooling, PoolingTask, classify, embed
 from megarun.engine.frontend.prompts import Prompt, as_prompts, for_each_prompt
 from megarun.engine.frontend.requests import Frontend
 from megarun.engine.frontend.rewards import Token
@@ -215,6 +224,31 @@ class LLM:
         )
         return self._run(for_each_prompt(make_task, as_prompts(prompts)))
 
+    def embed(
+        self,
+        prompts: Prompts | Conversations,
+        pooling: Pooling = "last",
+        normalize: bool = True,
+        *,
+        add_bos: bool | None = None,
+        adapter: str | None = None,
+    ) -> list["Tensor"]:
+        """Final hidden states in float32: [hidden], or with the pooling `all`, [tokens, hidden]."""
+        options = Options(add_bos=add_bos, adapter=adapter)
+        return self._pool(prompts, lambda it: embed(self.frontend, it, pooling, normalize, options))
+
+    def classify(
+        self,
+        prompts: Prompts | Conversations,
+        pooling: Pooling = "last",
+        *,
+        add_bos: bool | None = None,
+        adapter: str | None = None,
+    ) -> list["Tensor"]:
+        """The raw outputs of a reward, value or classifier head: [labels], or [tokens, labels]."""
+        options = Options(add_bos=add_bos, adapter=adapter)
+        return self._pool(prompts, lambda it: classify(self.frontend, it, pooling, options))
+
     def logits(self, token_ids: Prompt) -> "Tensor":
         """float32 [tokens, vocabulary] on the CPU, from the same kernels as everything else."""
         import torch
@@ -297,6 +331,12 @@ class LLM:
         from megarun.engine.frontend.async_engine import OnDemand
 
         return OnDemand(self.driver)
+
+    def _pool(self, prompts: Any, make_task: Callable[[Any], PoolingTask]) -> list["Tensor"]:
+        import torch
+
+        each = [prompts] if _is_conversation(prompts) else as_prompts(prompts)
+        return list(map(torch.from_numpy, self._run(for_each_prompt(make_task, each))))
 
     def _generations(
         self, prompts: Any, options: Any, keywords: dict[str, Any]

@@ -150,6 +150,7 @@ def _load(model: Any, is_isolated: bool, /, progress: bool = True, **keywords: A
     is_checked = chosen.self_check and uses_gpu(chosen) and not uses_plain_kernels(chosen)
     llm = load_proven(start, chosen) if is_checked else start(chosen)
     llm.frontend.may_sample_padding = checkpoint.may_have_padding
+    llm.frontend.head = checkpoint.head
     return llm
 
 

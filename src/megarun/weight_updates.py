@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarun.checkpoint.heads import canonical_head_name, check_head_tensor
 from megarun.checkpoint.loader import open_local
 from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT, Naming
 from megarun.checkpoint.megatron.saved_model import is_training_only, unwrapped
@@ -129,6 +130,7 @@ class Updater:
     def _canonical(self, naming: Naming, pairs: Iterable[Any], is_stream: bool) -> Iterator[Parts]:
         """Raises at the end unless they made a whole model."""
         config, name = self._checkpoint.config, ""
+        head = self._checkpoint.head_weights
         given: dict[str, str] = {}
         tables: dict[str, Tensor] = {}
         for pair in pairs:
@@ -137,7 +139,12 @@ class Updater:
             if not isinstance(pair[1], Tensor) and is_training_only(unwrapped(pair[0])):
                 continue
             name = pair[0]
-            parts = naming.canonical(name, _as_lazy(name, pair[1], is_stream))
+            tensor, of_head = _as_lazy(name, pair[1], is_stream), canonical_head_name(name)
+            if of_head and of_head in head:
+                check_head_tensor(name, tensor, head[of_head].shape)
+                parts = {of_head: tensor}
+            else:
+                parts = naming.canonical(name, tensor)
             for canonical in parts:
                 if canonical in given:
                     raise CheckpointError(f"{name} was given already, as {given[canonical]}")
@@ -152,6 +159,8 @@ class Updater:
             yield {n: part for n, part in parts.items() if not (config.tied_output and n == OUTPUT)}
         if not given:
             raise CheckpointError("the new weights hold none of the model's tensors")
+        if missing := [name for name in head if name not in given]:
+            raise CheckpointError(f"the new weights lack the model's {summarize(missing)}")
         if missing := [weight.name for weight in config.weights() if weight.name not in given]:
             names = naming.usual_names(missing, like=next(iter(given.values())))
             raise CheckpointError(f"the new weights lack {summarize(names)}")
@@ -183,6 +192,12 @@ def _as_lazy(name: str, tensor: object, must_copy: bool) -> LazyTensor:
 
 
 def _check_same_model(loaded: Checkpoint, new: Checkpoint) -> None:
+    heads = [
+        (each.head and each.head.kind, [weight.shape for weight in each.head_weights.values()])
+        for each in (loaded, new)
+    ]
+    if heads[0] != heads[1]:
+        raise CheckpointError(f"{new.path} has another head than the model that is loaded")
     config, size = new.config, loaded.config.vocab_size
     if config.vocab_size > size and _could_be_padded(loaded, config.vocab_size):
         config = replace(config, vocab_size=size)

@@ -14,6 +14,7 @@ from megarun.checkpoint.saved_settings import Overrides, SavedSettings
 from megarun.checkpoint.storage.files import Stamp
 from megarun.errors import CheckpointError, summarize
 from megarun.model.config import ModelConfig
+from megarun.model.head import HEAD_BIAS, HEAD_WEIGHT, Head
 from megarun.model.weights import Weight
 from megarun.tensors import Box, Derived, LazyTensor, concat
 from megarun.text.tokenizer import Tokenizer
@@ -34,7 +35,8 @@ class Checkpoint:
     version: str = ""  # names the save among those of its run
     format: str
     config: ModelConfig
-    weights: Mapping[str, LazyTensor]  # exactly those of `config.weights()`
+    weights: Mapping[str, LazyTensor]  # exactly those of `config.weights()`, and a `head`'s
+    head: Head | None = None  # unless it is a language model
     mtp_weights: Mapping[str, LazyTensor] = field(default_factory=dict)
     tokenizer: Tokenizer
     settings: SavedSettings  # remembers where each setting that was read came from
@@ -52,6 +54,10 @@ class Checkpoint:
     default_options: Mapping[str, Any] = field(default_factory=dict)  # with `model_defaults`
     # Reads Transformer Engine's delayed FP8 scales (input, weight), by canonical weight name.
     fp8_scales: Callable[[], Mapping[str, tuple[float, float]]] = dict
+
+    @property
+    def head_weights(self) -> dict[str, LazyTensor]:
+        return {n: self.weights[n] for n in (HEAD_WEIGHT, HEAD_BIAS) if n in self.weights}
 
     @property
     def num_parameters(self) -> int:

@@ -126,6 +126,8 @@ class Decoder:
         if mesh.is_last_stage:
             tied = self.embedding if config.tied_output else None
             self.output = tied or weights.linear("output", epilogue=to_logits)
+        if "head.weight" in weights:  # whole on every rank of the last stage
+            self.head = weights.linear("head", epilogue=Epilogue(in_float32=True))
         self.logit_scale = multiplier(self.ops, config.logit_scale)
 
     def __call__(self, inputs: Tensor, step: Step) -> Tensor:

@@ -79,7 +79,7 @@ class WeightUpdate:
     def take(self, name: str, whole: LazyTensor) -> None:
         if not self._users[name]:
             return
-        share = local_share(whole, self._splits[name], self._mesh)
+        share = local_share(whole, self._splits.get(name), self._mesh)  # a head has none
         assert share
         self._held[name] = share
         for user in list(self._users[name]):

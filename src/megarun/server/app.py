@@ -27,7 +27,7 @@ from megarun.server.connections import (
     listen,
 )
 from megarun.server.gate import Gate, error_reply, is_loopback
-from megarun.server.routes import admin, model, nvidia, openai, trainers
+from megarun.server.routes import admin, model, nvidia, openai, pooling, trainers
 from megarun.server.service import Service
 from megarun.server.settings import Login, ServerSettings
 from megarun.server.updates import follow_run
@@ -64,7 +64,7 @@ def build_app(service: Service, logins: Mapping[int, Login]) -> FastAPI:
         exception_handlers={HTTPException: error_reply},
     )
     app.state.service = service
-    for routes in (openai, nvidia, model, admin, trainers):
+    for routes in (openai, nvidia, model, pooling, admin, trainers):
         app.include_router(routes.router)
     app.add_middleware(Gate, service=service, logins=logins)
     return app

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megarun.checkpoint.heads import take_huggingface_head
 from megarun.checkpoint.huggingface.config import find_family, read_config
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import (
@@ -107,7 +108,9 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
     tokenizer.end_ids |= as_token_ids(saved_settings.get(object, "eos_token_id"))
     config = read_config(saved_settings, len(saved), tokenizer, count_mtp_layers(saved, settings))
     ignored += [name for name, tensor in saved.items() if is_irrelevant(name, tensor)]
-    if config.tied_output and _OUTPUT in saved:
+    head, head_weights = take_huggingface_head(saved, saved_settings, config)
+    config = replace(config, tied_output=True, mtp_layers=()) if head else config
+    if config.tied_output and _OUTPUT in saved and not head:
         ignored += _drop_tied_output(saved, settings)
     for name in ignored:
         saved.pop(name, None)
@@ -118,7 +121,8 @@ def read(path: Path, overrides: Overrides, weights: Folder | None = None) -> Che
         path=folder.path,
         format=" in ".join([f"Hugging Face {storage}", *formats[:1]]),
         config=config,
-        weights=match_schema(config, to_canonical(saved, config, settings)),
+        weights=match_schema(config, to_canonical(saved, config, settings)) | head_weights,
+        head=head,
         mtp_weights=mtp_weights,
         tokenizer=tokenizer,
         settings=saved_settings,

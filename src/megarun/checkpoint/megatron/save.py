@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from megarun.checkpoint.heads import take_megatron_head
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
 from megarun.checkpoint.megatron.config import count_layers, read_config
 from megarun.checkpoint.megatron.layer_configs import PATTERNS, read_patterns, sublayers_per_layer
@@ -130,6 +131,8 @@ def assemble(
     ignored = list(saved.ignored)
     if frequencies := tensors.pop(FREQUENCIES, None):
         config = _with_frequencies(config, frequencies)
+    head, head_weights = take_megatron_head(tensors, config, saved.layout.get("tp", 1))
+    config = replace(config, tied_output=True) if head else config
     if config.tied_output and OUTPUT in tensors:
         _check_copy(tensors[EMBEDDING], tensors.pop(OUTPUT), vocab_size)
         ignored.append(OUTPUT)
@@ -147,7 +150,8 @@ def assemble(
         path=path,
         format=format,
         config=config,
-        weights=_rearrange(weights, config, settings),
+        weights=_rearrange(weights, config, settings) | head_weights,
+        head=head,
         mtp_weights=mtp_weights,
         tokenizer=tokenizer,
         settings=settings,

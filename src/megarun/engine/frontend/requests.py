@@ -38,6 +38,7 @@ from megarun.engine.frontend.tasks import (
 from megarun.engine.scheduler.messages import Limits, LogprobsSpec, Request, SamplingParams
 from megarun.errors import ContextLengthError, OptionError, refuse_unknown
 from megarun.fields import flag, integer
+from megarun.model.head import Head
 from megarun.options import DEFAULT_MAX_TOKENS, Options
 from megarun.results import Score
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
@@ -61,6 +62,7 @@ class Frontend:
         self.tokenizer = tokenizer
         self.limits = limits
         self.may_sample_padding = False
+        self.head: Head | None = None
         # Replaced whole when it changes, since any thread may be reading it.
         self.adapter_numbers = {name: 1 + index for index, name in enumerate(limits.adapters)}
         self._ids = itertools.count()
@@ -181,6 +183,8 @@ class Frontend:
         Of `options`, this reads `adapter`, `priority` and `cache_salt`.
         """
         check_prompt(token_ids, self.limits)
+        if self.head and not report.output:
+            raise OptionError(self.head.refusal)
         check_token_ids("the tokens to read", report.token_ids, self.limits)
         return Request(
             next(self._ids),
@@ -280,6 +284,8 @@ class Frontend:
         return whole, len(commonprefix([before, whole]))
 
     def _check_options(self, options: Options) -> None:
+        if self.head:
+            raise OptionError(self.head.refusal)
         check_token_ids("stop_token_ids", options.stop_token_ids, self.limits)
         check_token_ids("logit_bias", options.logit_bias or (), self.limits)
         check_token_ids("allowed_token_ids", options.allowed_token_ids, self.limits)

@@ -53,14 +53,14 @@ class Task(ABC, Generic[T]):
         if update.version is not None:
             self.version = update.version
             if not self._has_tokens:  # so it begins again
-                self.prompt_logprob_rows = []
+                self._forget_prompt_rows()
         if update.queue_seconds is not None:
             self.queue_seconds = update.queue_seconds
         self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
         # With steps in flight, a choice that a stop string ended can run on for a moment.
         if self.is_done or update.choice not in self._open_choices:
             return None
-        self.prompt_logprob_rows += update.prompt_logprob_rows
+        self._take_prompt_rows(update.prompt_logprob_rows)
         if update.expert_routes is not None:
             self.expert_routes.setdefault(update.choice, []).append(update.expert_routes)
         if not update.token_ids and not update.finish_reason:
@@ -77,6 +77,12 @@ class Task(ABC, Generic[T]):
             raise self.error
         assert self.is_done
         return self._result()
+
+    def _take_prompt_rows(self, rows: list[LogprobRow]) -> None:
+        self.prompt_logprob_rows += rows
+
+    def _forget_prompt_rows(self) -> None:
+        self.prompt_logprob_rows = []
 
     def _extend(self, update: Update) -> Delta:
         if update.finish_reason == "abort":

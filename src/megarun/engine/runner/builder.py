@@ -159,6 +159,8 @@ def build_runner(
     adapters = read_adapters(settings.adapters, checkpoint)
     dtype = ops.dtype if ops.is_asynchronous else chosen_dtype(settings)
     tensors: Tensors = local_weights(config, checkpoint.weights, mesh)
+    if mesh.is_last_stage:
+        tensors = {**tensors, **checkpoint.head_weights}
     rounded = integer_types(settings.quantize, config.all_weights())
     weights = Weights(config, tensors, ops, dtype, advance, fp8=fp8, rounded=rounded)
     _check_weights_fit(_num_bytes(weights, checkpoint, settings), ops)
