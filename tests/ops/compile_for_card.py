@@ -5,12 +5,11 @@ process that has loaded Triton's interpreter cannot compile.
 """
 
 import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from functools import partial
 
+import machine_code
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -39,6 +38,7 @@ CARD = int(sys.argv[1])
 SHARED_MEMORY_BYTES = 1024 * {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CARD]
 # Attention parks a few addresses outside its inner loop. A spilled tile would be far more.
 MAX_SPILLED_BYTES = 128
+MAX_INSTRUCTIONS_A_WEIGHT, MAX_SCAN_INSTRUCTIONS = 6, 350  # the second for a token and warp
 E4M3 = torch.float8_e4m3fn
 GATED = Epilogue(Activation.SILU, gated=True)
 LLAMA = AttentionSpec(32, 8, 128, 128, 0.1)
@@ -66,12 +66,15 @@ class CompilingOps(CudaOps):
 
 def compile_and_check(kernel, *args, **options):
     compiled = kernel.warmup(*args, grid=(1,), **options)
-    (num_registers, spilled_bytes), ptx = registers_and_spills(compiled), compiled.asm["ptx"]
+    num_registers, spilled_bytes = machine_code.registers_and_spills(compiled)
+    ptx = compiled.asm["ptx"]
     print(compiled.name, num_registers, spilled_bytes, compiled.metadata.shared, flush=True)
     assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, options
     # Latent attention in fp32 fits a card with 99 KB only with one stage, which spills.
     is_cramped = compiled.name == "attend" and options["num_stages"] == 1
-    assert spilled_bytes <= MAX_SPILLED_BYTES or is_cramped, options
+    # Its 64-row tile keeps the fold of earlier segments on the stack, outside the loop.
+    parks_its_fold = options.get("values_are_keys") and options["tile_rows"] == 64
+    assert spilled_bytes <= MAX_SPILLED_BYTES or is_cramped or parks_its_fold, options
     assert "tf32" not in ptx
     for parameter, value in zip(kernel.params, args, strict=False):
         if isinstance(value, int) and not parameter.is_constexpr:
@@ -80,17 +83,33 @@ def compile_and_check(kernel, *args, **options):
         return
     first_access = re.search(r"griddepcontrol\.wait|(ld|st|cp)\.\S*global", ptx)[0]
     assert first_access == "griddepcontrol.wait", "it would race with the kernel before"
-    if compiled.name == "linear" and CARD == 90:
-        check_product(compiled, weight=args[2])
+    if CARD != 90:
+        return
+    named = dict(zip(kernel.arg_names, args, strict=False)) | options
+    if compiled.name == "linear":
+        check_product(compiled, named["weight"])
+    if compiled.name == "linear" and named["scales"] is not None:
+        check_rounded_product(compiled, named)
+    if compiled.name == "attend" and named["qkv"].itemsize == 2:
+        check_attention(compiled, named)
+    if compiled.name == "scan":
+        assert len(machine_code.inner_loop(compiled, "STG")) <= MAX_SCAN_INSTRUCTIONS
 
 
-def registers_and_spills(compiled):
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        report = subprocess.check_output(command, text=True)
-    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+def check_rounded_product(compiled, named):
+    loop = machine_code.inner_loop(compiled, "HMMA", "HGMMA")
+    num_weights = named["tile_outputs"] * named["tile_depth"]
+    assert len(loop) * 32 * named["num_warps"] <= MAX_INSTRUCTIONS_A_WEIGHT * num_weights, named
+    assert machine_code.count(loop, "LDGSTS") and not machine_code.count(loop, "LDG"), named
+
+
+def check_attention(compiled, named):
+    loop = machine_code.inner_loop(compiled, "HMMA", "HGMMA")
+    assert machine_code.count(loop, "HGMMA") and not machine_code.count(loop, "HMMA"), named
+    assert not machine_code.count(loop, "LDL", "STL"), "it spills in its loop"
+    # Masks are selects, which a tile off the diagonal branches past. A cap's division has its own.
+    num_left = machine_code.count(machine_code.shortest_way(loop), "FSEL")
+    assert num_left < machine_code.count(loop, "FSEL") if named["softcap"] else not num_left, named
 
 
 def check_product(compiled, weight):
@@ -121,6 +140,12 @@ def multiply(ops, rows, width, recipe=None, groups=1):
         ops.linear(x, matrices)
     else:
         ops.linear_of_rows(x, empty(rows, dtype=torch.int32), matrices, bounds)
+
+
+def rounded(groups, width, depth, word):
+    codes = empty(groups, width, depth // (8 if word == torch.int32 else 1), dtype=word)
+    scales = empty(groups, width, depth // 32, dtype=torch.bfloat16)
+    return Rounded(codes, None, width, GATED, scales, depth, False)
 
 
 def attend(ops, spec, cache_dtype=None, slopes=None):
@@ -190,15 +215,17 @@ def launch_the_rest(ops):
     ops.mask_logits(logits, indices, empty(4, 16032, dtype=torch.uint8))
     ops.sort_by_expert(indices, range(64, 128))
     ops.add_in_order(empty(8, 4, 8192, dtype=ops.dtype))
-    for bits in (8, 4):
-        codes, scales = (
-            empty(1, 4096, 512 * bits, dtype=torch.int8),
-            empty(1, 4096, 128, dtype=ops.dtype),
-        )
-        rounded = Rounded(codes, None, 4096, GATED, scales, 4096, bits, False)
-        ops.embed(indices, rounded)
-        for rows in (1, 4096):
-            ops.linear(empty(rows, 4096, dtype=ops.dtype), rounded, addend=empty(rows, 4096))
+    attend(ops, AttentionSpec(64, 4, 192, 128, 0.1))
+    attend(ops, DEEPSEEK, E4M3)
+    for word in torch.int8, torch.int32:
+        ops.embed(indices, rounded(1, 4096, 4096, word))
+        for rows, width in (1, 4096), (1, 28672), (64, 4096), (4096, 28672):
+            x, addend = empty(rows, 4096, dtype=ops.dtype), empty(rows, width)
+            ops.linear(x, rounded(1, width, 4096, word), addend=addend)
+    gpt_oss = replace(rounded(128, 5760, 2880, torch.int32), is_mxfp4=True)
+    for rows in 4, 32768:
+        sources, bounds = empty(rows, dtype=torch.int32), empty(129, dtype=torch.int32)
+        ops.linear_of_rows(empty(rows // 4, 2880, dtype=ops.dtype), sources, gpt_oss, bounds)
     ops.add_noise(logits, indices)
     ops.has_fp8_units = False
     multiply(ops, 1, 4096, Recipe.ROWWISE)

@@ -15,7 +15,8 @@ def compile_for(card):
     """The names of the kernels."""
     command = [sys.executable, Path(__file__).with_name("compile_for_card.py"), str(card)]
     assert OLDEST_TRITON.is_dir(), "`make test` installs it"
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(OLDEST_TRITON)}
+    paths = os.pathsep.join([str(OLDEST_TRITON), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return {line.split()[0] for line in run.stdout.splitlines()}

@@ -8,6 +8,7 @@ import torch
 
 from megarun.ops.cpu.backend import CpuOps
 from megarun.ops.cpu.target import bfloat16_unit
+from support import simulated_card
 
 _HAS_GPU = torch.cuda.is_available()
 _NO_INTERPRETER = [
@@ -89,6 +90,6 @@ def assert_close(ops, actual, expected):
 
 def sizes_that_take_every_tile(ops):
     """Products' rows, outputs and inputs, to be compared with those of `BATCH_SIZES` rows."""
-    if ops.device.type == "cuda":
+    if ops.device.type == "cuda" and not simulated_card.IS_ON:
         return [(4096, width, 1024) for width in GPU_WIDTHS]
     return [(300, 100, 200), (300, 50, 200)]

@@ -24,6 +24,7 @@ NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens
 MOST_HELPED_TILES = tl.constexpr(512)
 HEADS_AT_ONCE = tl.constexpr(8)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
+_LOG2_E = tl.constexpr(1.4426950408889634)  # top scores are in base 2, which the hardware raises
 
 
 @triton.jit
@@ -118,7 +119,7 @@ def _fold(
     One that a query cannot see changes none of their bits.
     """
     new_top = tl.maximum(top, next_top)
-    old, new = tl.exp(top - new_top), tl.exp(next_top - new_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
     mixed = tl.fma(next_mixed, new[:, None], mixed * old[:, None])
     return new_top, tl.fma(next_total, new, total * old), mixed
 
@@ -146,9 +147,8 @@ def _store_result(
     tl.store(
         out + at.to(tl.int64)[:, None] * value_size + dims, mixed / divisor[:, None], mask=mask
     )
-    tl.store(
-        log_sum_exp + at, tl.where(total == 0, float("-inf"), top + tl.log(divisor)), mask=live
-    )
+    logarithm = top * (1 / _LOG2_E) + tl.log(divisor)
+    tl.store(log_sum_exp + at, tl.where(total == 0, float("-inf"), logarithm), mask=live)
 
 
 @triton.jit
@@ -185,9 +185,10 @@ def attend(
     softcap: tl.constexpr,
     window: tl.constexpr,
     chunked: tl.constexpr,
-    key_width: tl.constexpr,  # a key is read as two powers of two: this, then `rest_width`
+    key_width: tl.constexpr,  # a key is read as two powers of two: `rest_width`, then this
     rest_width: tl.constexpr,
     value_width: tl.constexpr,
+    values_are_keys: tl.constexpr,  # the last `key_width` of them, so that one load serves both
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
@@ -221,13 +222,20 @@ def attend(
     tokens = tl.load(tile) + rows // per_group
     heads = group * per_group + rows % per_group
     query_at = qkv + tokens.to(tl.int64) * row_size + heads * key_size
-    queries = _load_dims(query_at, live, 0, key_width, key_size)
+    rest_size: tl.constexpr = key_size - key_width if rest_width else 0
+    queries = _load_dims(query_at, live, rest_size, key_width, key_size)
     if rest_width:
-        query_rests = _load_dims(query_at, live, key_width, rest_width, key_size)
+        query_rests = _load_dims(query_at, live, 0, rest_width, rest_size)
     table = blocks + tl.load(tile + 3)
-    oldest = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys if window else 0
+    # The first key that the first row sees, and the first that the last row does.
+    oldest = tl.maximum(first_position + 1 - window, 0) if window else 0
+    oldest_for_all = end - window if window else 0
     if chunked:
-        oldest = first_position // window * window // tile_keys * tile_keys
+        oldest, oldest_for_all = first_position // window * window, (end - 1) // window * window
+    oldest = oldest // tile_keys * tile_keys
+    # A plain score is scaled by the same instruction that takes the top one from it.
+    is_plain: tl.constexpr = softcap == 0 and slopes is None
+    to_base_2: tl.constexpr = scale * _LOG2_E if is_plain else _LOG2_E
 
     at = tokens * num_heads + heads  # 32 bits spare registers, and only small steps are split
     if (num_helpers > 0) & (num_splits > 1):
@@ -245,27 +253,36 @@ def attend(
             base = (block.to(tl.int64) * num_kv_heads + group) * BLOCK_SIZE
             offsets = key_positions % BLOCK_SIZE
             key_at = keys + base * key_size + offsets * key_size
-            key = _load_dims(key_at, written, 0, key_width, key_size).to(queries.dtype)
+            key = _load_dims(key_at, written, rest_size, key_width, key_size).to(queries.dtype)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
             if rest_width:
-                rest = _load_dims(key_at, written, key_width, rest_width, key_size).to(key.dtype)
+                rest = _load_dims(key_at, written, 0, rest_width, rest_size).to(key.dtype)
                 scores = tl.dot(query_rests, tl.trans(rest), scores, input_precision="ieee")
-            scores *= scale
+            if not is_plain:
+                scores *= scale
             if softcap > 0:
                 scores = soft_cap(scores, softcap)
-            distance = positions[:, None] - key_positions[None, :]
-            visible = written[None, :] & (distance >= 0)
-            if chunked:
-                visible &= distance <= (positions % window)[:, None]
-            elif window:
-                visible &= distance < window
             if slopes is not None:
-                scores -= tl.load(slopes + heads)[:, None] * distance.to(tl.float32)
-            scores = tl.where(visible, scores, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-            value_at = values + base * value_stride + ((offsets + 1) * value_stride - value_size)
-            value = _load_dims(value_at, written, 0, value_width, value_size).to(key.dtype)
+                behind = positions[:, None] - key_positions[None, :]
+                scores -= tl.load(slopes + heads)[:, None] * behind.to(tl.float32)
+            if (block < 0) | (start < oldest_for_all) | (start + tile_keys > first_position):
+                distance = positions[:, None] - key_positions[None, :]
+                visible = written[None, :] & (distance >= 0)
+                if chunked:
+                    visible &= distance <= (positions % window)[:, None]
+                elif window:
+                    visible &= distance < window
+                scores = tl.where(visible, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
+            weights = tl.exp2(tl.fma(scores, to_base_2, -new_top[:, None]))
+            fade = tl.exp2(top - new_top)
+            if values_are_keys:
+                value = key
+            else:
+                value_at = (
+                    values + base * value_stride + ((offsets + 1) * value_stride - value_size)
+                )
+                value = _load_dims(value_at, written, 0, value_width, value_size).to(key.dtype)
             top, total = new_top, tl.fma(total, fade, tl.sum(weights, 1))
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")

@@ -69,15 +69,21 @@ FOR_MANY_ROWS = (
     Tile(128, 128, 64, 8, 6),
     Tile(128, 256, 64, 8, 3),
 )
+# Rounded weights pass through registers, and only a wide tile outweighs the work on its inputs.
+FOR_FEW_ROUNDED_ROWS = Tile(16, 32, 256, 2, 4), Tile(16, 64, 256, 4, 4)
+FOR_MANY_ROUNDED_ROWS = Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)
 
 
 @lru_cache(maxsize=1024)
-def for_product(product: MatmulShape, itemsize: int) -> Tile:
+def for_product(product: MatmulShape, itemsize: int, is_rounded: bool = False) -> Tile:
     """Small tiles read the same bytes many times, and large ones leave SMs idle."""
     has_few_rows = product.rows_per_group <= 16
     if itemsize == 4:
         return Tile(16 if has_few_rows else 64, 64, 32, 4, 3)
-    return min(FOR_FEW_ROWS if has_few_rows else FOR_MANY_ROWS, key=product.busiest_load)
+    tiles: tuple[Tile, ...] = FOR_FEW_ROWS if has_few_rows else FOR_MANY_ROWS
+    if is_rounded:
+        tiles = FOR_FEW_ROUNDED_ROWS if has_few_rows else FOR_MANY_ROUNDED_ROWS
+    return min(tiles, key=product.busiest_load)
 
 
 @lru_cache(maxsize=1024)
@@ -93,16 +99,22 @@ def for_attention(spec: AttentionSpec, itemsize: int, card: Card) -> dict[str, i
     """A function of the model and the card. Wide heads take smaller tiles, to fit shared memory."""
     key_width = max(16, 1 << spec.key_size.bit_length() - 1)
     rest, head_bytes = spec.key_size - key_width, spec.key_size * itemsize
+    values_are_keys = spec.latent and spec.value_size == key_width
     num_rows = 64 if head_bytes <= 256 and itemsize < 4 else 16
     widest_for_64_keys = 512 if card.shared_bytes >= HOPPER.shared_bytes else 128
+    num_keys = 64 if head_bytes <= widest_for_64_keys else 32 if head_bytes <= 1152 else 16
     fits_two_stages = head_bytes <= 1152 or card.shared_bytes > 128 * 1024
     would_spill = head_bytes > 512 if itemsize == 4 else card.capability != HOPPER.capability
+    is_wide = 256 < head_bytes <= (1152 if values_are_keys else 512)
+    if is_wide and itemsize == 2 and card.capability == HOPPER.capability:
+        num_rows, would_spill = 64, True  # `wgmma` takes no fewer rows
     return {
         "key_width": key_width,
         "rest_width": max(16, next_power_of_2(rest)) if rest > 0 else 0,
         "value_width": max(16, next_power_of_2(spec.value_size)),
+        "values_are_keys": values_are_keys,
         "tile_rows": num_rows,
-        "tile_keys": 64 if head_bytes <= widest_for_64_keys else 32 if head_bytes <= 1152 else 16,
+        "tile_keys": num_keys,
         "num_warps": 8 if would_spill else 4,
         "num_stages": 3 if head_bytes <= 256 else 2 if fits_two_stages else 1,
     }
@@ -165,4 +177,5 @@ class CudaLauncher(TorchOps):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
-        kernel[grid](*args, enable_fp_fusion=False, launch_pdl=self.launches_early, **options)
+        options.setdefault("enable_fp_fusion", False)
+        kernel[grid](*args, launch_pdl=self.launches_early, **options)

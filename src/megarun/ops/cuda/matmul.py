@@ -34,26 +34,61 @@ def _find_rows(
 
 
 @triton.jit
-def load_rounded(
-    codes: Pointer,
-    scales: Pointer,
-    rows: Block,
-    at: Block,
-    depth: tl.constexpr,
-    has_nibbles: tl.constexpr,
-    is_mxfp4: tl.constexpr,
+def _two_codes(
+    words: Block, index: tl.constexpr, is_mxfp4: tl.constexpr, dtype: tl.constexpr
 ) -> Block:
-    """What `integers.round_rows` made of the weights of those rows and inputs, in fp32."""
-    num_blocks: tl.constexpr = (depth + _BLOCK - 1) // _BLOCK
-    if has_nibbles:
-        pairs = tl.load(codes + rows * (num_blocks * _BLOCK // 2) + at // 2).to(tl.int32)
-        values = (pairs << (28 - at % 2 * 4)) >> 28
+    """A neighbouring pair of each int32's eight codes, along a new dim.
+
+    Converting integers is slow, so their bits are moved into a pair of bf16s.
+    """
+    pair = (words >> (4 * index)) & 0xF000F
+    # The multiplier copies an E2M1 code to the sign, and to the exponent's low end. An integer,
+    # with its sign flipped, becomes the mantissa of 128.
+    pair = (pair * 0x1040) & -0x7E3F7E40 if is_mxfp4 else pair ^ 0x43084308
+    if dtype == tl.bfloat16:
+        bits = tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16))
     else:
-        values = tl.load(codes + rows * (num_blocks * _BLOCK) + at)
-    if is_mxfp4:
-        past_4 = values - tl.minimum(tl.maximum(values, -4), 4)
-        values += past_4 + 2 * (values - tl.minimum(tl.maximum(values, -6), 6))
-    return values.to(tl.float32) * tl.load(scales + rows * num_blocks + at // _BLOCK).to(tl.float32)
+        bits = tl.join(pair << 16, pair & -0x10000)
+    values = bits.to(dtype, bitcast=True)
+    return values * 2.0**127 if is_mxfp4 else values - 136
+
+
+@triton.jit
+def _load_run(
+    matrix: Pointer, rows: Block, index: Scalar, size: tl.constexpr, row_size: tl.constexpr
+) -> Block:
+    """Run number `index` of each row. Zeros lie past the row's end."""
+    places = index * size + tl.arange(0, size)[None, :]
+    at = matrix + rows * row_size + places
+    return tl.load(at) if row_size % size == 0 else tl.load(at, places < row_size, other=0)
+
+
+@triton.jit
+def _load_rounded(
+    codes: Pointer,  # int8, or int32 for eight codes of 4 bits
+    scales: Pointer,
+    rows: Block,  # [rows, 1]
+    index: Scalar,
+    size: tl.constexpr,
+    depth: tl.constexpr,
+    is_mxfp4: tl.constexpr,
+    dtype: tl.constexpr,
+) -> Block:
+    """[rows, size]: run number `index` of a `Rounded` matrix's rows, rounded once to `dtype`."""
+    num_blocks: tl.constexpr = (depth + _BLOCK - 1) // _BLOCK
+    wide: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float32
+    if codes.dtype.element_ty == tl.int8:
+        values = _load_run(codes, rows, index, size, num_blocks * _BLOCK).to(wide)
+    else:
+        words = _load_run(codes, rows, index, size // 8, num_blocks * _BLOCK // 8)
+        values = tl.join(
+            tl.join(_two_codes(words, 0, is_mxfp4, wide), _two_codes(words, 2, is_mxfp4, wide)),
+            tl.join(_two_codes(words, 1, is_mxfp4, wide), _two_codes(words, 3, is_mxfp4, wide)),
+        )
+        values = tl.permute(values, (0, 1, 3, 4, 2))
+    values = tl.reshape(values, (rows.shape[0], size // _BLOCK, _BLOCK))
+    values *= _load_run(scales, rows, index, size // _BLOCK, num_blocks).to(wide)[:, :, None]
+    return tl.reshape(values, (rows.shape[0], size)).to(dtype)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_row_tiles"])
@@ -74,7 +109,6 @@ def linear(
     width: tl.constexpr,
     depth: tl.constexpr,
     num_blocks: tl.constexpr,  # 0 without FP8; if above 1, each is `tile_depth` long
-    has_nibbles: tl.constexpr,  # each byte of `weight` is two integers, the first in its low half
     is_mxfp4: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
@@ -82,6 +116,7 @@ def linear(
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_depth: tl.constexpr,
+    loop_stages: tl.constexpr,  # if given, it also covers loads that feed no matrix unit directly
 ) -> None:
     take_turn()
     band_size = _BAND * tl.cdiv(width, tile_outputs)
@@ -99,25 +134,28 @@ def linear(
     x_rows = rows
     if sources is not None:
         x_rows = tl.load(sources + rows, mask=rows < end, other=0).to(tl.int64)
-    columns = column_tile * tile_outputs + tl.arange(0, tile_outputs)[None, :]
+    first_column, across = column_tile * tile_outputs, tl.arange(0, tile_outputs)
+    columns = first_column + across[None, :]
     # Columns past the edge wrap around, which needs no mask in the loop. They are not stored.
     weight_rows = group.to(tl.int64) * width + columns % width
     k = tl.arange(0, tile_depth)
     x_at, weight_at = x + x_rows * depth + k[None, :], weight + weight_rows * depth + k[:, None]
     sums = tl.zeros((tile_rows, tile_outputs), tl.float32)
-    for start in range(0, depth, tile_depth):
-        if scales is not None:
-            inside = k < depth - start
-            inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
-            at = tl.minimum(start + k, depth - 1)[:, None]
-            weights = load_rounded(weight, scales, weight_rows, at, depth, has_nibbles, is_mxfp4)
-            weights = weights.to(inputs.dtype)
-        elif depth % tile_depth == 0:
+    for start in tl.range(0, depth, tile_depth, num_stages=loop_stages):
+        inside = k < depth - start
+        if depth % tile_depth == 0:
             inputs = tl.load(x_at + start, mask=rows < end, other=0.0)
+        else:
+            inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
+        if scales is not None:
+            own = (group.to(tl.int64) * width + (first_column + across) % width)[:, None]
+            weights = _load_rounded(
+                weight, scales, own, start // tile_depth, tile_depth, depth, is_mxfp4, inputs.dtype
+            )
+            weights = tl.trans(weights)
+        elif depth % tile_depth == 0:
             weights = tl.load(weight_at + start)
         else:
-            inside = k < depth - start
-            inputs = tl.load(x_at + start, mask=(rows < end) & inside[None, :], other=0.0)
             weights = tl.load(weight_at + start, mask=inside[:, None], other=0.0)
         if inputs.dtype == tl.int8:
             inputs, weights = decode(inputs), decode(weights)
@@ -166,13 +204,16 @@ def embed(
     num_rows: tl.constexpr,
     scale: tl.constexpr,
     depth: tl.constexpr,
-    has_nibbles: tl.constexpr,
 ) -> None:
     take_turn()
     token = tl.program_id(0).to(tl.int64)
-    row = tl.load(ids + token).to(tl.int64) - first_id
+    row = tl.load(ids + token).to(tl.int64) - first_id + tl.zeros((1, 1), tl.int64)
     nearest = tl.minimum(tl.maximum(row, 0), num_rows - 1)
     for start in range(0, depth, 1024):
-        at = tl.minimum(start + tl.arange(0, 1024), depth - 1)
-        values = load_rounded(codes, scales, nearest, at, depth, has_nibbles, False) * scale
-        tl.store(out + token * depth + at, tl.where(row == nearest, values, 0.0))
+        at = start + tl.arange(0, 1024)[None, :]
+        values = _load_rounded(
+            codes, scales, nearest, start // 1024, 1024, depth, False, tl.float32
+        )
+        tl.store(
+            out + token * depth + at, tl.where(row == nearest, values * scale, 0.0), at < depth
+        )

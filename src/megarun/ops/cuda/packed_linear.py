@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from megarun.ops import formats
 from megarun.ops.cuda import elementwise, launcher, matmul, moe
-from megarun.ops.cuda.launcher import CudaLauncher
+from megarun.ops.cuda.launcher import CudaLauncher, Tile
 from megarun.ops.types import (
     Epilogue,
     PackedLinear,
@@ -20,15 +20,31 @@ from megarun.ops.types import (
 )
 from megarun.tensors import LazyTensor
 
+_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of an int32's codes, in their order
+
 
 @dataclass(frozen=True)
 class Rounded(PackedLinear):
-    """`weight` is int8 [groups, rows, bytes]; with 4 bits, a byte's first code is its low half."""
+    """`weight` is [groups, rows, codes]: int8, or an int32 for every eight codes of 4 bits.
+
+    An int32 has its even codes in its low half and its odd ones in its high half, so that one mask
+    takes out two neighbours. MXFP4's codes are E2M1, and stand for twice their usual values.
+    """
 
     scales: Tensor  # bf16 [groups, rows, blocks]
     depth: int
-    bits: int
     is_mxfp4: bool
+
+    def widened(self, group: int, rows: slice | Tensor) -> Tensor:
+        """fp32 [rows, depth], in plain PyTorch."""
+        codes = self.weight[group, rows]
+        if codes.dtype == torch.int32:
+            codes = torch.stack([codes << 28 - at for at in _SHIFTS], dim=2).flatten(1) >> 28
+        if self.is_mxfp4:
+            sizes = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12], dtype=torch.int8, device=codes.device)
+            codes = sizes[codes & 7] * (codes >> 3 | 1)
+        scales = self.scales[group, rows].float().repeat_interleave(formats.BLOCK, dim=1)
+        return (codes * scales)[:, : self.depth]
 
 
 class CudaProducts(CudaLauncher):
@@ -58,16 +74,21 @@ class CudaProducts(CudaLauncher):
         num_rows, depth = weights[0].shape
         shape, num_blocks = (len(weights), num_rows), cdiv(depth, formats.BLOCK)
         empty = partial(torch.empty, *shape, device=self.device)
-        packed = empty(num_blocks * formats.BLOCK * bits // 8, dtype=torch.int8)
+        word = torch.int8 if bits == 8 else torch.int32
+        packed = empty(num_blocks * formats.BLOCK * bits // 8 // word.itemsize, dtype=word)
         scales = empty(num_blocks, dtype=torch.bfloat16)
         for group, weight in enumerate(weights):
             for start, rows in weight.slabs():
                 at = group, slice(start, start + len(rows))
                 codes, scales[at] = to_codes(rows.to(self.device))
-                codes = codes if bits == 8 else codes[..., 0::2] & 15 | codes[..., 1::2] << 4
-                packed[at] = codes.flatten(1)
+                if is_mxfp4:
+                    codes = codes.abs() | codes >> 4 & 8
+                if bits == 4:
+                    evens_then_odds = codes.view(len(rows), -1, 4, 2).mT
+                    codes = evens_then_odds[..., 0::2] & 15 | evens_then_odds[..., 1::2] << 4
+                packed[at] = codes.flatten(1).view(word)
         bias = self._stack_biases(biases)
-        return Rounded(packed, bias, num_rows, epilogue, scales, depth, bits, is_mxfp4)
+        return Rounded(packed, bias, num_rows, epilogue, scales, depth, is_mxfp4)
 
     def embed(
         self, ids: Tensor, table: PackedLinear, scale: float = 1.0, first_id: int | None = None
@@ -78,8 +99,8 @@ class CudaProducts(CudaLauncher):
         self.launch(
             matmul.embed,
             (len(ids),),
-            *(out, ids, table.weight, table.scales, first_id or 0, table.num_rows, scale),
-            *(table.depth, table.bits == 4),
+            *(out, ids, table.weight, table.scales),
+            *(first_id or 0, table.num_rows, scale, table.depth),
         )
         return out
 
@@ -99,6 +120,24 @@ class CudaProducts(CudaLauncher):
             return super().linear_of_rows(x, rows, matrices, bounds)  # each group has its scale
         return self._multiply(x, rows, matrices, bounds, None)
 
+    def rows_for_each_tile(
+        self, matrices: PackedLinear, most_rows: int, itemsize: int
+    ) -> dict[Tile, int]:
+        """Every tile that `linear` takes for up to `most_rows`, with a count of rows that does."""
+        num_groups = len(matrices.weight)
+        step = 16 * num_groups  # past one row a group, a tile changes only at multiples of this
+        counts = *range(most_rows, 0, -step), *range(min(num_groups, most_rows), 0, -1)
+        return {self._tile(matrices, count, itemsize): count for count in counts}
+
+    def _tile(self, matrices: PackedLinear, num_rows: int, itemsize: int) -> Tile:
+        num_groups, width, _ = matrices.weight.shape
+        shape = launcher.MatmulShape(num_rows, min(num_groups, num_rows), width, self.card.num_sms)
+        if scaling := matrices.scaling:
+            tile = launcher.for_fp8_product(shape, has_blocks=scaling.factors.shape[2] > 1)
+            return tile.within(self.card.shared_bytes, 1)
+        tile = launcher.for_product(shape, itemsize, isinstance(matrices, Rounded))
+        return tile.within(self.card.shared_bytes, itemsize)
+
     def _multiply(
         self,
         x: Tensor,
@@ -112,32 +151,25 @@ class CudaProducts(CudaLauncher):
         num_rows, epilogue = len(x if rows is None else rows), matrices.epilogue
         y = x.new_empty(num_rows, matrices.num_outputs, dtype=self.result_dtype(epilogue))
         x, weight = x.contiguous(), matrices.weight
-        product = launcher.MatmulShape(
-            num_rows, min(num_groups, num_rows), width, self.card.num_sms
-        )
         x_factors, weight_factors, num_blocks = None, None, 0
         if scaling := matrices.scaling:
             codes, x_factors = self._quantize(x, scaling, bounds)
             code_dtype = formats.E4M3 if self.has_fp8_units else torch.int8
             x, weight = codes.view(code_dtype), weight.view(code_dtype)
             weight_factors, num_blocks = scaling.factors, x_factors.shape[1]
-            tile = launcher.for_fp8_product(product, has_blocks=num_blocks > 1)
-        else:
-            tile = launcher.for_product(product, x.itemsize)
-            if rounded:  # whose weights pass through registers
-                tile = tile._replace(tile_outputs=min(tile.tile_outputs, 64), tile_depth=32)
-        tile = tile.within(self.card.shared_bytes, x.itemsize)
+        tile = self._tile(matrices, num_rows, x.itemsize)
         # Each group that has rows can leave one tile part empty.
-        num_row_tiles = cdiv(num_rows, tile.tile_rows) + product.num_groups - 1
+        num_row_tiles = cdiv(num_rows, tile.tile_rows) + min(num_groups, num_rows) - 1
         self.launch(
             matmul.linear,
             (num_row_tiles * cdiv(width, tile.tile_outputs),),
             *(y, x, weight, x_factors, weight_factors),
             *(rounded and rounded.scales, matrices.bias, addend, bounds, rows),
             *(num_rows, num_row_tiles, num_groups, width, depth, num_blocks),
-            *(bool(rounded and rounded.bits == 4), bool(rounded and rounded.is_mxfp4)),
+            bool(rounded and rounded.is_mxfp4),
             *(int(epilogue.activation), epilogue.gated, epilogue.softcap),
             **tile._asdict(),
+            loop_stages=tile.num_stages if rounded else None,
         )
         return y
 

@@ -102,8 +102,9 @@ def scan(
         return
     source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
     panels: tl.constexpr = (value_size + _PANEL - 1) // _PANEL
-    dims, lanes = tl.arange(0, triton.next_power_of_2(key_size))[:, None], tl.arange(0, _PANEL)
-    is_dim, is_lane = dims < key_size, panel * _PANEL + lanes < value_size
+    along, lanes = tl.arange(0, triton.next_power_of_2(key_size)), tl.arange(0, _PANEL)
+    dims = along[:, None]
+    is_dim, is_lane = along < key_size, panel * _PANEL + lanes < value_size
     place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
     block_size: tl.constexpr = heads * panels * key_size * _PANEL
     state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
@@ -112,9 +113,10 @@ def scan(
     for index in range(count):
         token = first + index
         row = qkv + token * (2 * groups * key_size + heads * value_size)
-        query_at = row + head // (heads // groups) * key_size + dims
-        query = tl.load(query_at, is_dim, 0.0)
-        key = tl.load(query_at + groups * key_size, is_dim, 0.0)
+        # Loaded as columns, these would set the state's layout, and each sum would cross threads.
+        query_at = row + head // (heads // groups) * key_size + along
+        query = tl.load(query_at, is_dim, 0.0)[:, None]
+        key = tl.load(query_at + groups * key_size, is_dim, 0.0)[:, None]
         value = tl.load(row + 2 * groups * key_size + columns, is_lane, 0.0)
         step = tl.maximum(_softplus(tl.load(steps + token * stride + head) + bias), min_dt)
         state *= tl.exp(-speed * step)
@@ -122,7 +124,7 @@ def scan(
             new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
         else:
             new = step * value
-        state += key * new[None, :]
+        state = tl.fma(key, new[None, :], state)
         result = tl.sum(state * query, 0)
         if skip is not None:
             result += tl.load(skip + head) * value
