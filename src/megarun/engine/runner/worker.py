@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from megarun.engine.runner.checked_ops import CheckedOps
 from megarun.engine.runner.devices import made_current
 from megarun.engine.runner.model_runner import ModelRunner
 from megarun.engine.scheduler.messages import Command
+from megarun.engine.scheduler.plan import Plan
 from megarun.errors import OptionError
 from megarun.model.loaded import WeightUpdate
 from megarun.model.lora import LowRank
@@ -37,6 +39,7 @@ class Worker(ModelRunner):
     _restore_weights: Callable[[], None] | None = None  # if they are offloaded
     _saved_positions: PackedLinear | None = None  # while the table is rearranged
     _is_asleep = False
+    _graphs_before_sleep: Sequence[Any] = ()
 
     def control(self, command: Command) -> None:
         with made_current(self.decoder.ops.device), torch.inference_mode():
@@ -104,6 +107,7 @@ class Worker(ModelRunner):
 
     def _fall_asleep(self, with_weights: bool) -> None:
         if not self._is_asleep:
+            self._graphs_before_sleep = list(self._graphs._replays)
             self.sleep()
             self._is_asleep = True
         if with_weights and not self._restore_weights:
@@ -114,6 +118,18 @@ class Worker(ModelRunner):
         if self._is_asleep:
             self.wake()
             self._is_asleep = False
+            if self.decoder.ops.is_asynchronous:
+                self._record_graphs_again()
+
+    def _record_graphs_again(self) -> None:
+        """So that no request waits for it. A step that is all padding leaves the cache alone."""
+        # The largest first, whose memory the others then share.
+        for key in sorted(self._graphs_before_sleep, reverse=True):
+            sizes, name, wants_routes = key
+            inputs, rows = self._upload(Plan(), sizes, is_fixed=True), slice(sizes.num_tokens)
+            start = inputs.token_ids if self._mesh.is_first_stage else self._fixed_residual[rows]
+            routes = self._fixed_routes[rows] if wants_routes else None
+            self._graphs.run(key, partial(getattr(self, name), start, inputs, routes))
 
     def _bring_weights_back(self) -> None:
         if self._restore_weights:

@@ -196,6 +196,7 @@ class CudaOps(CudaProducts, CudaChoosing):
             *(scan.a_log, scan.dt_bias, scan.skip),
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
             *(key_size, scan.value_size, float(scan.min_dt)),
+            enable_fp_fusion=True,  # every batch runs the one variant, so its bits stay
         )
         return out
 
