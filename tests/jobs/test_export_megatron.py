@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -38,6 +39,8 @@ def read_with_pytorch(run):
     [
         "megatron-qwen3-dist-v021",
         "bridge-deepseek-v08",
+        "frontier/megatron-dsa-dist-tp2",
+        "frontier/megatron-mup-dist-tp2",
         "modern/bridge-gptoss-ep2",
         "modern/bridge-nemotronh-latent-tp2",
         "modern/bridge-qwen3next",
@@ -65,6 +68,7 @@ def test_it_writes_the_keys_and_values_that_megatron_did(name, tmp_path, monkeyp
         "megatron-gpt2-precore-tp2pp2",
         "megatron-mixtral-torch-ep2-release",
         "nemo1-lightning-tp2",
+        "frontier/bridge-glm5-tp2",
         "mixes/mla-torch-tp2-local",
         "modern/megatron-hybrid-mtp-torch-tp2",
         "modern/megatron-qwen3next-mtp-torch-tp2",
@@ -118,3 +122,11 @@ def test_an_export_goes_to_a_url(format, tmp_path, monkeypatch):
         assert run.status == 0, run.stderr
         assert run_megarun("verify", LLAMA3.path, "s3://runs/copy").status == 0
     assert not any(tmp_path.iterdir())
+
+
+def test_padding_rows_do_not_become_tokens(tmp_path):
+    shutil.copytree(LLAMA3.path, tmp_path / "alone/checkpoint")
+    source = open_checkpoint(tmp_path / "alone/checkpoint")
+    assert source.may_have_padding
+    export_megatron(source, tmp_path / "out")
+    assert open_checkpoint(tmp_path / "out").may_have_padding

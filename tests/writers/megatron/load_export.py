@@ -15,11 +15,14 @@ from pathlib import Path
 import reference
 import torch
 from megatron.core.enums import ModelType
+from megatron.core.transformer.experimental_attention_variant import dsa
 from megatron.core.utils import unwrap_model
 from megatron.training import checkpointing, training
 from safetensors.torch import load_file
 
 TOLERANCE = 2e-4
+# Megatron rounds these to bf16 even in an fp32 model, which changes the keys that are selected.
+dsa.DSAIndexer._project_indexer_weights = lambda self, x: self.linear_weights_proj(x)[0]
 
 
 def compare(case, chunks):

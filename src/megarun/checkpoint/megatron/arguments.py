@@ -34,6 +34,7 @@ DEFAULTS: Arguments = {
     "bias_dropout_fusion": True,
     "bias_gelu_fusion": True,
     "cache_mla_latents": False,
+    "dsa_indexer_rotate_activation": True,
     "group_query_attention": False,
     "kv_channels": None,
     "layernorm_zero_centered_gamma": False,
@@ -61,6 +62,7 @@ _FLAGS = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "dsa_indexer_rotate_activation": "--no-dsa-indexer-rotate-activation",
     "layernorm_epsilon": "--norm-epsilon",
     "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
@@ -72,18 +74,24 @@ _LETTERS: dict[type[SublayerConfig], str] = {
     MlpConfig: "-",
     MoeConfig: "E",
 }
+# How norms and RoPE's rows are stored, which leaves the maths alone.
+_KEPT = ("layernorm_zero_centered_gamma", "rotary_interleaved", "dsa_indexer_rope_interleaved")
+_MUP = (
+    "use_mup",
+    "mup_attn_scale_power",
+    "mup_base_head_dim",
+    "mup_base_hidden_size",
+    "mup_embedding_mult",
+    "mup_output_mult",
+)
 _HYBRID_SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
 
 
-def model_arguments(config: ModelConfig, is_zero_centered: bool, is_interleaved: bool) -> Arguments:
-    """The last two say how norms and RoPE's rows are to be stored, which leaves the maths alone.
-
-    Depths of multi-token prediction that Megatron-LM would build otherwise are left out.
-    """
-    stored = {
-        "layernorm_zero_centered_gamma": is_zero_centered,
-        "rotary_interleaved": is_interleaved and not config.first(MlaConfig),
-    }
+def model_arguments(config: ModelConfig, source: SavedSettings) -> Arguments:
+    """Depths of multi-token prediction that Megatron-LM would build otherwise are left out."""
+    stored = {name: value for name in _KEPT if (value := source.peek(name))}
+    if source.peek("use_mup"):  # which also sets learning rates, so no other model is given it
+        stored |= {name: source.peek(name) for name in _MUP}
     for depth in range(len(config.mtp_layers), 0, -1):
         arguments = _arguments(replace(config, mtp_layers=config.mtp_layers[:depth])) | stored
         built = _built(arguments, config).mtp_layers
@@ -165,6 +173,7 @@ def _arguments(config: ModelConfig) -> Arguments:
         arguments |= _attention(heads)
     if rotating := next((each for each in whole.every(HeadsConfig) if each.rotary), None):
         arguments |= _rope(rotating)
+    arguments |= _indexer(config.every(MlaConfig))
     if mamba := whole.first(MambaConfig):
         arguments |= {
             "mamba_num_heads": mamba.num_heads,
@@ -280,6 +289,25 @@ def _attention(heads: HeadsConfig) -> Mapping[str, Any]:
         "qk_l2_norm": heads.qk_norm_weightless,
         "attention_output_gate": heads.output_gate,
         "softmax_type": "learnable" if heads.sinks else None,
+    }
+
+
+def _indexer(layers: Sequence[MlaConfig]) -> Arguments:
+    if not (layers and (indexer := layers[0].indexer)):
+        return {}
+    # The first layers each have an indexer, and after those one in every so many has.
+    is_shared = [layer.continues_earlier_layer for layer in layers]
+    offset = [*is_shared, True].index(True)
+    period = [*is_shared[offset:], False].index(False) + 1
+    return {
+        "experimental_attention_variant": "dsa",
+        "dsa_indexer_n_heads": indexer.num_heads,
+        "dsa_indexer_head_dim": indexer.head_size,
+        "dsa_indexer_topk": indexer.top_k,
+        "dsa_indexer_k_norm_epsilon": indexer.norm_epsilon,
+        "dsa_indexer_topk_freq": period if period > 1 else None,
+        "dsa_indexer_skip_topk_offset": offset if period > 1 else None,
+        "dsa_indexer_rotate_activation": False,  # it changes no score, and needs another library
     }
 
 

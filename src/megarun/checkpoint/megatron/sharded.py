@@ -155,6 +155,8 @@ def _names_by_canonical(prefix: str) -> dict[str, list[str]]:
 def _modules_of(sublayer: SublayerConfig) -> str:
     """Of a weight's several spellings, these match the one in Transformer Engine's layer specs."""
     match sublayer:
+        case MlaConfig() if sublayer.indexer:  # which reads the norms' outputs, so none is fused
+            return r"input_layernorm|self_attention\.(?!linear_(qkv|q_proj)|.*layer_norm_)"
         case MlaConfig():
             query = "q_down|q_up" if sublayer.q_lora_rank else "q"
             return rf"input_layernorm|self_attention\.linear_(({query}|kv_down|kv_up)_)?proj"

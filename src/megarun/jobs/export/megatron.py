@@ -63,13 +63,9 @@ def export_megatron(
     advance: Advance = ignore_progress,
 ) -> Exported:
     """Nothing is rounded unless `dtype` is given."""
-    usual, conventions = dtype or checkpoint.dtype, _conventions(checkpoint.settings)
+    usual = dtype or checkpoint.dtype
     arguments: Arguments = {"bf16": usual == torch.bfloat16, "fp16": usual == torch.float16}
-    arguments |= model_arguments(
-        checkpoint.config,
-        is_zero_centered=bool(conventions.peek("layernorm_zero_centered_gamma")),
-        is_interleaved=bool(conventions.peek("rotary_interleaved")),
-    )
+    arguments |= model_arguments(checkpoint.config, _conventions(checkpoint.settings))
     depth, settings = arguments.get("mtp_num_layers", 0), as_settings(arguments)
     config = replace(checkpoint.config, mtp_layers=checkpoint.config.mtp_layers[:depth])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
@@ -85,6 +81,8 @@ def export_megatron(
     files, of_tokenizer = _tokenizer(checkpoint, folder.expanduser().resolve() / tokenizer_folder)
     arguments |= of_tokenizer
     flags = as_flags(arguments | {"tokenizer_type": arguments["tokenizer_type"] or "NullTokenizer"})
+    if checkpoint.may_have_padding:  # so that its rows do not pass for tokens from now on
+        arguments["vocab_size"] = None
     common = {
         "args": Namespace(**DEFAULTS | arguments | _ABOUT_THE_SAVE),
         "checkpoint_version": 3.0,
