@@ -43,7 +43,8 @@ def as_q4_0(name, weight):
 
 def load(model, rounding):
     if rounding != "Q4_0":
-        return megarun.load(model, **dict([rounding.split("=")] if rounding else []))
+        settings = rounding.split(",") if rounding else []
+        return megarun.load(model, **dict(setting.split("=") for setting in settings))
     saved = open_checkpoint(model)
     rounded = replace(saved, weights={name: as_q4_0(name, w) for name, w in saved.weights.items()})
     return megarun.LLM(rounded, build_engine(rounded, Settings()))
@@ -70,7 +71,7 @@ def main():
         with load(args.model, rounding) as llm:
             value = perplexity(llm, args.passages, args.length)
         unrounded = unrounded or value
-        print(f"{rounding or 'none':22} {value:8.3f} {value / unrounded - 1:+7.2%}", flush=True)
+        print(f"{rounding or 'none':30} {value:8.3f} {value / unrounded - 1:+7.2%}", flush=True)
 
 
 if __name__ == "__main__":
