@@ -1,15 +1,17 @@
-"""What an update and eight adapters cost, each as a ratio to the same run without."""
+"""What an update, log-probs, a head and eight adapters cost, as ratios to a run without."""
 
 import argparse
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import peft
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import megarun
 from megarun.checkpoint.loader import open_checkpoint
@@ -19,6 +21,7 @@ from megarun.model.weights import Weights
 from megarun.settings import Settings
 
 NUM_ADAPTERS = 8
+PARTS = ("updates", "logprobs", "pooling", "adapters")
 
 
 def seconds(work):
@@ -53,6 +56,38 @@ def time_updates(llm, path, repeats):
     compare(works, repeats)
 
 
+def time_logprobs(llm, prompts, options, repeats):
+    kinds = {"no log-probs": None, "logprobs=0": 0, "logprobs=20": 20}
+    sampled = options.replace(temperature=1, seed=0)
+    generate = partial(llm.generate, prompts, sampled)
+    compare({name: partial(generate, logprobs=count) for name, count in kinds.items()}, repeats)
+
+
+def time_pooling(llm, path, settings, repeats):
+    """Of mixed lengths, which transformers takes sorted, in padded batches of four."""
+    lengths = sorted(torch.randint(16, 160, (8,)).tolist())
+    prompts = [torch.randint(3, llm.vocab_size, (length,)).tolist() for length in lengths]
+    model = AutoModelForSequenceClassification.from_pretrained(path, num_labels=1, pad_token_id=0)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        classifier = megarun.load(folder, progress=False, **settings)
+    model.float()  # which is faster than bfloat16 on most CPUs
+
+    @torch.inference_mode()
+    def in_transformers():
+        for start in range(0, len(prompts), 4):
+            ids = pad_sequence(list(map(torch.tensor, prompts[start : start + 4])), True)
+            model(ids, attention_mask=ids != 0, use_cache=False)
+
+    works = {
+        "reading prompts": partial(llm.generate, prompts, max_tokens=1),
+        "embed": partial(llm.embed, prompts),
+        "classify": partial(classifier.classify, prompts),
+        "classify in transformers": in_transformers,
+    }
+    compare(works, repeats)
+
+
 def write_adapters(path, folder, rank, modules):
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(path), config)
@@ -70,15 +105,22 @@ def main():
     parser.add_argument("--prompt-tokens", type=int, default=16)
     parser.add_argument("--new-tokens", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     torch.manual_seed(0)
     settings = {"prefix_cache": False, "speculate": "off", "cache_tokens": 1 << 14}
     plain = megarun.load(args.model, progress=False, **settings)
     path = plain.checkpoint.path
-    time_updates(plain, path, args.repeats)
-
     prompts = torch.randint(plain.vocab_size, (args.requests, args.prompt_tokens)).tolist()
     options = megarun.Options(max_tokens=args.new_tokens, temperature=0, ignore_eos=True)
+    if "updates" in args.only:
+        time_updates(plain, path, args.repeats)
+    if "logprobs" in args.only:
+        time_logprobs(plain, prompts, options, args.repeats)
+    if "pooling" in args.only:
+        time_pooling(plain, path, settings, args.repeats)
+    if "adapters" not in args.only:
+        return
     each = [options.replace(adapter=str(index % NUM_ADAPTERS)) for index in range(args.requests)]
     works = {"no adapters": lambda: plain.generate(prompts, options)}
     for rank, modules in ((8, ["q_proj", "v_proj"]), (16, "all-linear")):

@@ -11,7 +11,7 @@ import torch
 
 import megarun
 from megarun import EngineError, OptionError, Options
-from megarun.engine.scheduler.messages import Abort, Hold, Renew
+from megarun.engine.scheduler.messages import Abort, Hold, LogprobsSpec, Renew
 from megarun.engine.scheduler.scheduler import Policy
 from support import hashing
 from support.processes import wait_until
@@ -112,8 +112,9 @@ def test_commands_between_any_two_steps_lose_no_token(seed):
         loop, answers = hashing.make_loop(groups, policy, depth), hashing.Answers()
         for number in range(8):
             options = rng.choice([Options(), Options(n=2), Options(num_beams=2)])
+            report = rng.choice([None, LogprobsSpec()])
             prompt = [rng.randrange(6) for _ in range(rng.randint(1, 20))]
-            loop.submit(hashing.request_of(number, prompt, options, 14, seed=number))
+            loop.submit(hashing.request_of(number, prompt, options, 14, number, report=report))
         for step in range(30 * is_disturbed):
             answers.step(loop)
             if noise.random() < 0.3:
@@ -129,6 +130,18 @@ def test_commands_between_any_two_steps_lose_no_token(seed):
         assert ending in (["abort"], ["length"]) and len(token_ids) <= len(calm[0][choice][0])
     del calm[0]
     assert disturbed == calm
+
+
+def test_a_steady_batch_reports_each_kind_of_logprob_as_the_scheduler_does(llm, monkeypatch):
+    kinds = [{}, {"logprobs": None}, {"sampled_logprobs": True}, {"temperature": 0}]
+    options = [LONG.replace(**{"temperature": 0.5, "seed": i} | kinds[i % 4]) for i in range(12)]
+    alone = [llm.generate(PROMPT, each)[0] for each in options]
+    runner, sizes = llm.driver.engine.executor, []
+    launch = runner.launch
+    monkeypatch.setattr(
+        runner, "launch", lambda plan: sizes.append(plan.num_decodes) or launch(plan)
+    )
+    assert llm.generate([PROMPT] * 12, options) == alone and max(sizes) == 12
 
 
 def test_a_pause_holds_threads_and_streams_until_it_ends(llm):
@@ -233,6 +246,17 @@ def test_aborted_requests_end_with_what_they_have(llm):
     assert unstarted.result().prompt_score is None and llm.stats.num_used_blocks == 0
     with pytest.raises(EngineError, match="aborted"):
         score.result()
+
+
+@pytest.mark.slow
+def test_an_abort_reaches_the_replicas_of_other_processes(folder):
+    with megarun.load(folder, **SMALL, dp=2) as llm:
+        llm.pause()
+        tasks = [begin(llm, num_steps=0) for _ in range(4)]
+        llm.abort_all()
+        llm.resume()
+        assert [task.result().finish_reason for task in tasks] == ["abort"] * 4
+        assert len(llm.generate(PROMPT, LONG)[0].token_ids) == LONG.max_tokens
 
 
 def test_an_abort_reaches_the_prompts_that_a_call_has_not_submitted(folder):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from megarun import Options
+from megarun.engine.scheduler.messages import LogprobsSpec
 from megarun.engine.scheduler.scheduler import Policy, Scheduler
 from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposal, Proposer, Speculator
 from support.hashing import (
@@ -72,6 +73,7 @@ def random_request(index, rng):
         adapter=rng.choice([0, 0, 0, 1]),
         caller=rng.choice([None, 0]),
         streams=rng.random() < 0.5,
+        report=LogprobsSpec() if index % 2 else None,
     )
 
 

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megarun.engine.scheduler.loop import StepLoop
-from megarun.engine.scheduler.messages import Limits, LogprobRow, Request, SamplingParams
+from megarun.engine.scheduler.messages import (
+    Limits,
+    LogprobRow,
+    LogprobsSpec,
+    Request,
+    SamplingParams,
+)
 from megarun.engine.scheduler.plan import (
     ALL_BANNED,
     CacheGroup,
@@ -39,7 +45,7 @@ def with_decodes_as_chunks(plan, groups):
         blocks = [[block] * (1 + group.is_recurrent) for block, group in blocks]
         chunks.append(Chunk(position, [token], table, blocks, adapter))
         row = plan.num_tokens - plan.num_decodes + index
-        samples.append(Sample(row, noise_key=int(decodes.noise_keys[index])))
+        samples.append(Sample(row, noise_key=int(decodes.noise_keys[index]), report=LogprobsSpec()))
     return replace(plan, chunks=chunks, samples=samples)
 
 
@@ -77,7 +83,8 @@ class HashingExecutor:
         ]
         routes = np.array([[[following(h, 1)]] for h in histories]) if plan.wants_routes else None
         decoded = np.array([each.token_id for each in samples[num_samples:]], np.int32)
-        return lambda: PlanResult(samples[:num_samples], logprob_rows, routes, decoded)
+        logprobs = np.array([each.logprob_row.logprob for each in samples[num_samples:]], "f4")
+        return lambda: PlanResult(samples[:num_samples], logprob_rows, routes, decoded, logprobs)
 
     def store(self, chunk):
         for index, group in enumerate(self.groups):
@@ -122,7 +129,8 @@ class HashingExecutor:
         ranks = np.arange(min(sample.num_candidates, VOCAB_SIZE))
         scores = -ranks - 0.01 * best
         candidates = Candidates((best + ranks) % VOCAB_SIZE, scores, scores, scores)
-        return SampleResult(best, None, candidates, tuple(proposal))
+        row = LogprobRow(-following(history, 2), {}, [], None)
+        return SampleResult(best, row if sample.report else None, candidates, tuple(proposal))
 
     def close(self):
         pass
@@ -175,13 +183,14 @@ def make_loop(groups, policy, depth=1, speculator=None):
 
 
 class Answers(dict):
-    """By request and choice: tokens, prompt readings, routes, and how it ended."""
+    """By request and choice: tokens, log-probs, routes, and how it ended."""
 
     def step(self, loop):
         for update in loop.step():
             own = self.setdefault(update.request_id, {}).setdefault(update.choice, ([], [], [], []))
             own[0].extend(update.token_ids)
             own[1].extend(logprob_row.logprob for logprob_row in update.prompt_logprob_rows)
+            own[1].extend(logprob_row.logprob for logprob_row in update.logprob_rows)
             own[2].extend([] if update.expert_routes is None else update.expert_routes.flatten())
             own[3].extend(filter(None, [update.finish_reason, update.error]))
         loop.scheduler.audit()

@@ -5,11 +5,11 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from megarun.errors import OptionError, refuse_unknown
 from megarun.fields import integer, number
+from megarun.urls import Url, as_path
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,10 +99,12 @@ class ServerSettings:
         integer(1)("request_memory", self.request_memory)
         for name in ("stall_seconds", "unread_seconds", "follow_seconds"):
             number(0.01, 86400)(name, getattr(self, name))
+        if self.allow_updates and isinstance(as_path(self.allow_updates), Url):
+            raise OptionError("allow_updates needs a local folder, and not a URL")
         for name in ("allow_updates", "follow"):
             folder = getattr(self, name)
             # An unset shell variable must not stand for the current folder.
-            if folder is not None and not (folder and Path(folder).is_dir()):
+            if folder is not None and not (folder and as_path(folder).is_dir()):
                 raise OptionError(f"{name} needs a folder, and {os.fspath(folder)!r} is not one")
         number(0, 86400)("shutdown_seconds", self.shutdown_seconds)
         refuse_unknown(

@@ -19,6 +19,9 @@ from megarun.engine.runner.inputs import Inputs
 from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec
 from megarun.engine.scheduler.plan import (
     ALL_BANNED,
+    NO_LOGPROB,
+    RAW_LOGPROB,
+    SAMPLED_LOGPROB,
     Candidates,
     Plan,
     PlanResult,
@@ -34,13 +37,20 @@ from megarun.ops.types import Filters, History, Penalties
 _LogprobRows = Callable[[], list[LogprobRow | None]]
 _Samples = Callable[[], list[SampleResult]]
 
-_PLAIN = Sample(0)
+# What each of `Decodes.reports` stands for. The filters and noise are in the step's inputs.
+_DECODES = {
+    NO_LOGPROB: Sample(0),
+    RAW_LOGPROB: Sample(0, report=LogprobsSpec()),
+    SAMPLED_LOGPROB: Sample(0, report=LogprobsSpec(), reports_sampled=True),
+}
 _MIN_COLUMNS = 1024  # that a row of logits is folded into, to find its largest
 
 
 def is_plain(plan: Plan) -> bool:
     """Whether `Sampler.sample_plainly` is all that a plan needs."""
-    return not plan.rows_to_read and not any(
+    if plan.rows_to_read or (plan.decodes and plan.decodes.reports.any()):
+        return False
+    return not any(
         sample.penalty or sample.mask is not None or sample.report or sample.num_candidates
         for sample in plan.samples
     )
@@ -71,7 +81,8 @@ class Sampler:
         self, hidden: Tensor, inputs: Inputs, plan: Plan
     ) -> tuple[Tensor, Callable[[], PlanResult]]:
         """A token for each sample, and a function that collects the whole outcome."""
-        wanted = plan.samples + [_PLAIN] * plan.num_decodes  # whose filters are in `inputs`
+        reports = plan.decodes.reports.tolist() if plan.decodes else []
+        wanted = plan.samples + [_DECODES[kind] for kind in reports]
         samples = [
             self._sample(hidden, inputs, wanted[rows], rows) for rows in self._slices(len(wanted))
         ]
@@ -85,10 +96,12 @@ class Sampler:
 
         def collect() -> PlanResult:
             results, count = [each for _, part in samples for each in part()], len(plan.samples)
+            rows = (each.logprob_row for each in results[count:])
             return PlanResult(
                 results[:count],
                 [logprob_row for part in rows_to_read for logprob_row in part() if logprob_row],
                 decoded=np.array([each.token_id for each in results[count:]], np.int32),
+                decoded_logprobs=np.array([row.logprob if row else 0 for row in rows], np.float32),
             )
 
         return self._join([tokens for tokens, _ in samples]), collect

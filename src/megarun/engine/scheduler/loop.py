@@ -1,11 +1,13 @@
 """The step loop: plan, launch, and commit what comes back."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from megarun.engine.scheduler.beams import BeamSearch
@@ -67,7 +69,6 @@ class StepLoop:
         self._is_held = False
         self._unsent: list[Update] = []  # that commands have made
         self._in_flight: deque[tuple[PlannedStep, Callable[[], PlanResult]]] = deque()
-        self._compiler = futures.ThreadPoolExecutor(_COMPILING_THREADS, "megarun-constraint")
         self._compiling: dict[Sequence, futures.Future[tuple[Constraint, bytes]]] = {}
 
     @property
@@ -92,7 +93,7 @@ class StepLoop:
             sequence.num_routed = 0
         if request.constraint:
             sequence.next = Next.AWAITED
-            self._compiling[sequence] = self._compiler.submit(_start_constraint, request)
+            self._compiling[sequence] = _compiler(os.getpid()).submit(_start_constraint, request)
         beams = BeamSearch(request) if request.params.num_beams > 1 else None
         self._requests[request.id] = _RequestState(request, {sequence: None}, beams)
         self.scheduler.add(sequence)
@@ -155,7 +156,8 @@ class StepLoop:
 
     def close(self) -> None:
         self._in_flight.clear()
-        self._compiler.shutdown(wait=False, cancel_futures=True)
+        for compiling in self._compiling.values():
+            compiling.cancel()
         self.executor.close()
 
     def _abort(self, state: _RequestState) -> list[Update]:
@@ -219,7 +221,7 @@ class StepLoop:
     def _commit(self, step: PlannedStep, result: PlanResult) -> list[Update]:
         updates: list[Update] = []
         if step.plan.decodes:  # first, since any that leave the steady batch join the others
-            num_kept, updates = self.scheduler.steady.commit(result.decoded)
+            num_kept, updates = self.scheduler.steady.commit(result)
             self.scheduler.stats.num_new_tokens += num_kept
         for sequence, scheduled in step.sequences.items():
             if sequence.is_finished:
@@ -309,7 +311,9 @@ class StepLoop:
         self.scheduler.stats.num_new_tokens += 1
         if self.speculator:
             self.speculator.observe(sequence, sampled_token)
-        logprob_rows = [sampled_token.logprob_row] if sampled_token.logprob_row else []
+        logprob_rows, sequence.logprob_rows = sequence.logprob_rows, []
+        if request.report and sampled_token.logprob_row:
+            logprob_rows.append(sampled_token.logprob_row)
         token_ids, sequence.num_unreported = sequence.token_ids[-1 - sequence.num_unreported :], 0
         update = Update(request.id, sequence.choice, token_ids, logprob_rows)
         if sequence.routes:
@@ -363,6 +367,12 @@ class StepLoop:
         if not state.sequences:
             del self._requests[sequence.request.id]
             self._paused.discard(sequence.request.id)
+
+
+@cache
+def _compiler(process_id: int) -> futures.ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return futures.ThreadPoolExecutor(_COMPILING_THREADS, "megarun-constraint")
 
 
 def _start_constraint(request: Request) -> tuple[Constraint, bytes]:

@@ -13,6 +13,9 @@ NOT_FINITE = -1  # sampled from logits that the model did not keep finite
 ALL_BANNED = -2  # sampled from sound logits, of which the request's options left none
 
 
+NO_LOGPROB, RAW_LOGPROB, SAMPLED_LOGPROB = range(3)  # in `Decodes.reports`
+
+
 class CacheGroup(NamedTuple):
     """Sublayers whose blocks are taken and freed together. The first group holds every token."""
 
@@ -97,6 +100,7 @@ class Decodes(NamedTuple):
     blocks: NDArray[np.int32]  # [groups, sequences]: that hold the token, or the state
     filters: NDArray[np.int32]  # [4, sequences]: the bits of a `Sample`'s four, in its order
     noise_keys: NDArray[np.uint64]
+    reports: NDArray[np.int32]  # which log-prob of its token each wants, if any
 
 
 @dataclass
@@ -141,11 +145,14 @@ class PlanResult(NamedTuple):
     logprob_rows: list[LogprobRow]
     routes: Any = None  # an int32 array, [tokens, layers with experts, top_k]
     decoded: Any = None  # an int32 array: the token that each of `Plan.decodes` sampled
+    decoded_logprobs: Any = None  # a float32 array, if any of them reports; 0 for the others
 
     def sample(self, index: int) -> SampleResult:
         if index < len(self.samples):
             return self.samples[index]
-        return SampleResult(int(self.decoded[index - len(self.samples)]))
+        index, logprobs = index - len(self.samples), self.decoded_logprobs
+        row = None if logprobs is None else LogprobRow(float(logprobs[index]), {}, [], None)
+        return SampleResult(int(self.decoded[index]), row)
 
 
 class Executor(Protocol):

@@ -64,8 +64,8 @@ class Sequence:
     num_proposed: int = 0  # that a model should make after its next sample
     num_routed: int | None = None  # tokens whose expert routes have come back, if any are wanted
     routes: list[NDArray[np.int32]] = field(default_factory=list)  # not yet reported
-    # A beam is reported only when its search ends.
-    total_logprob: float = 0.0
+    total_logprob: float = 0.0  # of a beam
+    # Not yet reported: those from a steady batch, or all of a beam's.
     logprob_rows: list[LogprobRow] = field(default_factory=list)
 
     @property

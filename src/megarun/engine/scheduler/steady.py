@@ -1,8 +1,8 @@
 """Sequences that only decode, kept in arrays so that a step runs no Python for each.
 
 A sequence joins while there is nothing to decide for it: its blocks have room, and its tokens are
-sampled plainly. Its `Sequence` is out of date until it leaves, which it does at the end of its
-block, and before anything else happens to it.
+sampled plainly, with at most their own log-probs reported. Its `Sequence` is out of date until it
+leaves, which it does at the end of its block, and before anything else happens to it.
 """
 
 from collections import deque
@@ -12,8 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarun.engine.scheduler.kv_cache_groups import CacheGroups
-from megarun.engine.scheduler.messages import Update
-from megarun.engine.scheduler.plan import Decodes, Plan, token_in_flight
+from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec, Update
+from megarun.engine.scheduler.plan import (
+    NO_LOGPROB,
+    RAW_LOGPROB,
+    SAMPLED_LOGPROB,
+    Decodes,
+    Plan,
+    PlanResult,
+    token_in_flight,
+)
 from megarun.engine.scheduler.sequence import (
     Next,
     Scheduled,
@@ -24,6 +32,7 @@ from megarun.engine.scheduler.sequence import (
 )
 
 _MAX_STOP_IDS = 8
+_TOKEN_ALONE = LogprobsSpec()
 _TOKEN, _POSITION, _TABLE, _ADAPTER = range(4)
 _FILTERS, _BLOCKS = slice(4, 8), slice(8, None)
 _FILTER_TYPES = np.dtype("f4, i4, f4, f4")
@@ -51,10 +60,12 @@ class SteadyBatch:
         self._inputs = np.zeros((8 + len(cache.pools), num_tables), np.int32)
         self._ends = np.zeros(num_tables, np.int32)  # the position at which each must leave; or 0
         self._streams = np.zeros(num_tables, bool)
+        self._reports = np.zeros(num_tables, np.int32)
         self._stop_ids = np.zeros((num_tables, _MAX_STOP_IDS), np.int32)
         # By a position's offset in its block: its sample's noise, and the token that this gave.
         self._noise_keys = np.zeros((num_tables, self._size), np.uint64)
         self._sampled = np.zeros((num_tables, self._size), np.int32)
+        self._logprobs = np.zeros((num_tables, self._size), np.float32)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -77,6 +88,8 @@ class SteadyBatch:
         filters = np.array([filters_of(request.params, first)], _FILTER_TYPES).view(np.int32)
         self._inputs[:, table] = token, start, table, request.adapter, *filters.tolist(), *blocks
         self._ends[table], self._streams[table] = end, request.streams
+        kind = SAMPLED_LOGPROB if request.params.sampled_logprobs else RAW_LOGPROB
+        self._reports[table] = kind if request.report else NO_LOGPROB
         self._stop_ids[table] = [*request.stop_ids, *[-1] * (_MAX_STOP_IDS - len(request.stop_ids))]
         keys = self._noise_keys[table, start % self._size :][: end - start]
         if request.params.is_greedy:
@@ -104,6 +117,9 @@ class SteadyBatch:
         sequence.token_ids += self._sampled[table, start % self._size :][:num_sampled].tolist()
         if not sequence.request.streams:
             sequence.num_unreported += num_sampled
+            if sequence.request.report:
+                logprobs = self._logprobs[table, start % self._size :][:num_sampled]
+                sequence.logprob_rows += map(_logprob_row, logprobs.tolist())
         self._cache.unpin(sequence)
 
     def leave_at_ends(self) -> None:
@@ -120,7 +136,14 @@ class SteadyBatch:
         keys = self._noise_keys[tables, inputs[_POSITION] % self._size]
         token_ids, positions, _, adapters = inputs[:4]
         plan.decodes = decodes = Decodes(
-            token_ids, positions, inputs[_TABLE], adapters, inputs[_BLOCKS], inputs[_FILTERS], keys
+            token_ids,
+            positions,
+            inputs[_TABLE],
+            adapters,
+            inputs[_BLOCKS],
+            inputs[_FILTERS],
+            keys,
+            self._reports[tables],
         )
         first_sample, has_stayed = len(plan.samples), np.ones(len(tables), bool)
         self._in_flight.append(
@@ -133,25 +156,29 @@ class SteadyBatch:
         if self._run_ahead:
             self._inputs[_TOKEN, tables] = token_in_flight(first_sample) - np.arange(len(tables))
 
-    def commit(self, token_ids: NDArray[np.int32]) -> tuple[int, list[Update]]:
+    def commit(self, result: PlanResult) -> tuple[int, list[Update]]:
         """Of the oldest step in flight: how many tokens were kept, and those that are streamed.
 
         A sequence that has sampled a stop, or no token at all, leaves with it.
         """
-        step = self._in_flight[0]
+        step, token_ids, logprobs = self._in_flight[0], result.decoded, result.decoded_logprobs
+        if logprobs is None:
+            logprobs = np.zeros(len(token_ids), np.float32)
+        has_failed = (token_ids < 0) | np.isnan(logprobs)
         is_stop = (self._stop_ids[step.tables] == token_ids[:, None]).any(axis=1)
-        for table in step.tables[step.has_stayed & (is_stop | (token_ids < 0))].tolist():
+        for table in step.tables[step.has_stayed & (is_stop | has_failed)].tolist():
             self.leave(self._by_table[table])
         self._in_flight.popleft()
 
         tables, token_ids = step.tables[step.has_stayed], token_ids[step.has_stayed]
-        self._sampled[tables, step.positions[step.has_stayed] % self._size] = token_ids
+        offsets, logprobs = step.positions[step.has_stayed] % self._size, logprobs[step.has_stayed]
+        self._sampled[tables, offsets], self._logprobs[tables, offsets] = token_ids, logprobs
         if not self._run_ahead:
             self._inputs[_TOKEN, tables] = token_ids
         streams = self._streams[tables]
         sequences = map(self._by_table.__getitem__, tables[streams].tolist())
-        pairs = zip(sequences, token_ids[streams].tolist(), strict=True)
-        return len(tables), [Update(it.request.id, it.choice, [token]) for it, token in pairs]
+        news = token_ids[streams].tolist(), logprobs[streams].tolist()
+        return len(tables), list(map(_streamed, sequences, *news))
 
     def _hand_over(self, sequence: Sequence, step: _InFlight, index: int) -> None:
         step.has_stayed[index] = False
@@ -169,11 +196,21 @@ class SteadyBatch:
         sequence.next = Next.ON_DEVICE if self._run_ahead else Next.AWAITED
 
 
+def _logprob_row(logprob: float) -> LogprobRow:
+    return LogprobRow(logprob, {}, [], None)
+
+
+def _streamed(sequence: Sequence, token_id: int, logprob: float) -> Update:
+    rows = [_logprob_row(logprob)] if sequence.request.report else []
+    return Update(sequence.request.id, sequence.choice, [token_id], rows)
+
+
 def _samples_plainly(sequence: Sequence) -> bool:
     request, params = sequence.request, sequence.request.params
     is_decoding = sequence.num_pending == 1 and sequence.num_new_tokens > 0
     is_speculating = sequence.drafts or sequence.num_proposed
-    has_reports = request.report or params.expert_routes
+    has_reports = request.report not in (None, _TOKEN_ALONE) or params.expert_routes
+    has_reports |= params.sampled_logprobs and params.is_greedy  # which takes other filters
     needs_host = request.constraint or params.num_beams > 1 or len(request.stop_ids) > _MAX_STOP_IDS
     if not is_decoding or is_speculating or has_reports or needs_host:
         return False
