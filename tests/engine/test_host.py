@@ -83,10 +83,12 @@ FORKING = """
 import os, signal, sys, torch, megarun
 llm = megarun.load(sys.argv[1], device="cpu", cache_tokens=256)
 expected = llm.generate("The", max_tokens=3, temperature=0)[0].token_ids
+llm.generate("The", regex="a+", max_tokens=2)
 torch.ones(1 << 20).exp()  # starts OpenMP's threads, as packing a larger model does
 if not (pid := os.fork()):
     signal.alarm(60)
     torch.ones(1 << 20).exp()
+    llm.generate("The", regex="b+", max_tokens=2)
     os._exit(llm.generate("The", max_tokens=3, temperature=0)[0].token_ids != expected)
 sys.exit(os.waitpid(pid, 0)[1] != 0)
 """

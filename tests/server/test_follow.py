@@ -12,6 +12,7 @@ from megarun.checkpoint import loader
 from megarun.engine.runner.worker import Worker
 from megarun.server import updates
 from support.processes import wait_until
+from support.s3 import mock_s3
 from support.serving import LONG_ANSWER, PROMPT
 
 pytestmark = pytest.mark.slow
@@ -98,6 +99,23 @@ def test_a_rewritten_save_is_taken(follower, run, trained):
     shutil.copy(trained.folder / "model.safetensors", run / "checkpoint-1")
     expected = "checkpoint-1", trained.generate(PROMPT, 12)
     wait_until(lambda: answer(follower) == expected)
+
+
+def test_a_run_in_a_store_is_followed_through_an_outage(
+    reference, trained, start_server, monkeypatch, caplog
+):
+    with mock_s3(monkeypatch) as s3:
+        s3.put(reference.folder, "s3://runs/a/checkpoint-1")
+        with megarun.load("s3://runs/a", device="cpu", cache_tokens=2048) as llm:
+            server, client = start_server(llm, follow="s3://runs/a", follow_seconds=0.05)
+            s3.fault = lambda method, path: method != "PUT" and "deny"
+            s3.put(trained.folder, "s3://runs/a/checkpoint-2")
+            wait_until(lambda: "access is denied" in caplog.text)
+            assert answer(client) == ("checkpoint-1", reference.generate(PROMPT, 12))
+            s3.fault = lambda method, path: None
+            wait_until(lambda: llm.version == "checkpoint-2")
+            assert answer(client) == ("checkpoint-2", trained.generate(PROMPT, 12))
+            server.stop()
 
 
 def test_an_unfinished_save_is_parsed_only_when_it_changes(run, trained, monkeypatch):
