@@ -87,6 +87,8 @@ def _mismatches(a: Checkpoint, b: Checkpoint, compares_tokens: bool) -> list[str
         for it in (a, b)
     )
     reasons += [name for name in first | second if first.get(name) != second.get(name)]
+    if a.head != b.head:
+        reasons.append("their heads")
     tokenizers = a.tokenizer, b.tokenizer
     if compares_tokens and not any(isinstance(it, MissingTokenizer) for it in tokenizers):
         token_ids = range(min(it.vocab_size for it in tokenizers))

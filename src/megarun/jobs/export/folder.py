@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megarun import __version__
 from megarun.checkpoint.types import Checkpoint
-from megarun.errors import OptionError, summarize
+from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.tensors import Box, Derived, LazyTensor
 from megarun.urls import publishing
 
@@ -28,6 +28,14 @@ _CHOICE_BIASES = ("correction_bias", "expert_bias")  # rounding them changes rou
 class Exported(NamedTuple):
     kind: str  # such as the name of the class in transformers
     left_out: list[str]
+
+
+def require_language_model(checkpoint: Checkpoint) -> None:
+    """Any other would come out as one, with its embedding in place of its head."""
+    if checkpoint.head:
+        raise CheckpointError(
+            f"{checkpoint.path} is a {checkpoint.head.kind}; only a language model can be exported"
+        )
 
 
 def describe_source(checkpoint: Checkpoint, left_out: list[str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from megarun.jobs.export.folder import (
     describe_source,
     find_left_out,
     in_type,
+    require_language_model,
     write_texts,
 )
 from megarun.jobs.export.tokenizer import generation_config, special_token_ids, tokenizer_files
@@ -38,6 +39,7 @@ def export_checkpoint(
     advance: Advance = ignore_progress,
 ) -> Exported:
     """Nothing is rounded unless `dtype` is given."""
+    require_language_model(checkpoint)
     equivalent = equivalent_of(checkpoint)
     mtp_layers = checkpoint.config.mtp_layers
     config = replace(checkpoint.config, mtp_layers=mtp_layers[: equivalent.num_mtp_layers])

@@ -33,6 +33,7 @@ from megarun.jobs.export.folder import (
     describe_source,
     find_left_out,
     in_type,
+    require_language_model,
     write_texts,
 )
 from megarun.jobs.export.tokenizer import generation_config, tokenizer_files
@@ -63,6 +64,7 @@ def export_megatron(
     advance: Advance = ignore_progress,
 ) -> Exported:
     """Nothing is rounded unless `dtype` is given."""
+    require_language_model(checkpoint)
     usual = dtype or checkpoint.dtype
     arguments: Arguments = {"bf16": usual == torch.bfloat16, "fp16": usual == torch.float16}
     arguments |= model_arguments(checkpoint.config, _conventions(checkpoint.settings))

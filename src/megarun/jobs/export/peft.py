@@ -24,6 +24,7 @@ from megarun.jobs.export.folder import (
     count_bytes,
     describe_source,
     in_type,
+    require_language_model,
     write_texts,
 )
 from megarun.model.lora import Adapter, LowRank, join_rows
@@ -40,6 +41,7 @@ def export_peft(
     advance: Advance = ignore_progress,
 ) -> Exported:
     """`checkpoint` is the adapter, opened as a model. Nothing is rounded unless `dtype` is set."""
+    require_language_model(checkpoint)
     if checkpoint.base is None:
         raise OptionError(f"{checkpoint.path} is a whole model, and peft is a format for adapters")
     if checkpoint.averaged:
