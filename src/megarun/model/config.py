@@ -51,6 +51,7 @@ class ModelConfig:
     layer_norm: bool = False  # LayerNorm with a bias, else RMSNorm
     norm_epsilon: float = 1e-5
     post_norm_epsilon: float | None = None  # if set, each sublayer's output is normed too
+    mixer_post_norm_epsilon: float | None = None  # if a layer's first sublayer has another
     no_input_norms: bool = False  # a sublayer reads the residual stream as it is
     post_ln: bool = False  # a sublayer's norm follows its addition, and there is no final norm
     residual_from_norm: bool = False  # a sublayer adds to the stream's norm, not to the stream
@@ -112,6 +113,8 @@ class ModelConfig:
         is_second_mixer = place == 1 and self.parallel_mixers
         is_parallel = is_second_mixer or (place > 0 and self.parallel_sublayers)
         wiring = Wiring("input", is_parallel, self.post_norm_epsilon, self.residual_scale)
+        if place == 0 and self.mixer_post_norm_epsilon is not None:
+            wiring = wiring._replace(output_norm_epsilon=self.mixer_post_norm_epsilon)
         if self.depth_scaled_residual:
             term = 2 + index * len(layer) + place  # the embedding is the first
             scale = (self.residual_scale or 1) * term**-0.5

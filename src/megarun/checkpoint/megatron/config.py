@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from megarun.checkpoint.megatron.bridge_families import BY_CLASS
 from megarun.checkpoint.megatron.layer_configs import (
     read_delta_net,
     read_indexer,
@@ -145,7 +146,7 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
     has_table = settings.get(bool, "add_position_embedding") or positions == "learned_absolute"
     input_scale, logit_scale = _read_mup_scales(settings, hidden_size)
     is_like_gemma = settings.get(bool, "apply_embedding_scaling")
-    return ModelConfig(
+    config = ModelConfig(
         layers=layers,
         mtp_layers=tuple(mtp_layers),
         vocab_size=vocab_size,
@@ -167,6 +168,8 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
         parallel_sublayers=bool(settings.get(bool, "parallel_sublayers")),
         shares_input_norm=bool(settings.get(bool, "shares_input_norm")),
     )
+    add_own_maths = BY_CLASS.get(last_name(settings.get(object, "model._target_", "_target_")))
+    return add_own_maths(settings, config) if add_own_maths else config
 
 
 def count_layers(settings: SavedSettings) -> int:

@@ -1,12 +1,13 @@
 """From Megatron Core's tensor names to canonical ones."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from megarun.checkpoint.types import check_shape
 from megarun.errors import CheckpointError
-from megarun.model.config import ModelConfig
+from megarun.model.config import Kind, Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
@@ -25,6 +26,9 @@ _MODULES = {
     "embedding.word_embeddings.norm": "embedding_norm",
     "decoder.final_layernorm": "final_norm",
     "output_layer": "output",
+    "per_layer_embedding": "layer_inputs.table",
+    "per_layer_model_proj": "layer_inputs.projection",
+    "per_layer_proj_norm": "layer_inputs.projection_norm",
     "input_layernorm": "attention_norm",
     "self_attention.linear_qkv.layer_norm": "attention_norm",
     "self_attention.linear_qkv": "attention.query+gate+key+value",
@@ -65,11 +69,24 @@ _MODULES = {
     "self_attention.conv1d": "recurrent.conv_query+conv_key+conv_value",
     "self_attention.out_norm": "recurrent.output_norm",
     "self_attention.out_proj": "recurrent.output",
+    "norm": "attention_norm",  # Falcon-H1's, which Mamba reads too
+    "post_mlp_layernorm": "mlp_post_norm",
+    "post_ffn_layernorm": "mlp_post_norm",
+    "pre_shared_expert_layernorm": "mlp.shared_norm",
+    "mlp.post_shared_expert_layernorm": "mlp.shared_post_norm",
+    "mlp.post_moe_layernorm": "mlp.routed_post_norm",
+    "per_layer_input_gate": "layer_input.gate",
+    "per_layer_projection": "layer_input.output",
+    "post_per_layer_input_norm": "layer_input_post_norm",
 }
 _WHOLE_NAMES = {
     "mlp.router.expert_bias": "mlp.router.choice_bias",
     "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
     "self_attention.core_attention.softmax_offset": "attention.sinks",
+    "self_attention.output_gate_bias.bias": "attention.gate_bias",
+    "mlp.router.scale": "mlp.router_norm.weight",
+    "mlp.router.per_expert_scale": "mlp.router.expert_scales",
+    "layer_scalar": "scalar",
     "mixer.A_log": "recurrent.a_log",
     "mixer.dt_bias": "recurrent.dt_bias",
     "mixer.D": "recurrent.D",
@@ -78,6 +95,7 @@ _WHOLE_NAMES = {
 }
 _LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
 _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
+_BY_KIND = re.compile(r"decoder\.layers\.(\d{1,9})\.self_attention_(sliding|global)\.(.*)")
 
 FUSED = re.compile(r"(.*\.(mixer|self_attention))\.(in_proj|conv1d)\.(?:weight|bias)")
 _PARTS = {
@@ -111,13 +129,50 @@ def to_canonical(
     """
     weights: dict[str, LazyTensor] = {}
     saved_names: dict[str, str] = {}
+    usual_names = _without_kinds(tensors, config)
     for name, tensor in tensors.items():
-        for canonical, part in _cut(name, tensor, config):
+        usual = usual_names.get(name, name)
+        for canonical, part in _cut(usual, tensor, _around(usual, config, per_layer)):
             canonical = _LAYER_NUMBER.sub(lambda it: str(int(it[0]) // per_layer), canonical)
             if canonical in weights:
                 raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
             weights[canonical], saved_names[canonical] = part, name
     return weights, saved_names
+
+
+def _without_kinds(names: Iterable[str], config: ModelConfig) -> dict[str, str]:
+    """Gemma 4 names attention by its kind, and in a stack counts only the layers of that kind."""
+    found = list(filter(None, map(_BY_KIND.fullmatch, names)))
+    usual = {}
+    for kind in ("sliding", "global") if found else ():
+        own = [match for match in found if match[2] == kind]
+        windowed = [bool(each.window) for each in config.every(AttentionConfig)]
+        layers = [at for at, has_window in enumerate(windowed) if has_window == (kind == "sliding")]
+        numbers = sorted({int(match[1]) for match in own})
+        if numbers not in (layers, list(range(len(layers)))):
+            raise CheckpointError(f"the layers of self_attention_{kind} do not fit the settings")
+        for match in own:
+            layer = layers[numbers.index(int(match[1]))]
+            usual[match[0]] = f"decoder.layers.{layer}.self_attention.{match[3]}"
+    return usual
+
+
+class _Nearest(NamedTuple):
+    """Sublayers as a tensor's own layer has them, or else as any does."""
+
+    layer: Layer
+    config: ModelConfig
+
+    def first(self, kind: type[Kind]) -> Kind | None:
+        return next((it for it in self.layer if isinstance(it, kind)), None) or self.config.first(
+            kind
+        )
+
+
+def _around(name: str, config: ModelConfig, per_layer: int) -> _Nearest:
+    number = re.match(r"decoder\.layers\.(\d{1,9})\.", name)
+    index = int(number[1]) // per_layer if number else config.num_layers
+    return _Nearest(config.layers[index] if index < config.num_layers else (), config)
 
 
 def usual_saved_name(canonical: str, config: ModelConfig) -> str:
@@ -138,18 +193,27 @@ def usual_saved_name(canonical: str, config: ModelConfig) -> str:
     return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
 
 
-def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[str, LazyTensor]]:
+def _cut(name: str, tensor: LazyTensor, config: _Nearest) -> Iterator[tuple[str, LazyTensor]]:
     names = canonical_names(name) or [name]
     mlp = config.first(FeedForwardConfig)
     if ".linear_fc1." in name and not (mlp and mlp.gated):
         names = names[-1:]
+    if ".pre_mlp_layernorm." in name and mlp and mlp.has_own_norms:
+        names = [names[0].replace(".mlp_norm.", ".mlp.routed_norm.")]
+    # Gemma 4 saves keys and values that it does not use.
+    unused: set[str] = set()
+    if ".attention." in names[0] and (attention := config.first(AttentionConfig)):
+        unused = {"key", "value"} - attention.projections().keys()
+        if "key" in unused and ".k_layernorm." in name:
+            return
     if len(names) == 1:
         yield names[0], tensor
         return
     # The rows come in groups, each with a run for every part.
     if ".linear_qkv." in name and (attention := config.first(AttentionConfig)):
         size, num_groups = attention.head_size, attention.num_kv_heads
-        lengths = [attention.num_heads // num_groups * size] * 2 + [size] * 2
+        per_group, value_size = attention.num_heads // num_groups, attention.value_size or size
+        lengths = [per_group * size, per_group * value_size, size, value_size]
         if not attention.output_gate:
             del names[1], lengths[1]
     elif ".recurrent." in names[0]:
@@ -172,6 +236,8 @@ def _cut(name: str, tensor: LazyTensor, config: ModelConfig) -> Iterator[tuple[s
         raise CheckpointError(f"the settings leave a part of {name} with no rows")
     groups = tensor.chunks(num_groups)
     for index, canonical in enumerate(names):
+        if canonical.split(".")[-2] in unused:
+            continue
         start = sum(lengths[:index])
         yield canonical, concat([group.narrow(0, start, lengths[index]) for group in groups])
 
@@ -183,7 +249,7 @@ def _without_middle_dim(tensor: LazyTensor) -> LazyTensor:
     )
 
 
-def _mlp_size(name: str, config: ModelConfig) -> int:
+def _mlp_size(name: str, config: _Nearest) -> int:
     experts = config.first(MoeConfig)
     if "experts." not in name:
         if not (dense := config.first(MlpConfig)):

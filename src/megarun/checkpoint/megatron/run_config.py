@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from megarun.checkpoint.megatron.bridge_families import BY_CLASS
 from megarun.checkpoint.megatron.config import last_name
 from megarun.checkpoint.megatron.spellings import describes_megatron_model
 from megarun.checkpoint.saved_settings import SavedSettings, SettingError, SettingsSource
@@ -28,12 +29,22 @@ PLAIN_LAYER_SPECS = re.compile(
     r"|get_deepseek_decoder_block_spec|get_transformer_block_with_experimental_attention_variant_spec"
     r"|((get_default|transformer_engine|modelopt|qwen35)_)?(hybrid|mamba)_stack_spec"
 )
-_SPECS = ("transformer_layer_spec", "spec", "hybrid_stack_spec", "mamba_stack_spec")
+_SPECS = (
+    *("transformer_layer_spec", "spec"),
+    *("hybrid_stack_spec", "mamba_stack_spec", "falconh1_stack_spec"),
+)
 IMPLIED_BY_SPEC: dict[str, dict[str, Any]] = {
     "olmoe_layer_spec": {"qk_norm_across_heads": True},
     "minimax_m2_layer_spec": {"qk_norm_across_heads": True},
     "ernie45_decoder_block_spec": {"moe_router_gives_log_odds": True},
     "exaone4_layer_spec": {"no_input_norms": True, "post_norm_epsilon": TE_NORM_EPSILON},
+}
+# Of the classes in `BY_CLASS`.
+_OWN_SPECS = {
+    "FalconH1ModelProvider": "get_default_falconh1_stack_spec",
+    "Gemma4ModelConfig": "gemma4_moe_layer_spec",
+    "MiMoV2FlashModelProvider": "mimo_v2_flash_layer_spec",
+    "Step35ModelConfig": "build_step35_layer_spec",
 }
 
 
@@ -75,6 +86,9 @@ def check_classes(settings: SavedSettings) -> None:
         settings.overrule_saved(SettingsSource(gemma[0], implied))
         if gemma[1] == "3" and layer_spec == "gemma3_layer_spec":
             del specs["transformer_layer_spec"]
+    elif (name := last_name(target)) in BY_CLASS:
+        settings.overrule_saved(SettingsSource(name, _implied_by_class(settings, name)))
+        specs = {key: it for key, it in specs.items() if last_name(it) != _OWN_SPECS.get(name)}
     elif layer_spec in IMPLIED_BY_SPEC:
         settings.overrule_saved(SettingsSource(layer_spec, IMPLIED_BY_SPEC[layer_spec]))
         del specs["transformer_layer_spec"]
@@ -95,7 +109,7 @@ def check_classes(settings: SavedSettings) -> None:
 
 
 def is_known_class(name: str) -> bool:
-    return bool(_PLAIN_MODELS.fullmatch(name) or _GEMMA.fullmatch(name))
+    return bool(_PLAIN_MODELS.fullmatch(name) or _GEMMA.fullmatch(name)) or name in BY_CLASS
 
 
 def _unknown_code(settings: SavedSettings, what: str, remedy: str) -> CheckpointError:
@@ -104,6 +118,41 @@ def _unknown_code(settings: SavedSettings, what: str, remedy: str) -> Checkpoint
         f"it does not, add --set {remedy}; or describe the model with --config",
         settings,
     )
+
+
+def _implied_by_class(settings: SavedSettings, name: str) -> dict[str, Any]:
+    """As much of it as Megatron's own settings can say."""
+    if name == "FalconH1ModelProvider":
+        return {"parallel_mixers": True}
+    if name == "Gemma4ModelConfig":
+        return _implied_by_gemma3(settings)
+    if name == "Gemma4DenseModelConfig":
+        return {
+            "apply_embedding_scaling": settings.get(bool, "scale_embeddings_by_hidden_size"),
+            "windowed_rotary_base": settings.require(float, "sliding_window_rope_base"),
+            "rotary_base": settings.require(float, "full_attention_rope_base"),
+            "rotary_percent": 1.0,
+            "softmax_scale": settings.get(float, "softmax_scale", default=1.0),
+            "post_norm_epsilon": settings.require(float, "layernorm_epsilon"),
+        }
+    if name == "MiMoV2FlashModelProvider":
+        settings.refuse("rope_scaling", "seq_len_interpolation_factor")
+        windowed = settings.require(list, "hybrid_attention_pattern")
+        return _window_and_bases(settings) | {"window_attn_skip_freq": windowed}
+    return {}
+
+
+def _window_and_bases(settings: SavedSettings) -> dict[str, Any]:
+    """From a count of tokens, and a base for the windowed layers and for the full ones."""
+    saved = SavedSettings([layer for layer in settings.layers if not layer.is_override])
+    bases = saved.require(list, "rotary_base")
+    if len(bases) != 2:
+        raise saved.unsupported("rotary_base", "is not a pair")
+    return {
+        "window_size": [saved.require(int, "window_size") - 1, 0],
+        "windowed_rotary_base": bases[0],
+        "rotary_base": bases[1],
+    }
 
 
 def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any]:
@@ -122,13 +171,7 @@ def _implied_by_gemma(settings: SavedSettings, is_gemma2: bool) -> dict[str, Any
 def _implied_by_gemma3(settings: SavedSettings) -> dict[str, Any]:
     """It gives three of Megatron's names other meanings."""
     settings.refuse("rope_scaling", "seq_len_interpolation_factor")
-    saved = SavedSettings([layer for layer in settings.layers if not layer.is_override])
-    bases, count = (
-        saved.require(list, "rotary_base"),
-        min(settings.require(int, "num_layers"), 1000),
-    )
-    if len(bases) != 2:
-        raise saved.unsupported("rotary_base", "is not a pair")
+    count = min(settings.require(int, "num_layers"), 1000)
     match settings.require(list, "interleaved_attn_pattern"):
         case [int(local), int(full)] if local + full > 0:
             windowed = [int(index % (local + full) < local) for index in range(count)]
@@ -138,10 +181,8 @@ def _implied_by_gemma3(settings: SavedSettings) -> dict[str, Any]:
             raise settings.unsupported("interleaved_attn_pattern")
     return {
         "apply_embedding_scaling": True,
-        "window_size": [saved.require(int, "window_size") - 1, 0],
+        **_window_and_bases(settings),
         "window_attn_skip_freq": windowed,
-        "windowed_rotary_base": bases[0],
-        "rotary_base": bases[1],
         "rotary_percent": 1.0,
         "seq_len_interpolation_factor": settings.get(float, "rope_scaling_factor"),
         "post_norm_epsilon": TE_NORM_EPSILON,

@@ -250,7 +250,9 @@ def expect_settings(settings: SavedSettings) -> None:
     saved = {layer.source: layer.values for layer in settings.layers if not layer.is_override}
     if RUN_CONFIG in saved:
         names = [*_ALWAYS_SAVED, *_SAVED_SINCE_011, *_IN_RUN_CONFIGS]
-        if read_patterns(settings):  # a hybrid has no such field
+        if read_patterns(settings) or settings.peek(
+            "parallel_mixers"
+        ):  # a hybrid has no such field
             names.remove("rope_scaling")
         settings.expect([name for name in names if f"yarn_{name}" not in saved[RUN_CONFIG]])
     elif "args" in saved:

@@ -1,0 +1,86 @@
+"""Decoding with the newer kinds of layer, on random models of about 150M parameters.
+
+python benchmarks/frontier.py [MODEL_TYPE ...]   tokens a second, as a ratio to transformers'
+python benchmarks/frontier.py long               a token's cost after 16,000, sparse to dense
+"""
+
+import sys
+import tempfile
+import time
+
+import torch
+import transformers
+
+import megarun
+
+BASE = {"vocab_size": 16384, "hidden_size": 768, "num_hidden_layers": 12, "pad_token_id": None}
+BASE |= {"num_attention_heads": 12, "intermediate_size": 3072, "max_position_embeddings": 32768}
+EXPERTS = {"moe_intermediate_size": 320, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+LATENT = EXPERTS | {"num_attention_heads": 32, "num_key_value_heads": 32, "n_routed_experts": 8}
+LATENT |= {"q_lora_rank": 384, "qk_nope_head_dim": 64, "v_head_dim": 64, "first_k_dense_replace": 1}
+INDEXER = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+GROUPED = {"num_key_value_heads": 4, "head_dim": 64}
+MODELS = {
+    "deepseek_v32": LATENT | INDEXER,
+    "gemma4_text": GROUPED
+    | {"global_head_dim": 128, "num_kv_shared_layers": 4, "vocab_size_per_layer_input": 16384},
+    "falcon_h1": GROUPED | {"mamba_n_heads": 16, "mamba_d_state": 128, "mamba_rms_norm": True},
+    "mimo_v2_flash": EXPERTS
+    | {"num_key_value_heads": 2, "head_dim": 96, "v_head_dim": 64, "n_routed_experts": 12},
+    "beam": EXPERTS | GROUPED | {"num_experts": 12},
+}
+NUM_TOKENS, LONG_CONTEXT = 24, 16_000
+
+
+def build(model_type, settings, folder):
+    config = transformers.AutoConfig.for_model(model_type, **BASE | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder)
+    return model.float()
+
+
+def seconds_a_token(generate):
+    """The prompt's time is taken out."""
+
+    def seconds(count):
+        start = time.perf_counter()
+        generate(count)
+        return time.perf_counter() - start
+
+    generate(4)
+    return (seconds(1 + NUM_TOKENS) - seconds(1)) / NUM_TOKENS
+
+
+def in_megarun(folder, prompt):
+    with megarun.load(folder, speculate="off", cache_tokens=2 * LONG_CONTEXT) as llm:
+        how = {"temperature": 0, "ignore_eos": True}
+        return seconds_a_token(lambda count: llm.generate(prompt, max_tokens=count, **how))
+
+
+def against_transformers(model_type):
+    prompt = torch.randint(BASE["vocab_size"], (1, 32))
+    with tempfile.TemporaryDirectory() as folder:
+        model = build(model_type, MODELS[model_type], folder)
+        own = in_megarun(folder, prompt[0].tolist())
+    theirs = seconds_a_token(
+        lambda count: model.generate(prompt, max_new_tokens=count, min_new_tokens=count)
+    )
+    size = model.num_parameters() / 1e6
+    print(f"{model_type}, {size:.0f}M: {1 / own:.0f} tokens/s, {theirs / own:.1f}x transformers")
+
+
+def sparse_against_dense():
+    """With one layer, since the prompt takes far longer than what is measured."""
+    prompt, costs = torch.randint(BASE["vocab_size"], (LONG_CONTEXT,)).tolist(), []
+    for model_type, own in ("deepseek_v32", INDEXER), ("deepseek_v3", {}):
+        with tempfile.TemporaryDirectory() as folder:
+            build(model_type, LATENT | own | {"num_hidden_layers": 1, "vocab_size": 1024}, folder)
+            costs.append(in_megarun(folder, [token % 1024 for token in prompt]))
+    sparse, dense = (1000 * cost for cost in costs)
+    print(f"a layer's token: sparse {sparse:.2f} ms, dense {dense:.2f} ms, {sparse / dense:.2f}x")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for name in sys.argv[1:] or MODELS:
+        sparse_against_dense() if name == "long" else against_transformers(name)
