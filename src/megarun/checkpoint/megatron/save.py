@@ -169,7 +169,7 @@ def canonical_reader(
     per_layer = _per_layer(settings)
 
     def read(saved_name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        name = to_core_name(unwrapped(saved_name))
+        name = to_core_name(unwrapped(saved_name), config.post_norm_epsilon is not None)
         is_ahead = name.startswith("mtp.")
         if is_training_only(name) or name == FREQUENCIES or (is_ahead and not config.mtp_layers):
             return {}
@@ -282,6 +282,8 @@ def _observe_pattern(
     settings: SavedSettings, layers: Mapping[int, list[str]], is_hybrid: bool = False
 ) -> None:
     """Early Mamba saves have only the ratios from which their pattern was made."""
+    if settings.peek("parallel_mixers"):
+        return
     pattern = "".join(
         next(
             (kind for start, kind in _KINDS.items() if any(n.startswith(start) for n in names)), "-"

@@ -77,6 +77,7 @@ _RENAMES = [
         (r"^(decoder\.)?final_(layer)?norm\.", "decoder.final_layernorm."),
         (r"\.conv1d_(weight|bias)", r".conv1d.\1"),
         (r"^(mtp\.layers\.\d+)\.transformer_layer\.", r"\1.mtp_model_layer."),
+        (r"\.mamba_mixer\.", ".mixer."),
         (r"\.input_norm\.", ".input_layernorm."),
         (r"\.post_(attention|self_attn)_(layer)?norm\.", ".pre_mlp_layernorm."),
         (r"\.attention\.", ".self_attention."),
@@ -98,7 +99,11 @@ _RENAMES = [
 _UP_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_v")
 
 
-def to_core_name(name: str) -> str:
+def to_core_name(name: str, has_post_norms: bool = False) -> str:
+    if has_post_norms:  # without them, this is early Megatron Core's name for the MLP's norm
+        name = name.replace(
+            ".post_self_attn_layernorm.", ".self_attention.linear_proj.post_layernorm."
+        )
     for pattern, replacement in _RENAMES:
         name = pattern.sub(replacement, name)
     return name
@@ -118,12 +123,16 @@ def join_glu_halves(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 def from_sharded(contents: Contents) -> SavedModel:
     relevant: dict[str, Mosaic] = {}
     ignored = list(dict.fromkeys(key.partition("/")[0] for key in contents.objects))
+    has_post_norms = any(".post_mlp_layernorm." in name for name in contents.tensors)
     for name, tensor in contents.tensors.items():
         if is_training_only(unwrapped(name)) or not tensor.numel:
             ignored.append(name)
         else:
             check_tiled(name, tensor)
-            if relevant.setdefault(to_core_name(unwrapped(name)), tensor) is not tensor:
+            if (
+                relevant.setdefault(to_core_name(unwrapped(name), has_post_norms), tensor)
+                is not tensor
+            ):
                 raise CheckpointError(f"{name} is saved under two names")
 
     tensors: dict[str, LazyTensor] = {}
