@@ -68,9 +68,11 @@ def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result():
 
 
 def test_ids_get_the_length_that_the_template_insists_on():
+    fitting = {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "function": {"name": "f"}}]}
     check = "{% for c in m.tool_calls %}{{ c.id if c.id | length == 9 else 1 / 0 }}{% endfor %}"
     text = rendered("{{ m.content }}{{ m.tool_call_id }}" + check + CALLS, turn("f"), result("f"))
-    assert text == "a:call00000[f {}];t:Fcall00000;"
+    assert text == "a:renum0000[f {}];t:Frenum0000;"
+    assert "a:abcdefghi[" in rendered("{{ m.content }}" + check + CALLS, fitting)
 
 
 def test_system_messages_move_only_if_they_must():

@@ -234,6 +234,13 @@ def test_a_required_call_may_be_what_the_template_renders(family):
         assert parts == ("", reasoning, calls)
 
 
+def test_each_call_of_a_list_is_streamed_once():
+    tokenizer, calls = ByteTokenizer(*TEMPLATES["nemotron-2"]), [CALLS[1], *CALLS]
+    llm = scripted_model(tokenizer, answer_of(tokenizer, calls=calls))
+    pieces = [piece for delta in llm.stream(ASK, LONG, tools=TOOLS) for piece in delta.call_pieces]
+    assert [(p.index, p.name) for p in pieces if p.is_last] == [*enumerate(c.name for c in calls)]
+
+
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_a_long_argument_streams_as_it_is_written(family):
     tokenizer, text = ByteTokenizer(*TEMPLATES[family]), 'A "line", é 12\n' * 20 + "."
@@ -395,6 +402,16 @@ def test_a_response_template_is_read_as_transformers_reads_it(calls, markup):
     assert expected
     parts = parts_of(tokenizer, answer, tools=TOOLS)
     assert parts == (theirs["content"], theirs["thinking"], expected)
+
+
+def test_arguments_stream_under_a_response_template_too():
+    tokenizer = ByteTokenizer(*TEMPLATES["hermes"])
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}
+    tokenizer.response_template = {"start_anchor": "assistant:", "fields": {"tool_calls": calls}}
+    llm = scripted_model(tokenizer, answer_of(HERMES, calls=CALLS[2:]))
+    pieces = [p.text for delta in llm.stream(ASK, LONG, tools=TOOLS) for p in delta.call_pieces]
+    assert len(pieces) > 2
+    assert json.loads("".join(pieces)) == CALLS[2].arguments
 
 
 def test_a_broken_response_template_is_named_and_chats_go_on(caplog):

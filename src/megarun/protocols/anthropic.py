@@ -80,7 +80,7 @@ class OutputFormat(Wire):
 
 
 class Thinking(Wire):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
 
 

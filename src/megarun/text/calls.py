@@ -4,14 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from pydantic_core import from_json
 
 from megarun.text import markup
 from megarun.text.markup import ARGUMENTS, KEY, MARKER, NAME, VALUE, Markup, Reasoning, Tags
-from megarun.text.parser import Region
+from megarun.text.parser import Region, compile_pattern
 from megarun.text.tools import Tool, literal_end, read_literal
 
 _SPACE = r"\s{0,16}"
@@ -29,13 +30,22 @@ def reasoning_region(reasoning: Reasoning) -> Region:
 
 def call_region(form: Markup, tools: Mapping[str, Tool]) -> Region:
     opening, closing, following = _object_patterns(form) if form.object_keys else _patterns(form)
+    opening = form.call_open or opening
+    openings = [compile_pattern(each)[0] for each in (opening, following) if each]
+
+    def preview(text: str, _: Mapping[str, str]) -> list[Any]:
+        for pattern in openings:
+            if start := pattern.match(text):
+                return _read(form, tools, True, text[start.end() :], start.groupdict())
+        return []
+
     return Region(
         "calls",
-        form.call_open or opening,
+        opening,
         closing or None,
         partial(_read, form, tools, False),
         may_be_unclosed=form.tags is None,
-        preview=partial(_read, form, tools, True),
+        preview=preview,
         open_next=following,
     )
 
@@ -78,6 +88,7 @@ def _closing(head: str, tail: str, last: str) -> str:
     return "|".join(filter(None, [_pattern(last), *next_call]))
 
 
+@lru_cache(maxsize=256)
 def _pattern(layout: str) -> str:
     """Models vary the white space around markers."""
     # A key that no marker sets off ends at the first punctuation.
@@ -105,7 +116,8 @@ def _read(
             arguments = _partial_json(body) if is_partial else json.loads(body)
         calls = [{"name": name, "arguments": arguments}]
     if is_partial:
-        return [call for call in calls if call.get("arguments") and call.get("name") in tools]
+        offered = list(takewhile(lambda call: call.get("name") in tools, calls))
+        return offered if offered and offered[-1].get("arguments") else offered[:-1]
     # With no marker to say so, only its name tells a call from an answer in JSON.
     if not (form.trigger or all(call["name"] in tools for call in calls)):
         raise ValueError
@@ -179,7 +191,7 @@ def _tagged(tags: Tags, tool: Tool, body: str, is_partial: bool) -> dict[str, An
             text = re.split(newline + _pattern(tail), body[start:], maxsplit=1)[0][: -len(tail)]
             if is_marked_text or tool.takes_only_text(key):
                 arguments |= {key: text} if len(text) > len("null") else {}
-            elif text.startswith(("[", "{")):
+            elif text.startswith(("[", "{")) and tool.types(key) & {"array", "object"}:
                 with suppress(ValueError):
                     arguments[key] = _partial_json(text)
             break

@@ -8,6 +8,8 @@ from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
+import regex
+
 from megarun.text import markup, probes
 from megarun.text.calls import call_region
 from megarun.text.history import call_needs, fit_calls
@@ -55,13 +57,17 @@ def derive_markup(template: str, tokens: probes.Tokens, ends: frozenset[str]) ->
         return markup.HERMES if _ASKS_FOR_HERMES.search(turns.prompt) else None
     try:
         derived = _derive(turns)
-    except (ValueError, LookupError):  # a mark is missing, or is there twice
+        return derived if _parses_back(derived, turns) else None
+    except (ValueError, LookupError, re.error, regex.error):  # a mark is missing, or is there twice
         return None
+
+
+def _parses_back(derived: Markup, turns: "_Turns") -> bool:
     calls = _PROOF[:1] if derived.between is None else _PROOF
     parser = ReplyParser([call_region(derived, read_tools(probes.TOOLS))])
     parts = parser.add(turns.of(calls), is_last=True)
     parsed = [(call.name, call.arguments) for call in parts.tool_calls]
-    return derived if parsed == calls and not parts.content.strip() else None
+    return parsed == calls and not parts.content.strip()
 
 
 class _Turns:
@@ -109,7 +115,7 @@ class _Turns:
 
 def _derive(turns: _Turns) -> Markup:
     def with_slots(calls: Sequence[probes.Call]) -> str:
-        text = re.sub("|".join([*probes.IDS, "call0000[01]"]), ID, turns.of(calls))
+        text = re.sub("|".join(probes.IDS), ID, turns.of(calls))
         return re.sub(r'(?<=[:"_])[01]\b', INDEX, text)
 
     one, tags = with_slots(CALLS[:1]), None

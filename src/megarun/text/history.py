@@ -1,18 +1,28 @@
 """Fits a conversation, as clients send it, to what probes show that a template needs."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count, product, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarun.text import probes
 from megarun.text.probes import CALLS, CONTENT, IDS, KEYS, NAMES, USER, VALUES, Message, Prober
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {"content": None}, {})
+
+
+class CallIds(NamedTuple):
+    pattern: str  # of those that the template takes
+    layout: str  # of a new one
+
+
+_NAMED_IDS = CallIds(r"functions\.\S+:\d+", "functions.{name}:{index}")  # Kimi's hold the name
+_SHORT_IDS = CallIds("[A-Za-z0-9]{9}", "renum{index:04}")  # Mistral's
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class CallNeeds:
     takes_text: bool = True  # beside calls
     takes_text_and_reasoning: bool = True
     takes_several: bool = True
-    call_id: str | None = None  # a layout, where not any id will do
+    call_ids: CallIds | None = None  # None if any will do
 
 
 def fit_history(messages: list[Message], template: str, tokens: probes.Tokens) -> list[Message]:
@@ -129,11 +139,11 @@ def call_needs(template: str, tokens: probes.Tokens) -> CallNeeds:
 
     plain = render(CALLS[:1], as_text, **no_content)
     marks = NAMES if NAMES[0] in plain else IDS
-    call_id = None
+    call_ids = None
     if marks is IDS:
-        call_id = "functions.{name}:{index}"  # Kimi's models read a call's name from its id
+        call_ids = _NAMED_IDS
     elif not render(CALLS[:1], as_text, ids=["call_of_another_length"], **no_content):
-        call_id = "call{index:05}"
+        call_ids = _SHORT_IDS
     return CallNeeds(
         no_content,
         as_text,
@@ -142,13 +152,13 @@ def call_needs(template: str, tokens: probes.Tokens) -> CallNeeds:
         takes_text_and_reasoning=marks[0]
         in render(CALLS[:1], as_text, content=CONTENT, **probes.REASONING),
         takes_several=marks[1] in render(CALLS, as_text, **no_content),
-        call_id=call_id,
+        call_ids=call_ids,
     )
 
 
 def fit_calls(messages: list[Message], needs: CallNeeds) -> list[Message]:
     fitted: list[Message] = []
-    for message in _with_call_ids(messages, needs.call_id) if needs.call_id else messages:
+    for message in _with_call_ids(messages, needs.call_ids) if needs.call_ids else messages:
         if message.get("tool_calls"):
             message = message | {"tool_calls": [_fit_call(c, needs) for c in message["tool_calls"]]}
             has_reasoning = any(message.get(name) for name in REASONING_FIELDS)
@@ -181,15 +191,19 @@ def _fit_call(call: Mapping[str, Any], needs: CallNeeds) -> Message:
     return {**call, "arguments": arguments}
 
 
-def _with_call_ids(messages: list[Message], layout: str) -> list[Message]:
-    """Each call, and each reply to one, gets an id in the `layout` that the model knows."""
+def _with_call_ids(messages: list[Message], form: CallIds) -> list[Message]:
+    """Each call, and each reply to one, gets an id in the form that the model knows."""
     ids: dict[str, str] = {}
     numbers, fitted = count(), []
     for message in messages:
         calls = []
         for call in message.get("tool_calls", ()):
-            new_id = layout.format(name=call.get("function", call)["name"], index=next(numbers))
-            ids[str(call.get("id"))] = new_id
+            new_id = form.layout.format(
+                name=call.get("function", call)["name"], index=next(numbers)
+            )
+            if re.fullmatch(form.pattern, old_id := str(call.get("id"))):
+                new_id = old_id
+            ids[old_id] = new_id
             calls.append({**call, "id": new_id})
         changes: Message = {"tool_calls": calls} if calls else {}
         if (answered := message.get("tool_call_id")) and str(answered) in ids:

@@ -29,7 +29,7 @@ class Region:
     # From the body and the patterns' named groups, to objects with a name and arguments.
     read: Reader = lambda body, groups: []
     may_be_unclosed: bool = False  # for a body that shows by itself whether it is whole
-    preview: Reader = lambda body, groups: []  # the same, of a body that is still growing
+    preview: Reader = lambda text, groups: []  # the same, of the opening and a growing body
     open_next: str | None = None  # also opens it, straight after a call
 
 
@@ -191,7 +191,7 @@ class ReplyParser:
     def _preview(self, region: Region, opening: "regex.Match[str]") -> None:
         if (length := len(self._text)) >= self._next_preview:
             self._next_preview = length + length // _PREVIEW_GROWTH
-            calls = _read_calls(region.preview, self._text, opening.groupdict())
+            calls = _read_calls(region.preview, opening[0] + self._text, {})
             self._parts.call_pieces += self._pieces.add(calls, are_whole=False)
 
     def _leave(self, region: Region, is_empty: bool) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import regex
 
 from megarun.errors import CheckpointError
+from megarun.text.history import REASONING_FIELDS
 from megarun.text.markup import Reasoning
 from megarun.text.parser import Region, compile_pattern
 from megarun.text.tools import Tool
 
 Spec = Mapping[str, Any]
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -46,9 +46,9 @@ class ResponseTemplate:
             if name == "content" and (opening or closing):
                 marked = (opening, closing) if opening else (str(closing), "")
                 regions.append(Region("content", *marked))
-            elif name in (*_REASONING_FIELDS, "tool_calls") and opening is None:
+            elif name in (*REASONING_FIELDS, "tool_calls") and opening is None:
                 raise ValueError(f"{name} has no opening")
-            elif name in _REASONING_FIELDS:
+            elif name in REASONING_FIELDS:
                 regions.append(Region("reasoning", str(opening), closing))
                 if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
                     reasoning = Reasoning(field["open"], field["close"])

@@ -30,6 +30,14 @@ _BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_PATTERNS = {"base64": _BASE64, "byte": _BASE64}
 _FORMAT_PATTERNS |= {f"uuid{version}": _UUID % version for version in range(1, 9)}
+# zod's email and pydantic's Decimal look ahead, which llguidance cannot.
+_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_NARROWER_PATTERNS = {
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN: (
+        r"^([A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _DOMAIN
+    ),
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+}
 
 # For a string without quotes, which llguidance's own formats do not cover.
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
@@ -89,6 +97,8 @@ def _rewrite_inside(keyword: str, value: Any) -> Any:
 
 
 def _rewrite_format(schema: dict[str, Any]) -> None:
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema["pattern"] = _NARROWER_PATTERNS.get(pattern, pattern)
     name = schema.get("format")
     if not isinstance(name, str) or name in _STANDARD_FORMATS:
         return

@@ -171,6 +171,10 @@ def schema_of(kind):
 
 
 UUID = "12345678-1234-{}234-8234-123456789012".format
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 NUMBERS = {"type": "object", "additionalProperties": {"type": "number"}}
 
 
@@ -178,6 +182,8 @@ NUMBERS = {"type": "object", "additionalProperties": {"type": "number"}}
     ("schema", "fit", "unfit"),
     [
         (schema_of(Path), "a/b", 1),
+        ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50", "-."),
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
         (schema_of(pydantic.UUID4), UUID(4), UUID(1)),
         (schema_of(pydantic.Base64Bytes), "YQ==", "Y"),
         (

@@ -96,7 +96,12 @@ class Replies:
             grammar = self._turn_grammar(turn, options, form, enforced, choice, reasoning, prefill)
         is_reasoning = bool(prefill)
         if declared and not grammar and (declared.calls or not tools):
-            regions = declared.text_regions + ([declared.call_region(tools)] if tools else [])
+            regions = list(declared.text_regions)
+            if tools:  # it says how to read a whole call, and nothing of one that is growing
+                growing: dict[str, Any] = (
+                    {"preview": call_region(form, tools).preview} if form else {}
+                )
+                regions.append(replace(declared.call_region(tools), **growing))
             prefill = declared.prefill(turn.prompt)
         else:
             if not grammar or prefill:
