@@ -13,7 +13,7 @@ from megarun.errors import (
     PromptError,
 )
 from megarun.options import Options
-from megarun.results import Choice, Delta, Result, Score, ToolCall
+from megarun.results import CallPiece, Choice, Delta, Result, Score, ToolCall
 from megarun.util import collector_paused
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0.dev0"
 __all__ = [
     "LLM",
+    "CallPiece",
     "CheckpointError",
     "Choice",
     "ContextLengthError",
