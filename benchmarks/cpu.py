@@ -25,7 +25,9 @@ VARIANTS = {
     "megarun": {},
     "megarun arithmetic=bfloat16": {"arithmetic": "bfloat16"},
     "megarun int8": {"quantize": "int8"},
+    "megarun int8 arithmetic=int8": {"quantize": "int8", "arithmetic": "int8"},
     "megarun int4": {"quantize": "int4"},
+    "megarun int4 arithmetic=int8": {"quantize": "int4", "arithmetic": "int8"},
 }
 
 
@@ -40,6 +42,8 @@ def parse_arguments():
         "--no-repack", action="store_true", help="for a llama.cpp whose AMX code crashes on Q types"
     )
     parser.add_argument("--transformers", action="store_true", help="time it too")
+    parser.add_argument("--only", default="", help="time the engines with this in their names")
+    parser.add_argument("--no-starts", action="store_true", help="do not time starting")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -111,8 +115,11 @@ def main():
     workloads = {name: WORKLOADS[name].within(context_length) for name in USUAL_WORKLOADS["cpu"]}
     starters = entrants(args, checkpoint)
     print(f"{'tokens/s':28}" + "".join(f"{name:>10}" for name in workloads))
-    for engine, speeds in time_workloads(starters, workloads, args.rounds).items():
+    chosen = {name: start for name, start in starters.items() if args.only in name}
+    for engine, speeds in time_workloads(chosen, workloads, args.rounds).items():
         print(f"{engine:28}" + "".join(f"{speed:10.1f}" for speed in speeds), flush=True)
+    if args.no_starts:
+        return
     bare, warm, cold = time_starts(starters["megarun"], args.rounds)
     print(f"import torch takes {bare:.2f} s. From process start to megarun's first token:")
     for caches, seconds in ("warm", warm), ("empty", cold):

@@ -1,11 +1,16 @@
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
 
 from megarun.checkpoint.random_shapes import SHAPES, random_checkpoint
+from megarun.jobs import bench
 from megarun.jobs.bench import WORKLOADS, Costs, Hardware, Lengths, Workload
 from megarun.model.layers.attention import HeadsConfig
+from megarun.ops.cpu.kernel_cache import bind
+from megarun.ops.cpu.target import LANES, PEAK_SUMS, bfloat16_unit
 from support.commands import run_megarun
 from support.fixtures import LLAMA3
 
@@ -70,6 +75,34 @@ def test_workloads_shrink_to_fit_the_context(name, max_length):
     assert (len(shrunk.requests), shrunk.is_scoring) == (len(whole.requests), whole.is_scoring)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "products_a_word"), [(torch.float32, 1), (torch.bfloat16, 2), (torch.int8, 4)]
+)
+def test_a_cpus_rate_counts_the_products_of_its_arithmetic(dtype, products_a_word):
+    if dtype != torch.float32 and bfloat16_unit() != "pairs":
+        pytest.skip("other instructions would be measured")
+    with mock.patch.multiple(bench, _bandwidth=lambda device: 1, _kernel_seconds=lambda *args: 1):
+        hardware = bench.measure_hardware(torch.device("cpu"), dtype)
+    words = torch.get_num_threads() * PEAK_SUMS * LANES * bench._PEAK_STEPS
+    assert hardware.flops_per_second == 2 * products_a_word * words
+
+
+@pytest.mark.parametrize(
+    ("kernel", "start", "expected"),
+    [
+        ("float32", torch.tensor([1.0]), torch.tensor([8.0])),  # each step doubles it
+        ("bfloat16", torch.tensor([1.0]), torch.tensor([8.0])),
+        ("int8", torch.tensor([1]).int(), torch.tensor([8]).int()),
+    ],
+)
+def test_the_loops_on_registers_do_every_product(kernel, start, expected):
+    if kernel == "bfloat16" and not bfloat16_unit():
+        pytest.skip("no bf16 instructions")
+    sums = start.repeat(1, PEAK_SUMS * LANES)
+    bind(f"matmul.peak_{kernel}", sums.view(torch.int32), 3).run()
+    assert (sums == expected).all()
+
+
 @pytest.mark.slow
 def test_a_checkpoint_gets_a_table():
     run = run_megarun("bench", LLAMA3.path, "--device", "cpu", "--repeats", 1)
@@ -91,6 +124,14 @@ def test_random_weights_as_json():
     assert request["share_of_limit"] == pytest.approx(
         request["tokens_per_second"] / request["limit_tokens_per_second"]
     )
+
+
+@pytest.mark.slow
+def test_the_limit_is_that_of_the_arithmetic_in_use():
+    flags = "--device", "cpu", "--quantize", "int4", "--arithmetic", "int8", "--workload", "prompt"
+    run = run_megarun("bench", "tiny", "--random-weights", "--json", *flags)
+    assert run.status == 0, run.stderr
+    assert json.loads(run.stdout)["hardware"]["arithmetic"] == "int8"
 
 
 @pytest.mark.slow

@@ -23,7 +23,9 @@ from megarun.model.config import ModelConfig
 from megarun.model.layers.recurrent import RecurrentConfig
 from megarun.model.weights import Weight, integer_types
 from megarun.ops.cpu.backend import CpuOps
-from megarun.ops.cpu.target import bfloat16_unit
+from megarun.ops.cpu.graph import Threads
+from megarun.ops.cpu.kernel_cache import bind
+from megarun.ops.cpu.target import LANES, PEAK_SUMS, bfloat16_unit
 from megarun.ops.formats import E4M3, bytes_a_weight
 from megarun.ops.interface import Ops
 from megarun.ops.types import AttentionSpec, Epilogue
@@ -32,6 +34,8 @@ from megarun.settings import Settings
 from megarun.tensors import in_memory
 
 _BUFFER_BYTES = 1 << 29  # well beyond any cache
+_PEAK_STEPS = 1 << 19  # some milliseconds
+_CPU = torch.device("cpu")
 
 
 class Lengths(NamedTuple):
@@ -122,9 +126,9 @@ def measure_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
             rates = _bandwidth(device), _matrix_rate(device, dtype)
         name = torch.cuda.get_device_name(device)
     else:
-        rates = _bandwidth(device), _matrix_rate(device, dtype)
+        rates = _bandwidth(device), max(_cpu_matrix_rates(dtype))
         name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    return Hardware(name, *rates, str(dtype).removeprefix("torch."))
+    return Hardware(name, *rates, _type_name(dtype))
 
 
 def _bandwidth(device: torch.device) -> float:
@@ -137,12 +141,51 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _reading_rates(count: int) -> Iterator[float]:
-    """Of PyTorch's sum and of our own matmul. A CPU's copy would also read what it writes."""
+    """Of PyTorch's sum, a bare loop and our matmul. A copy would also read what it writes."""
     ops, x, source = CpuOps(), torch.ones(1, 1024), torch.ones(count)
     yield source.nbytes / _seconds(source.sum, ops.device, 0.3)
+    sums = torch.empty(ops.num_threads)
+    yield source.nbytes / _kernel_seconds("matmul.peak_read", sums, source)
     del source
     matrices = ops.pack([in_memory(x.bfloat16().expand(count // 512, -1))], [], Epilogue(), None)
     yield matrices.weight.nbytes / _seconds(partial(ops.linear, x, matrices), ops.device, 1.0)
+
+
+def _cpu_matrix_rates(dtype: torch.dtype) -> Iterator[float]:
+    """Of each kind of instruction that this arithmetic uses, on registers alone."""
+    unit = None if dtype == torch.float32 else bfloat16_unit()
+    yield _register_rate(torch.float32)
+    if unit:
+        yield _register_rate(torch.bfloat16)
+    if dtype == torch.int8:
+        yield _register_rate(torch.int8)
+    if unit == "amx":  # which has no loop on registers, so the best matmul stands in
+        yield _matrix_rate(_CPU, torch.bfloat16)
+        yield _cached_matmul_rate()
+
+
+def _register_rate(dtype: torch.dtype) -> float:
+    sums = torch.zeros(torch.get_num_threads(), PEAK_SUMS * LANES, dtype=torch.int32)
+    products = _PEAK_STEPS * sums.nbytes // dtype.itemsize
+    return 2 * products / _kernel_seconds(f"matmul.peak_{_type_name(dtype)}", sums, _PEAK_STEPS)
+
+
+def _cached_matmul_rate() -> float:
+    """Of our own matmul in bf16, on a matrix whose parts stay in the threads' caches."""
+    ops, x = CpuOps(), torch.ones(288, 1024)
+    ops.rounds_inputs, num_rows = True, 512 * ops.num_threads
+    matrices = ops.pack([in_memory(x[:1].bfloat16().expand(num_rows, -1))], [], Epilogue(), None)
+    return 2 * x.numel() * num_rows / _seconds(partial(ops.linear, x, matrices), _CPU, 0.5)
+
+
+def _kernel_seconds(kernel: str, *args: torch.Tensor | int) -> float:
+    """With a part for each thread."""
+    count = torch.get_num_threads()
+    return _seconds(partial(Threads(count).run, bind(kernel, *args), count), _CPU, 0.3)
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -271,8 +314,8 @@ def run_bench(
 
 
 def run_workload(llm: LLM, workload: Workload, seed: int, max_tokens: int | None = None) -> float:
-    llm.frontend.may_sample_padding = False  # nobody reads these tokens
     """The seconds that it took. Greedy, and never stopping early."""
+    llm.frontend.may_sample_padding = False  # nobody reads these tokens
     prompts = workload.prompts(llm.vocab_size, seed)
     lengths = [] if workload.is_scoring else [max_tokens or out for _, out in workload.requests]
     options = [Options(max_tokens=length, temperature=0, ignore_eos=True) for length in lengths]
@@ -319,6 +362,8 @@ def _speeds(timing: _Timing, costs: Costs, hardware: Hardware) -> dict[str, Any]
 def _measure_devices(settings: Settings, ops: Ops) -> Hardware:
     """Ranks on a CPU share it. GPUs are taken to be alike, and their rates add up."""
     if ops.device.type == "cpu":
+        if settings.arithmetic == "int8":
+            return measure_hardware(ops.device, torch.int8)
         in_bfloat16 = settings.arithmetic == "bfloat16" and bfloat16_unit()
         return measure_hardware(ops.device, torch.bfloat16 if in_bfloat16 else ops.dtype)
     one = measure_hardware(ops.device, E4M3 if settings.fp8 and ops.has_fp8_units else ops.dtype)

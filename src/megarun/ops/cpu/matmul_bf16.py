@@ -29,7 +29,6 @@ from megarun.ops.cpu.simd import (
     shuffle,
     store,
     vector,
-    words,
 )
 from megarun.ops.cpu.target import AMX_ROWS, CHUNK, HAS_BFLOAT16, LANES, PANEL
 
@@ -43,19 +42,36 @@ _PAIRED_WORDS = _RUN * LANES
 _INPUT_TILES, _WEIGHT_TILES = (4, 5), (6, 7)  # the first four hold sums
 
 
+def nearest_bfloat16(builder: Any, values: Any) -> Any:
+    """The bits of the nearest bf16, ties to even, for one fp32 or for a vector of them."""
+
+    def like_values(element: ir.Type) -> Any:
+        is_vector = isinstance(values.type, ir.VectorType)
+        return vector(element, values.type.count) if is_vector else element
+
+    word = like_values(I32)
+    bits = builder.bitcast(values, word)
+    tie = builder.and_(builder.lshr(bits, word(16)), word(1))
+    bits = builder.lshr(builder.add(bits, builder.add(tie, word(0x7FFF))), word(16))
+    # The carry could turn a NaN into a number.
+    bits = builder.select(builder.fcmp_unordered("uno", values, values), word(0x7FC0), bits)
+    return builder.trunc(bits, like_values(_I16))
+
+
+@intrinsic
+def narrow_to_bfloat16(typing_context: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return nearest_bfloat16(builder, args[0])
+
+    return BFLOAT16(types.float32), generate
+
+
 def _rounded(builder: Any, first: Any, second: Any) -> Any:
     """Two vectors of fp32 as one of the nearest bf16s."""
     if HAS_BFLOAT16:
         pairs = assembly(builder, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", vector(I32), first, second)
         return builder.bitcast(pairs, vector(_I16, PANEL))
-    halves = []
-    for values in first, second:
-        bits = builder.bitcast(values, vector(I32))
-        tie = builder.and_(builder.lshr(bits, words(16)), words(1))
-        bits = builder.lshr(builder.add(bits, builder.add(tie, words(0x7FFF))), words(16))
-        bits = builder.select(builder.fcmp_unordered("uno", values, values), words(0x7FC0), bits)
-        halves.append(builder.trunc(bits, vector(_I16)))
-    return shuffle(builder, halves[0], halves[1], range(PANEL))
+    return nearest_bfloat16(builder, shuffle(builder, first, second, range(PANEL)))
 
 
 @intrinsic

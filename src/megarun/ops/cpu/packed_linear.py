@@ -1,7 +1,7 @@
 """The CPU's matrices: how they are packed, and their matmuls."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +22,7 @@ from megarun.ops.cpu.graph import (
 )
 from megarun.ops.cpu.target import (
     AMX_ROWS,
+    BLOCK_WORDS,
     CHUNK,
     E4M3_SHRINKAGE,
     LANES,
@@ -36,6 +37,7 @@ _REGION_BYTES = 1 << 28
 _CACHE_LINE_BYTES = 64
 
 _STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_IN_QUADS = {"quads_8": 8, "quads_4": 4}  # the forms that take inputs in int8, and their bits
 _NO_WORDS = torch.empty(0, dtype=torch.int32)
 
 
@@ -60,16 +62,17 @@ class WeightArena:
 
 @dataclass(frozen=True)
 class Panels(PackedLinear):
-    """`weight` is [groups, panels, inputs, PANEL], or packed as `unpacking.py` describes."""
+    """`weight` is [groups, panels, inputs, PANEL], or packed as `weight_codes.py` describes."""
 
-    form: str  # "plain", "fp8", "mxfp4" or the bits of a packed weight: it names the kernels
+    form: str  # names the kernels: "plain", "fp8", "mxfp4", a packed weight's bits, or `_IN_QUADS`
     depth: int
     scales: Tensor = field(default=_NO_WORDS)
     rare: Tensor = field(default=_NO_WORDS)
 
 
 class CpuProducts(CpuLauncher):
-    rounds_inputs = False  # to bf16, for every matmul but those of FP8
+    rounds_inputs = False  # to bf16, for every matmul but those of FP8 and of bytes
+    multiplies_bytes = False  # with integer weights, which are packed for it
 
     @cached_property
     def bfloat16_unit(self) -> str | None:
@@ -90,11 +93,13 @@ class CpuProducts(CpuLauncher):
         bits = formats.BITS.get(dtype)
         if not bits and formats.seems_to_hold(weights):
             with suppress(formats.InexactError):
-                weight, scales = self._in_integers(weights, 4, is_mxfp4=True)
+                weight, scales = self._in_integers(weights, 4, _as_pairs, is_mxfp4=True)
                 bias = self._padded(biases)
                 return Panels(weight, bias, num_rows, epilogue, "mxfp4", depth, scales)
-        if bits and depth % 8 == 0:
-            form, (weight, *rest) = str(bits), self._in_integers(weights, bits)
+        if bits and self.multiplies_bytes:
+            form, (weight, *rest) = f"quads_{bits}", self._in_integers(weights, bits, _as_quads)
+        elif bits and depth % 8 == 0:
+            form, (weight, *rest) = str(bits), self._in_integers(weights, bits, _as_pairs)
         elif dtype == torch.bfloat16 and depth % 4 == 0 and not _is_sparse(weights[0]):
             form, (weight, *rest) = "12", self._in_12_bits(weights)
         else:
@@ -158,20 +163,22 @@ class CpuProducts(CpuLauncher):
         return [packed, bases, torch.cat([*rare, rows.new_zeros(2)]).view(torch.int32)]
 
     def _in_integers(
-        self, matrices: Sequence[LazyTensor], bits: int, is_mxfp4: bool = False
+        self,
+        matrices: Sequence[LazyTensor],
+        bits: int,
+        arrange: Callable[[Tensor, int], Tensor],
+        is_mxfp4: bool = False,
     ) -> list[Tensor]:
-        depth, per_word = matrices[0].shape[1], 16 // bits
+        depth = matrices[0].shape[1]
+        if arrange is _as_quads:  # whose kernel takes whole blocks
+            depth += -depth % formats.BLOCK
         packed = self._room(matrices, depth // 8, bits // 2 * LANES)
         scales = self._room(matrices, -(-depth // formats.BLOCK), LANES)
         for at, rows in _whole_panels(matrices):
             codes, factors = (
                 formats.exact_codes(rows) if is_mxfp4 else formats.round_rows(rows, bits)
             )
-            # To [panel, word of a lane, lane, input of the word, which of the lane's outputs].
-            codes = codes.flatten(1)[:, :depth].reshape(-1, 2, LANES, depth // per_word, per_word)
-            codes = codes.permute(0, 3, 2, 4, 1)
-            if bits == 4:
-                codes = codes[..., 0] & 15 | codes[..., 1] << 4
+            codes = arrange(codes.flatten(1)[:, :depth], bits)
             packed[at].view(torch.int8).view(codes.shape).copy_(codes)
             factors = factors.view(-1, 2, LANES, factors.shape[1]).permute(0, 3, 2, 1)
             scales[at].view(torch.bfloat16).view(factors.shape).copy_(factors)
@@ -201,6 +208,9 @@ class CpuProducts(CpuLauncher):
         form, scales, epilogue, inputs = matrices.form, matrices.scales, matrices.epilogue, x
         if matrices.scaling:
             inputs, scales = self._quantize(x, matrices.scaling, bounds), matrices.scaling.factors
+        elif form in _IN_QUADS:
+            inputs = self._empty(x.shape[0], scales.shape[2] * BLOCK_WORDS, dtype=torch.int32)
+            self._run("matmul.round_inputs", self._parts(x), inputs, x, _IN_QUADS[form])
         elif self.rounds_inputs:
             width = matrices.depth
             if form == "12" and self.bfloat16_unit and width % CHUNK == 0:
@@ -245,6 +255,22 @@ def _whole_panels(matrices: Sequence[LazyTensor]) -> Iterator[tuple[tuple[int, s
             if missing := -len(rows) % PANEL:
                 rows = torch.cat([rows, rows[-1:].expand(missing, -1)])
             yield (group, slice(start // PANEL, (start + len(rows)) // PANEL)), rows
+
+
+def _as_pairs(codes: Tensor, bits: int) -> Tensor:
+    """[panel, word of a lane, lane, input of the word, which of the lane's outputs]."""
+    per_word = 16 // bits
+    codes = codes.reshape(-1, 2, LANES, codes.shape[1] // per_word, per_word).permute(0, 3, 2, 4, 1)
+    return codes if bits == 8 else codes[..., 0] & 15 | codes[..., 1] << 4
+
+
+def _as_quads(codes: Tensor, bits: int) -> Tensor:
+    """[panel, word of an output, output, byte], as `matmul.py` describes."""
+    unsigned = codes.view(torch.uint8) + (1 << bits - 1)
+    if bits == 4:
+        low, high = unsigned.view(len(codes), -1, 2, 4).unbind(2)
+        unsigned = (low | high << 4).flatten(1)
+    return unsigned.view(torch.int8).view(-1, PANEL, unsigned.shape[1] // 4, 4).transpose(1, 2)
 
 
 def _is_sparse(matrix: LazyTensor) -> bool:

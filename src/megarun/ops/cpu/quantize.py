@@ -14,8 +14,8 @@ from megarun.ops.cpu.jit import (
     share_of,
     stack_words,
 )
-from megarun.ops.cpu.matmul_bf16 import pair_inputs
-from megarun.ops.cpu.simd import bits_of, float_of
+from megarun.ops.cpu.matmul_bf16 import narrow_to_bfloat16, pair_inputs
+from megarun.ops.cpu.simd import bits_of, float_of, widen
 from megarun.ops.cpu.target import LANES, PANEL, RARE
 from megarun.ops.formats import LARGEST
 from megarun.ops.types import Recipe
@@ -78,9 +78,7 @@ def to_bfloat16(out: Array, x: Array, part: int, num_parts: int) -> None:
             pair_inputs(target, values, x.shape[1])
             continue
         for i in range(width):
-            bits = bits_of(values[i])
-            nearest = float_of(np.int32((bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF))
-            target[i] = nearest if values[i] == values[i] else values[i]
+            target[i] = widen(narrow_to_bfloat16(values[i]))
 
 
 @scalar
@@ -101,7 +99,7 @@ def _best_base(values: Array, panel: int) -> Int:
 
 @kernel
 def to_12_bits(
-    halves: Array,  # [panels, steps, 3 * PANEL], as `unpacking.py` describes
+    halves: Array,  # [panels, steps, 3 * PANEL], as `weight_codes.py` describes
     bases: Array,  # [panels]
     values: Array,  # bf16 [panels * PANEL, 4 * steps]
     part: int,

@@ -16,6 +16,9 @@ PANEL = 2 * LANES  # the outputs that a tile holds in registers, for each of its
 TILE_ROWS = 12 if "+avx512f" in FEATURES else 6
 PAIRED_ROWS = 4 * TILE_ROWS  # the queries that share a block of the cache, once it is in pairs
 HAS_BFLOAT16 = "+avx512bf16" in FEATURES
+HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES.split(",")
+BLOCK_WORDS = 10  # of 32 inputs in int8, with their scale and their sum
+PEAK_SUMS = 2 * TILE_ROWS  # enough to hide the latency of any multiply-add
 AMX_ROWS = 16
 CHUNK = 32  # the inputs that AMX takes at once
 BLOCK_SIZE = 32  # tokens in a block of the cache
