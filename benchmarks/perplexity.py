@@ -18,7 +18,9 @@ from megarun.tensors import in_memory
 
 ROUNDINGS = [
     "quantize=int8",
+    "quantize=int8,arithmetic=int8",
     "quantize=int4",
+    "quantize=int4,arithmetic=int8",
     "Q4_0",
     "arithmetic=bfloat16",
     "cache_dtype=bfloat16",

@@ -64,7 +64,9 @@ class Settings(CheckedFields):
         "The type of the KV cache: bfloat16, float16 or fp8.",
     )
     arithmetic: str = checked(
-        "auto", one_of("auto", "bfloat16"), "bfloat16 rounds each matmul's input on a CPU too."
+        "auto",
+        one_of("auto", "bfloat16", "int8"),
+        "On a CPU, round each matmul's input: to bfloat16, or with quantize to int8.",
     )
     kernels: str = checked(
         "auto", one_of("auto", "tuned", "plain"), "On a GPU: tuned, or plain for PyTorch's own."
@@ -113,3 +115,5 @@ class Settings(CheckedFields):
         super().__init__(**settings)
         if self.fp8 and self.quantize:
             raise OptionError("fp8 and quantize both round the weights; choose one")
+        if self.arithmetic == "int8" and not self.quantize:
+            raise OptionError("arithmetic='int8' needs quantize='int8' or quantize='int4'")

@@ -37,10 +37,13 @@ def _ops_for_device(settings: Settings, saved_dtype: torch.dtype) -> Ops:
         from megarun.ops.cpu.backend import CpuOps
 
         on_cpu = CpuOps()
-        if settings.arithmetic == "bfloat16":
+        if settings.arithmetic != "auto":
             on_cpu.rounds_inputs, on_cpu.cache_dtype = True, torch.bfloat16
+        on_cpu.multiplies_bytes = settings.arithmetic == "int8"
         return on_cpu
 
+    if settings.arithmetic == "int8":
+        raise OptionError("arithmetic='int8' is for a CPU; on a GPU, use quantize alone, or fp8")
     index = int(settings.device.partition(":")[2] or 0)
     if index >= (count := torch.cuda.device_count()):
         raise OptionError(f"device={settings.device!r}, but PyTorch finds {count} GPUs")
