@@ -25,7 +25,7 @@ from megarun.urls import as_path, publishing
 from support.commands import run_megarun
 from support.fixtures import DEEPSEEK, LLAMA3, QWEN2, ROOT, ZARR, Fixture
 from support.s3 import SECRET, mock_s3
-from support.saves import assert_gives_logits, copy_run, edit_args
+from support.saves import assert_gives_logits, copy_run, edit_args, iteration_of
 
 QWEN3 = Fixture("bridge-qwen3-v08")
 ARCHIVE = Fixture(next(ROOT.glob("*/checkpoint*.nemo")).parent.name)
@@ -248,6 +248,39 @@ def test_a_folder_is_published_whole_or_not_at_all(s3):
     assert_gives_logits(MODEL, QWEN3)
     with pytest.raises(megarun.OptionError, match="already exists"):
         export()
+
+
+def test_the_commands_list_a_run_and_export_it_back(s3):
+    run = put_fixture(s3, LLAMA3)
+    listed = json.loads(run_megarun("inspect", run, "--json").stdout)["saves"]
+    assert listed == [{"iteration": 10, "path": f"{run}/iter_0000010", "complete": True}]
+    assert run_megarun("export", run, MODEL).status == 0
+    assert_gives_logits(MODEL, LLAMA3)
+
+
+def test_a_config_beside_the_shards_is_found(s3):
+    actor = "s3://runs/a/global_step_5/actor"
+    s3.put(iteration_of(QWEN3.path), f"{actor}/dist_ckpt")
+    s3.put(QWEN3.folder / "hf", f"{actor}/huggingface")
+    s3.client.rm([f"{actor}/dist_ckpt/run_config.yaml", f"{actor}/huggingface/model.safetensors"])
+    assert_gives_logits("s3://runs/a", QWEN3)
+
+
+def test_an_adapter_and_its_base(s3, model):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(QWEN3.folder / "hf", dtype=torch.float32)
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(base, config)).save_pretrained("adapter")
+    url, token_ids = s3.put(Path("adapter"), "s3://runs/adapter"), [5, 6, 7]
+    expected = adapted(torch.tensor([token_ids])).logits[0].log_softmax(-1)[[0, 1], [6, 7]].tolist()
+    settings = {"device": "cpu", "dtype": "float32", "cache_tokens": 256}
+    with megarun.load(url, base=model, **settings) as llm:
+        assert llm.score([token_ids])[0].logprobs[1:] == pytest.approx(expected, abs=1e-3)
+    with megarun.load(model, adapters={"a": url}, **settings) as llm:
+        (score,) = llm.score([token_ids], adapter="a")
+        assert score.logprobs[1:] == pytest.approx(expected, abs=1e-3)
 
 
 def test_no_step_leads_out_of_a_bucket():

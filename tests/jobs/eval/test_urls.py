@@ -5,7 +5,7 @@ from pytest import approx
 
 from megarun.jobs.eval import job
 from megarun.urls import as_path
-from support.evaluating import MASKED, STORIES, VALID, evaluate, megatrons_loss
+from support.evaluating import MASKED, STORIES, VALID, copy_run, evaluate, megatrons_loss
 from support.s3 import mock_s3
 
 ALL_MASKS = "reset_position_ids reset_attention_mask eod_mask_loss"
@@ -30,6 +30,19 @@ def test_a_run_in_a_store_has_megatrons_loss(run, masks, s3, tmp_path):
     s3.requests.clear()
     assert evaluate(tmp_path, *words) == rows
     assert not s3.bytes_read(".distcp")
+
+
+def test_a_run_in_a_store_is_watched(s3, tmp_path, monkeypatch):
+    url = s3.put(copy_run(tmp_path / "a", 100).parent, "s3://runs/a") + "/checkpoint"
+
+    def train(seconds):
+        s3.put(STORIES / "checkpoint/iter_0000200", f"{url}/iter_0000200")
+        s3.client.pipe_file(f"{url}/latest_checkpointed_iteration.txt", b"200")
+
+    monkeypatch.setattr(job, "sleep", train)
+    words = url, "--data", STORIES / VALID, "--watch", "--iterations", ":200"
+    losses = [row["data"][VALID]["loss"] for row in evaluate(tmp_path / "out", *words)]
+    assert losses == approx([megatrons_loss(STORIES, i)["loss"] for i in (100, 200)], abs=1e-5)
 
 
 def test_a_rewritten_save_has_another_stamp(s3):
