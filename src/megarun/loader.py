@@ -159,7 +159,7 @@ def _say_what_was_chosen(llm: LLM, settings: Settings) -> None:
     dtype = str(chosen_dtype(settings) or llm.checkpoint.dtype).removeprefix("torch.")
     logger.info(
         "Running %s on %s in %s, with a cache of %d blocks and a context of %d tokens.",
-        llm.version,
+        llm.name,
         f"{count} GPU{'s' * (count > 1)}" if on_gpu else "the CPU",
         settings.quantize or (f"FP8 ({settings.fp8})" if settings.fp8 else dtype),
         llm.stats.num_blocks,

@@ -11,7 +11,9 @@ import megarun
 from megarun import CheckpointError, OptionError
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.engine.frontend import pooling
+from megarun.jobs.verify import compare_checkpoints
 from support import backends, saves, twins
+from support.commands import run_megarun
 from support.fixtures import LLAMA3, QWEN2
 from support.models import run_on
 from support.trainers import PROMPT, SMALL, saved
@@ -56,6 +58,23 @@ def test_embeddings_are_the_final_hidden_states(kind, tmp_path):
             llm.classify(PROMPT)
         with pytest.raises(OptionError, match="pooling"):
             llm.embed(PROMPT, "first")
+
+
+@pytest.mark.parametrize("case", ["llama-3", "gpt2"])
+@pytest.mark.parametrize("kind", [SequenceClassifier, TokenClassifier, AutoModel])
+def test_an_export_is_the_same_model_in_transformers(kind, case, tmp_path):
+    model, ids = build(kind, case, tie_word_embeddings=False), torch.tensor([PROMPTS[1]])
+    source, exported = saved(model, tmp_path / "in"), tmp_path / "out"
+    assert "Wrote" in run_megarun("export", source, exported).stderr
+    assert_close(kind.from_pretrained(exported)(ids)[0].detach(), model(ids)[0])
+    assert compare_checkpoints(open_checkpoint(source), open_checkpoint(exported)).is_same
+    refused = run_megarun("export", source, tmp_path / "x", "--format=megatron")
+    assert "keeps its head" in refused.stderr
+    if kind is not AutoModel:
+        list(model.parameters())[-1].add_(1)
+        other = open_checkpoint(saved(model, tmp_path / "other"))
+        (gap,) = compare_checkpoints(open_checkpoint(source), other).tensors
+        assert gap.name.startswith("head.")
 
 
 def test_a_language_model_that_lost_its_output_is_no_backbone(tmp_path):
@@ -112,6 +131,9 @@ def test_a_megatron_critic(tmp_path):
         assert_close(values, 1 + QWEN2.expected["logits"][..., token_id : token_id + 1])
         with pytest.raises(OptionError, match="critic"):
             llm.generate(PROMPT)
+    run_megarun("export", run, tmp_path / "out")
+    model = TokenClassifier.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert_close(model(QWEN2.expected["input_ids"]).logits.detach(), values)
 
 
 @pytest.mark.parametrize("backend", [backends.INTERPRETED[1], *backends.ON_GPU])

@@ -159,12 +159,3 @@ def test_every_end_token_is_kept(tmp_path):
     twins.build("llama", eos_token_id=[2, 7]).save_pretrained(tmp_path / "in")
     assert run_megarun("export", tmp_path / "in", tmp_path / "out").status == 0
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 7]
-
-
-@pytest.mark.parametrize("format", ["huggingface", "megatron"])
-def test_a_classifier_does_not_come_out_as_a_language_model(format, tmp_path):
-    config = transformers.AutoConfig.for_model(**twins.settings_of("mistral"))
-    model = transformers.AutoModelForSequenceClassification.from_config(config)
-    model.save_pretrained(tmp_path / "in")
-    run = run_megarun("export", tmp_path / "in", tmp_path / "out", "--format", format)
-    assert (run.status, "is a sequence classifier" in run.stderr) == (2, True)

@@ -6,7 +6,6 @@ import transformers
 
 import megarun
 from support.batches import read_jsonl, run_batch, write_jsonl
-from support.commands import run_megarun
 from support.serving import NAME, PROMPT
 
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
@@ -73,7 +72,3 @@ def test_a_batch_embeds_and_classifies(classifier, reference, tmp_path):
     scores = read_jsonl(tmp_path / "scored.jsonl")[1]["scores"]
     assert scores == near(model(torch.tensor([ids])).logits[0])
     assert "cannot generate" in run_batch(source, tmp_path / "text.jsonl", model=folder).stderr
-
-
-def test_a_classifier_is_never_exported_as_a_language_model(classifier, tmp_path):
-    assert "only language models" in run_megarun("export", classifier[1], tmp_path / "out").stderr

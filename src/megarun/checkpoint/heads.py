@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
+
+import torch
 
 from megarun.checkpoint.saved_settings import SavedSettings
-from megarun.checkpoint.types import check_shape
+from megarun.checkpoint.types import Checkpoint, check_shape
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.head import HEAD_BIAS, HEAD_WEIGHT, Head
-from megarun.tensors import LazyTensor
+from megarun.tensors import LazyTensor, in_memory
 
 Found = tuple[Head | None, dict[str, LazyTensor]]  # with its weights, by canonical name
 
+# Their token classifiers call the head `classifier`, and the others' `score`.
+_WITH_CLASSIFIER = ("GPT2", "GPTNeoX", "GPTBigCode", "Falcon")
 _SAVED_NAME = re.compile(r"((module|_orig_mod)\.)*(score|classifier|output_layer)\.(weight|bias)")
 
 
@@ -54,6 +59,29 @@ def take_megatron_head(tensors: dict[str, LazyTensor], config: ModelConfig, tp: 
             raise CheckpointError(f"the ranks of this critic disagree on {name}, or it holds NaN")
         tensors[name] = tensors[name].narrow(0, 0, 1)
     return Head("critic", ("LABEL_0",)), _take(tensors, config)
+
+
+def head_for_transformers(
+    checkpoint: Checkpoint, architecture: str
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """What a head changes in the config.json of a causal `architecture`, and its tensors."""
+    if (head := checkpoint.head) is None:
+        return {}, {}
+    family = architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    values: dict[str, Any] = {"tie_word_embeddings": False, "architectures": [f"{family}Model"]}
+    if not head.labels:
+        return values, {}
+    values |= {"id2label": dict(enumerate(head.labels)), "problem_type": head.problem_type}
+    weights, module = checkpoint.head_weights, "score"
+    if head.kind == "sequence classifier":
+        values["architectures"] = [f"{family}ForSequenceClassification"]
+        values["pad_token_id"] = head.pad_id  # which decides the token that is read
+    else:
+        values["architectures"] = [f"{family}ForTokenClassification"]
+        zeros = torch.zeros(len(head.labels), dtype=weights[HEAD_WEIGHT].dtype)
+        weights.setdefault(HEAD_BIAS, in_memory(zeros))
+        module = "classifier" if family in _WITH_CLASSIFIER else "score"
+    return values, {name.replace("head", module): tensor for name, tensor in weights.items()}
 
 
 def _take(tensors: dict[str, LazyTensor], config: ModelConfig) -> dict[str, LazyTensor]:

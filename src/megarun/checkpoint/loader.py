@@ -16,7 +16,7 @@ from megarun.checkpoint.average import mean_of, plan_average
 from megarun.checkpoint.huggingface import save as huggingface
 from megarun.checkpoint.huggingface.config import to_model_config
 from megarun.checkpoint.megatron import save as megatron
-from megarun.checkpoint.nemo import files as locating
+from megarun.checkpoint.nemo import files as nemo_files
 from megarun.checkpoint.nemo import nemo1, nemo2
 from megarun.checkpoint.nemo.files import is_marked_unfinished, is_nemo2, is_packed
 from megarun.checkpoint.nemo.nemo1 import read_packed
@@ -270,7 +270,7 @@ def _averaged(last: Checkpoint, average: Average, is_strict: bool) -> Checkpoint
 def _saves_before(path: Path, count: int) -> list[Path]:
     """The newest whole ones of its run, oldest first."""
     step = runs.step_of(path)
-    iteration = locating.step_number(path) if step.iteration is None else step.iteration
+    iteration = nemo_files.step_number(path) if step.iteration is None else step.iteration
     if iteration is None:
         raise OptionError(f"average is for a run's saves, and {path} is not one of them")
     found: dict[int, Path] = {}  # NeMo saves a step twice, and lists the better one last
@@ -362,7 +362,7 @@ def saves(run: PathLike) -> list[Save]:
             if step.problem
             else Save.unopened(step.iteration, step.path)
             for step in reversed(steps)
-            if step.path.exists() or locating.find_saves(step.path)
+            if step.path.exists() or nemo_files.find_saves(step.path)
         ]
     except OSError as error:
         raise CheckpointError(f"cannot read {run}: {error}") from error
@@ -386,7 +386,7 @@ def _local_path(model: PathLike) -> Path | None:
         raise OptionError(f"a model is a path or a hub id, not a {type(model).__name__}")
     path = as_path(model).expanduser().absolute()
     path = path.resolve() if path.is_dir() else path  # a file of the hub's cache is a link too
-    return path if os.fspath(model) and (path.exists() or locating.find_saves(path)) else None
+    return path if os.fspath(model) and (path.exists() or nemo_files.find_saves(path)) else None
 
 
 def _read_named(
@@ -410,9 +410,10 @@ def _read_named(
 
 def _list_steps(path: Path) -> list[runs.RunStep]:
     """Best first. Empty for one save."""
-    if found := locating.find_saves(path):
+    if found := nemo_files.find_saves(path):
         return [
-            runs.RunStep(save, locating.step_number(save)) for save in locating.newest_first(found)
+            runs.RunStep(save, nemo_files.step_number(save))
+            for save in nemo_files.newest_first(found)
         ]
     return [] if runs.find_parts(path) else runs.list_steps(megatron.widen(path))
 
@@ -424,7 +425,7 @@ def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
     )
     if not is_merged_already and (merged := adapters.read_merged(path, overrides, _read_base)):
         return merged
-    if locating.find_saves(path):
+    if nemo_files.find_saves(path):
         return _read_newest(_list_steps(path), read, overrides)
     if parts := runs.find_parts(path):
         if parts.beside and holds_tokenizer(parts.beside) and overrides.tokenizer is None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -129,7 +128,7 @@ def batch(
     if not (source.names_adapter or resumed):
         flags.require_picked_adapter(options.adapter)
     if resumed and not flags.checkpoint.revision:
-        model = first_save(model, resumed, partial(flags.checkpoint.open, takes_head=True))
+        model = first_save(model, resumed, flags.checkpoint.open)
     if ray is None:
         answerer = _load_here(model, flags)
     else:

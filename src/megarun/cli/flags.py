@@ -55,14 +55,10 @@ class CheckpointFlags:
     average: int | None = None
     average_weights: list[float] | None = None
 
-    def open(self, model: str, takes_head: bool = False, **how: Any) -> "Checkpoint":
+    def open(self, model: str, **how: Any) -> "Checkpoint":
         from megarun.checkpoint.loader import open_checkpoint
 
-        checkpoint = open_checkpoint(model, **vars(self), **how)
-        if checkpoint.head and how.get("is_strict", True) and not takes_head:
-            kind = checkpoint.head.kind
-            raise OptionError(f"{model} is a {kind}, and this command takes only language models")
-        return checkpoint
+        return open_checkpoint(model, **vars(self), **how)
 
 
 @dataclass(frozen=True)

@@ -236,6 +236,8 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_
     if first != second:
         notes.append(f"multi-token prediction has depth {first} in A and {second} in B")
     settings = find_differences(*untied)
+    if a.head and b.head and a.head.pad_id != b.head.pad_id:
+        settings.append(Difference("pad_token_id", a.head.pad_id, b.head.pad_id))
     if not settings and _are_identical(a, b, advance):  # so the same kernels give the same bits
         last, allowed = int(_positions(a, b)[-1]), _allowance(a, b)
         tensors = []
@@ -262,4 +264,6 @@ def without_padding(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
         return checkpoint
     vocab_size = min(checkpoint.config.vocab_size, other.config.vocab_size)
     config = replace(checkpoint.config, vocab_size=vocab_size)
-    return replace(checkpoint, config=config, weights=match_schema(config, checkpoint.weights))
+    head = checkpoint.head_weights
+    body = {name: tensor for name, tensor in checkpoint.weights.items() if name not in head}
+    return replace(checkpoint, config=config, weights=match_schema(config, body) | head)

@@ -17,7 +17,7 @@ from megarun.engine.scheduler.messages import LogprobsSpec
 from megarun.errors import EngineError, OptionError
 from megarun.llm import LLM
 from megarun.options import Options
-from megarun.protocols import translation as limits
+from megarun.protocols import translation
 from megarun.protocols.kserve import ServedModel
 from megarun.protocols.replies import Served
 from megarun.protocols.translation import Translation, named_as
@@ -191,7 +191,7 @@ class Service:
         self, prompts: Sequence[list[int]], options: Sequence[Options]
     ) -> list[Generation]:
         for each in options:
-            limits.check_options(each)
+            translation.check_options(each)
         return list(map(self.llm.frontend.generate, prompts, options))
 
     @contextmanager
@@ -200,11 +200,11 @@ class Service:
     ) -> Generator[Call]:
         """Leaving the block cancels the tasks, and frees their places in the queue."""
         requests = [task.request for task in tasks]
-        count = sum(map(limits.count_sequences, requests))
-        limits.check_limit(
+        count = sum(map(translation.count_sequences, requests))
+        translation.check_limit(
             "the number of sequences (prompts times n)", count, self.settings.max_queue
         )
-        limits.check_reply_size(tasks, self.llm.vocab_size)
+        translation.check_reply_size(tasks, self.llm.vocab_size)
         self._check_room(count)
         call = _MeteredCall(tasks, streams, self.metrics, self.llm.vocab_size)
         call.tells_abort = tells_abort

@@ -11,7 +11,7 @@ from stat import S_ISDIR
 from typing import NamedTuple
 
 from megarun.checkpoint.loader import saves
-from megarun.checkpoint.nemo import files as locating
+from megarun.checkpoint.nemo import files as nemo_files
 from megarun.checkpoint.runs import RunStep, list_steps
 from megarun.checkpoint.storage.files import check_unchanged, stamps_under
 from megarun.checkpoint.types import Checkpoint
@@ -158,7 +158,7 @@ class _Follower:
 
     def _state_of(self, path: Path) -> _SaveState | None:
         start = time.monotonic()
-        stamps = stamps_under(path, *locating.rank_files(path))
+        stamps = stamps_under(path, *nemo_files.rank_files(path))
         self.listing_seconds += time.monotonic() - start
         return _SaveState(path, hash(frozenset(stamps.items()))) if stamps else None
 
@@ -173,5 +173,5 @@ def _is_unchanged(checkpoint: Checkpoint) -> bool:
 @listings_kept()
 def steps_to_follow(run: Path) -> list[RunStep]:
     """Best first. Empty if `run` is not a run."""
-    inside = [save for save in locating.find_saves(run) if run in save.parents]
-    return list(map(RunStep, locating.newest_first(inside))) or list_steps(run)
+    inside = [save for save in nemo_files.find_saves(run) if run in save.parents]
+    return list(map(RunStep, nemo_files.newest_first(inside))) or list_steps(run)

@@ -20,7 +20,7 @@ _NAME = re.compile(
     r"(?:decoder\.(layers\.\d+\.))?(?:mlp\.(experts\.\d+|shared)(?:_experts)?\.)?"
     r"(.*?)[._](weight|bias)"
 )
-_MODULES = {
+MODULES = {
     "embedding.word_embeddings": "embedding",
     "embedding.position_embeddings": "positions",
     "embedding.word_embeddings.norm": "embedding_norm",
@@ -79,7 +79,7 @@ _MODULES = {
     "per_layer_projection": "layer_input.output",
     "post_per_layer_input_norm": "layer_input_post_norm",
 }
-_WHOLE_NAMES = {
+WHOLE_NAMES = {
     "mlp.router.expert_bias": "mlp.router.choice_bias",
     "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
     "self_attention.core_attention.softmax_offset": "attention.sinks",
@@ -98,7 +98,7 @@ _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
 _BY_KIND = re.compile(r"decoder\.layers\.(\d{1,9})\.self_attention_(sliding|global)\.(.*)")
 
 FUSED = re.compile(r"(.*\.(mixer|self_attention))\.(in_proj|conv1d)\.(?:weight|bias)")
-_PARTS = {
+PARTS = {
     ("mixer", "in_proj"): ("z", "x", "B", "C", "dt"),
     ("mixer", "conv1d"): ("x", "B", "C"),
     ("self_attention", "in_proj"): ("query", "key", "value", "z", "beta", "alpha"),
@@ -108,12 +108,12 @@ _PARTS = {
 
 def canonical_names(name: str) -> list[str]:
     """What a saved tensor may be cut into. Empty if it is unknown."""
-    if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in _WHOLE_NAMES:
-        return [inner[1] + _WHOLE_NAMES[inner[2]]]
+    if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in WHOLE_NAMES:
+        return [inner[1] + WHOLE_NAMES[inner[2]]]
     if not (match := _NAME.fullmatch(name)):
         return []
     layer, expert, saved, kind = match.groups("")
-    module = _MODULES.get(f"mlp.{saved}" if expert else saved, "")
+    module = MODULES.get(f"mlp.{saved}" if expert else saved, "")
     if expert:
         module = module.replace("mlp.", f"mlp.{expert}.") if module.startswith("mlp.") else ""
     parent, dot, parts = module.rpartition(".")
@@ -181,13 +181,13 @@ def usual_saved_name(canonical: str, config: ModelConfig) -> str:
     prefix = f"decoder.{inner[1]}" if inner else ""
     expert = re.search(r"mlp\.(experts\.\d+|shared)\.", canonical)
     within = expert[0].replace("shared", "shared_experts") if expert else "mlp."
-    modules = [module.replace("mlp.", within) for module in _MODULES]
+    modules = [module.replace("mlp.", within) for module in MODULES]
     if config.first(MlaConfig):
         modules = [module for module in reversed(modules) if "linear_qkv" not in module]
     kind = canonical.rpartition(".")[2]
     wrong = "mixer." if config.first(DeltaNetConfig) else "self_attention."
     endings = [f"{m}{'_' if m.endswith('layer_norm') else '.'}{kind}" for m in modules]
-    names = [prefix + ending for ending in (*_WHOLE_NAMES, *endings)]
+    names = [prefix + ending for ending in (*WHOLE_NAMES, *endings)]
     found = [name for name in names if canonical in canonical_names(name)]
     found = [name for name in found if "recurrent" not in canonical or wrong not in name]
     return " or ".join(found[:2] if "norm" in canonical else found[:1]) or canonical
@@ -270,7 +270,7 @@ def join_named_parts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]
             raise CheckpointError(f"{name} is not supported: its ranks' parts are not told apart")
     for name in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
         if (fused := FUSED.fullmatch(name)) and name not in tensors:
-            names = [f"{name}.{part}" for part in _PARTS[fused[2], fused[3]]]
+            names = [f"{name}.{part}" for part in PARTS[fused[2], fused[3]]]
             shapes = [tensors[each].shape if each in tensors else () for each in names]
             if all(shape and shape[1:] == shapes[0][1:] for shape in shapes):
                 joined[name] = concat([joined.pop(each) for each in names])
@@ -291,7 +291,7 @@ def join_ranks(name: str, shards: Mapping[str, Sequence[LazyTensor]]) -> LazyTen
     sizes = dict.fromkeys(("z", "x", "value"), values) | dict.fromkeys(
         ("dt", "beta", "alpha"), heads
     )
-    lengths = [sizes.get(part, keys) for part in _PARTS[fused[2], fused[3]]]
+    lengths = [sizes.get(part, keys) for part in PARTS[fused[2], fused[3]]]
     if min(lengths) < 1 or sum(lengths) != shards[name][0].shape[0]:
         raise CheckpointError(f"{name} does not fit the other tensors of its layer")
     runs = zip(accumulate(lengths, initial=0), lengths, strict=False)

@@ -61,7 +61,7 @@ from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
 _LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)")
 _MTP = re.compile(r"mtp\.layers\.(\d{1,3})\.(.*)")
-_MTP_MODULES = {
+MTP_MODULES = {
     "enorm": "embedding_norm",
     "hnorm": "hidden_norm",
     "eh_proj": "join",
@@ -203,7 +203,7 @@ def _mtp_parts(
     if not match or not (layers := (config.mtp_layers[int(match[1]) :] or [()])[0]):
         raise CheckpointError(f"{name} is unused")
     alone, (module, _, rest) = replace(config, layers=layers), match[2].partition(".")
-    parts = {f"{_MTP_MODULES.get(module, module)}.{rest}": tensor}
+    parts = {f"{MTP_MODULES.get(module, module)}.{rest}": tensor}
     if module == "mtp_model_layer" and rest.startswith("layers."):
         parts, _ = to_canonical({f"decoder.{rest}": tensor}, alone, len(layers[0]))
     elif module == "mtp_model_layer":

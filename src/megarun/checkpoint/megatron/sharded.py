@@ -12,8 +12,8 @@ from functools import cache
 
 from torch import Tensor
 
-from megarun.checkpoint.megatron.names import _MODULES, _PARTS, _WHOLE_NAMES, FUSED, canonical_names
-from megarun.checkpoint.megatron.save import _MTP_MODULES, canonical_reader
+from megarun.checkpoint.megatron.names import FUSED, MODULES, PARTS, WHOLE_NAMES, canonical_names
+from megarun.checkpoint.megatron.save import MTP_MODULES, canonical_reader
 from megarun.checkpoint.megatron.saved_model import EXTRA_STATE
 from megarun.checkpoint.probes import filled, numbered
 from megarun.checkpoint.saved_settings import SavedSettings
@@ -45,7 +45,7 @@ def from_canonical(
     read, tensors = canonical_reader(config, settings), {}
     for name, parts in groups.items():
         if fused := FUSED.fullmatch(name):  # which has a key for each part
-            keys = zip(_PARTS[fused[2], fused[3]], _in_saved_order(name, parts, read), strict=True)
+            keys = zip(PARTS[fused[2], fused[3]], _in_saved_order(name, parts, read), strict=True)
             for key, part in keys:
                 is_kernel = name.endswith("conv1d.weight")
                 tensors[f"{name}.{key}"] = part.unsqueeze(1) if is_kernel else part
@@ -117,7 +117,7 @@ def _saved_name(canonical: str, config: ModelConfig, is_hybrid: bool) -> str:
         return _names_by_canonical("")[rest][0]
     if index is None:
         module, kind = rest.split(".")
-        saved = next(saved for saved, own in _MTP_MODULES.items() if own == module)
+        saved = next(saved for saved, own in MTP_MODULES.items() if own == module)
         return f"mtp.layers.{depth}.{saved}.{kind}"
 
     layers = config.layers if depth is None else config.mtp_layers[int(depth)]
@@ -137,7 +137,7 @@ def _names_by_canonical(prefix: str) -> dict[str, list[str]]:
     """The reader's table, turned around."""
     modules = [
         module.replace("mlp.", within)
-        for module in _MODULES
+        for module in MODULES
         for within in ("mlp.", "mlp.experts.0.", "mlp.shared_experts.")
     ]
     names = [
@@ -146,7 +146,7 @@ def _names_by_canonical(prefix: str) -> dict[str, list[str]]:
         for kind in ("weight", "bias")
     ]
     table = defaultdict(list)
-    for name in (*_WHOLE_NAMES, *names):
+    for name in (*WHOLE_NAMES, *names):
         for canonical in canonical_names(prefix + name):
             table[canonical].append(name)
     return dict(table)

@@ -20,7 +20,7 @@ from megarun.checkpoint import runs
 from megarun.checkpoint.average import plan_average
 from megarun.checkpoint.divergence import name_fault
 from megarun.checkpoint.loader import open_checkpoint
-from megarun.checkpoint.nemo import files as locating
+from megarun.checkpoint.nemo import files as nemo_files
 from megarun.checkpoint.storage.files import IncompleteError, stamps_under
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, DivergedError, EngineError, MegarunError, OptionError
@@ -91,8 +91,8 @@ class Selection:
 def steps_of(run: Path) -> list[runs.RunStep]:
     """Oldest first. A step with a `problem` is one that the trainer has not vouched for yet."""
     try:
-        if found := locating.find_saves(run):
-            steps = [runs.RunStep(path, locating.step_number(path)) for path in found]
+        if found := nemo_files.find_saves(run):
+            steps = [runs.RunStep(path, nemo_files.step_number(path)) for path in found]
         else:
             steps = [] if runs.find_parts(run) else runs.list_steps(run)
     except (FileNotFoundError, IncompleteError):  # the trainer is changing the folder right now

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from megarun.checkpoint.heads import head_for_transformers
 from megarun.checkpoint.huggingface.equivalent import equivalent_of
 from megarun.checkpoint.huggingface.names import from_canonical
 from megarun.checkpoint.storage.tensor_files import write_safetensors
@@ -19,7 +20,6 @@ from megarun.jobs.export.folder import (
     describe_source,
     find_left_out,
     in_type,
-    require_language_model,
     write_texts,
 )
 from megarun.jobs.export.tokenizer import generation_config, special_token_ids, tokenizer_files
@@ -39,14 +39,14 @@ def export_checkpoint(
     advance: Advance = ignore_progress,
 ) -> Exported:
     """Nothing is rounded unless `dtype` is given."""
-    require_language_model(checkpoint)
     equivalent = equivalent_of(checkpoint)
     mtp_layers = checkpoint.config.mtp_layers
     config = replace(checkpoint.config, mtp_layers=mtp_layers[: equivalent.num_mtp_layers])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
+    head_settings, head_tensors = head_for_transformers(checkpoint, equivalent.family.architecture)
     tensors = {
         name: in_type(name, tensor, dtype, checkpoint.dtype)
-        for name, tensor in from_canonical(weights, config, equivalent).items()
+        for name, tensor in (from_canonical(weights, config, equivalent) | head_tensors).items()
     }
     shards = _divide(tensors, max_shard_bytes)
     total_bytes = count_bytes(tensors.values())
@@ -56,10 +56,11 @@ def export_checkpoint(
     }
     token_ids = special_token_ids(checkpoint.tokenizer)
     type_name = str(dtype or checkpoint.dtype).removeprefix("torch.")
+    settings = {**equivalent.saved.layers[0].values, **token_ids, **head_settings}
     documents = {
         **({"model.safetensors.index.json": index} if len(shards) > 1 else {}),
         "generation_config.json": generation_config(checkpoint.tokenizer),
-        "config.json": {**equivalent.saved.layers[0].values, **token_ids, "torch_dtype": type_name},
+        "config.json": settings | {"torch_dtype": type_name},
     }
     texts = {name: json.dumps(document, indent=2) for name, document in documents.items()}
     if isinstance(checkpoint.tokenizer, MissingTokenizer):
@@ -74,7 +75,7 @@ def export_checkpoint(
                 write_safetensors(file, shard, advance)
         # config.json comes last, so that the draft of a killed export never opens as a model.
         write_texts(draft, describe_source(checkpoint, left_out) | texts)
-    return Exported(equivalent.family.architecture, left_out)
+    return Exported(settings["architectures"][0], left_out)
 
 
 def _divide(tensors: Mapping[str, LazyTensor], max_bytes: int) -> dict[str, dict[str, LazyTensor]]:
