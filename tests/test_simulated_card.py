@@ -18,7 +18,6 @@ pytestmark = [
 ENGINE = {
     "engine/test_card.py": "not (hybrid or gates or [pp] or [cp])",
     "engine/test_backends.py": "test_logits and bfloat16",
-    "engine/test_weight_updates.py": "refilled and hybrid and bfloat16",
 }
 KERNELS = {
     "engine/test_self_check.py": "",

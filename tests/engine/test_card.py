@@ -5,6 +5,9 @@ import torch
 
 import megarun
 from megarun import Options, self_check
+from megarun.checkpoint.megatron.saved_model import from_sharded
+from megarun.checkpoint.storage.dist_checkpoint import read_distributed
+from megarun.checkpoint.storage.files import DiskFolder
 from megarun.engine.runner.devices import download
 from megarun.settings import Settings
 from support import backends, simulated_card
@@ -106,6 +109,16 @@ def test_adapters_beams_and_routes_are_those_of_the_cpu(monkeypatch):
     assert [each.token_ids for each in on_card] == [each.token_ids for each in on_cpu]
     assert on_card[0].logprobs == pytest.approx(on_cpu[0].logprobs, abs=1e-4)
     assert on_card[2].expert_routes == on_cpu[2].expert_routes
+
+
+def test_an_update_takes_a_trainers_tensors_from_the_card():
+    save = from_sharded(read_distributed(DiskFolder(next(LLAMA3.path.glob("iter_*")))))
+    tensors = {name: tensor.read().cuda() for name, tensor in save.tensors.items()}
+    with megarun.load(LLAMA3.path, dtype="float32", self_check=False, **SMALL) as llm:
+        llm.update({name: tensor.flip(-1) for name, tensor in tensors.items()})
+        assert greedy(llm) != GREEDY
+        llm.update(iter(tensors.items()))
+        assert greedy(llm) == GREEDY
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

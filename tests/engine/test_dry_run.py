@@ -13,12 +13,22 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megarun import Options
+from megarun import OptionError, Options
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.engine.runner.model_runner import Graphs
 from megarun.ops.cuda.backend import CudaOps
+from megarun.ops.types import Routing
+from megarun.tensors import in_memory
 from support.fixtures import Fixture
-from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+from support.models import (
+    ARCHITECTURES,
+    ATTENTION,
+    EXPERTS,
+    LLAMA,
+    random_checkpoint,
+    random_prompts,
+    run_on,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +122,17 @@ def test_nor_do_guesses_masks_and_routes():
     results = llm.generate([[1, 2], [3] * 40], options, max_tokens=6, ignore_eos=True)
     assert [len(result.token_ids) for result in results] == [6, 6]
     assert llm.stats.num_accepted_tokens > 0  # since every download is of zeros
+
+
+@pytest.mark.parametrize(("value", "gigabytes"), [(1.5, "68.8"), (1.3, "233.6")])
+def test_experts_in_mxfp4_are_counted_as_they_will_be_kept(value, gigabytes, monkeypatch):
+    """gpt-oss-120b has 114.66e9 weights in its experts, at 4.5 bits or 16, and 2.13e9 others."""
+    attention = replace(ATTENTION, num_heads=64, num_kv_heads=8, head_size=64)
+    experts = replace(EXPERTS, num_experts=128, size=2880, routing=Routing(4))
+    layer = attention, replace(experts, shared_size=0, shared_gate=False)
+    config = replace(LLAMA, layers=(layer,) * 36, hidden_size=2880, vocab_size=201088)
+    one = torch.tensor(value, dtype=torch.bfloat16)
+    weights = {weight.name: in_memory(one.expand(weight.shape)) for weight in config.weights()}
+    monkeypatch.setattr("megarun.engine.runner.builder.free_bytes", lambda device: 0)
+    with pytest.raises(OptionError, match=f"the weights need {gigabytes} GB"):
+        run_on(DryOps(), replace(random_checkpoint(), config=config, weights=weights))

@@ -116,7 +116,7 @@ def test_a_tile_that_only_a_smaller_step_would_take(dtype, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fault", ["sees one block", "caches no values"])
+@pytest.mark.parametrize("fault", ["sees one block", "caches no values", "fails a crowd's longest"])
 def test_attention_that_is_wrong_about_its_cache(fault, load, monkeypatch, caplog):
     def launch(ops, kernel, grid, *args, **options):
         args = list(args)
@@ -126,11 +126,13 @@ def test_attention_that_is_wrong_about_its_cache(fault, load, monkeypatch, caplo
         if (kernel.fn.__name__, fault) == ("rotate_and_store", "caches no values"):
             args[3].fill_(1)  # so that nothing else shows it
             args[3] = None
+        if (kernel.fn.__name__, fault) == ("fold_segments", "fails a crowd's longest") and args[5]:
+            args[2] = args[2] + 0.1
         LAUNCH(ops, kernel, grid, *args, **options)
 
     monkeypatch.setattr(CudaOps, "launch", launch)
     settings = {"max_length": 80, "max_step_tokens": 80, "dependent_launch": False}
-    monkeypatch.setattr("megarun.self_check.BUCKETS", (1,))
+    monkeypatch.setattr("megarun.self_check.BUCKETS", (SIZE,))
     assert load(models.ATTENTION, **settings) == ["kernels='plain'"]
     assert "attend differs from the reference" in caplog.text
 

@@ -167,6 +167,8 @@ def install():
     c10 = ctypes.CDLL(Path(torch.__file__).parent / "lib" / "libc10.so")
     guards = (ctypes.c_void_p * 16).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     guards[int(torch.autograd.DeviceType.CUDA)] = guards[int(torch.autograd.DeviceType.Meta)]
+    # That guard calls the current card "meta", so a move must name its card by number.
+    torch.Tensor.cuda = lambda tensor, device="cuda": tensor.to(as_card(device))
     torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor` goes by way of the host
     torch.Tensor.pin_memory = torch.Tensor.clone
     for op in _FACTORIES:

@@ -1,6 +1,7 @@
 """Runs the reference beside a rank's tuned kernels, on the inputs that real steps give them."""
 
 from collections.abc import Callable, Iterator
+from copy import copy as copy_of
 from functools import partial
 from typing import Any
 
@@ -37,9 +38,11 @@ _BY_ROW = {
     "argmax": (0,),
 }
 # The reference is slow, and widens what it reads.
-_MOST_ROWS, _MOST_TILES, _MOST_VALUES = 64, 6, 1 << 24
+_MOST_ROWS, _MOST_TILES, _MOST_TOKENS, _MOST_VALUES = 64, 6, 512, 1 << 24
 # Of a row's RMS. One rounding to bf16 is at most 0.4% of it, and attention makes two.
 _TOLERANCE, _ATTENTION_TOLERANCE = 0.01, 0.02
+_FP8_TOLERANCE = 0.05  # Hopper's units keep about 14 bits of a sum
+_LONG_CONTEXT = 64  # so that a short request is split over SMs as a crowd's longest is
 
 
 class SelfCheckError(EngineError):
@@ -210,7 +213,8 @@ class CheckedOps:
                 outputs = slice(columns.start // per_output, columns.stop // per_output)
                 expected[rows, outputs] = self._reference.linear(inputs, part, None, terms)
         own = slice(edges[0], edges[-1])
-        self._expect("linear", _agree(actual[own], expected[own]))
+        tolerance = _FP8_TOLERANCE if matrices.scaling else _TOLERANCE
+        self._expect("linear", _agree(actual[own], expected[own], tolerance=tolerance))
 
     def _attend(
         self,
@@ -232,7 +236,9 @@ class CheckedOps:
         self._reference.attend(rotated, rotations, copy, few._replace(tiles=few.tiles[:0]), spec)
 
         how = rotations, cache, metadata, spec, slopes
-        out, sums = getattr(self.tuned, name)(qkv, *([norm] if norm else []), *how)
+        helping = copy_of(self.tuned)
+        helping.long_context = _LONG_CONTEXT
+        out, sums = getattr(helping, name)(qkv, *([norm] if norm else []), *how)
         self._expect(name, _agree(qkv, rotated))
         # From the kernel's own queries and keys, since a sharp softmax magnifies their rounding.
         expected, expected_sums = self._reference.attend(qkv, None, copy, few, spec, slopes)
@@ -249,19 +255,22 @@ class CheckedOps:
 
     def _recurrent(self, name: str, *args: Any) -> Tensor:
         *inputs, states, runs = args
-        table = runs.table[runs.table[:, 1] > 0]
-        table = table[_spread(len(table), _MOST_TILES, table.device)]
-        blocks, ends = _renumbered(table[:, 2:])
-        copy = states[blocks]
-        few = Runs(torch.cat([table[:, :2], ends], dim=1))
-        expected = getattr(self._reference, name)(*inputs, copy, few)
+        table, expected = runs.table[runs.table[:, 1] > 0], []
+        num_with_rows = 3 if name == "scan" else 1
+        for first, count, source, target in table[
+            _spread(len(table), _MOST_TILES, table.device)
+        ].tolist():
+            length = min(count, _MOST_TOKENS)
+            rows, state = slice(first, first + length), states[max(source, 0)][None].clone()
+            own = [_take(each, rows) for each in inputs[:num_with_rows]] + inputs[num_with_rows:]
+            alone = Runs(torch.tensor([[0, length, min(source, 0), 0]]).to(table))
+            out = getattr(self._reference, name)(*own, state, alone)
+            expected.append((rows, out, state, target if length == count else -1))
         actual: Tensor = getattr(self.tuned, name)(*args)
-        for first, count, _, target in few.table.tolist():
-            rows = slice(first, first + count)
-            self._expect(name, _agree(actual[rows], expected[rows]))
+        for rows, out, state, target in expected:
+            self._expect(name, _agree(actual[rows], out))
             if target >= 0:
-                left = states[blocks[target : target + 1]]
-                self._expect(name, _agree(left.view(1, -1), copy[target].view(1, -1)))
+                self._expect(name, _agree(states[target].view(1, -1), state.view(1, -1)))
         return actual
 
     def _route(
@@ -336,7 +345,7 @@ def _spread(count: int, most: int, device: torch.device) -> Tensor:
     return torch.arange(number, device=device) * (count - 1) // max(1, number - 1)
 
 
-def _take(value: Any, rows: Tensor) -> Any:
+def _take(value: Any, rows: Tensor | slice) -> Any:
     if isinstance(value, Filters):
         return Filters(*(each[rows] for each in value))
     return value[rows] if isinstance(value, Tensor) else value
@@ -362,9 +371,8 @@ def _part_of(matrices: Any, group: int, rows: slice, dtype: torch.dtype) -> Pack
 
 def _renumbered(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Those that are named, and `blocks` as indices into them. Below 0 is none."""
-    named = torch.tensor(sorted({0, *blocks.clamp(min=0).flatten().tolist()})).to(blocks)
-    indices = torch.searchsorted(named, blocks.contiguous(), out_int32=True)
-    return named, indices.where(blocks >= 0, -1)
+    named = torch.tensor(sorted({0, *blocks.clamp(min=0).tolist()})).to(blocks)
+    return named, torch.searchsorted(named, blocks, out_int32=True).where(blocks >= 0, -1)
 
 
 def _blocks_of(stored: Tensor, blocks: Tensor) -> Tensor:
