@@ -18,7 +18,8 @@ LARGEST = 448.0
 MX_BLOCK = 32
 
 BLOCK = 32
-BITS = {torch.int8: 8, torch.int4: 4}  # type: ignore[attr-defined]
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+BITS = {torch.int8: 8, INT4: 4}
 # Which code a block's largest weight might take, as shares of the most negative one.
 _REACHES = {8: (127 / 128,), 4: (0.875, 0.94, 1.0, 1.06, 1.13)}
 

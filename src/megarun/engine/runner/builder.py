@@ -1,6 +1,8 @@
 """Assembles an engine from a checkpoint and its settings."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from megarun.checkpoint.adapters import read_adapters
@@ -25,8 +27,9 @@ from megarun.model.layers.moe import MoeConfig
 from megarun.model.loaded import LoadedModel
 from megarun.model.sharding import local_mtp_weights, local_weights
 from megarun.model.weights import Tensors, Weight, Weights, choose_quantization, integer_types
-from megarun.ops.formats import bytes_a_weight
+from megarun.ops.formats import INT4, bytes_a_weight, seems_to_hold
 from megarun.ops.interface import Ops
+from megarun.ops.reference import ReferenceOps
 from megarun.settings import Settings
 from megarun.text.tokenizer import MissingTokenizer
 from megarun.util import Advance, ignore_progress
@@ -236,11 +239,25 @@ def _warm_up(runner: Worker) -> None:
 
 def _num_bytes(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> int:
     itemsize, fp8 = (chosen_dtype(settings) or checkpoint.dtype).itemsize, weights.fp8
-    sizes = {name: bytes_a_weight(dtype) for name, dtype in weights.rounded.items()}
+    types = dict.fromkeys(_in_mxfp4(weights, checkpoint.config), INT4) | dict(weights.rounded)
+    sizes = {name: bytes_a_weight(dtype) for name, dtype in types.items()}
     sizes |= dict.fromkeys(fp8.names if fp8 else (), 1)
     return int(
         sum(each.numel * sizes.get(name, itemsize) for name, each in weights.tensors.items())
     )
+
+
+def _in_mxfp4(weights: Weights, config: ModelConfig) -> Iterator[str]:
+    """The matrices that the tuned kernels will keep in 4 bits, judged as they judge them."""
+    if isinstance(weights.ops, ReferenceOps):
+        return
+    stacks = defaultdict[str, list[str]](list)
+    for weight in config.all_weights():
+        if weight.expert and len(weight.shape) == 2 and weight.name in weights.tensors:
+            stacks[weight.name.replace(f".experts.{weight.expert[0]}.", ".")].append(weight.name)
+    for names in stacks.values():
+        if seems_to_hold([weights.tensors[name] for name in names]):
+            yield from names
 
 
 def _check_weights_fit(needed: int, ops: Ops) -> None:
