@@ -16,7 +16,7 @@ pytestmark = [
 
 # Each file, with words that pick its cases as pytest's `-k` does.
 ENGINE = {
-    "engine/test_card.py": "not (hybrid or gates or [pp] or [cp])",
+    "engine/test_card.py": "not (hybrid or gates or sparse or beside or shared or [pp] or [cp])",
     "engine/test_backends.py": "test_logits and bfloat16",
 }
 KERNELS = {

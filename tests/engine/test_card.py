@@ -13,7 +13,7 @@ from megarun.settings import Settings
 from support import backends, simulated_card
 from support.adapters import open_with_adapters, read_random_adapters
 from support.fixtures import LLAMA3, Fixture
-from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+from support.models import ARCHITECTURES, FRONTIER, random_checkpoint, random_prompts, run_on
 
 pytestmark = pytest.mark.gpu
 
@@ -56,12 +56,15 @@ def test_after_the_self_check_nothing_compiles_or_records(caplog):
         ("latent-experts", {"fp8": "rowwise"}),
         ("hybrid", {"quantize": "int8"}),
         ("gates", {}),
+        ("sparse", {"max_length": 30, "max_step_tokens": 30}),
+        ("beside", {}),
+        ("shared-cache", {}),
     ],
 )
 def test_sound_kernels_pass_the_self_check_with_equal_bits(architecture, settings, monkeypatch):
     monkeypatch.setattr(self_check, "BUCKETS", (3,))  # which a graph pads
     settings = SMALL | {"max_length": 6} | settings
-    with start(random_checkpoint(ARCHITECTURES[architecture]), **settings) as llm:
+    with start(random_checkpoint((ARCHITECTURES | FRONTIER)[architecture]), **settings) as llm:
         assert self_check.check(llm, Settings(**settings))
 
 

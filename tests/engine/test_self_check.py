@@ -33,6 +33,7 @@ KERNELS = {
     "fold_segments": (replace(models.ATTENTION, num_kv_heads=1), {}),
     **dict.fromkeys(("convolve", "scan", "gate"), (models.MAMBA, {})),
     **dict.fromkeys(("route", "sort_by_expert", "glu", "combine"), (EXPERTS, {})),
+    **dict.fromkeys(("select_keys", "sparse.attend"), (models.FRONTIER["sparse"].layers[0][0], {})),
     "embed": (models.MLP, {"quantize": "int8"}),
     "quantize": (models.MLP, {"fp8": "rowwise"}),
 }
@@ -66,7 +67,8 @@ def load(monkeypatch, caplog):
 
 def test_every_kernel_has_a_mutation():
     source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    assert {*KERNELS, "add_in_order"} == set(re.findall(r"launch\(\s*\w+\.(\w+)", source))
+    launched = set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),\s", source)) - {"self"}
+    assert launched == {name.rpartition(".")[2] for name in [*KERNELS, "add_in_order"]}
 
 
 @pytest.mark.gpu
@@ -75,7 +77,7 @@ def test_a_kernel_that_is_wrong_in_the_last_row_of_one_size(name, load, monkeypa
     def launch(ops, kernel, grid, out, *args, **options):
         num_rows = grid[0] if name in IN_PLACE else len(out)
         size = 1 if name in ("penalize", "mask_logits") else SIZE
-        if kernel.fn.__name__ != name or num_rows != size:
+        if kernel.fn.__name__ != name.rpartition(".")[2] or num_rows != size:
             LAUNCH(ops, kernel, grid, out, *args, **options)
         elif name in IN_PLACE:
             LAUNCH(ops, kernel, (num_rows - 1, *grid[1:]), out, *args, **options)

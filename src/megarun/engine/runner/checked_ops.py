@@ -30,6 +30,7 @@ _BY_ROW = {
     "norm": (0, 2),
     "norm_heads": (0,),
     "gate": (0, 1),
+    "scale": (0,),
     "glu": (0,),
     "combine": (1, 2),
     "log_sum_exp": (0,),
@@ -72,6 +73,8 @@ class CheckedOps:
             "linear_of_rows": self._linear_of_rows,
             "attend": lambda name, qkv, *others: self._attend(name, qkv, None, *others),
             "norm_and_attend": self._attend,
+            "select_keys": self._select_keys,
+            "attend_selected": self._attend_selected,
         }
 
     def __getattr__(self, name: str) -> Any:
@@ -108,7 +111,7 @@ class CheckedOps:
     def _by_row(self, name: str, *args: Any, **keywords: Any) -> Any:
         places = _BY_ROW[name]
         rows = _spread(len(args[places[0]]), _MOST_ROWS, args[0].device)
-        if name == "glu":  # rows for another rank's experts hold anything
+        if name in ("glu", "scale"):  # rows for another rank's experts hold anything
             rows = rows[args[0][rows].abs().amax(dim=1) < 1e6]
         copies = [_take(arg, rows) if at in places else arg for at, arg in enumerate(args)]
         if name == "embed" and type(args[1]) is PackedLinear:  # which is PyTorch's own
@@ -252,6 +255,59 @@ class CheckedOps:
             self._expect(name, _agree(out[rows], expected[rows], tolerance=_ATTENTION_TOLERANCE))
             self._expect(name, _is_near(sums[rows], expected_sums[rows]))
         return out, sums
+
+    def _select_keys(self, name: str, qk: Tensor, weights: Tensor, *how: Any) -> Tensor:
+        selected, rows, reading = self._sparse(name, qk, (weights, *how), *how)
+        expected = self._reference.select_keys(qk[rows], weights[rows], *reading)
+        for own, wanted in zip(selected[rows].tolist(), expected.tolist(), strict=True):
+            # Where some keys are left out, rounding can swap those at the edge.
+            num_excused = 0 if -1 in wanted else 1 + len(wanted) // 100
+            self._expect(name, len({*own} ^ {*wanted}) <= 2 * num_excused)
+        return selected
+
+    def _attend_selected(self, name: str, qkv: Tensor, *args: Any) -> Tensor:
+        *how, selected = args
+        out, rows, reading = self._sparse(name, qkv, args, *how)
+        expected = self._reference.attend_selected(qkv[rows], *reading, selected[rows])
+        self._expect(name, _agree(out[rows], expected, tolerance=_ATTENTION_TOLERANCE))
+        return out
+
+    def _sparse(
+        self,
+        name: str,
+        qk: Tensor,
+        args: tuple[Any, ...],
+        rotations: Tensor | None,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> tuple[Tensor, Tensor, tuple[None, LayerCache, AttentionMetadata, AttentionSpec]]:
+        """Runs the kernel, and checks what it rotated and stored for some rows.
+
+        Gives its result, those rows, and arguments with which the reference only reads the cache.
+        """
+        rows, size = _spread(len(qk), _MOST_TILES, qk.device), self.tuned.block_size
+        rotated, slots = qk[rows], metadata.slots[rows]
+        fresh = cache.keys.new_empty(1, *cache.keys.shape[1:])
+        in_order = torch.arange(len(rows), dtype=slots.dtype, device=slots.device)
+        writing = metadata._replace(slots=in_order, tiles=metadata.tiles[:0])
+        turns = _take(rotations, rows)
+        self._reference.attend(rotated, turns, LayerCache(fresh, fresh), writing, spec)
+        result = getattr(self.tuned, name)(qk, *args)
+        written = _blocks_of(cache.keys, slots // size).float()[in_order, 0, slots % size]
+        self._expect(name, _agree(qk[rows], rotated))
+        self._expect(name, _agree(written, fresh[0, 0, : len(rows)].float()))
+
+        numbered = list(enumerate(rows.tolist()))
+        tiles = [
+            (index, 1, position + row - first, table)
+            for first, count, position, table in metadata.tiles.tolist()
+            for index, row in numbered
+            if first <= row < first + count
+        ]
+        no_slots = self._reference.no_slots(len(rows))
+        reading = metadata._replace(slots=no_slots, tiles=torch.tensor(tiles).to(slots))
+        return result, rows, (None, cache, reading, spec)
 
     def _recurrent(self, name: str, *args: Any) -> Tensor:
         *inputs, states, runs = args
