@@ -39,7 +39,7 @@ MODULES = {
 # Megatron Core cannot build the first, and real saves stand for the others below.
 NOT_CONVERTED = (
     "gpt2|gpt_neox|gpt_bigcode|phi3|glm4$|bloom|falcon|gpt_oss|llama4|qwen3_5|qwen3_next|nemotron_h"
-    "|mimo_v2|gemma4|beam"
+    "|mimo_v2|gemma4|beam|apertus|kimi_linear"
 )
 CONVERTED = [
     case

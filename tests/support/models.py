@@ -131,6 +131,13 @@ FRONTIER = {
         ),
         parallel_mixers=True,
     ),
+    "kimi-apertus": replace(
+        LLAMA,
+        layers=(
+            (replace(DELTA_NET, num_groups=4, decays_by_key=True), EXPERTS),
+            (ATTENTION, replace(MLP, gated=False, activation=Activation.NONE, xielu=True)),
+        ),
+    ),
     "shared-cache": replace(
         LLAMA,
         layers=(

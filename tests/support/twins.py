@@ -173,6 +173,7 @@ CASES = {
     },
     "phi3": {"sliding_window": 9, "partial_rotary_factor": 0.75, "pad_token_id": None},
     "glm4": {"head_dim": 16, "pad_token_id": None},
+    "apertus": {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}},
     "gpt_bigcode": {"n_inner": 48},
     "gpt_bigcode-heads": {"multi_query": False},
     "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 500},
@@ -229,6 +230,18 @@ CASES = {
         "mlp_multipliers": [0.7, 1.3],
     },
     "falcon_h1-no-norm": _FALCON_H1,
+    "kimi_linear": {
+        **{name: value for name, value in _DEEPSEEK.items() if name != "n_routed_experts"},
+        "q_lora_rank": None,
+        "num_experts": 12,
+        "pad_token_id": None,
+        "linear_attn_config": {
+            "head_dim": 8,
+            "num_heads": 4,
+            "kda_layers": [1, 3],
+            "full_attn_layers": [2],
+        },
+    },
     "nemotron_h": {
         **_MAMBA,
         **_SIGMOID,

@@ -187,6 +187,14 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def xielu(self, x: Tensor, constants: Tensor) -> None:
+        """In place. `constants` are fp32: `p`, `n`, `beta` and `eps`.
+
+        To `beta * x` it adds `softplus(p) * x * x` above 0, and elsewhere
+        `(beta + softplus(n)) * (exp(min(x, eps)) - 1 - x)`.
+        """
+
+    @abstractmethod
     def position_gains(
         self, positions: Tensor, strength: float, period: int, offset: int
     ) -> Tensor:
@@ -214,7 +222,7 @@ class Ops(ABC):
         self,
         qkv: Tensor,  # a query for each group, a key for each, then a value for each head
         steps: Tensor,  # [tokens, heads], perhaps a view of some columns
-        rates: Tensor | None,  # likewise, of the same tensor
+        rates: Tensor | None,  # [tokens, heads], with the same stride
         scan: Scan,
         states: Tensor,  # [blocks, heads, panels, key size, STATE_PANEL]
         runs: Runs,

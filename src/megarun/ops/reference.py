@@ -173,6 +173,11 @@ class ReferenceOps(TorchOps):
         gates, ups = x[:, 0::2].clamp(max=top), x[:, 1::2].clamp(-top, top)
         return (_ACTIVATIONS[activation](gates) * (ups + offset)).to(self.dtype)
 
+    def xielu(self, x: Tensor, constants: Tensor) -> None:
+        (p, n), (beta, eps), wide = functional.softplus(constants[:2]), constants[2:], x.float()
+        below = (beta + n) * (wide.clamp(max=eps).expm1() - wide)
+        x.copy_(beta * wide + torch.where(wide > 0, p * wide * wide, below))
+
     def convolve(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
     ) -> Tensor:
@@ -193,19 +198,21 @@ class ReferenceOps(TorchOps):
         states: Tensor,
         runs: Runs,
     ) -> Tensor:
-        (num_tokens, heads), size, key_size = steps.shape, scan.value_size, states.shape[3]
+        (_, heads, _, key_size, _), size, num_tokens = states.shape, scan.value_size, len(steps)
         pairs = qkv[:, : -heads * size].reshape(num_tokens, 2, scan.num_groups, key_size, 1)
         queries, keys = pairs.repeat_interleave(heads // scan.num_groups, dim=2).unbind(1)
         values = qkv[:, -heads * size :].reshape(num_tokens, heads, 1, size)
         steps = functional.softplus(steps + scan.dt_bias).clamp(min=scan.min_dt)
-        decays, out = (-scan.a_log.exp() * steps).exp(), torch.zeros_like(values)
+        steps = steps.view(num_tokens, heads, -1, 1)
+        decays, out = (-scan.a_log.exp()[:, None, None] * steps).exp(), torch.zeros_like(values)
         for rows, before, leave in _walk(runs, states):
             padded = before.transpose(1, 2).flatten(2).clone()
             state = padded[..., :size]
             for at in range(rows.start, rows.stop):
-                state *= decays[at, :, None, None]
-                new = steps[at, :, None, None] * values[at]
-                if rates is not None:
+                state *= decays[at]
+                if rates is None:
+                    new = steps[at] * values[at]
+                else:
                     known = (keys[at] * state).sum(dim=1, keepdim=True)
                     new = rates[at, :, None, None].sigmoid() * (values[at] - known)
                 state += keys[at] * new

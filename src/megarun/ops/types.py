@@ -155,6 +155,8 @@ class Scan(NamedTuple):
     a_log: Tensor
     dt_bias: Tensor
     skip: Tensor | None
+    # The steps and `dt_bias` are then [heads * key size], and each row of a state has its decay.
+    decays_by_key: bool = False
 
 
 class StepCache(NamedTuple):

@@ -21,7 +21,7 @@ from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
-from megarun.ops.types import Routing
+from megarun.ops.types import Activation, Routing
 from megarun.text.tokenizer import Tokenizer
 
 _MOST_ALIBI_HEADS = 1 << 16  # each gets a slope before any tensor has been checked
@@ -138,6 +138,7 @@ class Sublayers:
             key_size=settings.require(int, "linear_key_head_dim"),
             value_size=settings.require(int, "linear_value_head_dim"),
             conv_width=settings.require(int, "linear_conv_kernel_dim"),
+            decays_by_key=settings.is_on("decays_by_key"),
         )
 
     @cached_property
@@ -174,6 +175,7 @@ class Sublayers:
         return MlpConfig(
             mlp_size=settings.get(int, "intermediate_size") or 4 * self._hidden_size,
             activation=activation,
+            xielu=activation == Activation.NONE,
             gated=settings.is_on("gated"),
             mlp_bias=settings.is_on("mlp_bias"),
             glu_limit=settings.require(float, "swiglu_limit") if is_clamped else None,

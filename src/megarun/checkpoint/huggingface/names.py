@@ -17,7 +17,7 @@ from megarun.model.layers.base import SublayerConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.recurrent import MambaConfig, RecurrentConfig
-from megarun.tensors import LazyTensor, Shape, concat, interleave
+from megarun.tensors import LazyTensor, Shape, concat, in_memory, interleave
 
 _STACK = re.compile(r"(.*\.(?:experts|moe))\.(gate_up|gate|up|down)_proj(?:(_bias)|\.weight)?")
 _SINGLE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(weight|bias)")
@@ -34,7 +34,9 @@ _LANGUAGE_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
+_SCALARS = (".xielu_beta", ".xielu_eps")  # saved with no dims
 _TABLES = ("embedding.weight", "output.weight")
+_NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
 _INDEX_HEADS = ("index_query", "index_key", "index_key_norm")
 # Of the parts of a fused tensor.
 _ORDER = ("query", "key", "value", "gate", "up", "beta", "dt")
@@ -187,8 +189,10 @@ def from_canonical(
             tensor = tensor.take_rows(order)
         if _is_zero_centered(first, settings):
             tensor = tensor.in_float32(lambda scale: scale - 1)
-        if (dim := _spare_dim(first, settings)) is not None:
+        for dim in _spare_dims(first, settings):
             tensor = tensor.unsqueeze(dim)
+        if first.endswith(_SCALARS):
+            tensor = in_memory(tensor.read()[0])
         tensors[saved_name] = tensor.transposed() if _is_transposed(first, settings) else tensor
     return stack_experts(tensors, settings) if settings.is_on("stacked_experts") else tensors
 
@@ -198,7 +202,7 @@ def _saved_name_of(name: str, config: ModelConfig, settings: FamilySettings) -> 
         return _mtp_name(name, config, settings)
     modules, pattern = settings.family.modules, _NUMBER.sub("#", name)
     module, _, kind = pattern.rpartition(".")
-    if module.endswith(".query") and settings.get(int, "q_lora_rank") is not None:
+    if module.endswith(".attention.query") and settings.get(int, "q_lora_rank") is not None:
         module += "_up"
     template = modules.get(pattern) or f"{modules[module]}.{kind}"
     return template.replace("#", "{}").format(*_NUMBER.findall(name))
@@ -235,7 +239,14 @@ def _in_usual_form(
     name: str, tensor: LazyTensor, config: ModelConfig, settings: FamilySettings
 ) -> Iterator[tuple[str, LazyTensor]]:
     """As the family's releases have it, but with each expert by itself."""
+    is_kimis = settings.is_on("decays_by_key")
+    if is_kimis and name.endswith(".conv1d.weight") and tensor.shape and tensor.shape[0] % 3 == 0:
+        for letter, part in zip("qkv", tensor.chunks(3), strict=True):
+            yield name.replace(".conv1d.", f".{letter}_conv1d."), part
+        return
     for own, part in unstack_experts(name, tensor, config, settings):
+        if is_kimis and (expert := _SINGLE.fullmatch(own)):
+            own = own.replace(f".{expert[2]}_proj.", f".{_NUMBERED[expert[2]]}.")
         yield _renamed(own, settings), part
 
 
@@ -249,13 +260,15 @@ def _split(
 ) -> dict[str, LazyTensor]:
     first, (_, *columns) = next(iter(parts.items()))
     shape = [vocab_rows if first in _TABLES else sum(it[0] for it in parts.values()), *columns]
-    if (dim := _spare_dim(first, settings)) is not None:
+    for dim in (spare_dims := _spare_dims(first, settings)):
         shape.insert(dim, 1)
+    if first.endswith(_SCALARS) and not tensor.shape:
+        tensor = in_memory(tensor.read()[None])
     is_transposed = _is_transposed(first, settings)
     check_shape(saved_name, tensor, *(shape[::-1] if is_transposed else shape))
     if is_transposed:
         tensor = tensor.transposed()
-    if dim is not None:
+    for dim in reversed(spare_dims):
         tensor = tensor.squeeze(dim)
     if _is_zero_centered(first, settings):
         tensor = add_one(tensor)
@@ -324,11 +337,13 @@ def _locate(name: str, config: ModelConfig) -> tuple[SublayerConfig | None, str]
     return next((sublayer for sublayer in layer if sublayer.slot == slot), None), role
 
 
-def _spare_dim(name: str, settings: FamilySettings) -> int | None:
-    """Where the saved tensor has one more dim, of size 1."""
+def _spare_dims(name: str, settings: FamilySettings) -> list[int]:
+    """Where the saved tensor has more dims, of size 1."""
+    if name.endswith(".a_log") and settings.is_on("decays_by_key"):
+        return [0, 1, 3]
     if ".conv_" in name and name.endswith(".weight"):
-        return 1
-    return 0 if name.endswith(".choice_bias") and settings.is_on("choice_bias_as_row") else None
+        return [1]
+    return [0] if name.endswith(".choice_bias") and settings.is_on("choice_bias_as_row") else []
 
 
 def _is_transposed(name: str, settings: FamilySettings) -> bool:

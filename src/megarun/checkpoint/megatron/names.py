@@ -69,6 +69,21 @@ MODULES = {
     "self_attention.conv1d": "recurrent.conv_query+conv_key+conv_value",
     "self_attention.out_norm": "recurrent.output_norm",
     "self_attention.out_proj": "recurrent.output",
+}
+# Of classes and specs with code of their own.
+_OTHER_MODULES = {
+    "self_attention.q_norm": "attention.query_norm",
+    "self_attention.k_norm": "attention.key_norm",
+    "self_attention.input_layernorm": "recurrent_norm",
+    "self_attention.linear_attn.in_proj_qkv": "recurrent.query+key+value",
+    "self_attention.linear_attn.in_proj_qkvz": "recurrent.query+key+value+gate",
+    "self_attention.linear_attn.in_proj_ba": "recurrent.beta+dt",
+    "self_attention.linear_attn.in_proj_z": "recurrent.gate",
+    "self_attention.linear_attn.in_proj_b": "recurrent.beta",
+    "self_attention.linear_attn.in_proj_a": "recurrent.dt",
+    "self_attention.linear_attn.conv1d": "recurrent.conv_query+conv_key+conv_value",
+    "self_attention.linear_attn.norm": "recurrent.output_norm",
+    "self_attention.linear_attn.out_proj": "recurrent.output",
     "norm": "attention_norm",  # Falcon-H1's, which Mamba reads too
     "post_mlp_layernorm": "mlp_post_norm",
     "post_ffn_layernorm": "mlp_post_norm",
@@ -79,6 +94,7 @@ MODULES = {
     "per_layer_projection": "layer_input.output",
     "post_per_layer_input_norm": "layer_input_post_norm",
 }
+_ALL_MODULES = MODULES | _OTHER_MODULES
 WHOLE_NAMES = {
     "mlp.router.expert_bias": "mlp.router.choice_bias",
     "mlp.shared_experts.gate_weight": "mlp.shared_gate.weight",
@@ -92,6 +108,8 @@ WHOLE_NAMES = {
     "mixer.D": "recurrent.D",
     "self_attention.A_log": "recurrent.a_log",
     "self_attention.dt_bias": "recurrent.dt_bias",
+    "self_attention.linear_attn.A_log": "recurrent.a_log",
+    "self_attention.linear_attn.dt_bias": "recurrent.dt_bias",
 }
 _LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
 _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
@@ -113,7 +131,7 @@ def canonical_names(name: str) -> list[str]:
     if not (match := _NAME.fullmatch(name)):
         return []
     layer, expert, saved, kind = match.groups("")
-    module = MODULES.get(f"mlp.{saved}" if expert else saved, "")
+    module = _ALL_MODULES.get(f"mlp.{saved}" if expert else saved, "")
     if expert:
         module = module.replace("mlp.", f"mlp.{expert}.") if module.startswith("mlp.") else ""
     parent, dot, parts = module.rpartition(".")
@@ -206,6 +224,8 @@ def _cut(name: str, tensor: LazyTensor, config: _Nearest) -> Iterator[tuple[str,
         unused = {"key", "value"} - attention.projections().keys()
         if "key" in unused and ".k_layernorm." in name:
             return
+    if ".linear_attn.norm." in name:  # in slime, the one norm that is not zero-centred
+        tensor = tensor.in_float32(lambda scale: scale - 1)
     if len(names) == 1:
         yield names[0], tensor
         return
@@ -220,8 +240,9 @@ def _cut(name: str, tensor: LazyTensor, config: _Nearest) -> Iterator[tuple[str,
         recurrent = config.first(MambaConfig) if ".mixer." in name else config.first(DeltaNetConfig)
         if not recurrent:
             raise CheckpointError(f"{name} is unused: the settings have no layer of its kind")
-        rows, num_groups = recurrent.projections(), 1
-        lengths = [rows[each.split(".")[-2].removeprefix("conv_")] for each in names]
+        num_groups = recurrent.num_groups if re.search(r"in_proj_(qkvz|ba)\.", name) else 1
+        parts = (each.split(".")[-2].removeprefix("conv_") for each in names)
+        lengths = [recurrent.projections()[part] // num_groups for part in parts]
         if len(tensor.shape) == 3 and tensor.shape[1] == 1:
             tensor = _without_middle_dim(tensor)
     elif ".linear_kv_up_proj." in name and (latent := config.first(MlaConfig)):

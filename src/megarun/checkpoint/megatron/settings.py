@@ -17,6 +17,7 @@ from megarun.checkpoint.megatron.run_config import (
     read_run_config,
 )
 from megarun.checkpoint.megatron.saved_model import SavedModel
+from megarun.checkpoint.megatron.slime import read_spec
 from megarun.checkpoint.megatron.spellings import (
     Changes,
     core_settings,
@@ -261,6 +262,7 @@ def expect_settings(settings: SavedSettings) -> None:
 
 
 def apply_conventions(settings: SavedSettings, saved: SavedModel) -> None:
+    read_spec(settings, saved.tensors)
     check_classes(settings)
     _refuse_forks(settings)
     has_biases = any(name.endswith("linear_fc2.bias") for name in saved.tensors)

@@ -29,6 +29,8 @@ from megarun.ops.types import (
     Norm,
 )
 
+_XIELU = ("xielu_alpha_p", "xielu_alpha_n", "xielu_beta", "xielu_eps")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForwardConfig(SublayerConfig):
@@ -78,6 +80,7 @@ class FeedForwardConfig(SublayerConfig):
 class MlpConfig(FeedForwardConfig):
     mlp_size: int  # of the hidden layer; with a gate, of each half
     inner_norms: int = 0  # NormFormer's: the hidden layer is normed in this many equal runs
+    xielu: bool = False  # Apertus's activation, with learned constants, follows `activation`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +92,8 @@ class MlpConfig(FeedForwardConfig):
 
     def weights(self, model: ModelWide) -> Iterator[Weight]:
         yield from self.mlp_weights(model.hidden_size, self.mlp_size, "tensor")
+        if self.xielu:
+            yield from (Weight(name, (1,)) for name in _XIELU)
         if self.inner_norms:
             yield from norm_weights(model, "inner_norm", self.mlp_size, BY_OUTPUTS)
 
@@ -115,6 +120,7 @@ class Mlps:
         halves = ("gate", "up") if config.gated else ("up",)
         ups = [group.matrix(*halves, is_interleaved=config.gated) for group in groups]
         self.up = weights.grouped_linear(ups, epilogue)
+        self.xielu = weights.optional_vector(*_XIELU)
         self.inner_norm: Norm | None = None
         self.down = weights.grouped_linear([group.matrix("down") for group in groups])
 
@@ -146,6 +152,8 @@ class Mlps:
             inner = ops.glu(inner, config.activation, self.limit, config.glu_offset)
         if self.shrink is not None:
             ops.scale(inner, self.shrink)
+        if self.xielu is not None:
+            ops.xielu(inner, self.xielu)
         if self.inner_norm:
             ops.norm_heads(inner, self.inner_norm)
         return inner

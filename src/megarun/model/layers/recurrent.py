@@ -37,6 +37,7 @@ from megarun.ops.types import (
 from megarun.tensors import LazyTensor
 
 CONVOLVED = ("query", "key", "value")
+_THROUGH_LATENT = ("dt", "gate")
 _UNIT_LENGTH_EPSILON = 1e-6
 
 
@@ -61,6 +62,11 @@ class RecurrentConfig(SublayerConfig):
             f"{self.num_heads} recurrent heads do not divide into {self.num_groups} groups",
         )
 
+    @property
+    def latent_size(self) -> int:
+        """If set, `dt` and `gate` are each a projection of a latent of their own."""
+        return 0
+
     def projections(self) -> dict[str, int]:
         """How many rows each has."""
         keys, values = self.num_groups * self.key_size, self.num_heads * self.value_size
@@ -70,6 +76,10 @@ class RecurrentConfig(SublayerConfig):
         rows, has_bias = self.projections(), self.projection_bias
         for name, count in rows.items():
             shape = count, model.hidden_size
+            if self.latent_size and name in _THROUGH_LATENT:
+                down = self.latent_size, model.hidden_size
+                yield Weight(f"{name}_down.weight", down, is_quantized=True)
+                shape = count, self.latent_size
             yield from linear_weights(name, shape, BY_OUTPUTS, is_quantized=True, has_bias=has_bias)
         for name in CONVOLVED:
             yield from linear_weights(
@@ -80,7 +90,7 @@ class RecurrentConfig(SublayerConfig):
                 has_bias=self.conv_bias,
             )
         yield Weight("a_log", (self.num_heads,), BY_OUTPUTS)
-        yield Weight("dt_bias", (self.num_heads,), BY_OUTPUTS)
+        yield Weight("dt_bias", (rows["dt"],), BY_OUTPUTS)
         yield from self.extra_weights(model)
         shape = model.hidden_size, rows["value"]
         yield from linear_weights("output", shape, BY_INPUTS, is_quantized=True, has_bias=has_bias)
@@ -129,14 +139,30 @@ class MambaConfig(RecurrentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetConfig(RecurrentConfig):
+    # Kimi's delta attention (KDA): each key dim has its own decay, and the gate is a sigmoid.
+    # Both come through a latent of `key_size`.
+    decays_by_key: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not self.decays_by_key or (self.num_groups == self.num_heads and not self.min_dt),
+            "a decay for each key dim needs a key for each head, and no least step",
+        )
+
+    @property
+    def latent_size(self) -> int:
+        return self.key_size if self.decays_by_key else 0
+
     def projections(self) -> dict[str, int]:
-        return super().projections() | {"beta": self.num_heads}
+        rows = super().projections() | {"beta": self.num_heads}
+        return rows | {"dt": rows["key"]} if self.decays_by_key else rows
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
         return prefixed("delta", vars(self))
 
     def build(self, weights: Weights, mesh: Mesh) -> "DeltaNet":
-        return DeltaNet(self, weights, mesh)
+        return (KimiDeltaNet if self.decays_by_key else DeltaNet)(self, weights, mesh)
 
 
 class Recurrent:
@@ -149,7 +175,10 @@ class Recurrent:
         self.num_groups = config.num_groups // ranks.size
         self.columns, start = {}, 0
         for name, count in config.projections().items():
-            self.columns[name] = slice(start, start := start + count // ranks.size)
+            count //= ranks.size
+            if config.latent_size and name in _THROUGH_LATENT:
+                name, count = f"{name}_down", config.latent_size
+            self.columns[name] = slice(start, start := start + count)
         self.projections = weights.linear(*self.columns, epilogue=Epilogue(in_float32=True))
         taps = (f"conv_{name}.weight" for name in CONVOLVED)
         self.taps = weights.vector(*taps, change=LazyTensor.transposed)
@@ -226,4 +255,25 @@ class DeltaNet(Recurrent):
         y = self._scan(qkv, parts, step)
         step.ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
         step.ops.gate(y, parts["gate"], Activation.SILU)
+        return self._project(y, step)
+
+
+class KimiDeltaNet(DeltaNet):
+    def __init__(self, config: DeltaNetConfig, weights: Weights, mesh: Mesh) -> None:
+        super().__init__(config, weights, mesh)
+        self.scan = self.scan._replace(decays_by_key=True)
+        self.dt, self.gate = (
+            weights.linear(name, epilogue=Epilogue(in_float32=True)) for name in _THROUGH_LATENT
+        )
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        ops = step.ops
+        qkv, parts = self._convolve(x, step)
+        ops.norm_heads(qkv, self.qk_norm)
+        dt = step.linear(ops.rounded(ops.join(parts["dt_down"])), self.dt)
+        both = ops.join(dt, parts["beta"])  # the scan takes one stride for the two
+        y = self._scan(qkv, {"dt": both[:, : dt.shape[1]], "beta": both[:, dt.shape[1] :]}, step)
+        ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
+        gate = step.linear(ops.rounded(ops.join(parts["gate_down"])), self.gate)
+        ops.gate(y, gate, Activation.SIGMOID)
         return self._project(y, step)

@@ -85,6 +85,9 @@ class CpuOps(CpuProducts):
         )
         return out
 
+    def xielu(self, x: Tensor, constants: Tensor) -> None:
+        self._run("elementwise.xielu", self._parts(x), x, constants)
+
     def position_gains(
         self, positions: Tensor, strength: float, period: int, offset: int
     ) -> Tensor:
@@ -126,8 +129,8 @@ class CpuOps(CpuProducts):
             num_parts,
             *(out, qkv, _first(steps), NO_VECTOR if rates is None else _first(rates)),
             *(steps.stride(0), scan.a_log, scan.dt_bias, or_absent(scan.skip, NO_VECTOR)),
-            *(states, runs.table, self._empty(num_parts, key_size * width)),
-            *(scan.num_groups, float(scan.min_dt)),
+            *(states, runs.table, self._empty(num_parts, key_size * (width + 1))),
+            *(scan.num_groups, float(scan.min_dt), scan.decays_by_key),
         )
         return out
 

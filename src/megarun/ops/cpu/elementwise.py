@@ -169,6 +169,24 @@ def glu(
             target[i] *= (-top if up < -top else up) + f32(offset)
 
 
+@scalar
+def softplus(x: Float) -> Float:
+    return max(x, f32(0)) + minus_log_complement(sigmoid(-abs(x)))
+
+
+@kernel
+def xielu(values: Array, constants: Array, part: int, num_parts: int) -> None:
+    use_whole_vectors()
+    beta, eps = constants[2], constants[3]
+    above, below = softplus(constants[0]), beta + softplus(constants[1])
+    for token in share_of(len(values), part, num_parts):
+        row = advance(address(values), token * values.shape[1])
+        for i in range(values.shape[1]):
+            x = row[i]
+            curve = below * (exp(min(x, eps)) - f32(1) - x)
+            row[i] = beta * x + (above * x * x if x > 0 else curve)
+
+
 @kernel
 def position_gains(
     out: Array,

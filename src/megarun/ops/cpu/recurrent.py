@@ -7,14 +7,12 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from megarun.ops.cpu.elementwise import activate, exp, minus_log_complement, sigmoid
+from megarun.ops.cpu.elementwise import activate, exp, sigmoid, softplus
 from megarun.ops.cpu.jit import (
     Array,
-    Float,
     address,
     advance,
     kernel,
-    scalar,
     share_of,
     stack_floats,
 )
@@ -99,11 +97,6 @@ def _update_panel(
     return types.void(*[floats] * 5, types.float32, types.int64), generate
 
 
-@scalar
-def _softplus(x: Float) -> Float:
-    return max(x, f32(0)) + minus_log_complement(sigmoid(-abs(x)))
-
-
 @kernel
 def scan(
     out: Array,  # [tokens, heads * value_size]
@@ -116,9 +109,10 @@ def scan(
     skip: Array,  # or empty
     states: Array,  # [blocks, heads, panels, key_size, STATE_PANEL]
     runs: Array,
-    scratch: Array,  # [parts, key_size * STATE_PANEL]
+    scratch: Array,  # [parts, key_size * (STATE_PANEL + 1)]
     num_groups: int,
     min_dt: float,
+    decays_by_key: bool,
     part: int,
     num_parts: int,
 ) -> None:
@@ -126,13 +120,14 @@ def scan(
     _, heads, panels, key_size, _ = states.shape
     value_size, length = out.shape[1] // heads, key_size * STATE_PANEL
     new, result = stack_floats(STATE_PANEL), stack_floats(STATE_PANEL)
+    room = advance(address(scratch), part * scratch.shape[1])
     for run in range(len(runs)):
         first, count, source, target = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         for pair in share_of(heads * panels if count > 0 else 0, part, num_parts):
             head, panel = divmod(pair, panels)
             state = advance(address(states), (target * heads * panels + pair) * length)
             if target < 0:
-                state = advance(address(scratch), part * length)
+                state = room
             if source < 0:
                 for i in range(length):
                     state[i] = 0
@@ -148,9 +143,20 @@ def scan(
                 query = advance(row, head // (heads // num_groups) * key_size)
                 key = advance(query, num_groups * key_size)
                 value = advance(row, 2 * num_groups * key_size + column)
-                step = _softplus(address(steps)[token * stride + head] + dt_bias[head])
-                step = max(step, f32(min_dt))
-                decay = exp(-speed * step)
+                step = decay = f32(1)
+                if decays_by_key:
+                    own = advance(address(steps), token * stride + head * key_size)
+                    bias, decays = advance(address(dt_bias), head * key_size), advance(room, length)
+                    for i in range(key_size):
+                        decays[i] = exp(-speed * softplus(own[i] + bias[i]))
+                    for i in range(key_size):
+                        factor, line = decays[i], advance(state, i * STATE_PANEL)
+                        for at in range(STATE_PANEL):
+                            line[at] *= factor
+                else:
+                    step = softplus(address(steps)[token * stride + head] + dt_bias[head])
+                    step = max(step, f32(min_dt))
+                    decay = exp(-speed * step)
                 if rates.size:
                     for at in range(0, STATE_PANEL, PANEL):
                         known, part_of_state = advance(result, at), advance(state, at)

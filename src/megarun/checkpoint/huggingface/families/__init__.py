@@ -17,6 +17,7 @@ _IN_ORDER = (
     *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
     *(forks.GPT_BIGCODE, forks.GPT_NEOX, deepseek.DEEPSEEK_V32, deepseek.GLM_MOE_DSA),
     *(hybrids.FALCON_H1, varied.MIMO_V2_FLASH, varied.GEMMA4, varied.BEAM, varied.STEP3P5),
+    *(forks.APERTUS, hybrids.KIMI_LINEAR),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
     *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE),
 )

@@ -2,6 +2,7 @@
 
 from megarun.checkpoint.huggingface.families.dense import EXAONE4, GPT2, LLAMA
 from megarun.checkpoint.huggingface.family import (
+    ACTIVATIONS,
     ATTENTION_BIAS,
     BASE,
     Family,
@@ -11,6 +12,7 @@ from megarun.checkpoint.huggingface.family import (
     in_layer,
     like,
 )
+from megarun.ops.types import Activation
 
 GRANITE = like(
     LLAMA,
@@ -73,6 +75,41 @@ OLMO3 = like(
         "rope_only_in_windows": False,
         "qk_norm_across_heads": True,
     },
+)
+
+APERTUS = like(
+    BASE,
+    "apertus",
+    "ApertusForCausalLM",
+    {
+        **ATTENTION_BIAS,
+        "max_position_embeddings": Saved(65536),
+        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
+        "hidden_act": Saved("xielu"),
+        "rope_theta": Saved(1.2e7),
+        "default_rope": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "original_max_position_embeddings": 8192,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        },
+        "qk_norm": True,
+        "gated": False,
+    },
+    in_layer(
+        {
+            "attention_norm": "attention_layernorm",
+            "mlp_norm": "feedforward_layernorm",
+            **{
+                f"mlp.xielu_{it}": f"mlp.act_fn.{it}"
+                for it in ("alpha_p", "alpha_n", "beta", "eps")
+            },
+        }
+    ),
+    activations={**ACTIVATIONS, "xielu": Activation.NONE},
+    refused={"mlp_bias": (), "post_norm": ()},
+    required=("qk_norm",),
 )
 
 _FUSED_MLP = fused("mlp", "mlp.gate_up_proj", "gate", "up")

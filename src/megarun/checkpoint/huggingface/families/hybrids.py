@@ -1,8 +1,9 @@
 """Families with recurrent layers."""
 
+from collections.abc import Callable
 from typing import Any
 
-from megarun.checkpoint.huggingface.families.deepseek import SIGMOID_ROUTING
+from megarun.checkpoint.huggingface.families.deepseek import DEEPSEEK_V3, SIGMOID_ROUTING
 from megarun.checkpoint.huggingface.families.moe import QWEN_EXPERTS
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
@@ -16,12 +17,12 @@ from megarun.checkpoint.huggingface.family import (
     mlp_modules,
     mtp_modules,
 )
-from megarun.checkpoint.saved_settings import SavedSettings
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.mlp import MlpConfig
-from megarun.model.layers.recurrent import MambaConfig
+from megarun.model.layers.recurrent import CONVOLVED, DeltaNetConfig, MambaConfig
 
 
 def _recurrent_modules(theirs: str) -> dict[str, str]:
@@ -274,4 +275,105 @@ FALCON_H1 = like(
     ),
     in_layer=lambda settings, index, kinds: falcon_h1_scales(settings.saved),
     written=_write_falcon_h1,
+)
+
+
+def _kimi_setting(name: str, nested_name: str, default: int) -> Callable[[FamilySettings], int]:
+    """The releases have it in `linear_attn_config`."""
+
+    def read(settings: FamilySettings) -> int:
+        nested = settings.saved.get(dict, "linear_attn_config") or {}
+        usual = settings.saved.get(int, name, default=default)
+        own = SavedSettings([SettingsSource("linear_attn_config", nested)])
+        return own.get(int, nested_name, default=usual)
+
+    return read
+
+
+def _kimi_layer_types(settings: FamilySettings) -> list[str]:
+    indices = range(settings.require(int, "num_hidden_layers"))
+    match settings.saved.get(dict, "linear_attn_config"):
+        case {"full_attn_layers": list(numbers), "kda_layers": list()}:  # which count from 1
+            is_full = [index + 1 in numbers for index in indices]
+        case _:
+            is_full = [index > 0 and index % 4 == 0 for index in indices]
+    return ["full_attention" if it else "linear_attention" for it in is_full]
+
+
+def _write_kimi(config: ModelConfig) -> dict[str, Any]:
+    if not (delta_net := config.first(DeltaNetConfig)):
+        raise CheckpointError("the model has no delta attention")
+    return {
+        "linear_num_heads": delta_net.num_heads,
+        "linear_head_dim": delta_net.key_size,
+        "linear_conv_kernel_dim": delta_net.conv_width,
+    }
+
+
+_KIMI_HEADS = _kimi_setting("linear_num_heads", "num_heads", 32)
+_KIMI_HEAD_SIZE = _kimi_setting("linear_head_dim", "head_dim", 128)
+KIMI_LINEAR = like(
+    DEEPSEEK_V3,
+    "kimi_linear",
+    "KimiLinearForCausalLM",
+    {
+        "max_position_embeddings": Saved(1 << 20, ("model_max_length", "max_position_embeddings")),
+        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
+        "q_lora_rank": Saved(),
+        "has_no_rope": True,
+        "rope_interleave": False,
+        "layer_types": Saved(_kimi_layer_types),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), _KIMI_HEADS),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), _KIMI_HEAD_SIZE),
+        "linear_conv_kernel_dim": _kimi_setting(
+            "linear_conv_kernel_dim", "short_conv_kernel_size", 4
+        ),
+        "decays_by_key": True,
+        "num_experts": Saved(256, ("num_experts", "num_local_experts")),
+        "num_experts_per_tok": Saved(8, ("num_experts_per_token", "num_experts_per_tok")),
+        "moe_intermediate_size": Saved(1024),
+        "n_shared_experts": Saved(1, ("num_shared_experts", "n_shared_experts")),
+        "norm_topk_prob": Saved(True, ("moe_renormalize", "norm_topk_prob")),
+        "n_group": Saved(1, ("num_expert_group", "n_group")),
+        "topk_group": Saved(1),
+        "routed_scaling_factor": Saved(2.446),
+        "first_k_dense_replace": Saved(1),
+        "mlp_layer_types": Saved(),
+        "num_nextn_predict_layers": Saved(0),
+    },
+    in_layer(
+        {
+            "recurrent_norm": "input_layernorm",
+            **{f"recurrent.{it}": f"self_attn.{it[0]}_proj" for it in (*CONVOLVED, "beta")},
+            **{f"recurrent.conv_{it}": f"self_attn.{it[0]}_conv1d" for it in CONVOLVED},
+            "recurrent.dt_down": "self_attn.f_a_proj",
+            "recurrent.dt": "self_attn.f_b_proj",
+            "recurrent.gate_down": "self_attn.g_a_proj",
+            "recurrent.gate": "self_attn.g_b_proj",
+            "recurrent.a_log": "self_attn.A_log",
+            "recurrent.dt_bias": "self_attn.dt_bias",
+            "recurrent.output_norm": "self_attn.o_norm",
+            "recurrent.output": "self_attn.o_proj",
+            "mlp.router": "block_sparse_moe.gate",
+            "mlp.router.choice_bias": "block_sparse_moe.gate.e_score_correction_bias",
+            "mlp.experts.#.gate": "block_sparse_moe.experts.#.w1",
+            "mlp.experts.#.down": "block_sparse_moe.experts.#.w2",
+            "mlp.experts.#.up": "block_sparse_moe.experts.#.w3",
+            **mlp_modules("mlp.shared", "block_sparse_moe.shared_experts"),
+        }
+    ),
+    other_names={
+        ".forget_gate.": ".",
+        # transformers saves even a dense MLP under the experts' name.
+        **{f".block_sparse_moe.{it}_proj.": f".mlp.{it}_proj." for it in ("gate", "up", "down")},
+        **{
+            f".mlp.{it}.": f".block_sparse_moe.{it}."
+            for it in ("gate", "experts", "shared_experts")
+        },
+    },
+    refused={**DEEPSEEK_V3.refused, "moe_router_activation_func": ("sigmoid",)},
+    required=("mla_use_nope",),
+    copies=("use_grouped_topk",),
+    local_layer_type="linear_attention",
+    written=_write_kimi,
 )

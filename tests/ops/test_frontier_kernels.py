@@ -1,4 +1,4 @@
-"""The kernels of sparse attention, against the reference."""
+"""The kernels of sparse attention, delta attention and xIELU, against the reference."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megarun.ops.reference import ReferenceOps
-from megarun.ops.types import AttentionMetadata, AttentionSpec, LayerCache
+from megarun.ops.types import AttentionMetadata, AttentionSpec, LayerCache, Runs, Scan
 from support import backends
 
 INDEX = AttentionSpec(35, 1, 24, 0, 1.0, latent=True, top_k=40)
@@ -63,10 +63,40 @@ def test_an_fp8_cache(backend):
     assert_like_reference(backends.make_ops(backend), 150, torch.float8_e4m3fn)
 
 
+@pytest.mark.parametrize("backend", backends.ALL)
+def test_a_scan_with_a_decay_for_each_key_dim(backend):
+    ops, results = backends.make_ops(backend), []
+    for each in ops, ReferenceOps(ops.device, ops.dtype):
+        torch.manual_seed(0)
+        randn = partial(backends.randn, ops, dtype=torch.float32)
+        qkv, gates, states = 0.3 * randn(7, 3 * (24 + 36)), randn(7, 39), randn(3, 3, 2, 12, 32)
+        states[:, :, 1, :, 4:] = 0
+        scan = Scan(3, 36, 0.0, randn(3), randn(36), None, decays_by_key=True)
+        runs = Runs(
+            torch.tensor([[0, 4, 0, 1], [4, 3, -1, 2]], dtype=torch.int32, device=ops.device)
+        )
+        results.append((each.scan(qkv, gates[:, :36], gates[:, 36:], scan, states, runs), states))
+    backends.assert_close(ops, *results)
+
+
+@pytest.mark.parametrize("backend", backends.ALL)
+def test_xielu(backend):
+    ops = backends.make_ops(backend)
+    actual, constants = (
+        backends.randn(ops, 5, 70),
+        torch.tensor([0.2, -1, 0.5, -1e-6]).to(ops.device),
+    )
+    expected = actual.clone()
+    ops.xielu(actual, constants)
+    ReferenceOps(ops.device, ops.dtype).xielu(expected, constants)
+    backends.assert_close(ops, actual, expected)
+
+
 @pytest.mark.slow
 def test_the_kernels_compile_and_fit_the_smallest_card():
-    command = [sys.executable, Path(__file__).with_name("compile_sparse.py"), "86"]
+    command = [sys.executable, Path(__file__).with_name("compile_frontier.py"), "86"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert {"select_keys", "attend"} <= {line.split()[0] for line in done.stdout.splitlines()}
+    kernels = {"select_keys", "attend", "scan_by_key", "xielu"}
+    assert kernels <= {line.split()[0] for line in done.stdout.splitlines()}
