@@ -149,7 +149,7 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, LazyTensor], advance
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for _, tensor in ordered:
-        for _, rows in tensor.slabs():
+        for _, rows in (tensor if tensor.shape else tensor.unsqueeze(0)).slabs():
             values = torch.empty(rows.shape, dtype=tensor.dtype).copy_(rows)
             file.write(values.view(torch.uint8).numpy().data)
             advance(values.numel())

@@ -8,8 +8,10 @@ from torch import Tensor
 from triton import cdiv
 
 from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling, sparse
+from megarun.ops.cuda.delta_attention import launch_scan
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.cuda.packed_linear import CudaProducts
+from megarun.ops.cuda.xielu import launch_xielu
 from megarun.ops.types import (
     Activation,
     AttentionMetadata,
@@ -166,6 +168,9 @@ class CudaOps(CudaProducts, CudaChoosing):
         )
         return out
 
+    def xielu(self, x: Tensor, constants: Tensor) -> None:
+        launch_xielu(self, x, constants)
+
     def convolve(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
     ) -> Tensor:
@@ -187,6 +192,9 @@ class CudaOps(CudaProducts, CudaChoosing):
         states: Tensor,
         runs: Runs,
     ) -> Tensor:
+        if scan.decays_by_key:
+            assert rates is not None
+            return launch_scan(self, qkv, steps, rates, scan, states, runs)
         _, heads, panels, key_size, _ = states.shape
         out = qkv.new_empty(len(qkv), heads * scan.value_size)
         self.launch(
