@@ -34,7 +34,7 @@ def require_language_model(checkpoint: Checkpoint) -> None:
     """Any other would come out as one, with its embedding in place of its head."""
     if checkpoint.head:
         raise CheckpointError(
-            f"only an export for transformers keeps its head, and this is a {checkpoint.head.kind}"
+            f"a {checkpoint.head.kind} keeps its head only in an export for transformers"
         )
 
 
