@@ -99,7 +99,7 @@ def test_the_loops_on_registers_do_every_product(kernel, start, expected):
     if kernel == "bfloat16" and not bfloat16_unit():
         pytest.skip("no bf16 instructions")
     sums = start.repeat(1, PEAK_SUMS * LANES)
-    bind(f"matmul.peak_{kernel}", sums.view(torch.int32), 3).run()
+    bind(f"peak.{kernel}", sums.view(torch.int32), 3).run()
     assert (sums == expected).all()
 
 

@@ -145,7 +145,7 @@ def _reading_rates(count: int) -> Iterator[float]:
     ops, x, source = CpuOps(), torch.ones(1, 1024), torch.ones(count)
     yield source.nbytes / _seconds(source.sum, ops.device, 0.3)
     sums = torch.empty(ops.num_threads)
-    yield source.nbytes / _kernel_seconds("matmul.peak_read", sums, source)
+    yield source.nbytes / _kernel_seconds("peak.read", sums, source)
     del source
     matrices = ops.pack([in_memory(x.bfloat16().expand(count // 512, -1))], [], Epilogue(), None)
     yield matrices.weight.nbytes / _seconds(partial(ops.linear, x, matrices), ops.device, 1.0)
@@ -167,7 +167,7 @@ def _cpu_matrix_rates(dtype: torch.dtype) -> Iterator[float]:
 def _register_rate(dtype: torch.dtype) -> float:
     sums = torch.zeros(torch.get_num_threads(), PEAK_SUMS * LANES, dtype=torch.int32)
     products = _PEAK_STEPS * sums.nbytes // dtype.itemsize
-    return 2 * products / _kernel_seconds(f"matmul.peak_{_type_name(dtype)}", sums, _PEAK_STEPS)
+    return 2 * products / _kernel_seconds(f"peak.{_type_name(dtype)}", sums, _PEAK_STEPS)
 
 
 def _cached_matmul_rate() -> float:

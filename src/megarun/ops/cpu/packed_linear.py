@@ -210,7 +210,7 @@ class CpuProducts(CpuLauncher):
             inputs, scales = self._quantize(x, matrices.scaling, bounds), matrices.scaling.factors
         elif form in _IN_QUADS:
             inputs = self._empty(x.shape[0], scales.shape[2] * BLOCK_WORDS, dtype=torch.int32)
-            self._run("matmul.round_inputs", self._parts(x), inputs, x, _IN_QUADS[form])
+            self._run("matmul_int8.round_inputs", self._parts(x), inputs, x, _IN_QUADS[form])
         elif self.rounds_inputs:
             width = matrices.depth
             if form == "12" and self.bfloat16_unit and width % CHUNK == 0:
@@ -265,7 +265,7 @@ def _as_pairs(codes: Tensor, bits: int) -> Tensor:
 
 
 def _as_quads(codes: Tensor, bits: int) -> Tensor:
-    """[panel, word of an output, output, byte], as `matmul.py` describes."""
+    """[panel, word of an output, output, byte], as `matmul_int8.py` describes."""
     unsigned = codes.view(torch.uint8) + (1 << bits - 1)
     if bits == 4:
         low, high = unsigned.view(len(codes), -1, 2, 4).unbind(2)
