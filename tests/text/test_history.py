@@ -107,3 +107,10 @@ def test_a_template_that_runs_away_fails_its_request(template, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 10**6)
     with pytest.raises(PromptError, match=r"ran for over|wrote over|too large"):
         render_chat(ByteTokenizer(template), [USER, turn("f")])
+
+
+def test_a_template_may_change_only_its_own_lists():
+    queue = "{% set ids = [] %}{{ ids.append(7) or '' }}{{ ids }} {{ ids.pop(0) }} {{ ids }}"
+    assert [sandbox.render(queue, {}) for _ in range(2)] == ["[7] 7 []"] * 2
+    with pytest.raises(Exception, match="unsafe"):
+        sandbox.render("{{ messages.pop() }}", {"messages": [1]})

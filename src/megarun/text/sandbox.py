@@ -12,6 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 2  # of the thread's own time, so that a busy machine fails nothing
 MAX_CHARACTERS = 2**26
@@ -39,11 +40,12 @@ def compile_template(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters |= {"tojson": _to_json, "within_limits": _within_limits}
+    environment.filters["own_list"] = pass_context(lambda _, items: _OwnList(items))
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
     # Only loops and macros repeat, and only what is stored or passed on can keep doubling.
-    tree = environment.parse(source)
+    tree = _MarkOwnLists().visit(environment.parse(source))
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _checked(assignment.node)
     for block in list(tree.find_all((nodes.For, nodes.Macro))):
@@ -55,8 +57,22 @@ def compile_template(source: str) -> Template:
     return environment.from_string(tree)
 
 
+class _OwnList(list[Any]):
+    """A list that the template wrote out itself. Builds of Kimi K2's keep call ids in one."""
+
+
+class _MarkOwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Filter:
+        self.generic_visit(node)
+        return nodes.Filter(node, "own_list", [], [], None, None, lineno=node.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for repeated, count in (left, right), (right, left):
