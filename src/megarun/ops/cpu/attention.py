@@ -27,7 +27,14 @@ from megarun.ops.cpu.jit import (
     scalar,
     share_of,
 )
-from megarun.ops.cpu.matmul_bf16 import AMX, VECTORS, Unit, pair_inputs, tile_in_pairs
+from megarun.ops.cpu.matmul_bf16 import (
+    AMX,
+    VECTORS,
+    Unit,
+    nearest_bfloat16,
+    pair_inputs,
+    tile_in_pairs,
+)
 from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of, use_whole_vectors
 from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, LANES, PANEL
 from megarun.ops.formats import LARGEST as E4M3_LARGEST
@@ -52,14 +59,11 @@ def _narrow(typing_context: Any, like: Any, value: Any) -> Any:
     """The integer types stand for narrow floats, as in `jit.py`. E4M3 is a float16's top bits."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, word, short = args[1], ir.IntType(32), ir.IntType(16)
+        value, short = args[1], ir.IntType(16)
         if like.dtype == types.float32:
             return value
         if like.dtype == types.uint16:
-            bits = builder.bitcast(value, word)
-            tie = builder.and_(builder.lshr(bits, word(16)), word(1))
-            bits = builder.add(bits, builder.add(tie, word(0x7FFF)))
-            return builder.trunc(builder.lshr(bits, word(16)), short)
+            return nearest_bfloat16(builder, value)
         for order, edge in (">", value.type(65504.0)), ("<", value.type(-65504.0)):
             value = builder.select(builder.fcmp_ordered(order, value, edge), edge, value)
         bits = builder.bitcast(builder.fptrunc(value, ir.HalfType()), short)
