@@ -40,14 +40,8 @@ class Contestant:
         return time.perf_counter() - self._started_at
 
     def seconds(self, workload, seed, timeout=None):
-        return self._ask("run", workload, seed, timeout)
-
-    def profile(self, workload, seed, timeout=None):
-        return self._ask("profile", workload, seed, timeout)
-
-    def _ask(self, action, workload, seed, timeout):
         counts = [num_out for _, num_out in workload.requests]
-        job = action, workload.prompts(self._vocab_size, seed), counts
+        job = workload.prompts(self._vocab_size, seed), counts
         print(json.dumps(job), file=self._process.stdin, flush=True)
         if not select.select([self._process.stdout], [], [], timeout)[0]:
             raise TimeoutError(f"stopped after {timeout:.0f} s")

@@ -27,15 +27,13 @@ class Megarun:
 
 
 class Transformers:
-    """Takes requests of one length. With a static cache, it compiles itself on a GPU."""
+    """Takes requests of one length."""
 
-    def __init__(self, model, device, dtype, cache=None):
+    def __init__(self, model, device, dtype):
         from transformers import AutoModelForCausalLM, GenerationConfig
 
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-        self.model.generation_config = GenerationConfig(
-            do_sample=False, pad_token_id=0, cache_implementation=cache
-        )
+        self.model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
 
     def generate(self, prompts, counts):
         ids = self._tensor(prompts)
@@ -56,31 +54,6 @@ class Transformers:
         import torch
 
         return torch.tensor(prompts, device=self.model.device)
-
-
-class TransformersBatching(Transformers):
-    """Its continuous batching."""
-
-    def __init__(self, model, device, dtype, **limits):
-        from transformers import ContinuousBatchingConfig
-
-        super().__init__(model, device, dtype)
-        config = ContinuousBatchingConfig(**limits)
-        self.manager = self.model.init_continuous_batching(continuous_batching_config=config)
-        self.manager.warmup()
-        self.manager.start()
-
-    def generate(self, prompts, counts):
-        names = [
-            self.manager.add_request(prompt, max_new_tokens=count, eos_token_id=-1)
-            for prompt, count in zip(prompts, counts, strict=True)
-        ]
-        answers = {}
-        while len(answers) < len(names):
-            assert self.manager.is_running()
-            if (result := self.manager.get_result(timeout=1)) and result.is_finished():
-                answers[result.request_id] = result.generated_tokens
-        return [answers[name] for name in names]
 
 
 class LlamaCpp:
@@ -165,27 +138,15 @@ def run(engine, prompts, counts):
     return time.perf_counter() - start
 
 
-def profile(engine, prompts, counts):
-    """A table of the kernels that took longest."""
-    import torch
-
-    with torch.profiler.profile() as profiler:
-        run(engine, prompts, counts)
-    column = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
-    return profiler.key_averages().table(column, row_limit=10, max_name_column_width=30)
-
-
 def main():
     name, model, keywords = sys.argv[1:]
     # Libraries print, so replies get the real stdout to themselves.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    engines = Megarun, Transformers, TransformersBatching, LlamaCpp, OpenVino
+    engines = Megarun, Transformers, LlamaCpp, OpenVino
     engine = {kind.__name__: kind for kind in engines}[name](model, **json.loads(keywords))
     for line in sys.stdin:
-        action, *job = json.loads(line)
-        reply = {"run": run, "profile": profile}[action](engine, *job)
-        print(json.dumps(reply), file=replies, flush=True)
+        print(run(engine, *json.loads(line)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,12 @@ def test_commands_run(page, readers_folder):
         assert run.status == 0, (words, run.stderr)
 
 
+def test_the_readme_shows_what_its_example_prints(readers_folder):
+    readme = (ROOT / "README.md").read_text()
+    command, shown = re.search(r"^\$ megarun (generate .*)\n(.*)", readme, re.MULTILINE).groups()
+    assert run_megarun(*shlex.split(command)).stdout.strip() == shown.strip()
+
+
 @pytest.mark.slow
 def test_python_runs(readers_folder):
     examples = [code for page in PAGES for code in blocks(page, "python")]

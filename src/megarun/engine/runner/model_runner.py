@@ -38,6 +38,9 @@ class Graphs:
         self._ops, self._may_pad = ops, may_pad and ops.is_asynchronous
         self._replays: OrderedDict[Hashable, Work] = OrderedDict()
 
+    def recorded(self) -> list[Hashable]:
+        return list(self._replays)
+
     def sizes(self, exact: Sizes) -> Sizes | None:
         """Those of the graph for a step, if there is one."""
         size = max(exact.num_tokens, exact.num_samples)

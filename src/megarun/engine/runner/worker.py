@@ -107,7 +107,7 @@ class Worker(ModelRunner):
 
     def _fall_asleep(self, with_weights: bool) -> None:
         if not self._is_asleep:
-            self._graphs_before_sleep = list(self._graphs._replays)
+            self._graphs_before_sleep = self._graphs.recorded()
             self.sleep()
             self._is_asleep = True
         if with_weights and not self._restore_weights:
