@@ -96,7 +96,7 @@ def test_health_answers_when_every_other_connection_is_at_work(start_server, slo
     with ExitStack() as stack:
         for _ in range(18):
             stack.enter_context(send_without_reading(server.port, COMPLETIONS, **LONG_ANSWER))
-        wait_until(lambda: server.service._num_sequences == 18)
+        wait_until(lambda: server.service.num_sequences == 18)
         assert "connections" in client.refusal(COMPLETIONS, 429, **SHORT_ANSWER)
         assert client.get("/health").status_code == 200
 

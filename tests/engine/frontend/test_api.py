@@ -198,6 +198,8 @@ def test_the_manual_lists_every_option_and_setting():
         "revision",
         "ignore_settings",
         "model_defaults",
+        "average",
+        "average_weights",
         "chat_template",
     }
     assert set(re.findall(r"`(\w+)`", first_cells)) == declared | of_load
