@@ -34,10 +34,13 @@ KERNELS = {
     **dict.fromkeys(("convolve", "scan", "gate"), (models.MAMBA, {})),
     **dict.fromkeys(("route", "sort_by_expert", "glu", "combine"), (EXPERTS, {})),
     **dict.fromkeys(("select_keys", "sparse.attend"), (models.FRONTIER["sparse"].layers[0][0], {})),
+    "scan_by_key": (models.FRONTIER["kimi-apertus"].layers[0][0], {}),
+    "xielu": (models.FRONTIER["kimi-apertus"].layers[1][1], {}),
     "embed": (models.MLP, {"quantize": "int8"}),
     "quantize": (models.MLP, {"fp8": "rowwise"}),
 }
-IN_PLACE = ("penalize", "mask_logits", "filter_logits", "add_noise", "rotate_and_store", "gate")
+IN_PLACE = {"penalize", "mask_logits", "filter_logits", "add_noise"}
+IN_PLACE |= {"rotate_and_store", "gate", "xielu"}
 LAUNCH, RECORD = CudaOps.launch, CudaOps.record
 
 
@@ -220,3 +223,9 @@ def test_doctor_passes_here_and_fails_with_a_remedy_on_a_wrong_kernel(monkeypatc
 def test_a_card_that_is_not_there_is_refused_by_name():
     with pytest.raises(megarun.OptionError, match="cuda:99"):
         megarun.load(LLAMA3.path, device="cuda:99")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["xielu", "scan_by_key"])
+def test_a_kernel_that_no_other_card_test_launches_raises_no_alarm(name, load):
+    assert load(KERNELS[name][0]) == []

@@ -32,6 +32,7 @@ _BY_ROW = {
     "gate": (0, 1),
     "scale": (0,),
     "glu": (0,),
+    "xielu": (0,),
     "combine": (1, 2),
     "log_sum_exp": (0,),
     "filter_logits": (0, 1),
@@ -111,7 +112,7 @@ class CheckedOps:
     def _by_row(self, name: str, *args: Any, **keywords: Any) -> Any:
         places = _BY_ROW[name]
         rows = _spread(len(args[places[0]]), _MOST_ROWS, args[0].device)
-        if name in ("glu", "scale"):  # rows for another rank's experts hold anything
+        if name in ("glu", "scale", "xielu"):  # rows for another rank's experts hold anything
             rows = rows[args[0][rows].abs().amax(dim=1) < 1e6]
         copies = [_take(arg, rows) if at in places else arg for at, arg in enumerate(args)]
         if name == "embed" and type(args[1]) is PackedLinear:  # which is PyTorch's own
