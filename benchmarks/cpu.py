@@ -1,6 +1,7 @@
-"""Times megarun, llama.cpp, OpenVINO and transformers on this CPU.
+"""Times megarun against llama.cpp, ik_llama.cpp, OpenVINO, vLLM and transformers on this CPU.
 
-The engines take turns on the same prompts, so that a noisy machine slows them alike.
+Engines that round the same things form a class. They take turns on the same prompts, so that a
+noisy machine slows them alike.
 """
 
 import argparse
@@ -18,55 +19,61 @@ from unittest import mock
 from contestant import Contestant
 
 from megarun.checkpoint.loader import open_checkpoint
-from megarun.jobs.bench import USUAL_WORKLOADS, WORKLOADS
+from megarun.jobs.bench import USUAL_WORKLOADS, WORKLOADS, Lengths, Workload
 from megarun.ops.cpu.target import HAS_BFLOAT16
 
-VARIANTS = {
-    "megarun": {},
-    "megarun arithmetic=bfloat16": {"arithmetic": "bfloat16"},
-    "megarun int8": {"quantize": "int8"},
-    "megarun int8 arithmetic=int8": {"quantize": "int8", "arithmetic": "int8"},
-    "megarun int4": {"quantize": "int4"},
-    "megarun int4 arithmetic=int8": {"quantize": "int4", "arithmetic": "int8"},
+# By the GGUF type that the class's peers read.
+SETTINGS = {
+    "f16": {},
+    "bf16": {"arithmetic": "bfloat16"},
+    "q8_0": {"quantize": "int8", "arithmetic": "int8"},
+    "q4_0": {"quantize": "int4", "arithmetic": "int8"},
 }
+DOCUMENT = Workload([Lengths(1900, 64)])
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gguf", help="the same model, as GGUF-f16.gguf, GGUF-q8_0.gguf and so on")
     parser.add_argument("--peer-python", help="one that has llama-cpp-python and openvino-genai")
-    parser.add_argument(
-        "--gguf", nargs="+", default=[], type=Path, help="the same model, as NAME-TYPE.gguf"
-    )
+    parser.add_argument("--vllm-python", help="one that has vLLM's CPU build")
+    parser.add_argument("--ik-bench", help="ik_llama.cpp's llama-batched-bench")
     parser.add_argument(
         "--no-repack", action="store_true", help="for a llama.cpp whose AMX code crashes on Q types"
     )
     parser.add_argument("--transformers", action="store_true", help="time it too")
-    parser.add_argument("--only", default="", help="time the engines with this in their names")
+    parser.add_argument("--classes", nargs="*", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--no-starts", action="store_true", help="do not time starting")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if bool(args.peer_python) != bool(args.gguf):
-        parser.error("--peer-python and --gguf go together")
+    if bool(args.peer_python or args.ik_bench) != bool(args.gguf):
+        parser.error("--gguf goes with --peer-python or --ik-bench")
     return args
 
 
-def entrants(args, checkpoint):
-    """How to start each. They get the model's folder, so that none waits for the hub."""
+def entrants(args, checkpoint, kind):
+    """How to start each of a class. They get the model's folder, so that none waits for the hub."""
     start = partial(Contestant, model=checkpoint.path, vocab_size=checkpoint.config.vocab_size)
-    found = {
-        name: partial(start, "Megarun", device="cpu", speculate="off", **settings)
-        for name, settings in VARIANTS.items()
-    }
-    for file in args.gguf:
-        kind = file.stem.rpartition("-")[2]
+    on_gguf = partial(start, model=f"{args.gguf}-{kind}.gguf", num_threads=args.threads)
+    found = {"megarun": partial(start, "Megarun", device="cpu", speculate="off", **SETTINGS[kind])}
+    if args.ik_bench:
+        # Repacking would turn f16 into bf16.
+        how = {"program": args.ik_bench, "repack": kind != "f16"}
+        found["ik_llama.cpp"] = partial(on_gguf, "IkLlamaCpp", **how)
+    if args.peer_python:
+        peer = partial(on_gguf, python=args.peer_python)
         repack = not (args.no_repack and kind.startswith("q"))
-        peer = partial(start, model=file, python=args.peer_python, num_threads=args.threads)
-        found[f"llama.cpp {kind}"] = partial(peer, "LlamaCpp", repack=repack)
-        for precision in ["f32", *["bf16"] * HAS_BFLOAT16] * (kind == "f16"):
-            found[f"OpenVINO {precision}"] = partial(peer, "OpenVino", precision=precision)
-    if args.transformers:
+        found["llama.cpp"] = partial(peer, "LlamaCpp", repack=repack)
+        openvino = partial(peer, "OpenVino", model=f"{args.gguf}-f16.gguf")
+        if kind == "f16":
+            found["OpenVINO"] = partial(openvino, precision="f32")
+        elif kind == "bf16" and HAS_BFLOAT16:
+            found["OpenVINO"] = partial(openvino, precision="bf16")
+    if args.vllm_python and kind == "bf16":
+        found["vLLM"] = partial(start, "Vllm", python=args.vllm_python)
+    if args.transformers and kind == "f16":
         found["transformers"] = partial(start, "Transformers", device="cpu", dtype="float32")
     return found
 
@@ -84,6 +91,18 @@ def time_workloads(starters, workloads, rounds):
                     seconds = contestant.seconds(workload, seed)
                     speeds[engine][name].append(workload.num_tokens / seconds)
     return {engine: list(map(statistics.median, own.values())) for engine, own in speeds.items()}
+
+
+def print_class(kind, workloads, speeds):
+    print(f"\n{kind + ', tokens/s':16}" + "".join(f"{name:>20}" for name in workloads))
+    for engine, own in speeds.items():
+        print(f"{engine:16}" + "".join(f"{speed:20.1f}" for speed in own))
+    if peers := [engine for engine in speeds if engine != "megarun"]:
+        cells = []
+        for column, own in enumerate(speeds["megarun"]):
+            speed, fastest = max((speeds[peer][column], peer) for peer in peers)
+            cells.append(f"{own / speed:.2f}x {fastest}")
+        print(f"{'over the fastest':16}" + "".join(f"{cell:>20}" for cell in cells), flush=True)
 
 
 def time_starts(start_megarun, rounds):
@@ -112,16 +131,15 @@ def main():
     os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(args.threads))
     checkpoint = open_checkpoint(args.model)
     context_length = checkpoint.config.context_length
-    workloads = {name: WORKLOADS[name].within(context_length) for name in USUAL_WORKLOADS["cpu"]}
-    starters = entrants(args, checkpoint)
-    print(f"{'tokens/s':28}" + "".join(f"{name:>10}" for name in workloads))
-    chosen = {name: start for name, start in starters.items() if args.only in name}
-    for engine, speeds in time_workloads(chosen, workloads, args.rounds).items():
-        print(f"{engine:28}" + "".join(f"{speed:10.1f}" for speed in speeds), flush=True)
+    workloads = {name: WORKLOADS[name] for name in USUAL_WORKLOADS["cpu"]} | {"document": DOCUMENT}
+    workloads = {name: workload.within(context_length) for name, workload in workloads.items()}
+    for kind in args.classes:
+        speeds = time_workloads(entrants(args, checkpoint, kind), workloads, args.rounds)
+        print_class(kind, workloads, speeds)
     if args.no_starts:
         return
-    bare, warm, cold = time_starts(starters["megarun"], args.rounds)
-    print(f"import torch takes {bare:.2f} s. From process start to megarun's first token:")
+    bare, warm, cold = time_starts(entrants(args, checkpoint, "f16")["megarun"], args.rounds)
+    print(f"\nimport torch takes {bare:.2f} s. From process start to megarun's first token:")
     for caches, seconds in ("warm", warm), ("empty", cold):
         print(f"{seconds:.2f} s ({seconds / bare:.2f}x) with {caches} caches")
 

@@ -7,6 +7,7 @@ greedy and never stops early. An engine imports only its own library, so it may 
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -129,7 +130,58 @@ class OpenVino:
         return [result.m_generation_ids[0] for result in self.pipeline.generate(inputs, options)]
 
 
+class Vllm:
+    """Its CPU build, in this process. Nothing reports home, and its one rank stays on loopback."""
+
+    def __init__(self, model):
+        os.environ |= {
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        }
+        import vllm
+
+        self.api = vllm
+        self.llm = vllm.LLM(
+            model, dtype="bfloat16", max_model_len=2048, distributed_executor_backend="uni"
+        )
+
+    def generate(self, prompts, counts):
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        options = [
+            self.api.SamplingParams(max_tokens=n, temperature=0, ignore_eos=True) for n in counts
+        ]
+        results = self.llm.generate(inputs, options, use_tqdm=False)
+        return [result.outputs[0].token_ids for result in results]
+
+
+class IkLlamaCpp:
+    """Has no Python interface, so its own benchmark does the timing. That picks no tokens."""
+
+    def __init__(self, model, program, num_threads, repack):
+        self.command = [program, "-m", model, "-t", str(num_threads), "-c", "2048"]
+        if repack:
+            self.command.append("-rtr")
+
+    def seconds(self, prompts, counts):
+        num_in, num_out = len(prompts[0]), counts[0]
+        sizes = ["-npp", str(num_in), "-ntg", str(num_out), "-npl", str(len(prompts))]
+        done = subprocess.run(self.command + sizes, capture_output=True, text=True, check=True)
+        rows = (line.replace(" ", "").split("|") for line in (done.stdout + done.stderr).split("\n"))
+        row = next(row for row in rows if row[:2] == ["", str(num_in)])
+        prefill_seconds, decode_seconds = float(row[5]), float(row[7])
+        # It takes a step for every new token, where the others get the first from the prompt.
+        return prefill_seconds + decode_seconds * (num_out - 1) / num_out
+
+
 def run(engine, prompts, counts):
+    if isinstance(engine, IkLlamaCpp):
+        return engine.seconds(prompts, counts)
     start = time.perf_counter()
     if any(counts):
         assert list(map(len, engine.generate(prompts, counts))) == counts
@@ -143,7 +195,7 @@ def main():
     # Libraries print, so replies get the real stdout to themselves.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    engines = Megarun, Transformers, LlamaCpp, OpenVino
+    engines = Megarun, Transformers, LlamaCpp, IkLlamaCpp, OpenVino, Vllm
     engine = {kind.__name__: kind for kind in engines}[name](model, **json.loads(keywords))
     for line in sys.stdin:
         print(run(engine, *json.loads(line)), file=replies, flush=True)
