@@ -13,7 +13,6 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 from contestant import Contestant

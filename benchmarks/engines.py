@@ -172,7 +172,9 @@ class IkLlamaCpp:
         num_in, num_out = len(prompts[0]), counts[0]
         sizes = ["-npp", str(num_in), "-ntg", str(num_out), "-npl", str(len(prompts))]
         done = subprocess.run(self.command + sizes, capture_output=True, text=True, check=True)
-        rows = (line.replace(" ", "").split("|") for line in (done.stdout + done.stderr).split("\n"))
+        rows = (
+            line.replace(" ", "").split("|") for line in (done.stdout + done.stderr).split("\n")
+        )
         row = next(row for row in rows if row[:2] == ["", str(num_in)])
         prefill_seconds, decode_seconds = float(row[5]), float(row[7])
         # It takes a step for every new token, where the others get the first from the prompt.

@@ -96,7 +96,8 @@ def choose_speculator(
 def _token_cost(runner: Worker, settings: Settings) -> float:
     config = runner.decoder.config
     cost = _GPU_TOKEN_COST if runner.decoder.ops.is_asynchronous else _CPU_TOKEN_COST
-    if settings.quantize or settings.fp8:  # which shortens the reading, but not the arithmetic
+    # These shorten the reading, but not the arithmetic.
+    if settings.fp8 or (settings.quantize and settings.arithmetic != "int8"):
         cost *= 2
     if runner.groups[-1].is_recurrent:  # a wrong draft has the right ones computed again
         cost *= 2

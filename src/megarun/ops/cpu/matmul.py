@@ -114,15 +114,13 @@ def _multiply_fp8(
     return 1
 
 
-def _packed_multiplier(bits: int | str, pairs_on: Unit | None = None) -> Multiplier:
-    """With `pairs_on`, each of `x` is two bf16s, and every batch takes that unit."""
-    packing, as_pairs = PACKINGS[bits], pairs_on is not None
-    unpack, multiply_few_rows = unpacker(packing, as_pairs), few_rows_multiplier(packing)
-    multiply_unpacked = (pairs_on or VECTORS).multiply
-    step_depth = packing.num_inputs // (2 if as_pairs else 1)
-    step_words, most_steps = packing.num_vectors * LANES, _UNPACKED_WORDS // (step_depth * PANEL)
-    chunk = CHUNK // packing.num_inputs if as_pairs else 1  # a run is a multiple of these steps
-    unpacked_room = stack_words if as_pairs else stack_floats
+def _packed_multiplier(packing: PanelFormat, unit: Unit = VECTORS) -> Multiplier:
+    unpack, multiply_few_rows = unpacker(packing), few_rows_multiplier(packing)
+    multiply_unpacked, is_on_tiles = unit.multiply, unit is AMX  # which every batch must then take
+    step_depth, step_words = packing.num_inputs, packing.num_vectors * LANES
+    most_steps = _UNPACKED_WORDS // (step_depth * PANEL)
+    chunk = CHUNK // 4 if is_on_tiles else 1  # a run is a multiple of these steps
+    unpacked_room = stack_words if packing.is_paired else stack_floats
 
     @scalar
     def multiply(
@@ -137,12 +135,12 @@ def _packed_multiplier(bits: int | str, pairs_on: Unit | None = None) -> Multipl
         num_steps, num_scales = depth // step_depth, stored[1].shape[2] * stored[1].shape[3]
         panel = advance(address(stored[0]), index * num_steps * step_words)
         scales, rare = advance(address(stored[1]), index * num_scales), address(stored[2])
-        if not as_pairs and num_rows <= FEW_ROWS:
+        if not is_on_tiles and num_rows <= FEW_ROWS:
             count = 0 if may_take_two and num_rows == 1 else num_rows
             multiply_few_rows(sums, x, count, depth, panel, scales, num_scales, rare)
             return 1 if count else 2
-        # So few rows take no time on pairs, and short runs keep the memory busy.
-        is_brief = as_pairs and num_rows <= AMX_ROWS
+        # So few rows take no time on tiles, and short runs keep the memory busy.
+        is_brief = is_on_tiles and num_rows <= AMX_ROWS
         num_runs = -(-num_steps // (2 * chunk if is_brief else most_steps))
         unpacked, end = unpacked_room(_UNPACKED_WORDS), 0
         for run in range(num_runs):
@@ -280,9 +278,11 @@ def _lookup(packing: PanelFormat) -> Any:
 
 
 linear_plain, linear_fp8 = _product(_multiply_plain), _product(_multiply_fp8)
-linear_12, linear_8, linear_4 = (_product(_packed_multiplier(bits)) for bits in (12, 8, 4))
-linear_mxfp4 = _product(_packed_multiplier("mxfp4"))
-linear_pairs, linear_amx = (_product(_packed_multiplier(12, unit), unit) for unit in (VECTORS, AMX))
+linear_12, linear_8, linear_4, linear_mxfp4, linear_pairs = (
+    _product(_packed_multiplier(PACKINGS[form])) for form in (12, 8, 4, "mxfp4", "pairs")
+)
+linear_amx = _product(_packed_multiplier(PACKINGS["pairs"], AMX), AMX)
 linear_quads_8, linear_quads_4 = (_product(byte_multiplier(bits)) for bits in (8, 4))
 embed_12, embed_8, embed_4 = (_lookup(PACKINGS[bits]) for bits in (12, 8, 4))
+embed_pairs = _lookup(PACKINGS["widened pairs"])
 embed_quads_8, embed_quads_4 = (_lookup(in_quads(bits)) for bits in (8, 4))

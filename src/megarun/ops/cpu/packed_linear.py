@@ -64,7 +64,7 @@ class WeightArena:
 class Panels(PackedLinear):
     """`weight` is [groups, panels, inputs, PANEL], or packed as `weight_codes.py` describes."""
 
-    form: str  # names the kernels: "plain", "fp8", "mxfp4", a packed weight's bits, or `_IN_QUADS`
+    form: str  # names the kernels: "plain", "fp8", one of `PACKINGS`, or of `_IN_QUADS`
     depth: int
     scales: Tensor = field(default=_NO_WORDS)
     rare: Tensor = field(default=_NO_WORDS)
@@ -101,7 +101,11 @@ class CpuProducts(CpuLauncher):
         elif bits and depth % 8 == 0:
             form, (weight, *rest) = str(bits), self._in_integers(weights, bits, _as_pairs)
         elif dtype == torch.bfloat16 and depth % 4 == 0 and not _is_sparse(weights[0]):
-            form, (weight, *rest) = "12", self._in_12_bits(weights)
+            as_pairs = self.rounds_inputs and bool(self.bfloat16_unit) and depth % CHUNK == 0
+            form, (weight, *rest) = (
+                "pairs" if as_pairs else "12",
+                self._in_12_bits(weights, as_pairs),
+            )
         else:
             if bits:
                 weights = [in_memory(formats.rounded(each.read(), bits)) for each in weights]
@@ -145,20 +149,20 @@ class CpuProducts(CpuLauncher):
             packed[at] = rows.reshape(-1, PANEL, rows.shape[1]).mT
         return packed
 
-    def _in_12_bits(self, matrices: Sequence[LazyTensor]) -> list[Tensor]:
+    def _in_12_bits(self, matrices: Sequence[LazyTensor], as_pairs: bool) -> list[Tensor]:
         num_steps = matrices[0].shape[1] // 4
         packed, bases = self._room(matrices, num_steps, 3 * LANES), self._room(matrices, 1, 1)
         rare, num_rare = [], 0
         for at, rows in _whole_panels(matrices):
             rows, words = rows.bfloat16().contiguous(), packed[at]
             parts = min(self._parts(rows), len(words))
-            self._run(
-                "quantize.to_12_bits", parts, words.view(rows.dtype), bases[at].flatten(), rows
-            )
+            arrays = words.view(rows.dtype), bases[at].flatten(), rows
+            self._run("quantize.to_12_bits", parts, *arrays, as_pairs)
             panels, steps = (words[..., 0].numpy() == RARE).nonzero()
             words[panels, steps, 1] = torch.arange(num_rare, num_rare + len(steps)).int()
             plain = rows.view(-1, 2, LANES, num_steps, 4)[panels, :, :, steps]
-            rare.append(plain.permute(0, 3, 2, 1).flatten())
+            order = (0, 3, 1, 2, 4) if as_pairs else (0, 3, 4, 2, 1)
+            rare.append(plain.view(-1, 2, LANES, 2, 2).permute(order).flatten())
             num_rare += len(steps)
         return [packed, bases, torch.cat([*rare, rows.new_zeros(2)]).view(torch.int32)]
 
@@ -213,8 +217,8 @@ class CpuProducts(CpuLauncher):
             self._run("matmul_int8.round_inputs", self._parts(x), inputs, x, _IN_QUADS[form])
         elif self.rounds_inputs:
             width = matrices.depth
-            if form == "12" and self.bfloat16_unit and width % CHUNK == 0:
-                form, width = self.bfloat16_unit, width // 2
+            if form == "pairs":
+                form, width = self.bfloat16_unit or form, width // 2
             inputs = self._empty(x.shape[0] + AMX_ROWS, width)[: x.shape[0]]  # AMX reads on
             self._run("quantize.to_bfloat16", self._parts(x), inputs, x)
         y = self._empty(x.shape[0], matrices.num_outputs)

@@ -13,10 +13,10 @@ from megarun.ops.cpu.simd import (
     I32,
     I64,
     WORDS,
-    assembly,
     fetch_early,
     load,
     multiply_add,
+    multiply_add_pairs,
     store,
     vector,
 )
@@ -50,11 +50,7 @@ def _chains(accumulate: Callable[..., Any], element: Any) -> Any:
     return multiply
 
 
-def _multiply_add_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    return assembly(builder, "vdpbf16ps $3, $2, $0", "=v,0,v,v", total.type, total, left, right)
-
-
-float32, bfloat16 = _chains(multiply_add, F32), _chains(_multiply_add_pairs, F32)
+float32, bfloat16 = _chains(multiply_add, F32), _chains(multiply_add_pairs, F32)
 int8 = _chains(multiply_add_bytes, I32)
 
 

@@ -102,20 +102,25 @@ def to_12_bits(
     halves: Array,  # [panels, steps, 3 * PANEL], as `weight_codes.py` describes
     bases: Array,  # [panels]
     values: Array,  # bf16 [panels * PANEL, 4 * steps]
+    as_pairs: bool,
     part: int,
     num_parts: int,
 ) -> None:
     """A rare step gets only its mark."""
+    depth = values.shape[1]
+    # From a weight to the other in its word, and to its like in the next vector.
+    to_partner, to_second = (1, LANES * depth) if as_pairs else (LANES * depth, 1)
     for panel in share_of(len(bases), part, num_parts):
         base = _best_base(values, panel)
         bases[panel] = base * 0x10001
         for step in range(halves.shape[1]):
             out, spill = advance(address(halves), (panel * halves.shape[1] + step) * 3 * PANEL), 0
-            for row in range(PANEL):
-                four = advance(address(values), (panel * PANEL + row) * values.shape[1] + 4 * step)
-                a, b, c, d = four[0] - base, four[1] - base, four[2] - base, four[3] - base
+            first = advance(address(values), panel * PANEL * depth + 4 * step)
+            for at in range(PANEL):
+                four = advance(first, at // 2 * depth + at % 2 * to_partner)
+                a, b = four[0] - base, four[to_second] - base
+                c, d = four[2] - base, four[2 + to_second] - base
                 spill |= (a | b | c | d) & 0x7800
-                at = row % LANES * 2 + row // LANES
                 out[at] = a | (d & 0xF) << 11
                 out[at + PANEL] = b | (d & 0xF0) << 7
                 out[at + 2 * PANEL] = c | (d & 0x700) << 3 | (d & 0x8000) >> 1

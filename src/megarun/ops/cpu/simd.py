@@ -100,7 +100,7 @@ def multiply_add(builder: Any, factor: Any, weight: Any, total: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", total.type, factor, weight, total)
 
 
-def _multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) -> Any:
+def multiply_add_pairs(builder: Any, factors: Any, weights: Any, total: Any) -> Any:
     if HAS_BFLOAT16:
         terms = total, factors, weights
         return assembly(builder, "vdpbf16ps $3, $2, $0", "=v,0,v,v", total.type, *terms)
@@ -140,7 +140,7 @@ def multiply_tile(
     strided = (FLOATS, size, FLOATS, size, panel, size)
     signature = types.void(*strided, size, size, types.boolean, ahead, size)
 
-    accumulate_with = _multiply_add_pairs if stored_as == _PAIRS else multiply_add
+    accumulate_with = multiply_add_pairs if stored_as == _PAIRS else multiply_add
 
     def generate_rows(builder: Any, args: Any, rows: int) -> None:
         out, out_stride, x, x_stride, panel, panel_stride, _, depth, accumulate, ahead, step = args

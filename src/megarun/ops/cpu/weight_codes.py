@@ -8,6 +8,9 @@ panel's base. Each half word of a step's three vectors holds one weight, and in 
 third of the fourth input's. A step with a weight out of range starts with `RARE`, and then says
 where its four plain vectors are.
 
+**Pairs** are the same 12 bits, for instructions that multiply bf16s. A word holds one output's
+weights for two neighbouring inputs, and vectors serve the two halves of the panel in turn.
+
 **8 and 4 bits.** A word holds codes from its low end up, for the two outputs in turn.
 """
 
@@ -26,6 +29,7 @@ from megarun.ops.cpu.simd import (
     WORDS,
     load,
     multiply_add,
+    multiply_add_pairs,
     prefetch,
     splat,
     split_halves,
@@ -48,13 +52,16 @@ class PanelFormat(NamedTuple):
     num_inputs: int  # of a step
     num_vectors: int
     decode: Decoder
+    is_paired: bool = False  # an input is two bf16s, and so is each weight that it decodes
 
 
 def _vectors(builder: Any, start: Any, count: int) -> list[Any]:
     return [load(builder, builder.gep(start, [I64(i * LANES)]), vector(I32)) for i in range(count)]
 
 
-def _decode_12(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
+def _restore_12(builder: Any, at: Any, base: Any, rare: Any) -> list[Any]:
+    """Four vectors, of two bf16s a word."""
+
     def masked(value: Any, mask: int) -> Any:
         return builder.and_(value, words(mask * 0x10001))
 
@@ -72,7 +79,21 @@ def _decode_12(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterat
         plain = _vectors(builder, builder.gep(rare, [builder.mul(index, I64(4 * LANES))]), 4)
         for value, slot in zip(plain, pairs, strict=True):
             builder.store(value, slot)
-    return (split_halves(builder, builder.load(slot)) for slot in pairs)
+    return [builder.load(slot) for slot in pairs]
+
+
+def _decode_12(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
+    return (split_halves(builder, each) for each in _restore_12(builder, at, base, rare))
+
+
+def _decode_pairs(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
+    vectors = [builder.bitcast(it, vector(F32)) for it in _restore_12(builder, at, base, rare)]
+    return iter([vectors[:2], vectors[2:]])
+
+
+def _widen_pairs(builder: Any, at: Any, base: Any, rare: Any, step: Any) -> Iterator[list[Any]]:
+    a, b, c, d = _decode_12(builder, at, base, rare, step)
+    return map(list, [*zip(a, b, strict=True), *zip(c, d, strict=True)])
 
 
 def _mxfp4_values(builder: Any, codes: Any) -> Any:
@@ -115,6 +136,8 @@ def _integers(bits: int, is_mxfp4: bool = False) -> PanelFormat:
 
 PACKINGS: dict[int | str, PanelFormat] = {12: PanelFormat(4, 3, _decode_12), 8: _integers(8)}
 PACKINGS |= {4: _integers(4), "mxfp4": _integers(4, is_mxfp4=True)}
+PACKINGS["pairs"] = PanelFormat(2, 3, _decode_pairs, is_paired=True)
+PACKINGS["widened pairs"] = PanelFormat(4, 3, _widen_pairs)  # for a table that is an embedding too
 
 
 def _decode(
@@ -126,8 +149,8 @@ def _decode(
     return packing.decode(builder, at, scales, rare, step)
 
 
-def unpacker(packing: PanelFormat, as_pairs: bool = False) -> Any:
-    """Writes some steps as a panel for `multiply_tile`: in fp32, or as pairs of bf16s."""
+def unpacker(packing: PanelFormat) -> Any:
+    """Writes some steps as a panel for `multiply_tile`."""
 
     @intrinsic
     def unpack(
@@ -137,15 +160,6 @@ def unpacker(packing: PanelFormat, as_pairs: bool = False) -> Any:
             out, panel, scales, rare, start, end = args
             with cgutils.for_range_slice(builder, start, end, I64(1)) as (step, _):
                 rows = list(_decode(builder, packing, panel, scales, rare, step))
-                if as_pairs:
-                    bits = [[builder.bitcast(half, vector(I32)) for half in row] for row in rows]
-                    rows = [
-                        [
-                            builder.or_(b, builder.lshr(a, words(16)))
-                            for a, b in zip(*two, strict=True)
-                        ]
-                        for two in zip(bits[0::2], bits[1::2], strict=True)
-                    ]
                 first = builder.mul(builder.sub(step, start), I64(len(rows) * PANEL))
                 for index, half in enumerate(half for row in rows for half in row):
                     store(builder, half, builder.gep(out, [builder.add(first, I64(index * LANES))]))
@@ -162,6 +176,8 @@ def few_rows_multiplier(packing: PanelFormat) -> Any:
     With `num_rows` 0, it takes one row through this panel and the next: one panel's sums are too
     few to hide a multiply-add's latency.
     """
+
+    accumulate = multiply_add_pairs if packing.is_paired else multiply_add
 
     def generate_case(builder: Any, args: Any, num_rows: int, num_panels: int) -> None:
         out, x, _, depth, panel, scales, num_scales, rare = args
@@ -182,7 +198,7 @@ def few_rows_multiplier(packing: PanelFormat) -> Any:
                         value = builder.load(builder.gep(row, [builder.add(first, I64(k))]))
                         for weight, total in zip(weights, sums[2 * place :], strict=False):
                             terms = splat(builder, value), weight, builder.load(total)
-                            builder.store(multiply_add(builder, *terms), total)
+                            builder.store(accumulate(builder, *terms), total)
         for index, total in enumerate(sums):
             store(builder, builder.load(total), builder.gep(out, [I64(index * LANES)]))
 
