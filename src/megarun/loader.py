@@ -116,7 +116,8 @@ def _load(model: Any, is_isolated: bool, /, progress: bool = True, **keywords: A
     checkpoint = open_checkpoint(model, **opening, rounds_average=chosen.dtype == "auto")
     layout, model = Layout.of(chosen), model[-1] if isinstance(model, list | tuple) else model
     found = checkpoint.path, checkpoint.version, checkpoint.overrides
-    address = Address(as_path(model), *found, opening.get("revision"))
+    is_on_hub = isinstance(model, str) and not as_path(model).expanduser().exists()
+    address = Address(as_path(model), *found, opening.get("revision"), is_on_hub)
     check_layout(checkpoint.config, layout)
     is_leader = job is None or job.rank == 0
     if is_leader and isinstance(checkpoint.tokenizer, MissingTokenizer):

@@ -305,7 +305,7 @@ def _ignored_settings(given: object) -> frozenset[str]:
 @collector_paused()
 @listings_kept()
 def reopen(
-    model: Path, revision: str | None, overrides: Overrides, version: str
+    model: PathLike, revision: str | None, overrides: Overrides, version: str
 ) -> Checkpoint | None:
     """For its weights alone. None if training has saved a later iteration since `version`."""
     try:

@@ -18,6 +18,7 @@ class Address:
     version: str
     overrides: Overrides
     revision: str | None = None
+    is_on_hub: bool = False
 
 
 class Tensors:

@@ -165,7 +165,8 @@ class Worker(ModelRunner):
 
 
 def open_address(address: commands.Address) -> Checkpoint:
-    checkpoint = reopen(address.model, address.revision, address.overrides, address.version)
+    model = str(address.model) if address.is_on_hub else address.model  # a `Path` is never a hub id
+    checkpoint = reopen(model, address.revision, address.overrides, address.version)
     return checkpoint or open_local(address.found, address.overrides)
 
 
