@@ -9,7 +9,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 
 class Megarun:
@@ -164,14 +166,18 @@ class IkLlamaCpp:
     """Has no Python interface, so its own benchmark does the timing. That picks no tokens."""
 
     def __init__(self, model, program, num_threads, repack):
-        self.command = [program, "-m", model, "-t", str(num_threads), "-c", "2048"]
+        self.command = [Path(program).resolve(), "-m", Path(model).resolve()]
+        self.command += ["-t", str(num_threads), "-c", "2048"]
         if repack:
             self.command.append("-rtr")
 
     def seconds(self, prompts, counts):
         num_in, num_out = len(prompts[0]), counts[0]
         sizes = ["-npp", str(num_in), "-ntg", str(num_out), "-npl", str(len(prompts))]
-        done = subprocess.run(self.command + sizes, capture_output=True, text=True, check=True)
+        with tempfile.TemporaryDirectory() as folder:  # for the log that it leaves
+            done = subprocess.run(
+                self.command + sizes, cwd=folder, capture_output=True, text=True, check=True
+            )
         rows = (
             line.replace(" ", "").split("|") for line in (done.stdout + done.stderr).split("\n")
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 import megarun
 from megarun.jobs.eval.data import MappedArray, TokenFile
-from megarun.jobs.eval.loss import Packing, packed_loss
+from megarun.jobs.eval.loss import SamplePacking, packed_loss
 from megarun.util import ignore_progress
 
 
@@ -25,7 +25,9 @@ def seconds_of(llm, folder, num_samples, length, seed):
     works = {
         "prompt": lambda: llm.generate(prompts, max_tokens=1),
         "score": lambda: llm.score(prompts),
-        "eval": lambda: packed_loss(llm, "random", file, Packing(length - 1), ignore_progress),
+        "eval": lambda: packed_loss(
+            llm, "random", file, SamplePacking(length - 1), None, ignore_progress
+        ),
     }
     for name, work in works.items():
         start = time.perf_counter()
