@@ -162,12 +162,12 @@ def test_settings_that_contradict_the_tensors(fixture, changes, named):
     assert_refused(fixture.path, named, config=changes)
 
 
-SWITCHES = """add_output_layer_bias add_rmsnorm_offset attention_output_gate enable_mhc_connections
+SWITCHES = """add_output_layer_bias add_rmsnorm_offset attention_output_gate
     geglu gelu_tanh input_embeds_norm is_hybrid_model moe_shortcut_connection
     norm_topk_prob post_norm qk_l2_norm use_alibi_mask use_glm_rope use_mup"""
 NUMBERS = """activation_func_tanh_clamp_scale attn_logit_softcapping
     embedding_multiplier_scale final_logit_softcapping glu_linear_offset
-    moe_mlp_glu_interleave_size moe_num_hash_layers output_logit_softcapping output_multiplier_scale
+    moe_mlp_glu_interleave_size output_logit_softcapping output_multiplier_scale
     qk_nope_head_dim scale_depth scale_emb shared_moe_ffn_hidden_size sliding_window"""
 REFUSED = {
     **dict.fromkeys(SWITCHES.split(), True),
@@ -176,7 +176,7 @@ REFUSED = {
     "heterogeneous_layers_config_path": "blocks.json",
     "hybrid_layer_pattern": "M*D",
     "hybrid_override_pattern": "M*+",
-    "moe_router_score_function": "sqrtsoftplus",
+    "moe_router_score_function": "sparsemax",
     "position_embedding_type": "mrope",
     "rope_scaling_type": "longrope",
     "softmax_type": "off-by-one",

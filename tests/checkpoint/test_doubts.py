@@ -94,7 +94,7 @@ def test_an_update_is_held_to_the_same_rule(run):
         llm.update(run)
 
 
-@pytest.mark.parametrize("name", ["wobble_scale", "enable_mhc_connections"])
+@pytest.mark.parametrize("name", ["wobble_scale", "wide_residual"])
 def test_inspect_shows_a_setting_that_is_refused(run, name):
     edit_args(run, **{name: True})
     shown, as_json = run_megarun("inspect", run), run_megarun("inspect", run, "--json")

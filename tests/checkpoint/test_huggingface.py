@@ -35,7 +35,8 @@ def test_family_matches_transformers_with_new_and_old_configs(case, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    "case", ["mixtral", "deepseek_v3", "minimax_m2", "hy_v3", "ernie4_5_moe", "nemotron_h"]
+    "case",
+    ["mixtral", "deepseek_v3", "deepseek_v4", "minimax_m2", "hy_v3", "ernie4_5_moe", "nemotron_h"],
 )
 def test_experts_saved_as_stacks(case, tmp_path):
     model = twins.build(case)
@@ -171,3 +172,20 @@ def test_a_damaged_header_opens_or_is_refused(saves, data):
         assert_whole_or_refused(saves[0])
     finally:
         file.write_bytes(whole)
+
+
+def test_longrope_on_each_side_of_its_original_length(tmp_path):
+    model, ids = twins.build("phi3-longrope"), twins.token_ids()
+    model.save_pretrained(tmp_path)
+    with megarun.load(tmp_path, dtype="float32") as llm:
+        for length in 32, 33, 20:
+            expected = twins.logits_in_transformers(model, ids[:length])
+            torch.testing.assert_close(llm.logits(ids[:length]), expected, atol=2e-4, rtol=0)
+
+
+def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
+    model = twins.build("deepseek_v4")
+    model.model.layers[0].mlp.gate.tid2eid[5, 1] = 6
+    model.save_pretrained(tmp_path)
+    with pytest.raises(megarun.MegarunError, match="experts outside the 6"):
+        megarun.load(tmp_path)

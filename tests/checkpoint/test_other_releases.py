@@ -103,6 +103,31 @@ def test_step_3p7_in_its_new_config_and_its_old(tmp_path):
     twins.assert_matches(tmp_path, model)
 
 
+def test_muse_spark(tmp_path):
+    text = twins.settings_of("llama-linear") | {
+        "model_type": "muse_spark_text",
+        "rope_scaling": None,
+    }
+    text |= {"head_dim": 16, "sliding_window": 9, "mlp_layer_types": ["dense", "sparse", "sparse"]}
+    text |= {"num_local_experts": 6, "num_experts_per_tok": 2, "qk_scale_factor": 1.8}
+    text |= {"moe_hidden_size": 24, "moe_intermediate_size": 16, "output_multiplier": 0.7}
+    config = transformers.AutoConfig.for_model(
+        "muse_spark",
+        text_config=text,
+        out_hidden_size=32,
+        projector_hidden_size=8,
+        vision_config={
+            **dict.fromkeys(("hidden_size", "intermediate_size"), 8),
+            **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
+            **dict.fromkeys(("patch_size", "pos_emb_height", "pos_emb_width"), 4),
+        },
+        audio_config={"hidden_sizes": [4] * 4, "depths": [1] * 4, "out_hidden_size": 32},
+    )
+    model = twins.randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path)
+    twins.assert_matches(tmp_path, model)
+
+
 def test_kimi_k25_and_its_own_names_in_a_fine_tune_and_an_update(tmp_path):
     model, text = twins.build("deepseek_v3"), twins.settings_of("deepseek_v3")
     model.save_pretrained(tmp_path)

@@ -63,6 +63,19 @@ def test_fp8_blocks_that_the_edge_cuts_short():
     assert_any_box_is(lazily(tensors, quantization_config=FP8)["w"], restored[:19, :41])
 
 
+def test_deepseek_v4s_scales_and_experts():
+    generator, restore = torch.Generator().manual_seed(0), Fp8Dequantize(None)._dequantize_one
+    pairs = torch.randint(-128, 128, (8, 32), generator=generator, dtype=torch.int8)
+    scales = torch.randint(121, 125, (8, 2), generator=generator, dtype=torch.uint8)
+    scales = scales.view(torch.float8_e8m0fnu)
+    codes = torch.randn(64, 32, generator=generator).to(torch.float8_e4m3fn)
+    saved = {"w1.weight": pairs, "w1.scale": scales, "wkv.weight": codes, "wkv.scale": scales}
+    found = lazily(saved, quantization_config=FP8)
+    assert list(found) == ["w1.weight", "wkv.weight"]
+    for name, lazy in found.items():
+        assert_any_box_is(lazy, restore(saved[name], scales, torch.float32))
+
+
 def test_mxfp4_is_exact():
     tensors, restored = as_mxfp4("w", torch.empty(3, 96, 10))
     assert_any_box_is(lazily(tensors)["w"], restored)

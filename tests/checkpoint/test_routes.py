@@ -39,7 +39,7 @@ MODULES = {
 # Megatron Core cannot build the first, and real saves stand for the others below.
 NOT_CONVERTED = (
     "gpt2|gpt_neox|gpt_bigcode|phi3|glm4$|bloom|falcon|gpt_oss|llama4|qwen3_5|qwen3_next|nemotron_h"
-    "|mimo_v2|gemma4|beam|apertus|kimi_linear"
+    "|mimo_v2|gemma4|beam|apertus|kimi_linear|deepseek_v4|qwen4"
 )
 CONVERTED = [
     case
@@ -122,7 +122,7 @@ def other_weights(folder, case):
     """A model of the same shape, so that only a whole update gives the right logits."""
     model = build(case).requires_grad_(False)
     for tensor in {t.data_ptr(): t for t in model.state_dict().values()}.values():
-        tensor *= 0.5
+        tensor *= 0.5 if tensor.is_floating_point() else 1
     model.save_pretrained(folder)
     return folder
 

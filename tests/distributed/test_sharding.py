@@ -49,7 +49,9 @@ MODELS = (
 CASES = [
     *((name, {"tp": 2, "cp": 1 if name == "hybrid" else 2}) for name in ARCHITECTURES),
     *((name, {"pp": 2}) for name in ARCHITECTURES),
-    *((name, layout) for name in FRONTIER for layout in ({"tp": 2}, {"ep": 2})),
+    *((name, {"tp": 2, "ep": 2 if name == "gated-residual" else 1}) for name in FRONTIER),
+    *((name, {"ep": 2}) for name in FRONTIER),
+    *(("compressed", {"pp": 2}), ("n-grams", {"pp": 2}), ("gated-residual", {"pp": 2})),
     *(("sparse", {"pp": 2}), ("beside", {"pp": 2}), ("shared-cache", {"cp": 2})),
     ("gpt", {"tp": 3}),
     ("windows", {"cp": 3}),
@@ -223,8 +225,13 @@ def test_each_context_rank_holds_its_share_of_the_cache(ranks):
 
 
 @pytest.mark.parametrize(
-    ("layout", "reason"), [({"pp": 3}, "shares an earlier layer's keys"), ({"cp": 2}, "indexer")]
+    ("layout", "reason"), [({"pp": 3}, "shares an earlier layer's keys"), ({"cp": 2}, "sparse")]
 )
 def test_sparse_attention_refuses_what_would_part_it_from_its_keys(layout, reason):
     with pytest.raises(OptionError, match=reason):
         check_layout(FRONTIER["sparse"], Layout(**layout))
+
+
+def test_experts_whose_outputs_are_normed_stay_whole():
+    with pytest.raises(OptionError, match="cut through experts.*would work are 2, 6"):
+        check_layout(FRONTIER["gated-residual"], Layout(tp=2))

@@ -7,7 +7,14 @@ import pytest
 from megarun import Options
 from megarun.engine.runner import inputs
 from support import backends
-from support.models import ARCHITECTURES, FRONTIER, random_checkpoint, random_prompts, run_on
+from support.models import (
+    ARCHITECTURES,
+    FRONTIER,
+    LONG_ROPE,
+    random_checkpoint,
+    random_prompts,
+    run_on,
+)
 
 MODELS = ARCHITECTURES | FRONTIER
 REPORTED = {"logprobs": 3, "prompt_logprobs": 2, "max_tokens": 40}
@@ -86,3 +93,23 @@ def test_decoded_equals_scored_afterwards(start, alone):
     for result in alone[:5]:
         (score,) = llm.score(result.prompt_token_ids + result.token_ids)
         assert score.logprobs == result.prompt_logprobs + result.logprobs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{}, {"max_step_tokens": 13}, {"cache_tokens": 256}, {"speculate": "ngram"}]
+)
+def test_longrope_gives_each_token_the_logits_of_its_own_length(backend, settings):
+    """Four of the answers pass the original length of 50, which changes every earlier key."""
+    checkpoint, prompts = random_checkpoint(LONG_ROPE), random_prompts(1, 150, 33, 45, 20, 49)
+    prompts[5] = prompts[5][:7] * 7
+    plain = run_on(backends.make_ops(backend), checkpoint, prefix_cache=False, speculate="off")
+    alone = [plain.generate(p, o)[0] for p, o in zip(prompts, OPTIONS, strict=True)]
+    llm = run_on(backends.make_ops(backend), checkpoint, **settings)
+    for _ in "cold", "from the prefix cache":
+        assert llm.generate(prompts, OPTIONS) == alone
+
+    result = llm.generate(prompts[3], temperature=0, max_tokens=10, ignore_eos=True, logprobs=0)[0]
+    for count, (token, logprob) in enumerate(zip(result.token_ids, result.logprobs, strict=True)):
+        logits = plain.logits(prompts[3] + result.token_ids[:count])[-1]
+        assert logprob == pytest.approx(logits.log_softmax(0)[token].item(), abs=1e-5)

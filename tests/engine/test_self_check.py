@@ -11,6 +11,7 @@ import torch
 import megarun
 from megarun.engine.runner import devices
 from megarun.engine.runner.checked_ops import CheckedOps
+from megarun.model.config import ModelConfig
 from megarun.ops import cuda
 from megarun.ops.cuda.backend import CudaOps
 from megarun.ops.reference import ReferenceOps
@@ -25,6 +26,11 @@ pytestmark = pytest.mark.slow
 SIZE = 4  # of the only step that most faults touch
 SMALL = {"max_length": 12, "max_batch_size": SIZE, "max_step_tokens": 8, "cache_tokens": 1024}
 EXPERTS = replace(models.ARCHITECTURES["gates"].layers[0][1], shared_size=0, shared_gate=False)
+POOLS_OF_ONE = replace(models.FRONTIER["compressed"].layers[1][0], ratio=1)  # so none is empty
+ON_STREAMS = replace(models.FRONTIER["compressed"], layers=((models.MLP,),))
+WITH_NGRAMS = replace(
+    models.FRONTIER["n-grams"], layers=(models.FRONTIER["n-grams"].layers[1][:1],)
+)
 # Each kernel, with the least model and the settings that launch it.
 KERNELS = {
     **dict.fromkeys(("linear", "norm", "log_sum_exp", "argmax"), (models.MLP, {})),
@@ -36,11 +42,15 @@ KERNELS = {
     **dict.fromkeys(("select_keys", "sparse.attend"), (models.FRONTIER["sparse"].layers[0][0], {})),
     "scan_by_key": (models.FRONTIER["kimi-apertus"].layers[0][0], {}),
     "xielu": (models.FRONTIER["kimi-apertus"].layers[1][1], {}),
+    **dict.fromkeys(("rotate", "store_rows", "pool"), (POOLS_OF_ONE, {})),
+    "weigh_experts": (models.FRONTIER["compressed"].layers[2][1], {}),
+    **dict.fromkeys(("stream_weights", "read_streams", "write_streams"), (ON_STREAMS, {})),
+    **dict.fromkeys(("hash_ngrams", "match_streams"), (WITH_NGRAMS, {})),
     "embed": (models.MLP, {"quantize": "int8"}),
     "quantize": (models.MLP, {"fp8": "rowwise"}),
 }
 IN_PLACE = {"penalize", "mask_logits", "filter_logits", "add_noise"}
-IN_PLACE |= {"rotate_and_store", "gate", "xielu"}
+IN_PLACE |= {"rotate_and_store", "gate", "xielu", "rotate", "store_rows", "write_streams"}
 LAUNCH, RECORD = CudaOps.launch, CudaOps.record
 
 
@@ -49,7 +59,9 @@ def load(monkeypatch, caplog):
     """Requires a right answer, and gives the steps down that led to it."""
 
     def load(sublayer=models.MLP, **settings):
-        checkpoint = models.random_checkpoint(replace(models.LLAMA, layers=((sublayer,),)))
+        is_whole = isinstance(sublayer, ModelConfig)
+        config = sublayer if is_whole else replace(models.LLAMA, layers=((sublayer,),))
+        checkpoint = models.random_checkpoint(config)
         monkeypatch.setattr("megarun.loader.open_checkpoint", lambda *_, **__: checkpoint)
         settings = SMALL | settings
         prompts = models.random_prompts(*[settings["max_length"] - 3] * SIZE)

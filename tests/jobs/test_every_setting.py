@@ -18,6 +18,7 @@ ARCHITECTURES = (
     models.ARCHITECTURES
     | models.FRONTIER
     | {
+        "longrope": models.LONG_ROPE,
         "mamba": replace(
             models.LLAMA, layers=((models.MAMBA,), (replace(models.ATTENTION, rotary=None),))
         ),
@@ -28,12 +29,13 @@ ARCHITECTURES = (
 )
 
 # Whatever their value, the maths is the same.
-WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers"}
+WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers", "num_hashed_ids"}
 IF_ABSENT = {
     "scaling": [],
     "saved_frequencies": [],
     "rotary": [],
     "indexer": [],
+    "streams": [],
     "projection_scales": [(1.0, 2.0, 3.0, 4.0, 5.0)],
     "window": [7],
     "alibi_slopes": [],

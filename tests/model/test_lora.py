@@ -52,6 +52,10 @@ _LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 _PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*up_proj": 3}}
 
 
+def _on_experts(*stacks):
+    return {"target_modules": [], "target_parameters": [f"experts.{each}" for each in stacks]}
+
+
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
@@ -60,6 +64,12 @@ _PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*up_
         ("gemma2", {"use_rslora": True, **_PATTERNS}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("deepseek_v3", {"target_modules": _LATENT}),
+        ("qwen3_moe", {}),  # its gate and up are square together
+        ("mixtral", {"use_rslora": True}),
+        ("qwen2_moe", _on_experts("gate_up_proj")),
+        ("qwen2_moe", _on_experts("down_proj")),
+        ("gpt_oss", _on_experts("gate_up_proj", "down_proj")),
+        ("llama4_text", _on_experts("gate_up_proj", "down_proj")),
     ],
 )
 def test_peft(case, settings, tmp_path):
@@ -104,6 +114,12 @@ def edited(adapter, folder, **changes):
 def test_other_kinds_of_adapter_are_refused_by_name(change, llama, tmp_path):
     with pytest.raises(CheckpointError, match=next(iter(change))):
         open_checkpoint(edited(llama[1], tmp_path, **change), base=llama[0])
+
+
+def test_square_experts_from_an_older_peft_are_refused(tmp_path):
+    base, adapter, _ = peft_pair(tmp_path, "qwen2_moe", **_on_experts("gate_up_proj"))
+    with pytest.raises(CheckpointError, match="which side"):
+        open_checkpoint(edited(adapter, tmp_path, peft_version="0.18.1"), base=base)
 
 
 def test_half_an_adapter_and_a_base_of_another_shape_are_refused(llama, tmp_path):

@@ -24,14 +24,18 @@ from megarun.ops.types import (
     Filters,
     History,
     LayerCache,
+    Ngrams,
     Norm,
     PackedLinear,
     Penalties,
+    Pooling,
     Recipe,
+    Rotation,
     Routing,
     Runs,
     Scaling,
     Scan,
+    Sinkhorn,
 )
 
 CARD = int(sys.argv[1])
@@ -90,7 +94,7 @@ def compile_and_check(kernel, *args, **options):
         check_product(compiled, named["weight"])
     if compiled.name == "linear" and named["scales"] is not None:
         check_rounded_product(compiled, named)
-    if compiled.name == "attend" and named["qkv"].itemsize == 2:
+    if compiled.name == "attend" and "qkv" in named and named["qkv"].itemsize == 2:
         check_attention(compiled, named)
     if compiled.name == "scan":
         assert len(machine_code.inner_loop(compiled, "STG")) <= MAX_SCAN_INSTRUCTIONS
@@ -185,6 +189,42 @@ def launch_newer_layers(ops):
         ops.scan(x, x[:, :32], rates, scan, empty(2, 32, 4, 128, 32), runs)
 
 
+def launch_sparse_attention(ops, cache_dtype):
+    """With the sizes of DeepSeek V3.2, V4 and Qwen4-Exp."""
+    metadata = AttentionMetadata(*[empty(4, 4, dtype=torch.int32)] * 4)
+    x, index = empty(1, 129 * 576, dtype=ops.dtype), AttentionSpec(64, 1, 128, 0, 1.0, top_k=2048)
+    keys = empty(4, 64, 128, dtype=cache_dtype)
+    ops.store_rows(x, keys, metadata.slots, 4)
+    selected = ops.select_keys(x, empty(1, 64), keys, metadata, index)
+    pools, blocks = (
+        replace(DEEPSEEK, key_size=512, ratio=4),
+        AttentionSpec(16, 2, 256, 256, 0.1, run=4),
+    )
+    for spec in DEEPSEEK, pools, blocks:
+        rows = empty(4, 64 // spec.ratio, spec.values_per_token, dtype=cache_dtype)
+        near = ops.attend_selected(x, rows, metadata, spec) if spec is pools else None
+        ops.attend_selected(x, rows, metadata, spec, selected, near)
+
+
+def launch_rarer_layers(ops):
+    x, indices = empty(4, 16384), empty(4, 4, dtype=torch.int32)
+    scan = Scan(32, 128, 0.0, empty(32), empty(4096), None, decays_by_key=True)
+    ops.scan(x, x[:, :4096], x[:, :32], scan, empty(2, 32, 4, 128, 32), Runs(indices))
+    ops.xielu(empty(4, 14336, dtype=ops.dtype), empty(4))
+    ops.rotate(empty(4, 32768, dtype=ops.dtype), empty(4, 64), Rotation(64, 512, True, True))
+    for pooling in Pooling(512, 4, empty(4, 1024)), Pooling(512, 128, empty(128, 512)):
+        ops.pool(empty(4, 64, 2048), AttentionMetadata(*[indices] * 4), pooling)
+    weights = ops.stream_weights(
+        x, empty(4, 24), Sinkhorn(4, empty(3), empty(24), 20, 1e-6, 1e-6, True)
+    )
+    ops.read_streams(x, weights[:, :4])
+    ops.write_streams(x, empty(4, 4096, dtype=ops.dtype), weights[:, 4:])
+    ops.match_streams(x, x, 4)
+    ops.weigh_experts(empty(4, 256), indices, Routing(6, sqrt_softplus=True))
+    wide = empty(16, dtype=torch.int64)
+    ops.hash_ngrams(indices, Ngrams(wide, wide, wide, 1), empty(2, 2), Runs(indices))
+
+
 def launch_wide_heads(ops):
     attend(ops, replace(LLAMA, num_kv_heads=32, key_size=64, value_size=64))
     attend(ops, GEMMA)
@@ -241,7 +281,11 @@ if __name__ == "__main__":
         launch_what_varies_with_the_type(ops)
         if dtype != "float16":  # which takes the same tiles as bfloat16
             launch_wide_heads(ops)
+        if dtype != "float16" and CARD in (86, 90):  # the least shared memory, and the most checks
+            launch_sparse_attention(ops, ops.dtype)
         if dtype == "bfloat16":
             launch_newer_layers(ops)
         if dtype == "bfloat16" and CARD == 90:
             launch_the_rest(ops)
+            launch_sparse_attention(ops, E4M3)
+            launch_rarer_layers(ops)

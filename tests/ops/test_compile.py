@@ -25,7 +25,7 @@ def compile_for(card):
 @pytest.mark.slow
 def test_every_kernel_compiles_for_hopper():
     backend = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    assert compile_for(90) == set(re.findall(r"launch\(\s*\w+\.(\w+)", backend))
+    assert compile_for(90) == set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),\s", backend)) - {"self"}
 
 
 @pytest.mark.slow

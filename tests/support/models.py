@@ -11,13 +11,16 @@ from megarun.engine.runner.builder import build_engine
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, usual_alibi_slopes
+from megarun.model.layers.compressed_attention import CompressedAttentionConfig
 from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.layers.mla import MlaConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
+from megarun.model.layers.ngram import NgramConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
-from megarun.model.rope import Rotary
+from megarun.model.rope import LongRopeScaling, Rotary
+from megarun.model.streams import GatedStreams, SinkhornStreams
 from megarun.ops.types import Activation, Routing
 from megarun.settings import Settings
 from megarun.tensors import in_memory
@@ -115,6 +118,32 @@ _LIMITED = replace(EXPERTS, glu_limit=0.5, shared_glu_limit=0.9, limits_activati
 _NORMED = replace(ATTENTION, qk_norm=True, value_norm=True, values_from_keys=True, window=40)
 _APART = replace(EXPERTS, shared_gate=False, separate_norms=True)
 _INPUT = LayerInputConfig(size=8, num_rows=104, activation=Activation.GELU_TANH, index=0)
+_WINDOWED = CompressedAttentionConfig(
+    num_heads=6,
+    head_size=24,
+    rotary=Rotary(8),
+    window=20,
+    q_lora_rank=20,
+    num_output_groups=2,
+    output_rank=10,
+)
+_INDEX_OF_POOLS = IndexerConfig(num_heads=3, head_size=16, top_k=6, norm_epsilon=None, ratio=4)
+_POOLED = replace(_WINDOWED, ratio=4, indexer=_INDEX_OF_POOLS)
+_ROOTED = replace(EXPERTS, routing=Routing(2, scale=1.5, sqrt_softplus=True))
+_NGRAMS = NgramConfig(
+    size=16,
+    longest=3,
+    heads_per_length=2,
+    least_rows=50,
+    rows_multiple=8,
+    end_id=7,
+    conv_width=3,
+    num_streams=3,
+    hidden_size=LLAMA.hidden_size,
+)
+_IN_BLOCKS = replace(ATTENTION, qk_norm=True, indexer=IndexerConfig.of_blocks(3, 24, 20, 4))
+_NORMED_EXPERTS = replace(EXPERTS, latent_size=16, router_scale=0.7, output_norm_epsilon=1e-8)
+_LONG_ROPE = Rotary(4, scaling=LongRopeScaling((1.0, 1.2), (1.5, 4.0), 50), amplitude=1.1)
 # With three heads many scores tie at 0, so a batch that changed a tie's winner would show.
 FRONTIER = {
     "sparse": replace(
@@ -147,13 +176,46 @@ FRONTIER = {
         layer_scalars=True,
         post_norm_epsilon=1e-6,
     ),
+    # Pools of 64 tokens are longer than a CPU's blocks.
+    "compressed": replace(
+        LLAMA,
+        layers=(
+            (_POOLED, _ROOTED),
+            (replace(_WINDOWED, ratio=64), MLP),
+            (_WINDOWED, replace(_ROOTED, choice_bias=False, num_hashed_ids=104)),
+        ),
+        streams=SinkhornStreams(count=3, num_iterations=4),
+    ),
+    "n-grams": replace(
+        LLAMA,
+        layers=((_IN_BLOCKS, MLP), (_NGRAMS, replace(DELTA_NET, sigmoid_gate=True), EXPERTS)),
+        streams=GatedStreams(count=3, gate_rank=6),
+    ),
+    "gated-residual": replace(
+        LLAMA,
+        layers=((replace(ATTENTION, head_output_norm=True), _NORMED_EXPERTS), (ATTENTION, MLP)),
+        weightless_embedding_norm=True,
+        post_norm_epsilon=1e-8,
+        residual_gate_temperature=0.3,
+    ),
 }
+LONG_ROPE = replace(LLAMA, layers=((replace(ATTENTION, rotary=_LONG_ROPE), MLP),) * 2)
+
+
+def _integers(name, shape, generator):
+    least, most = {"experts_by_id": (0, EXPERTS.num_experts), "multipliers": (1, 2**55)}.get(
+        name.rpartition(".")[2], (20, 100)
+    )
+    return torch.randint(least, most, shape, generator=generator)
 
 
 def random_checkpoint(config=LLAMA, tokenizer=None, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(1)
     weights = {}
-    for name, shape, *_ in config.all_weights():
+    for name, shape, *_, is_integer in config.all_weights():
+        if is_integer:
+            weights[name] = in_memory(_integers(name, shape, generator))
+            continue
         values = torch.randn(shape, generator=generator)
         if len(shape) == 2:
             values *= shape[1] ** -0.5

@@ -172,6 +172,57 @@ CASES = {
         "rope_scaling": {**_YARN, "attention_factor": 1.2},
     },
     "phi3": {"sliding_window": 9, "partial_rotary_factor": 0.75, "pad_token_id": None},
+    "phi3-longrope": {
+        "pad_token_id": None,
+        **_ORIGINAL,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0, 1.1, 1.2, 1.5],
+            "long_factor": [1.1, 2.2, 3.5, 8.0],
+        },
+    },
+    "deepseek_v4": {
+        **_INDEXER,
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 1,
+        "intermediate_size": 16,
+        "moe_intermediate_size": 16,
+        "head_dim": 16,
+        "qk_rope_head_dim": 4,
+        "q_lora_rank": 12,
+        "compress_ratios": [0, 4, 128, 4, 0],
+        "compress_rate_hca": 12,
+        "index_topk": 5,
+        "sliding_window": 9,
+        "o_groups": 2,
+        "o_lora_rank": 10,
+        "num_hash_layers": 1,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,
+        "hc_mult": 3,
+        "rope_scaling": _YARN,
+    },
+    "qwen4_exp_text": {
+        **_DELTA_NET,
+        **_SHARED,
+        "partial_rotary_factor": 0.5,
+        "output_gate_type": "sigmoid",
+        "hc_count": 3,
+        "hc_lowrank": 6,
+        "ple_layer_ids": [1, 2],
+        "ple_embed_dim": 24,
+        "heads_per_ngram": 3,
+        "ngram_vocab_size_base": 50,
+        "make_ngram_vocab_size_divisible_by": 16,
+        "split_ngram_parts": 2,
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 12,
+        "indexer_budget": 15,
+        "indexer_compress_ratio": 3,
+        "eos_token_id": 45,  # which `token_ids` has, so that n-grams start again
+    },
     "glm4": {"head_dim": 16, "pad_token_id": None},
     "apertus": {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}},
     "gpt_bigcode": {"n_inner": 48},
@@ -278,6 +329,10 @@ def randomized(model):
     generator = torch.Generator().manual_seed(0)
     # transformers starts biases at 0, norms at 1 and matrices small, which would hide mistakes.
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.random_(model.config.n_routed_experts, generator=generator)
+        if not tensor.is_floating_point():
+            continue
         spread = 0.3 if tensor.ndim == 1 else 0.2
         is_norm = tensor.ndim == 1 and name.endswith("weight")
         tensor.normal_(float(tensor.mean()) if is_norm else 0.0, spread, generator=generator)

@@ -139,8 +139,10 @@ def merged_into(adapter: SavedAdapter, base: Checkpoint) -> Checkpoint:
 def _canonical_changes(
     adapter: SavedAdapter, base: Checkpoint, naming: Naming
 ) -> dict[str, LowRank]:
-    changes = {}
-    for name, saved in adapter.changes.items():
+    changes, by_name = {}, dict(adapter.changes)
+    if adapter.on_experts:
+        by_name |= peft.by_expert(adapter, base.config, naming.family)
+    for name, saved in by_name.items():
         change = saved if isinstance(saved, LowRank) else fuse(name, saved, _attention(base))
         if ".h." in f".{name}" and naming.family.is_on("transposed_matrices"):
             change = change.transposed()

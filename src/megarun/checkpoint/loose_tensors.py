@@ -14,7 +14,7 @@ from megarun.checkpoint.megatron.names import usual_saved_name
 from megarun.checkpoint.megatron.settings import megatron_conventions
 from megarun.checkpoint.megatron.spellings import describes_huggingface_model
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
-from megarun.checkpoint.types import Checkpoint, check_shape
+from megarun.checkpoint.types import Checkpoint, check_shape, check_type
 from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor
 
@@ -38,7 +38,7 @@ class Naming:
         """`names` are all that will come, if that is known."""
         self._checkpoint, self._names = checkpoint, names
         self._config = config = replace(checkpoint.config, tied_output=False)
-        self._shapes = {w.name: w.shape for w in config.all_weights()}
+        self._declared = {weight.name: weight for weight in config.all_weights()}
         self._was_huggingface = "Hugging Face" in checkpoint.format
 
     def canonical(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
@@ -48,12 +48,15 @@ class Naming:
         else:
             parts = self._read_huggingface(_WRAPPERS.sub("", name, count=1), tensor)
         for canonical, part in parts.items():
-            if (shape := self._shapes.get(canonical)) is None:
+            if not (declared := self._declared.get(canonical)):
                 raise CheckpointError(f"{name} is not one of this model's tensors")
+            shape = declared.shape
             if canonical in (EMBEDDING, OUTPUT) and part.shape[:1] > shape[:1]:
                 parts[canonical] = part = part.narrow(0, 0, shape[0])
             check_shape(name, part, *shape)
-            if not part.dtype.is_floating_point or part.dtype.itemsize < 2:
+            if declared.is_integer:
+                check_type(name, part, declared)
+            elif not part.dtype.is_floating_point or part.dtype.itemsize < 2:
                 raise CheckpointError(f"{name} is {part.dtype}; give it in 16 or 32 bits")
         return parts
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +30,15 @@ class Unfused(NamedTuple):
     is_grouped: bool = True
 
 
+class OnExperts(NamedTuple):
+    """PEFT's adapter of one of transformers' stacks of experts. Only its shape tells which."""
+
+    change: LowRank  # every expert's ranks, side by side
+    alphas: Mapping[str, float]  # by the stack that it may be for
+    is_rank_stabilized: bool
+    has_known_sides: bool  # PEFT gave A and B each other's sides in some versions
+
+
 @dataclass(frozen=True)
 class SavedAdapter:
     path: Path
@@ -39,6 +48,7 @@ class SavedAdapter:
     base: str | None = None  # as the trainer named it
     base_revision: str | None = None
     unknown_settings: Mapping[str, Any] = field(default_factory=dict)  # that are switched on
+    on_experts: Sequence[tuple[str, OnExperts]] = ()  # each with the saved name of their module
 
     def check_settings(self, ignored: Collection[str]) -> None:
         if unknown := {k: v for k, v in self.unknown_settings.items() if k not in ignored}:

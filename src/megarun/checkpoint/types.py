@@ -87,7 +87,7 @@ def match_weights(
     wanted: Iterable[Weight], found: Mapping[str, LazyTensor], as_saved: Callable[[str], str] = str
 ) -> dict[str, LazyTensor]:
     # Settings can claim any number of experts, so only a plausible number of names is listed.
-    expected = {each.name: each.shape for each in islice(wanted, 10 * len(found) + 1000)}
+    expected = {each.name: each for each in islice(wanted, 10 * len(found) + 1000)}
     missing = [name for name in expected if name not in found]
     unused = [name for name in found if name not in expected]
     if missing or unused:
@@ -100,17 +100,22 @@ def match_weights(
         raise CheckpointError(f"the tensors do not fit the settings; {'; '.join(problems)}")
 
     weights = {}
-    for name, shape in expected.items():
-        weight = found[name]
+    for name, declared in expected.items():
+        weight, shape = found[name], declared.shape
         if name in _VOCABULARY_TABLES and weight.shape[:1] > shape[:1]:
             weight = weight.narrow(0, 0, shape[0])
         check_shape(as_saved(name), weight, *shape)
-        if not weight.dtype.is_floating_point or weight.dtype.itemsize < 2:
-            raise CheckpointError(
-                f"{as_saved(name)} is {weight.dtype}: quantised saves are not supported"
-            )
+        check_type(as_saved(name), weight, declared)
         weights[name] = weight
     return weights
+
+
+def check_type(name: str, tensor: LazyTensor, declared: Weight) -> None:
+    if declared.is_integer:
+        if tensor.dtype not in (torch.int32, torch.int64):
+            raise CheckpointError(f"{name} is {tensor.dtype}, but must hold integers")
+    elif not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
+        raise CheckpointError(f"{name} is {tensor.dtype}: quantised saves are not supported")
 
 
 def check_shape(name: str, tensor: LazyTensor, *shape: int) -> None:

@@ -14,7 +14,7 @@ from megarun.checkpoint.runs import is_marked_finished
 from megarun.checkpoint.saved_settings import SavedSettings, SettingError
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.config import describe
-from megarun.ops.types import AttentionSpec, StateSpec
+from megarun.ops.types import AttentionSpec, RowSpec, StateSpec
 from megarun.stores import NUM_THREADS
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
 
@@ -83,6 +83,8 @@ def _describe_settings(settings: SavedSettings) -> dict[str, Any]:
 def _describe_memory(checkpoint: Checkpoint) -> dict[str, int]:
     caches = checkpoint.config.caches()
     cached = sum(spec.values_per_token for spec in caches if isinstance(spec, AttentionSpec))
+    rows = [spec for spec in caches if isinstance(spec, RowSpec) and not spec.window]
+    cached += math.ceil(sum(spec.values_per_token for spec in rows))
     states = [spec for spec in caches if isinstance(spec, StateSpec)]
     shapes = [shape for spec in states for shape in (spec.recent_shape, spec.state_shape)]
     return {

@@ -148,7 +148,7 @@ class LayerGap:
 
 
 def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[LayerGap]:
-    if a.config.hidden_size != b.config.hidden_size:
+    if a.config.residual_size != b.config.residual_size:
         return
     ops = CpuOps()
     positions = _positions(a, b)

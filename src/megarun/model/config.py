@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from megarun.model.layers.attention import HeadsConfig
 from megarun.model.layers.base import (
     SublayerConfig,
     norm_weights,
@@ -15,6 +16,10 @@ from megarun.model.layers.base import (
     within,
 )
 from megarun.model.layers.layer_input import LayerInputConfig
+from megarun.model.layers.moe import MoeConfig
+from megarun.model.layers.ngram import NgramConfig
+from megarun.model.rope import LongRopeScaling
+from megarun.model.streams import FINAL_STREAMS, StreamsConfig, connection_name
 from megarun.model.weights import BY_OUTPUTS, Weight
 from megarun.ops.types import CacheSpec
 
@@ -31,6 +36,8 @@ class Wiring(NamedTuple):
     output_norm_epsilon: float | None  # if set, its output is normed too
     output_scale: float | None  # multiplies what it adds
     stream_scale: float | None = None  # multiplies the stream that it adds to
+    # Where the output norm has its weight.
+    output_norm_weight: Literal["after", "before"] | None = "after"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,7 @@ class ModelConfig:
     position_scale: float | None = None  # multiplies those rows
     embedding_scale: float = 1.0
     embedding_norm: bool = False  # after the positions are added
+    weightless_embedding_norm: bool = False
     tied_output: bool = False
     logit_scale: float | None = None  # before the cap
     logit_softcap: float | None = None
@@ -61,6 +69,10 @@ class ModelConfig:
     depth_scaled_residual: bool = False  # the n-th term of the stream has 1 / n of its variance
     parallel_mixers: bool = False  # a layer's second sublayer runs beside its first, on one norm
     layer_scalars: bool = False  # each layer ends by multiplying the stream by a saved number
+    # Muse Spark's: a learned gate for each channel shares out the variance between the stream and a
+    # sublayer's normed output. Only an MLP's norm has a weight, which comes first.
+    residual_gate_temperature: float | None = None
+    streams: StreamsConfig | None = None  # if there are several residual streams
 
     # The layers of each depth of multi-token prediction. They leave the model's logits alone.
     mtp_layers: tuple[tuple[Layer, ...], ...] = field(default=(), compare=False)
@@ -74,12 +86,30 @@ class ModelConfig:
             "residual_from_norm",
             "parallel_sublayers",
         )
-        orders += ("parallel_mixers", "depth_scaled_residual")
+        orders += (
+            "parallel_mixers",
+            "depth_scaled_residual",
+            "residual_gate_temperature",
+            "streams",
+        )
         chosen = [name for name in orders if getattr(self, name)]
         require(len(chosen) < 2, f"{' and '.join(chosen)} exclude each other")
         require(
             all(inputs.num_rows >= self.vocab_size for inputs in self.every(LayerInputConfig)),
             "some tokens have no embeddings for each layer",
+        )
+        require(
+            all(
+                not it.num_hashed_ids or it.num_hashed_ids >= self.vocab_size
+                for it in self.every(MoeConfig)
+            ),
+            "some tokens have no experts under hash routing",
+        )
+        require_positive(self, "residual_gate_temperature")
+        scaled = self.post_norm_epsilon, self.residual_scale, self.layer_scalars, self.layer_norm
+        require(
+            not (any(scaled) if self.streams else self.first(NgramConfig)),
+            "n-gram embeddings need several streams, which take only plain RMS norms",
         )
         require(
             not any(each.continues_earlier_layer for each in self.layers[0]),
@@ -93,6 +123,20 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def residual_size(self) -> int:
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def long_rope_from(self) -> int:
+        """With LongRoPE, a sequence of more tokens than this rotates otherwise. Without it, 0."""
+        scalings = (each.rotary and each.rotary.scaling for each in self.every(HeadsConfig))
+        return next((it.original_length for it in scalings if isinstance(it, LongRopeScaling)), 0)
+
+    @property
+    def has_normed_streams(self) -> bool:
+        return bool(self.streams and self.streams.norms_inputs)
 
     def sublayers(self, layers: Iterable[int] | None = None) -> list[SublayerConfig]:
         indices = range(self.num_layers) if layers is None else layers
@@ -119,7 +163,12 @@ class ModelConfig:
             term = 2 + index * len(layer) + place  # the embedding is the first
             scale = (self.residual_scale or 1) * term**-0.5
             wiring = wiring._replace(output_scale=scale, stream_scale=(1 - 1 / term) ** 0.5)
-        shares_norm = is_second_mixer or (place and self.shares_input_norm)
+        if self.residual_gate_temperature:
+            is_mlp = layer[place].slot == "mlp"
+            wiring = wiring._replace(output_norm_weight="before" if is_mlp else None)
+        shares_norm = (
+            self.has_normed_streams or is_second_mixer or (place and self.shares_input_norm)
+        )
         if self.no_input_norms or shares_norm or layer[place].has_own_norms:
             return wiring._replace(norm=None)
         if self.post_ln:
@@ -141,7 +190,9 @@ class ModelConfig:
         if inputs := self.first(LayerInputConfig):
             yield from within("layer_inputs", inputs.table_weights(self, self.num_layers))
         yield from self._layer_weights(self.layers)
-        if not self.post_ln:
+        if self.streams:
+            yield from within(FINAL_STREAMS, self.streams.weights(self.hidden_size, is_final=True))
+        if not (self.post_ln or self.has_normed_streams):
             yield from norm_weights(self, "final_norm", self.hidden_size)
         if not self.tied_output:
             yield Weight("output.weight", table, BY_OUTPUTS)
@@ -164,11 +215,16 @@ class ModelConfig:
         for index, layer in enumerate(layers):
             for place, sublayer in enumerate(layer):
                 name, wiring = f"layers.{index}.{sublayer.slot}", self.wiring(index, layer, place)
+                if self.streams and not sublayer.has_own_norms:
+                    connection = self.streams.weights(self.hidden_size, is_final=False)
+                    yield from within(f"layers.{index}.{connection_name(sublayer)}", connection)
                 if wiring.norm:
                     yield from norm_weights(self, f"{name}_norm", self.hidden_size)
                 yield from within(name, sublayer.weights(self))
-                if wiring.output_norm_epsilon is not None:
+                if wiring.output_norm_epsilon is not None and wiring.output_norm_weight:
                     yield from norm_weights(self, f"{name}_post_norm", self.hidden_size)
+                if self.residual_gate_temperature:
+                    yield Weight(f"{name}_residual_gate", (self.hidden_size,))
             if self.layer_scalars:
                 yield Weight(f"layers.{index}.scalar", (1,))
 
@@ -182,7 +238,8 @@ class Difference(NamedTuple):
 def describe(config: ModelConfig) -> dict[str, Any]:
     """Settings that are off or play no part are left out. One that varies by layer is a list."""
     values = {"num_layers": config.num_layers, **vars(config)}
-    del values["layers"], values["mtp_layers"]
+    del values["layers"], values["mtp_layers"], values["streams"]
+    values |= config.streams.describe() if config.streams else {}
     values["embedding_scale"] = None if config.embedding_scale == 1 else config.embedding_scale
     slots = [" ".join(sublayer.slot for sublayer in layer) for layer in config.layers]
     values["sublayers"] = None if set(slots) == {"attention mlp"} else slots

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from megarun.distributed.collectives import ALONE, Mesh
@@ -10,28 +11,55 @@ from megarun.model.config import ModelConfig, Wiring
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.base import Step, SublayerConfig, multiplier, sum_over
 from megarun.model.layers.layer_input import LayerInputConfig, LayerInputTable
+from megarun.model.rope import Rotary
+from megarun.model.streams import FINAL_STREAMS, connection_name
 from megarun.model.weights import Linear, Weights
 from megarun.ops.interface import Ops
 from megarun.ops.types import CacheSpec, Epilogue
 
 _OPTIONAL = ("embedding", "positions", "embedding_norm", "final_norm")
+_LEAST_KEPT = 1e-3  # of the stream's variance, by a residual gate
 
 
 class _Residual:
     """A sublayer with its norms."""
 
     def __init__(
-        self, config: SublayerConfig, wiring: Wiring, weights: Weights, mesh: Mesh
+        self,
+        model: ModelConfig,
+        config: SublayerConfig,
+        wiring: Wiring,
+        weights: Weights,
+        mesh: Mesh,
     ) -> None:
-        self.wiring = wiring
+        self.wiring, self.connection = wiring, None
+        if model.streams and not config.has_own_norms:
+            self.connection = model.streams.build(weights / connection_name(config), is_final=False)
         self.norm = weights.norm(f"{config.slot}_norm") if wiring.norm else None
         self.sublayer = config.build(weights / config.slot, mesh)
-        self.post_norm = None
-        if (epsilon := wiring.output_norm_epsilon) is not None:
-            self.post_norm = weights.norm(f"{config.slot}_post_norm", epsilon=epsilon)
+        self.post_norm = self.scales_before_norm = None
+        epsilon, post_norm = wiring.output_norm_epsilon, f"{config.slot}_post_norm"
+        if epsilon is not None and wiring.output_norm_weight == "after":
+            self.post_norm = weights.norm(post_norm, epsilon=epsilon)
+        elif epsilon is not None:
+            self.post_norm = weights.weightless_norm(model.hidden_size, epsilon=epsilon)
+            self.scales_before_norm = weights.optional_vector(f"{post_norm}.weight")
         self.output_scale = multiplier(weights.ops, wiring.output_scale)
         self.stream_scale = multiplier(weights.ops, wiring.stream_scale)
+        if temperature := model.residual_gate_temperature:
+            self._take_gates(weights, f"{config.slot}_residual_gate", temperature)
         self.layer_scalar: Tensor | None = None  # multiplies the stream, once it has added to it
+
+    def _take_gates(self, weights: Weights, name: str, temperature: float) -> None:
+        def of_output(gates: Tensor) -> Tensor:
+            return torch.sigmoid(gates / temperature)
+
+        def of_stream(gates: Tensor) -> Tensor:
+            # 1 - b * b, in a form that stays precise as b nears 1.
+            return (of_output(-gates) * (1 + of_output(gates))).clamp(min=_LEAST_KEPT).sqrt()
+
+        self.output_scale = weights.vector(name, change=lambda it: it.in_float32(of_output))
+        self.stream_scale = weights.vector(name, change=lambda it: it.in_float32(of_stream))
 
     def read(self, ops: Ops, residual: Tensor, update: Tensor | None) -> Tensor:
         """The sublayer's input, once `update` has joined the stream."""
@@ -51,13 +79,14 @@ class Stack:
         self, config: ModelConfig, weights: Weights, layers: range, mesh: Mesh = ALONE
     ) -> None:
         self.residuals: list[_Residual] = []
+        self.has_streams = config.streams is not None
         self.caches: dict[str, CacheSpec] = {}  # by the prefix of each sublayer's weights
         for index in layers:
             of_layer = weights / f"layers.{index}"
             layer = config.layers[index]
             for place, sublayer in enumerate(layer):
                 wiring = config.wiring(index, layer, place)
-                self.residuals.append(_Residual(sublayer, wiring, of_layer, mesh))
+                self.residuals.append(_Residual(config, sublayer, wiring, of_layer, mesh))
                 for part, spec in sublayer.caches(mesh.tensor.size).items():
                     self.caches[(of_layer / sublayer.slot).prefix + part] = spec
                 if isinstance(sublayer, AttentionConfig) and sublayer.shares_cache_of is not None:
@@ -74,17 +103,19 @@ class Stack:
         Each addition is left to the norm that follows it, which saves a pass.
         """
         ops, update = step.ops, None
-        rotations = {
-            rotary: ops.rotations(step.positions, frequencies, rotary.amplitude)
-            for rotary, frequencies in self.frequencies.items()
-        }
+        rotations = {rotary: self._rotations(rotary, step) for rotary in self.frequencies}
         step = replace(step, rotations=rotations, selection=[])
+        if self.has_streams:
+            self._run_on_streams(residual, step)
+            return None
         for each in self.residuals:
             is_parallel = each.wiring.is_parallel
             beside = update if is_parallel else None
             if each.norm or not is_parallel:
                 x = each.read(ops, residual, None if is_parallel else update)
             update = each.sublayer(x, step)
+            if each.scales_before_norm is not None:
+                ops.scale(update, each.scales_before_norm)
             if each.post_norm:
                 update = ops.norm(update, each.post_norm)
             if each.output_scale is not None:
@@ -104,6 +135,25 @@ class Stack:
                 update = None
         return update
 
+    def _run_on_streams(self, streams: Tensor, step: Step) -> None:
+        ops = step.ops
+        for each in self.residuals:
+            if not each.connection:
+                ops.add(streams, each.sublayer(streams, step))
+                continue
+            x, weights = each.connection(streams, step)
+            ops.write_streams(streams, each.sublayer(each.read(ops, x, None), step), weights)
+
+    def _rotations(self, rotary: Rotary, step: Step) -> Tensor:
+        ops, frequencies = step.ops, self.frequencies[rotary]
+        at = partial(ops.rotations, step.positions, scale=rotary.amplitude, lag=rotary.lag)
+        if frequencies.dim() == 1:
+            return at(frequencies)
+        if step.rotation_rows is None:  # `verify` runs to the end of the context
+            return at(frequencies[1])
+        short_and_long = ops.join(at(frequencies[0]), at(frequencies[1]))
+        return ops.take_rows(short_and_long.view(-1, rotary.num_dims), step.rotation_rows)
+
 
 class Decoder:
     """One rank's part of the model, given its share of the weights. Alone, it is the whole."""
@@ -118,11 +168,16 @@ class Decoder:
             self.embedding = weights.linear("embedding", epilogue=to_logits)
         self.positions = weights.linear("positions") if "positions" in held else None
         self.embedding_norm = weights.norm("embedding_norm") if "embedding_norm" in held else None
+        if config.weightless_embedding_norm and mesh.is_first_stage:
+            self.embedding_norm = weights.weightless_norm(config.hidden_size)
         self.layer_inputs = None
         if inputs := config.first(LayerInputConfig):
             self.layer_inputs = LayerInputTable(inputs, weights / "layer_inputs")
         self.stack = Stack(config, weights, mesh.local_layers(config.num_layers), mesh)
         self.final_norm = weights.norm("final_norm") if "final_norm" in held else None
+        self.final_streams = None
+        if mesh.is_last_stage and config.streams:
+            self.final_streams = config.streams.build(weights / FINAL_STREAMS, is_final=True)
         if mesh.is_last_stage:
             tied = self.embedding if config.tied_output else None
             self.output = tied or weights.linear("output", epilogue=to_logits)
@@ -146,7 +201,11 @@ class Decoder:
             ops.norm_heads(residual, self.embedding_norm)
         if self.layer_inputs:
             step = replace(step, layer_inputs=self.layer_inputs(inputs, residual, step))
+        if self.config.streams and self.mesh.is_first_stage:
+            residual = ops.join(*[residual] * self.config.streams.count)
         update = self.stack(residual, step)
+        if self.final_streams:
+            residual, _ = self.final_streams(residual, step)
         if self.final_norm:
             return ops.norm(residual, self.final_norm, add=update)
         if update is not None:

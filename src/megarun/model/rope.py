@@ -30,6 +30,15 @@ class YarnScaling:
     whole_dims: bool = True  # round the ramp's ends outwards
 
 
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """Each frequency has a divisor. All of a sequence's tokens take the long ones, or none does."""
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]  # for a sequence of more than `original_length` tokens
+    original_length: int
+
+
 Scaling = LinearScaling | Llama3Scaling | YarnScaling
 
 
@@ -42,29 +51,38 @@ class Rotary:
 
     num_dims: int
     base: float = 10000.0
-    scaling: Scaling | None = None
+    scaling: Scaling | LongRopeScaling | None = None
     amplitude: float = 1.0  # multiplies the cosines and sines
     # A model that saved its frequencies rounded was also trained with them rounded.
     saved_frequencies: tuple[float, ...] | None = None
     num_turning: int | None = None  # of the pairs, the fastest; the others stand still
+    lag: int = 0  # a token rotates as one this many places before it does
 
     def frequencies(self) -> Tensor:
-        """Radians per position, fp32 [num_dims / 2]."""
+        """Radians per position, fp32 [num_dims / 2]. LongRoPE has a short row and a long one."""
+        if isinstance(scaling := self.scaling, LongRopeScaling):
+            factors = torch.tensor([scaling.short_factors, scaling.long_factors])
+            exponents = torch.arange(0, self.num_dims, 2).float() / self.num_dims
+            return (factors * self.base**exponents).reciprocal()
         if self.saved_frequencies is None:
             plain = 1.0 / self.base ** (torch.arange(0, self.num_dims, 2).float() / self.num_dims)
         else:
             plain = torch.tensor(self.saved_frequencies, dtype=torch.float32)
         if self.num_turning is not None:
             plain[self.num_turning :] = 0
-        if self.scaling is None:
+        if scaling is None:
             return plain
-        kept = self._unscaled_share(plain, self.scaling)
-        return plain * kept + plain / self.scaling.factor * (1 - kept)
+        kept = self._unscaled_share(plain, scaling)
+        return plain * kept + plain / scaling.factor * (1 - kept)
 
     def describe(self) -> dict[str, Any]:
         """Without whatever leaves it a plain rotation."""
         values = vars(self) | {"scaling": None, "saved_frequencies": None}
-        if self.scaling and self.scaling.factor != 1:
+        if isinstance(self.scaling, LongRopeScaling):
+            short, long, length = vars(self.scaling).values()
+            values |= {"scaling": "longrope", "original_length": length}
+            values |= {"short_factors": list(short), "long_factors": list(long)}
+        elif self.scaling and self.scaling.factor != 1:
             kind = type(self.scaling).__name__.removesuffix("Scaling").lower()
             values |= {"scaling": kind, **vars(self.scaling)}
         if self.amplitude == 1:

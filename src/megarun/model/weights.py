@@ -43,6 +43,7 @@ class Weight(NamedTuple):
     is_quantized: bool = False  # as in Transformer Engine: blocks' matmuls, but not routers
     expert: tuple[int, int] | None = None  # which, and of how many
     use: float = 1.0  # the share of tokens that meet it
+    is_integer: bool = False  # a table of indices or hashes, which is never trained or rounded
 
 
 class ModelWide(Protocol):
@@ -162,7 +163,7 @@ class Linear:
 
 @dataclass(eq=False)
 class Vector:
-    """Small canonical tensors end to end, in fp32."""
+    """Small canonical tensors end to end, in fp32 unless they are integers."""
 
     names: Sequence[str]
     change: Callable[[LazyTensor], LazyTensor] | None
@@ -200,6 +201,13 @@ class Weights:
         """One matmul that gives the outputs of all `modules`, end to end."""
         return self.grouped_linear([self.matrix(*modules)], epilogue)
 
+    def linear_of_heads(self, module: str, num_heads: int, is_transposed: bool = False) -> Linear:
+        """Each equal run of the module's rows is a matrix of its own."""
+        size = self.tensors[f"{self.prefix}{module}.weight"].shape[0] // num_heads
+        runs = (range(head * size, (head + 1) * size) for head in range(num_heads))
+        parts = (Part(self.prefix + module, rows, is_transposed) for rows in runs)
+        return self.grouped_linear([Matrix((part,)) for part in parts])
+
     def grouped_linear(self, groups: Sequence[Matrix], epilogue: Epilogue = _PLAIN) -> Linear:
         modules = {part.module for group in groups for part in group.parts}
         names = (f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))
@@ -227,6 +235,10 @@ class Weights:
             self.config.norm_epsilon if epsilon is None else epsilon,
             centered=self.config.layer_norm,
         )
+
+    def weightless_norm(self, *shape: int, epsilon: float | None = None) -> Norm:
+        ones = torch.ones(shape, dtype=torch.float32, device=self.ops.device)
+        return Norm(ones, None, self.config.norm_epsilon if epsilon is None else epsilon, False)
 
     def read_vector(
         self, names: Sequence[str], change: Callable[[LazyTensor], LazyTensor] | None

@@ -12,17 +12,24 @@ from megarun.ops.types import (
     Activation,
     AttentionMetadata,
     AttentionSpec,
+    CacheSpec,
     Epilogue,
     Filters,
     Fp8,
     History,
     LayerCache,
+    Ngrams,
     Norm,
     PackedLinear,
     Penalties,
+    Pooling,
+    Rotation,
     Routing,
+    RowSpec,
     Runs,
     Scan,
+    Sinkhorn,
+    StateSpec,
 )
 from megarun.tensors import LazyTensor, Shape
 
@@ -124,7 +131,9 @@ class Ops(ABC):
         return torch.stack([self.vector(bias) for bias in biases]) if biases else None
 
     def vector(self, values: LazyTensor) -> Tensor:
-        return values.read().to(self.device, torch.float32, copy=True).contiguous()
+        """In fp32, unless they are integers."""
+        dtype = torch.float32 if values.dtype.is_floating_point else values.dtype
+        return values.read().to(self.device, dtype, copy=True).contiguous()
 
     @abstractmethod
     def embed(
@@ -234,19 +243,62 @@ class Ops(ABC):
         `sigmoid(rates) * (value - key @ state)`.
         """
 
+    @abstractmethod
+    def hash_ngrams(self, token_ids: Tensor, ngrams: Ngrams, recent: Tensor, runs: Runs) -> Tensor:
+        """int32 [tokens, heads]. `recent` is fp32 [blocks, n - 1], the latest id first.
+
+        A hash is the XOR of each id times its multiplier. A token outside the runs gets 0.
+        """
+
+    # Several residual streams, side by side in a row of fp32
+
+    @abstractmethod
+    def stream_weights(self, streams: Tensor, logits: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+        """From fp32 logits of the streams before their RMS norm, a weight for each.
+
+        Those for reading n streams come first. If there are more, n for writing follow, and then
+        n by n for carrying, whose rows and columns are made to sum to 1.
+        """
+
+    @abstractmethod
+    def read_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        """Their weighted sum, in fp32. `weights` is fp32 [tokens, n], and may be a view."""
+
+    @abstractmethod
+    def write_streams(self, streams: Tensor, update: Tensor, weights: Tensor) -> None:
+        """In place, add `update` to stream j by weight j. `weights` is fp32, and may be a view.
+
+        If n by n more follow, stream j first becomes the sum of each stream i by weight (i, j).
+        """
+
+    @abstractmethod
+    def match_streams(self, streams: Tensor, keys: Tensor, num_streams: int) -> Tensor:
+        """fp32 [tokens, n]: the signed root of `stream @ key / sqrt(size)`, at least 1e-3."""
+
     # Attention
 
     @abstractmethod
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
         """The shapes of one block's keys and, if they are stored apart, its values."""
 
+    def block_layout(self, spec: CacheSpec) -> tuple[tuple[Shape, ...], torch.dtype]:
+        """The shapes of the parts of one block of any cache, and their type."""
+        if isinstance(spec, StateSpec):
+            return (spec.recent_shape, spec.state_shape), torch.float32
+        if isinstance(spec, RowSpec):
+            shape = spec.block_tokens(self.block_size) // spec.ratio, spec.width
+            return (shape,), torch.float32 if spec.in_float32 else self.cache_dtype
+        return tuple(self.cache_shapes(spec)), self.cache_dtype
+
     @abstractmethod
     def tile_tokens(self, spec: AttentionSpec) -> int:
         """The most tokens that one of `AttentionMetadata.tiles` may hold."""
 
     @abstractmethod
-    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """fp32 [tokens, 2 * frequencies]: the cosines, then the sines."""
+    def rotations(
+        self, positions: Tensor, frequencies: Tensor, scale: float, lag: int = 0
+    ) -> Tensor:
+        """fp32 [tokens, 2 * frequencies]: the cosines, then the sines, at `positions - lag`."""
 
     @abstractmethod
     def attend(
@@ -270,38 +322,52 @@ class Ops(ABC):
         self.norm_heads(qkv, norm)
         return self.attend(qkv, *others)
 
-    # Sparse attention. Both rotate and cache as `attend` does, and need every block on this rank.
+    # Sparse attention, on caches of a `RowSpec`. Every block must be on this rank.
+
+    @abstractmethod
+    def rotate(self, x: Tensor, rotations: Tensor, rotation: Rotation) -> None:
+        """In place."""
+
+    @abstractmethod
+    def store_rows(self, x: Tensor, rows: Tensor, slots: Tensor, ratio: int = 1) -> None:
+        """Cache the last columns of each token that ends a group of `ratio`."""
+
+    @abstractmethod
+    def pool(self, rows: Tensor, metadata: AttentionMetadata, pooling: Pooling) -> Tensor:
+        """fp32 [tokens, size]: for a token that ends a group, its pool; for any other, 0.
+
+        `rows` has each token's values, then any scores. Each column has a softmax of its own.
+        """
 
     @abstractmethod
     def select_keys(
         self,
-        qk: Tensor,  # [tokens, row of `spec`]: the indexer's queries, then its key; overwritten
-        weights: Tensor,  # fp32 [tokens, heads]
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,  # [tokens, at least heads * key_size]
+        weights: Tensor | None,  # fp32 [tokens, heads]; None is all 1
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
     ) -> Tensor:
-        """The slots of each token's best keys by `sum(weight * relu(query @ key))` over the heads.
+        """Which keys are each token's best, by `sum(weight * relu(query @ key))` over the heads.
 
-        int32 [tokens, `selection_size`], in the order of position and then -1. Of equal keys, the
-        earlier is the better.
+        int32 [tokens, `selection_size`], rising and then -1. Of equal keys, the earlier is the
+        better.
         """
 
-    def selection_size(self, metadata: AttentionMetadata, spec: AttentionSpec) -> int:
-        return min(spec.top_k, metadata.blocks.shape[-1] * self.block_size)
+    def selection_size(self, rows: Tensor, metadata: AttentionMetadata, spec: AttentionSpec) -> int:
+        return min(spec.top_k, metadata.blocks.shape[-1] * rows.shape[1])
 
     @abstractmethod
     def attend_selected(
         self,
-        qkv: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,  # [tokens, at least heads * key_size]
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
-        selected: Tensor,  # of `select_keys`
-    ) -> Tensor:
-        """[tokens, heads * value_size]. It is 0 for a token that selected nothing."""
+        selected: Tensor | None = None,  # of `select_keys`; None is every key in the window
+        earlier: tuple[Tensor, Tensor] | None = None,  # a result over other keys of the softmax
+    ) -> tuple[Tensor, Tensor]:
+        """Gives what `attend` does. For a token outside the tiles that is undefined."""
 
     # Experts
 
@@ -313,6 +379,10 @@ class Ops(ABC):
         routing: Routing,
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32), best first, and their weights (fp32): [tokens, top_k]."""
+
+    @abstractmethod
+    def weigh_experts(self, logits: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+        """The weights that `route` would give to experts that were chosen otherwise."""
 
     @abstractmethod
     def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -19,12 +20,16 @@ from megarun.ops.types import (
     Fp8,
     History,
     LayerCache,
+    Ngrams,
     Norm,
     PackedLinear,
     Penalties,
+    Pooling,
+    Rotation,
     Routing,
     Runs,
     Scan,
+    Sinkhorn,
 )
 from megarun.tensors import LazyTensor, Shape, common_dtype, in_memory
 
@@ -93,8 +98,10 @@ class TorchOps(Ops):
         sizes = [spec.key_size] if spec.latent else [spec.key_size, spec.value_size]
         return [(spec.num_kv_heads, self.block_size, size) for size in sizes]
 
-    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        angles = positions[:, None] * frequencies
+    def rotations(
+        self, positions: Tensor, frequencies: Tensor, scale: float, lag: int = 0
+    ) -> Tensor:
+        angles = (positions - lag if lag else positions)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def position_gains(
@@ -220,6 +227,56 @@ class ReferenceOps(TorchOps):
             leave.copy_(padded.view(heads, key_size, states.shape[2], -1).transpose(1, 2))
         return (out if scan.skip is None else out + scan.skip[:, None, None] * values).flatten(1)
 
+    def hash_ngrams(self, token_ids: Tensor, ngrams: Ngrams, recent: Tensor, runs: Runs) -> Tensor:
+        reach = recent.shape[1]
+        hashes = token_ids.new_zeros(len(token_ids), len(ngrams.moduli))
+        for first, count, source, target in runs.table.tolist():
+            before = recent[source].int().tolist() if source >= 0 else [ngrams.end_id] * reach
+            for token in range(first, first + count):
+                ids = [int(token_ids[token]), *before]
+                terms = ngrams.multipliers.new_tensor(ids) * ngrams.multipliers
+                mixed = torch.stack(list(accumulate(terms, torch.bitwise_xor))[1:])
+                by_head = mixed.repeat_interleave(len(ngrams.moduli) // reach)
+                hashes[token] = by_head % ngrams.moduli + ngrams.offsets
+                before = [ngrams.end_id] * reach if ids[0] == ngrams.end_id else ids[:-1]
+            if count and target >= 0:
+                recent[target] = recent.new_tensor(before)
+        return hashes
+
+    def stream_weights(self, streams: Tensor, logits: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+        count, epsilon = sinkhorn.num_streams, sinkhorn.epsilon
+        square = streams.square().mean(dim=1, keepdim=True)
+        if sinkhorn.is_inside_root:
+            logits = logits / (square + sinkhorn.norm_epsilon).sqrt()
+        else:
+            logits = logits / (square.sqrt() + sinkhorn.norm_epsilon)
+        kinds = (torch.arange(logits.shape[1], device=self.device) // count).clamp(max=2)
+        logits = logits * sinkhorn.scales[kinds] + sinkhorn.bias
+        read = logits[:, :count].sigmoid() + epsilon
+        if logits.shape[1] == count:
+            return read
+        carry = logits[:, 2 * count :].reshape(-1, count, count).softmax(dim=2) + epsilon
+        for iteration in range(sinkhorn.num_iterations):
+            if iteration:
+                carry = carry / (carry.sum(dim=2, keepdim=True) + epsilon)
+            carry = carry / (carry.sum(dim=1, keepdim=True) + epsilon)
+        return torch.cat([read, 2 * logits[:, count : 2 * count].sigmoid(), carry.flatten(1)], 1)
+
+    def read_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        return (streams.view(*weights.shape, -1) * weights[..., None]).sum(dim=1)
+
+    def write_streams(self, streams: Tensor, update: Tensor, weights: Tensor) -> None:
+        each = streams.view(len(streams), -1, update.shape[1])
+        count = each.shape[1]
+        if weights.shape[1] > count:
+            each.copy_(weights[:, count:].reshape(-1, count, count).mT @ each)
+        each += weights[:, :count, None] * update[:, None]
+
+    def match_streams(self, streams: Tensor, keys: Tensor, num_streams: int) -> Tensor:
+        products = (streams * keys).view(len(streams), num_streams, -1)
+        scores: Tensor = products.sum(dim=2) / products.shape[2] ** 0.5
+        return scores.abs().clamp(min=1e-6).sqrt() * scores.sign()
+
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return 16
 
@@ -261,10 +318,7 @@ class ReferenceOps(TorchOps):
         rotating_size = (heads + groups) * spec.key_size
         rotated = qkv[:, :rotating_size].view(num_tokens, heads + groups, spec.key_size)
         if rotations is not None:
-            cos, sin = rotations[:, None].chunk(2, dim=-1)
-            a, b = rotated[..., : rotations.shape[1]].float().chunk(2, dim=-1)
-            turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-            rotated[..., : rotations.shape[1]] = turned
+            self.rotate(qkv, rotations, Rotation(heads + groups, spec.key_size))
 
         stored = metadata.slots >= 0
         block, offset = metadata.slots // self.block_size, metadata.slots % self.block_size
@@ -305,52 +359,92 @@ class ReferenceOps(TorchOps):
         weights = scores.softmax(dim=-1).nan_to_num()
         return torch.einsum("qhk,khd->qhd", weights, values), scores.logsumexp(dim=-1)
 
+    def rotate(self, x: Tensor, rotations: Tensor, rotation: Rotation) -> None:
+        num_heads, size, at_end, is_inverse = rotation
+        heads, count = x[:, : num_heads * size].view(len(x), num_heads, size), rotations.shape[1]
+        cos, sin = rotations[:, None].chunk(2, dim=-1)
+        sin = -sin if is_inverse else sin
+        a, b = heads[..., :count].chunk(2, dim=-1)
+        if at_end:
+            a, b = heads[..., -count::2], heads[..., 1 - count :: 2]
+        turned = a * cos - b * sin, b * cos + a * sin
+        a.copy_(turned[0])
+        b.copy_(turned[1])
+
+    def store_rows(self, x: Tensor, rows: Tensor, slots: Tensor, ratio: int = 1) -> None:
+        is_kept = (slots >= 0) & (slots % ratio == ratio - 1)
+        values = _as_cached(x[is_kept, -rows.shape[2] :], rows)
+        rows.flatten(0, 1)[slots[is_kept] // ratio] = values
+
+    def pool(self, rows: Tensor, metadata: AttentionMetadata, pooling: Pooling) -> Tensor:
+        size, ratio, bias = pooling
+        out = rows.new_zeros(len(metadata.slots), size)
+        for token, length, table in _walk_tiles(metadata):
+            if length % ratio:
+                continue
+            at = torch.arange(length - pooling.num_groups * ratio, length, device=self.device)
+            halves, members = (at - at[0])[at >= 0] // ratio, _gather(rows, table, at[at >= 0])
+            if bias is None:
+                out[token] = members.mean(dim=0)
+                continue
+            members[:, bias.shape[1] :] += bias[at[at >= 0] % ratio]
+            parts = members.view(len(members), 2, -1, size)[range(len(members)), :, halves]
+            out[token] = (parts[:, 0] * parts[:, 1].softmax(dim=0)).sum(dim=0)
+        return out
+
     def select_keys(
         self,
-        qk: Tensor,
-        weights: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,
+        weights: Tensor | None,
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
     ) -> Tensor:
-        queries, size = (
-            self._rotate_and_store(qk, rotations, cache, metadata, spec),
-            self.block_size,
-        )
-        selected = metadata.slots.new_full((len(qk), self.selection_size(metadata, spec)), -1)
-        for first, count, position, table in metadata.tiles.tolist():
-            key_at = torch.arange(position + count if count else 0, device=self.device)
-            slots = metadata.blocks.flatten()[table + key_at // size] * size + key_at % size
-            keys = cache.keys.flatten(0, 2)[slots].float()
-            for token in range(first, first + count):
-                scores = weights[token] @ (queries[token] @ keys.T).relu()
-                seen = scores[: position + token - first + 1]
-                best = seen.argsort(descending=True, stable=True)[: spec.top_k]
-                selected[token, : len(best)] = slots[best.sort().values]
+        size = self.selection_size(rows, metadata, spec)
+        selected = metadata.slots.new_full((len(queries), size), -1)
+        for token, length, table in _walk_tiles(metadata):
+            keys = _gather(rows, table, torch.arange(length // spec.ratio, device=self.device))
+            heads = queries[token, : spec.num_heads * spec.key_size].view(spec.num_heads, -1)
+            products = (heads.float() @ keys.T).relu()
+            scores = products.sum(dim=0) if weights is None else weights[token] @ products
+            best = scores.argsort(descending=True, stable=True)[: spec.top_k]
+            selected[token, : len(best)] = best.sort().values
         return selected
 
     def attend_selected(
         self,
-        qkv: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
-        selected: Tensor,
-    ) -> Tensor:
-        queries = self._rotate_and_store(qkv, rotations, cache, metadata, spec)
-        output = qkv.new_zeros(len(qkv), spec.num_heads, spec.value_size)
-        for token, slots in enumerate(selected):
-            keys = cache.keys.flatten(0, 2)[slots[slots >= 0]].float()
-            weights = (queries[token] @ keys.T * spec.scale).softmax(dim=-1)
-            output[token] = weights @ keys[:, -spec.value_size :]
-        return output.flatten(1)
+        selected: Tensor | None = None,
+        earlier: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        heads, groups, key_size = spec.num_heads, spec.num_kv_heads, spec.key_size
+        out = queries.new_zeros(len(queries), heads, spec.value_size)
+        log_sum_exp = queries.new_zeros(len(queries), heads, dtype=torch.float32)
+        for token, length, table in _walk_tiles(metadata):
+            at = torch.arange(length // spec.ratio, device=self.device)[-spec.window :]
+            if selected is not None:
+                runs = at // spec.run
+                at = at[torch.isin(runs, selected[token]) | (runs == len(at) // spec.run)]
+            seen = _gather(rows, table, at)
+            keys = seen[:, : groups * key_size].reshape(-1, groups, key_size)
+            values = seen[:, -groups * spec.value_size :].reshape(-1, groups, spec.value_size)
+            own = queries[token, : heads * key_size].float().view(groups, -1, key_size)
+            scores = torch.einsum("ghd,kgd->ghk", own, keys).flatten(0, 1) * spec.scale
+            values = values.repeat_interleave(spec.heads_per_group, dim=1)
+            if earlier:  # as one more key
+                scores = torch.cat([scores, earlier[1][token, :, None]], dim=1)
+                values = torch.cat([values, earlier[0][token].view(1, heads, -1)])
+            out[token] = torch.einsum("hk,khd->hd", scores.softmax(dim=1), values)
+            log_sum_exp[token] = scores.logsumexp(dim=1)
+        return out.flatten(1), log_sum_exp
 
     def route(
         self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
     ) -> tuple[Tensor, Tensor]:
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
+        scores = _expert_scores(logits, routing)
         merit = logits if routing.groups_by_logits else scores
         merit = merit if choice_bias is None else merit + choice_bias
         runs = merit.view(len(logits), routing.num_groups, -1)
@@ -358,10 +452,13 @@ class ReferenceOps(TorchOps):
         closed = run_merit.argsort(descending=True, stable=True)[:, routing.top_groups :]
         runs = runs.scatter(1, closed[..., None].expand(-1, -1, runs.shape[2]), -torch.inf)
         experts = runs.flatten(1).argsort(descending=True, stable=True)[:, : routing.top_k]
-        weights = scores.gather(1, experts)
+        return experts.int().contiguous(), self.weigh_experts(logits, experts, routing)
+
+    def weigh_experts(self, logits: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+        weights = _expert_scores(logits, routing).gather(1, chosen.long())
         if routing.renormalize:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-        return experts.int().contiguous(), weights * routing.scale
+        return weights * routing.scale
 
     def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         terms = outputs[rows.clamp(min=0)].float() * weights[..., None]
@@ -421,6 +518,24 @@ def _walk(runs: Runs, blocks: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         if count:
             source, target = (blocks[at] if at >= 0 else torch.zeros_like(blocks[0]) for at in ends)
             yield slice(first, first + count), source, target
+
+
+def _walk_tiles(metadata: AttentionMetadata) -> Iterator[tuple[int, int, Tensor]]:
+    """Each token, its sequence's length up to it, and that sequence's blocks."""
+    for first, count, position, table in metadata.tiles.tolist():
+        for offset in range(count):
+            yield first + offset, position + offset + 1, metadata.blocks.flatten()[table:]
+
+
+def _gather(rows: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+    places = table[indices // rows.shape[1]], indices % rows.shape[1]
+    return rows.view(torch.uint8)[places].view(rows.dtype).float()  # FP8 cannot be indexed
+
+
+def _expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.sqrt_softplus:
+        return functional.softplus(logits).sqrt()
+    return logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
 
 
 def _as_cached(values: Tensor, cache: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The plain data that operations take."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -93,7 +94,10 @@ class AttentionSpec:
     window: int = 0  # how many keys a query sees, its own included; 0 is all
     latent: bool = False  # the row has no values: each is the end of its key
     chunked: bool = False  # a query sees only the keys since the last multiple of `window`
-    top_k: int = 0  # of a latent spec: a query sees this many keys, which an indexer selects
+    # Of sparse attention, whose keys are in a cache of rows:
+    top_k: int = 0  # how many of them an indexer selects
+    ratio: int = 1  # a key stands for this many tokens, and is seen from the last of them on
+    run: int = 1  # an index selects this many keys, and those after the last whole run are seen too
 
     @property
     def heads_per_group(self) -> int:
@@ -106,6 +110,27 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class RowSpec:
+    """A cache of plain rows, [blocks, rows of a block, width], that kernels gather from.
+
+    Attention's row is a key for each group, then a value for each.
+    """
+
+    width: int
+    ratio: int = 1  # tokens a row
+    window: int = 0  # how many of the latest tokens are read; 0 is all
+    in_float32: bool = False  # whatever the cache's type
+
+    @property
+    def values_per_token(self) -> float:
+        return self.width / self.ratio
+
+    def block_tokens(self, block_size: int) -> int:
+        """So that no row is split between blocks."""
+        return math.lcm(block_size, self.ratio)
+
+
+@dataclass(frozen=True)
 class StateSpec:
     """A recurrent sublayer's block is its state after some token, in two fp32 parts."""
 
@@ -113,7 +138,7 @@ class StateSpec:
     state_shape: tuple[int, ...]
 
 
-CacheSpec = AttentionSpec | StateSpec
+CacheSpec = AttentionSpec | RowSpec | StateSpec
 
 
 class LayerCache(NamedTuple):
@@ -135,6 +160,50 @@ class AttentionMetadata(NamedTuple):
     # and where that sequence's table starts in `blocks`, flattened.
     tiles: Tensor
     blocks: Tensor  # [tables, blocks of a sequence]
+
+
+class Rotation(NamedTuple):
+    """Which of a row's values `Ops.rotate` turns."""
+
+    num_heads: int  # from the start of the row
+    head_size: int
+    at_end: bool = False  # a head's last dims, each with its neighbour; else as `Ops.attend` does
+    is_inverse: bool = False
+
+
+class Pooling(NamedTuple):
+    """How each group of `ratio` tokens becomes one row of `size`."""
+
+    size: int
+    ratio: int
+    # fp32 [ratio, size]: added to the scores of each token of a group. With none, a pool is a mean.
+    # With twice the columns, a pool also covers the group before, through the first half of them.
+    position_bias: Tensor | None = None
+
+    @property
+    def num_groups(self) -> int:
+        return 1 if self.position_bias is None else self.position_bias.shape[1] // self.size
+
+
+class Sinkhorn(NamedTuple):
+    """The constants of one hyper-connection."""
+
+    num_streams: int
+    scales: Tensor  # fp32 [3]: of the logits for reading, writing and carrying; or only the first
+    bias: Tensor  # fp32, one for each logit
+    num_iterations: int
+    epsilon: float  # keeps weights and their sums above 0
+    norm_epsilon: float
+    is_inside_root: bool  # `norm_epsilon` joins the mean square, and not its root
+
+
+class Ngrams(NamedTuple):
+    """How the n-grams that end at a token become rows of a table. The tensors are int64."""
+
+    multipliers: Tensor  # [n]: of a token's id, and of each id before it
+    moduli: Tensor  # [heads]: as many for 2-grams as for 3-grams, and so on
+    offsets: Tensor  # [heads]
+    end_id: int  # stands for the tokens before a sequence's start, and before the last such id
 
 
 class Runs(NamedTuple):
@@ -180,6 +249,7 @@ class Routing:
     top_groups: int = 1
     group_score_size: int = 1
     groups_by_logits: bool = False  # rank by the logits themselves, not by their scores
+    sqrt_softplus: bool = False  # score each expert alone by that, in place of the sigmoid
 
 
 class Filters(NamedTuple):

@@ -338,6 +338,8 @@ def to_model_config(settings: FamilySettings, vocab_size: int) -> ModelConfig:
         parallel_mixers=settings.is_on("parallel_mixers"),
         layer_scalars=settings.is_on("layer_scalars"),
     )
+    if settings.family.own_maths:
+        config = settings.family.own_maths(settings, config)
     if not settings.num_mtp_layers:
         return config
     if "layer_pattern" in settings.family.settings:
@@ -427,7 +429,7 @@ def _read_layers(settings: FamilySettings, usual: Sublayers, count: int) -> Iter
 
 
 def _find_shared_indexers(settings: FamilySettings, count: int) -> list[bool]:
-    if types := _by_layer(settings, "indexer_types", count, ("full", "shared")):
+    if types := settings.by_layer("indexer_types", count, ("full", "shared")):
         return [kind == "shared" for kind in types]
     if (pattern := settings.get(object, "index_topk_pattern")) is not None:
         kinds = list(pattern) if isinstance(pattern, str | list) else []
@@ -442,14 +444,14 @@ def _find_shared_indexers(settings: FamilySettings, count: int) -> list[bool]:
 def _read_rotating(settings: FamilySettings, count: int) -> list[bool]:
     # Despite its name, the list has 1 for a layer that rotates.
     if settings.get(list, "no_rope_layers"):
-        return list(map(bool, _by_layer(settings, "no_rope_layers", count, (0, 1)) or ()))
+        return list(map(bool, settings.by_layer("no_rope_layers", count, (0, 1)) or ()))
     period = settings.get(int, "no_rope_layer_interval")
     return [not period or (index + 1) % period != 0 for index in range(count)]
 
 
 def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str]:
     local = settings.family.local_layer_type
-    if types := _by_layer(settings, "layer_types", len(rotates), ("full_attention", local)):
+    if types := settings.by_layer("layer_types", len(rotates), ("full_attention", local)):
         return types
     indices = range(len(rotates))
     if local == "chunked_attention":
@@ -467,7 +469,7 @@ def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str
 def _find_experts(settings: FamilySettings, count: int) -> list[bool]:
     if not settings.get(int, "num_experts") or settings.get(bool, "enable_moe_block") is False:
         return [False] * count
-    if types := _by_layer(settings, "mlp_layer_types", count, ("dense", "sparse")):
+    if types := settings.by_layer("mlp_layer_types", count, ("dense", "sparse")):
         return [kind == "sparse" for kind in types]
     if (listed := settings.get(list, "moe_layers")) is not None:
         return [index in listed for index in range(count)]
@@ -476,14 +478,3 @@ def _find_experts(settings: FamilySettings, count: int) -> list[bool]:
     step = settings.get(int, "decoder_sparse_step") or 1
     dense = settings.get(list, "mlp_only_layers") or []
     return [i in span and (i + 1) % step == 0 and i not in dense for i in range(count)]
-
-
-def _by_layer(
-    settings: FamilySettings, name: str, count: int, allowed: tuple[Any, ...]
-) -> list[Any] | None:
-    values = settings.get(list, name)
-    if values is not None and len(values) != count:
-        raise CheckpointError(f"{name} has {len(values)} entries for {count} layers")
-    if any(value not in allowed for value in values or ()):
-        raise settings.unsupported(name)
-    return values

@@ -98,6 +98,7 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
         "num_hidden_layers": config.num_layers,
         "hidden_size": config.hidden_size,
         "max_position_embeddings": config.context_length,
+        "original_max_position_embeddings": config.long_rope_from or config.context_length,
         "tie_word_embeddings": config.tied_output,
         "norm_epsilon": config.norm_epsilon,
         "final_logit_softcapping": config.logit_softcap or None,

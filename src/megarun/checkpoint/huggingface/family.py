@@ -56,6 +56,8 @@ class Family:
     copies: tuple[str, ...] = ()  # of settings, which say again what others do
     # The settings that differ in a layer, given its index and every layer's type.
     in_layer: Callable[["FamilySettings", int, list[str]], dict[str, Any]] | None = None
+    # Adds what only this family's code has to the model that the usual settings describe.
+    own_maths: Callable[["FamilySettings", ModelConfig], ModelConfig] | None = None
     # What an export must say in the family's own way, where its settings are derived.
     written: Callable[[ModelConfig], dict[str, Any]] | None = None
     # Why Megatron's tensors under its config.json would not give the model that was trained.
@@ -85,6 +87,14 @@ class FamilySettings:
     def require(self, kind: type[T], name: str) -> T:
         value = self.get(kind, name)
         return self.saved.require(kind, *self.spellings(name)) if value is None else value
+
+    def by_layer(self, name: str, count: int, allowed: tuple[Any, ...]) -> list[Any] | None:
+        values = self.get(list, name)
+        if values is not None and len(values) != count:
+            raise CheckpointError(f"{name} has {len(values)} entries for {count} layers")
+        if any(value not in allowed for value in values or ()):
+            raise self.unsupported(name)
+        return values
 
     def with_fixed(self, values: Mapping[str, Any]) -> "FamilySettings":
         return replace(

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, count, takewhile
 
 import torch
 from torch import Tensor
@@ -28,9 +28,10 @@ _Parts = Mapping[str, Shape]  # the canonical weights in one saved tensor
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 _OTHER_TOWERS = re.compile(
     r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector"
-    r"|vit_large_projector|audio_tower|embed_vision|embed_audio)\."
+    r"|vit_large_projector|audio_tower|embed_vision|embed_audio|(vision|audio)_(adapter|projection)|audio_model)\."
 )
 _LANGUAGE_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_SHARD = re.compile(r"(.*\.ngram_embedding)\.shard_0\.weight")
 _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
@@ -39,7 +40,10 @@ _TABLES = ("embedding.weight", "output.weight")
 _NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
 _INDEX_HEADS = ("index_query", "index_key", "index_key_norm")
 # Of the parts of a fused tensor.
-_ORDER = ("query", "key", "value", "gate", "up", "beta", "dt")
+_ORDER = (
+    *("query", "key", "value", "gate", "up", "beta", "dt"),
+    *("index_query", "index_key", "read_scale", "write_scale", "carry_scale"),
+)
 _MAMBA_ORDER = ("gate", "value", "key", "query", "dt")
 
 
@@ -64,7 +68,7 @@ def unstack_experts(
     shape = shape[:2] if is_bias else shape
     flipped = (shape[0], *shape[:0:-1])
     # Qwen3-VL's releases have [inputs, outputs] too, unlike later saves of the same models.
-    is_flipped = _stacks_transposed(settings) or (
+    is_flipped = stacks_transposed(settings) or (
         settings.is_multimodal and tensor.shape == flipped != shape
     )
     check_shape(name, tensor, *(flipped if is_flipped else shape))
@@ -94,13 +98,13 @@ def stack_experts(
             alternates = settings.is_on("alternating_gate_up")
             tensor = interleave(gate, tensor) if alternates else concat([gate, tensor])
         suffix = "_bias" if kind == "bias" else ""
-        if not suffix and _stacks_transposed(settings):
+        if not suffix and stacks_transposed(settings):
             tensor = tensor.transposed()
         result[f"{prefix}.{part}_proj{suffix}"].append(tensor.unsqueeze(0))
     return {name: concat(pieces) for name, pieces in result.items()}
 
 
-def _stacks_transposed(settings: FamilySettings) -> bool:
+def stacks_transposed(settings: FamilySettings) -> bool:
     """As [inputs, outputs]."""
     return settings.is_on("stacked_experts") and not settings.is_on("stacked_as_linears")
 
@@ -140,7 +144,8 @@ def to_canonical(
     body = settings.family.modules["embedding"].partition(".")[0] + "."
     if not (has_prefix or any(_renamed(name, settings).startswith(body) for name in tensors)):
         tensors = {n if n.startswith("lm_head.") else body + n: t for n, t in tensors.items()}
-    left = dict(chain(*(_in_usual_form(*each, config, settings) for each in tensors.items())))
+    whole = _join_shards(tensors).items()
+    left = dict(chain(*(_in_usual_form(*each, config, settings) for each in whole)))
     if (experts := config.first(MoeConfig)) and experts.num_experts > len(left):
         raise CheckpointError(f"{experts.num_experts} experts cannot be in {len(left)} tensors")
     weights: dict[str, LazyTensor] = {}
@@ -152,6 +157,18 @@ def to_canonical(
     return weights | {
         f"'{name}'": tensor for name, tensor in left.items() if not _is_unshared_key(name, config)
     }
+
+
+def _join_shards(tensors: _Tensors) -> _Tensors:
+    """A table of n-grams is saved in numbered runs of rows."""
+    joined = dict(tensors)
+    for first in filter(None, map(_SHARD.fullmatch, tensors)):
+        names = takewhile(tensors.__contains__, (f"{first[1]}.shard_{n}.weight" for n in count()))
+        shards = [joined.pop(name) for name in names]
+        if any(len(it.shape) != 2 or it.shape[1] != shards[0].shape[1] for it in shards):
+            raise CheckpointError(f"the shards of {first[1]} are not rows of one table")
+        joined[f"{first[1]}.weight"] = concat(shards)
+    return joined
 
 
 def canonical_reader(
@@ -193,6 +210,8 @@ def from_canonical(
             tensor = tensor.unsqueeze(dim)
         if first.endswith(_SCALARS):
             tensor = in_memory(tensor.read()[0])
+        if settings.is_on("saved_without_prefix"):
+            saved_name = saved_name.removeprefix("model.").removeprefix("lm_")
         tensors[saved_name] = tensor.transposed() if _is_transposed(first, settings) else tensor
     return stack_experts(tensors, settings) if settings.is_on("stacked_experts") else tensors
 
@@ -230,6 +249,8 @@ def _group_by_saved_name(config: ModelConfig, settings: FamilySettings) -> dict[
 
 
 def _renamed(name: str, settings: FamilySettings) -> str:
+    if settings.is_on("saved_without_prefix") and not name.startswith(("model.", "lm_head.")):
+        name = f"model.{name}"
     for other, usual in settings.family.other_names.items():
         name = name.replace(other, usual)
     return name
@@ -300,7 +321,7 @@ def _saved_rows(parts: _Parts, config: ModelConfig, settings: FamilySettings) ->
     order = _MAMBA_ORDER if isinstance(sublayer, MambaConfig) else _ORDER
     names = sorted(parts, key=lambda name: order.index(_locate(name, config)[1]))
     num_runs = 1  # in each of which every part has its share of the rows
-    if isinstance(sublayer, HeadsConfig) and len(parts) == 2:
+    if isinstance(sublayer, HeadsConfig) and len(parts) == 2 and role not in _INDEX_HEADS:
         num_runs = sublayer.num_heads
     elif settings.is_on("fused_by_group") and ".conv_" not in first:
         if isinstance(sublayer, AttentionConfig):
@@ -353,4 +374,6 @@ def _is_transposed(name: str, settings: FamilySettings) -> bool:
 
 def _is_zero_centered(name: str, settings: FamilySettings) -> bool:
     is_norm = name.endswith("_norm.weight") and ".recurrent." not in name
+    if name == "final_norm.weight" and settings.is_on("plain_final_norm"):
+        return False
     return is_norm and settings.is_on("zero_centered_norms")

@@ -67,13 +67,27 @@ def dequantize(
             scales = result.pop(f"{name}_scale"), result.pop(f"{name}_scale_2")
             result[name] = _from_nvfp4(name, codes, *scales, dtype)
             formats["NVFP4"] = True
-        elif codes.dtype == torch.float8_e4m3fn and (
-            # Despite its name, `scale_inv` multiplies too.
-            other := next(filter(result.get, (f"{name}_scale_inv", f"{name}_scale")), "")
-        ):
+        elif codes.dtype == torch.int8 and (other := _scales_beside(name, result)):
+            result[name] = _from_fp4(other, codes, result.pop(other), dtype)
+            formats["MXFP4"] = True
+        elif codes.dtype == torch.float8_e4m3fn and (other := _scales_beside(name, result)):
             result[name] = _from_fp8(other, codes, result.pop(other), saved, dtype)
             formats["FP8"] = True
     return result, list(formats)
+
+
+def _scales_beside(name: str, tensors: Mapping[str, LazyTensor]) -> str:
+    """Despite its name, `scale_inv` multiplies too. The last is DeepSeek V4's."""
+    names = f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale"
+    return next(filter(tensors.get, names), "")
+
+
+def _from_fp4(name: str, pairs: LazyTensor, scales: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    """DeepSeek V4's experts, whose bytes are saved as signed ones."""
+    if len(pairs.shape) != 2:
+        raise CheckpointError(f"{name} does not scale a matrix in MXFP4")
+    unsigned = Derived(pairs.shape, torch.uint8, lambda box: pairs.read_box(box).view(torch.uint8))
+    return _scaled(name, _unpacked(unsigned), scales, (1, _MXFP4_BLOCK), dtype)
 
 
 def _from_fp8(

@@ -8,16 +8,24 @@ from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
 from megarun.model.layers.mla import MlaConfig
-from megarun.model.rope import LinearScaling, Llama3Scaling, Rotary, YarnScaling, yarn_amplitude
+from megarun.model.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    Rotary,
+    YarnScaling,
+    yarn_amplitude,
+)
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _NESTED_NAMES = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH),
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
-    *("mscale", "mscale_all_dim", "attention_factor"),
+    *("mscale", "mscale_all_dim", "attention_factor", "short_factor", "long_factor"),
     *("mrope_section", "mrope_interleaved"),  # for images: text has one position
 }
 _QUERY_SCALE = "llama_4_scaling_beta"
+_LONGROPE = ("longrope", "su", "yarn")  # as Phi-3's releases have called it
 _OTHER_SPELLINGS = {"mrope": "default", "deepseek_yarn": "yarn"}
 
 
@@ -40,8 +48,7 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
     is_proportional = rope.peek("rope_type") == "proportional" and settings.is_on(
         "may_be_proportional"
     )
-    if settings.is_on("yarn_means_longrope") and "yarn" in map(rope.peek, ("rope_type", "type")):
-        raise CheckpointError("rope_type='yarn' means 'longrope' here, which is not supported")
+    is_long = settings.is_on("may_be_longrope") and rope.get(str, "rope_type", "type") in _LONGROPE
     base = with_rope.require(float, "rope_theta")
     if is_proportional:  # the slower pairs of a whole head stand still
         rope.refuse("factor", harmless=[1])
@@ -49,6 +56,10 @@ def read_rope(settings: FamilySettings, head_size: int) -> Rope:
         result = Rope(
             Rotary(head_size, base, num_turning=num_turning if share < 1 else None), length
         )
+    elif is_long:
+        # Phi-3's own setting beats a nested one.
+        original = settings.require(int, _ORIGINAL_LENGTH)
+        result = _read_longrope(rope, int(head_size * share), base, length, original)
     elif share != 1 and settings.is_on("may_be_proportional"):  # transformers would ignore it
         raise rope.unsupported("partial_rotary_factor")
     else:
@@ -135,6 +146,23 @@ def read_scaled(rope: SavedSettings, num_dims: int, base: float, length: int) ->
     raise CheckpointError(f"rope_type={kind!r} is not supported")
 
 
+def _read_longrope(
+    rope: SavedSettings, num_dims: int, base: float, length: int, original: int
+) -> Rope:
+    def factors(name: str) -> tuple[float, ...]:
+        values = rope.require(list, name)
+        if not all(isinstance(value, int | float) for value in values):
+            raise rope.unsupported(name)
+        return tuple(map(float, values))
+
+    factor = rope.get(float, "factor") or length / max(1, original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    scaling = LongRopeScaling(factors("short_factor"), factors("long_factor"), original)
+    return Rope(
+        Rotary(num_dims, base, scaling, rope.get(float, "attention_factor") or usual), length
+    )
+
+
 def _all_dims(rope: SavedSettings, factor: float) -> float:
     return yarn_amplitude(factor, rope.get(float, "mscale_all_dim") or 0.0)
 
@@ -177,6 +205,14 @@ def _write_scaling(rotary: Rotary, heads: HeadsConfig) -> dict[str, Any] | None:
     match rotary.scaling:
         case None:
             return None
+        case LongRopeScaling(short, long, original):
+            return {
+                "rope_type": "longrope",
+                "short_factor": list(short),
+                "long_factor": list(long),
+                "attention_factor": rotary.amplitude,
+                _ORIGINAL_LENGTH: original,
+            }
         case LinearScaling(factor):
             return {"rope_type": "linear", "factor": float(factor), **_write_gain(factor, heads)}
         case Llama3Scaling(factor, low, high, original):

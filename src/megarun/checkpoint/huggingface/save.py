@@ -37,11 +37,13 @@ _RELEASES = {
     "kimi_k25": "kimi_k2",
     "llama4": "llama4_text",
     "mistral3": "mistral",
+    "muse_spark": "muse_spark_text",
     "qwen2_5_vl": "qwen2",
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4_exp": "qwen4_exp_text",
     "step3p7": "step3p5",
 }
 # These rotate by an image's rows and columns too, which for text all equal the position.
@@ -69,6 +71,8 @@ def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(text, dict):  # Qwen2.5-VL has them at the top
         text = {name: value for name, value in values.items() if not _ABOUT_IMAGES.match(name)}
     settings = text | {name: values[name] for name in _OF_THE_WHOLE if values.get(name) is not None}
+    if values["model_type"] == "qwen4_exp":  # its n-grams end at the text model's own
+        settings["ngram_end_id"] = text.get("eos_token_id")
     if values.get("eos_token_id") is not None:
         settings["eos_token_id"] = values["eos_token_id"]
     if text.get("model_type") in (None, values["model_type"], *_WITH_IMAGE_POSITIONS):

@@ -5,18 +5,29 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from megarun.checkpoint.huggingface.families.hybrids import falcon_h1_scales
+from megarun.checkpoint.huggingface.families.streams import with_muse_sparks_norms
 from megarun.checkpoint.megatron.layer_configs import read_mamba
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.config import Layer, ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.base import unless_one
+from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.layers.mlp import FeedForwardConfig, MlpConfig
 from megarun.model.layers.moe import MoeConfig
+from megarun.model.layers.ngram import NgramConfig, with_ngrams
+from megarun.model.layers.recurrent import DeltaNetConfig
 from megarun.model.rope import Rotary
+from megarun.model.streams import GatedStreams
 
 _FOR_TRAINING_MAMBA = ("chunk_size", "conv_init", "dt_max", "dt_min", "dt_scale", "expand")
+# The tensors hold what the first two decide. The others choose kernels, or are for images or text.
+_WITHOUT_EFFECT_IN_QWEN4 = (
+    *("ple_seed", "ple_unigram_vocab_size", "ple_embedding_sharding"),
+    *("ple_freeze_ngram_embeddings", "qsa_force_sparse", "qwen4_mrope"),
+    *("bos_token_id", "eos_token_id"),
+)
 
 
 def _pairs(config: ModelConfig) -> list[tuple[AttentionConfig, FeedForwardConfig]]:
@@ -221,11 +232,55 @@ def _gemma4_experts(settings: SavedSettings, config: ModelConfig) -> ModelConfig
     )
 
 
+def _muse_spark(settings: SavedSettings, config: ModelConfig) -> ModelConfig:
+    settings.get(dict, "hf_config")  # only its towers for images and sound read that
+    config = _with_layers(config, _pairs(config))
+    config = replace(config, logit_scale=unless_one(settings.require(float, "output_multiplier")))
+    return with_muse_sparks_norms(config, settings.require(float, "residual_gate_temperature"))
+
+
+def _qwen4(settings: SavedSettings, config: ModelConfig) -> ModelConfig:
+    settings.refuse("mhc_variant", harmless=["gated_residual"])
+    settings.refuse("qsa_indexer_kv_heads", harmless=[1])
+    settings.refuse(name := "linear_attention_output_gate_activation", harmless=["sigmoid", "silu"])
+    is_sigmoid = settings.get(str, name) == "sigmoid"
+    config = config.changing(DeltaNetConfig, lambda it: replace(it, sigmoid_gate=is_sigmoid))
+    for name in _WITHOUT_EFFECT_IN_QWEN4:
+        settings.get(object, name)
+    if settings.get(int, "qsa_indexer_budget"):
+        names = "n_heads", "head_dim", "budget", "compress_ratio"
+        indexer = IndexerConfig.of_blocks(
+            *(settings.require(int, f"qsa_indexer_{it}") for it in names)
+        )
+        config = config.changing(AttentionConfig, lambda it: replace(it, indexer=indexer))
+    streams = GatedStreams(
+        count=settings.require(int, "mhc_num_residual_streams"),
+        gate_rank=settings.require(int, "mhc_gated_residual_rank"),
+    )
+    layers = config.layers
+    if numbers := settings.get(list, "ple_layer_ids"):
+        ngrams = NgramConfig(
+            size=settings.get(int, "ple_embed_dim") or config.hidden_size,
+            longest=settings.require(int, "ple_ngram_size"),
+            heads_per_length=settings.require(int, "ple_heads_per_ngram"),
+            least_rows=settings.require(int, "ple_ngram_vocab_size_base"),
+            rows_multiple=settings.require(int, "ple_ngram_vocab_divisible_by"),
+            end_id=settings.require(int, "ple_eos_token_id"),
+            conv_width=settings.require(int, "ple_conv_kernel_size"),
+            num_streams=streams.count,
+            hidden_size=config.hidden_size,
+        )
+        layers = with_ngrams(layers, numbers, ngrams)
+    return replace(config, layers=layers, mtp_layers=(), streams=streams)
+
+
 BY_CLASS: dict[str, Callable[[SavedSettings, ModelConfig], ModelConfig]] = {
     "BeamModelConfig": _beam,
     "FalconH1ModelProvider": _falcon_h1,
     "Gemma4DenseModelConfig": _gemma4_dense,
     "Gemma4ModelConfig": _gemma4_experts,
     "MiMoV2FlashModelProvider": _mimo,
+    "MuseSparkModelConfig": _muse_spark,
+    "Qwen4ExpModelConfig": _qwen4,
     "Step35ModelConfig": _step,
 }

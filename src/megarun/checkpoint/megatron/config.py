@@ -9,12 +9,15 @@ from typing import Any
 
 from megarun.checkpoint.megatron.bridge_families import BY_CLASS
 from megarun.checkpoint.megatron.layer_configs import (
+    COMPRESSION_RATIOS,
+    read_compressed,
     read_delta_net,
     read_indexer,
     read_latent_rotary,
     read_mamba,
     read_patterns,
     read_rotary,
+    read_streams,
     shares_indexer,
     sublayers_per_layer,
 )
@@ -30,10 +33,10 @@ from megarun.model.layers.moe import MoeConfig
 from megarun.ops.types import Activation, Routing
 
 _MAX_LAYERS = 10_000
+_VARIANTS = ("gdn", "gated_delta_net", "dsa", "dsv4_hybrid")
 _UNSUPPORTED = (
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
-    "enable_mhc_connections",
     "heterogeneous_block_specs",
     "heterogeneous_layers_config_encoded_json",
     "heterogeneous_layers_config_path",
@@ -57,7 +60,7 @@ _ACTIVATIONS = {
 def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 0) -> ModelConfig:
     settings.refuse(*_UNSUPPORTED)
     settings.refuse("softmax_type", harmless=["vanilla", "learnable"])
-    settings.refuse("experimental_attention_variant", harmless=["gdn", "gated_delta_net", "dsa"])
+    settings.refuse("experimental_attention_variant", harmless=_VARIANTS)
     settings.refuse("normalization", harmless=["LayerNorm", "RMSNorm"])
     kinds = ["learned_absolute", "rope", "yarn", "none"]
     has_alibi = settings.get(bool, "has_alibi")
@@ -100,7 +103,10 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
     }
     attention: HeadsConfig
     indexer = read_indexer(settings)
-    if settings.get(bool, "multi_latent_attention"):
+    ratios = _read_compression_ratios(settings, num_layers)
+    if ratios:
+        attention = read_compressed(settings, num_heads, 0)
+    elif settings.get(bool, "multi_latent_attention"):
         attention = _read_latent(settings, heads | {"indexer": indexer}, has_qk_norm)
     else:
         # Without group_query_attention, Megatron-LM saves a num_query_groups of 1 and ignores it.
@@ -124,7 +130,10 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
             qkv_bias=has_qkv_bias,
         )
 
-    attentions = _vary_attention(settings, num_layers, attention)
+    compressed = [read_compressed(settings, num_heads, ratio) for ratio in ratios]
+    attentions: Sequence[HeadsConfig] = compressed or _vary_attention(
+        settings, num_layers, attention
+    )
     patterns = read_patterns(settings)
     read_hybrid = partial(_read_hybrid_layers, settings, hidden_size, mlp, experts)
     if patterns:
@@ -133,6 +142,9 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
         layers = read_hybrid(patterns[0], attentions)
     else:
         layers = _read_gpt_layers(settings, attentions, mlp, experts)
+    layers, streams = _with_hash_routing(settings, layers), read_streams(settings)
+    if streams or ratios:  # whose predictors are built otherwise than megarun's
+        num_mtp_layers = 0
     mtp_layers: list[tuple[Layer, ...]] = [layers[-1:]] * num_mtp_layers
     if indexer:  # a predictor cannot keep the selection of another step
         mtp_layers = [((attention, *layers[-1][1:]),)] * num_mtp_layers
@@ -167,6 +179,7 @@ def read_config(settings: SavedSettings, vocab_size: int, num_mtp_layers: int = 
         residual_from_norm=bool(settings.get(bool, "residual_from_norm")),
         parallel_sublayers=bool(settings.get(bool, "parallel_sublayers")),
         shares_input_norm=bool(settings.get(bool, "shares_input_norm")),
+        streams=streams,
     )
     add_own_maths = BY_CLASS.get(last_name(settings.get(object, "model._target_", "_target_")))
     return add_own_maths(settings, config) if add_own_maths else config
@@ -184,6 +197,32 @@ def last_name(target: object) -> str:
     """`silu`, from that, `torch.nn.functional.silu` or `{_target_: ...}`. It is only a label."""
     name = target.get("_target_") if isinstance(target, dict) else target
     return str(name).rpartition(".")[2]
+
+
+def _read_compression_ratios(settings: SavedSettings, count: int) -> list[object]:
+    """For each layer, if attention is DeepSeek V4's. A hybrid's pattern beats the list."""
+    listed, pattern = settings.get(list, "csa_compress_ratios"), [*read_patterns(settings), ""][0]
+    if COMPRESSION_RATIOS.keys() & set(pattern):
+        return [COMPRESSION_RATIOS.get(kind, 0) for kind in pattern]
+    if settings.get(str, "experimental_attention_variant") != "dsv4_hybrid":
+        return []
+    if pattern or len(listed or ()) < count:
+        raise settings.unsupported("csa_compress_ratios", "does not give each layer a ratio")
+    return (listed or [])[:count]
+
+
+def _with_hash_routing(settings: SavedSettings, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """A hybrid counts its mixtures of experts, and a GPT model all its layers."""
+    count = settings.get(int, "moe_num_hash_layers") or 0
+    sparse = [at for at, layer in enumerate(layers) if isinstance(layer[-1], MoeConfig)]
+    hashed = sparse[:count] if read_patterns(settings) else [at for at in sparse if at < count]
+    changed = list(layers)
+    for at in hashed:
+        *mixers, experts = layers[at]
+        assert isinstance(experts, MoeConfig)
+        num_ids = settings.require(int, "hash_moe_vocab_size")
+        changed[at] = *mixers, replace(experts, choice_bias=False, num_hashed_ids=num_ids)
+    return tuple(changed)
 
 
 def _vary_attention(
@@ -253,7 +292,7 @@ def _read_hybrid_layers(
     }
     sublayers: list[SublayerConfig] = []
     for kind, attention in zip(pattern, attentions, strict=True):
-        if not (sublayer := attention if kind in "*D" else kinds.get(kind)):
+        if not (sublayer := attention if kind in "*DWCH" else kinds.get(kind)):
             raise CheckpointError(
                 f"the settings do not describe the hybrid's layers of kind {kind}"
             )
@@ -339,7 +378,6 @@ def _read_activation(settings: SavedSettings) -> Activation:
 
 _UNSUPPORTED_FOR_EXPERTS = (
     "moe_mlp_glu_interleave_size",
-    "moe_num_hash_layers",
     "moe_router_force_biased",
     "moe_router_force_load_balancing",
     "moe_router_topk_limited_devices",
@@ -348,7 +386,7 @@ _UNSUPPORTED_FOR_EXPERTS = (
     "moe_use_norm_before_up_proj",
 )
 _BALANCING = "moe_router_load_balancing_type"
-_ONLY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+_ONLY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "noaux_tc", "none")
 
 
 def read_experts(settings: SavedSettings, mlp: MlpConfig) -> MoeConfig | None:
@@ -391,8 +429,9 @@ def _read_routing(settings: SavedSettings) -> Routing:
     if any(kind not in _ONLY_LOSSES for kind in kinds):
         raise settings.unsupported(_BALANCING)
 
-    settings.refuse("moe_router_score_function", harmless=["softmax", "sigmoid"])
-    sigmoid = settings.get(str, "moe_router_score_function", default="softmax") == "sigmoid"
+    settings.refuse("moe_router_score_function", harmless=["softmax", "sigmoid", "sqrtsoftplus"])
+    score = settings.get(str, "moe_router_score_function", default="softmax")
+    sigmoid = score != "softmax"  # the other score is treated alike
     softmax_first = settings.get(bool, "moe_router_pre_softmax", default=False)
     if not sigmoid:
         settings.refuse("moe_router_enable_expert_bias")
@@ -400,7 +439,8 @@ def _read_routing(settings: SavedSettings) -> Routing:
     is_softmax = settings.get(bool, "moe_router_gives_log_odds")
     routing = Routing(
         top_k,
-        sigmoid=sigmoid and not is_softmax,
+        sigmoid=score == "sigmoid" and not is_softmax,
+        sqrt_softplus=score == "sqrtsoftplus",
         renormalize=top_k > 1 if sigmoid else not softmax_first,
         scale=settings.get(float, "moe_router_topk_scaling_factor") or 1.0,
     )

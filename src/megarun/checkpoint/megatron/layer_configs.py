@@ -1,9 +1,10 @@
-"""Megatron Core's settings for RoPE, indexers, recurrent layers and hybrids' patterns."""
+"""Megatron Core's settings for RoPE, the rarer kinds of layer, and hybrids' patterns."""
 
 import re
 
 from megarun.checkpoint.huggingface.rope import read_scaled, report_unread_names
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.model.layers.compressed_attention import CompressedAttentionConfig
 from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.recurrent import DeltaNetConfig, MambaConfig
 from megarun.model.rope import (
@@ -14,10 +15,12 @@ from megarun.model.rope import (
     YarnScaling,
     yarn_amplitude,
 )
+from megarun.model.streams import SinkhornStreams
 from megarun.ops.types import Activation
 
 _OWN_SCALINGS = ("rope_scaling", "seq_len_interpolation_factor")
 
+COMPRESSION_RATIOS = {"W": 0, "C": 4, "H": 128}  # by the letters of DeepSeek V4's attention
 PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 
 
@@ -106,14 +109,15 @@ def read_patterns(settings: SavedSettings) -> list[str]:
         settings.refuse("is_hybrid_model")
         return []
     patterns = settings.require(str, name).replace("|", "").split("/")
-    if unknown := re.search(r"[^MG*E-]" if "*" in patterns[0] else r"[^MGDE-]", patterns[0]):
+    attention = next((kinds for kinds in ("*", "D") if kinds in patterns[0]), "WCH")
+    if unknown := re.search(f"[^MG{attention}E-]", patterns[0]):
         raise settings.unsupported(name, f"is not supported: it has a layer of kind {unknown[0]}")
     return patterns
 
 
 def sublayers_per_layer(pattern: str) -> int:
     """Qwen3.5 is saved both as GPT layers and as `GEGE*E`, and either should give one model."""
-    return 2 if re.fullmatch(r"([GD*][E-])+", pattern) else 1
+    return 2 if re.fullmatch(r"([GDWCH*][E-])+", pattern) else 1
 
 
 def read_indexer(settings: SavedSettings) -> IndexerConfig | None:
@@ -136,6 +140,60 @@ def read_indexer(settings: SavedSettings) -> IndexerConfig | None:
         head_size=settings.require(int, "dsa_indexer_head_dim"),
         top_k=settings.require(int, "dsa_indexer_topk"),
         norm_epsilon=settings.get(float, "dsa_indexer_k_norm_epsilon", default=usual_epsilon),
+    )
+
+
+def read_compressed(
+    settings: SavedSettings, num_heads: int, ratio: object
+) -> CompressedAttentionConfig:
+    """Layers with pools are always stretched by YaRN, though never amplified."""
+    if not isinstance(ratio, int) or ratio not in COMPRESSION_RATIOS.values():
+        raise settings.unsupported("csa_compress_ratios")
+    settings.refuse("csa_dense_mode", "add_bias_linear", "add_qkv_bias", "qk_l2_norm", "use_mup")
+    settings.refuse("rotary_interleaved", "attention_output_gate", "window_size", "no_rope_freq")
+    settings.refuse("rotary_percent", "dsa_indexer_kpool", harmless=[1])
+    num_dims = settings.get(int, "qk_pos_emb_head_dim", default=64)
+    rotary = Rotary(num_dims, settings.get(float, "rotary_base", default=10000.0))
+    if ratio:
+        scaling = _read_ramp(
+            settings, "", settings.get(float, "rotary_scaling_factor", default=40.0)
+        )
+        base = settings.get(float, "csa_compress_rotary_base", default=40000.0)
+        rotary = Rotary(num_dims, base, scaling)
+    indexer = None
+    if ratio == COMPRESSION_RATIOS["C"]:
+        indexer = IndexerConfig(
+            num_heads=settings.require(int, "dsa_indexer_n_heads"),
+            head_size=settings.require(int, "dsa_indexer_head_dim"),
+            top_k=settings.require(int, "dsa_indexer_topk"),
+            norm_epsilon=None,
+            ratio=ratio,
+        )
+    return CompressedAttentionConfig(
+        num_heads=num_heads,
+        head_size=settings.get(int, "v_head_dim", default=128),
+        rotary=rotary,
+        window=settings.get(int, "csa_window_size", default=128),
+        indexer=indexer,
+        q_lora_rank=settings.require(int, "q_lora_rank"),
+        num_output_groups=settings.get(int, "output_projection_groups", default=8),
+        output_rank=settings.get(int, "output_projection_lora_rank", default=1024),
+        ratio=ratio,
+        norm_epsilon=settings.get(float, "attention_latent_norm_epsilon"),
+    )
+
+
+def read_streams(settings: SavedSettings) -> SinkhornStreams | None:
+    """Only a hybrid model can end with learned weights."""
+    if not settings.get(bool, "enable_mhc_connections"):
+        return None
+    settings.get(bool, "mhc_keep_mappings_in_fp32")  # they always are here
+    is_learned = settings.get(bool, "mhc_learned_output_contract") is not False
+    return SinkhornStreams(
+        count=settings.get(int, "mhc_num_residual_streams", default=4),
+        num_iterations=settings.get(int, "mhc_sinkhorn_iterations", default=20),
+        epsilon_outside_root=None if settings.get(bool, "mhc_norm_eps_inside_sqrt") else 1e-6,
+        ends_with_mean=not (is_learned and read_patterns(settings)),
     )
 
 

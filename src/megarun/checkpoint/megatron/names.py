@@ -70,6 +70,30 @@ MODULES = {
     "self_attention.out_norm": "recurrent.output_norm",
     "self_attention.out_proj": "recurrent.output",
 }
+_CORE, _NGRAMS = "self_attention.core_attention", "per_layer_embedding.ple_embedding"
+_CONNECTIONS = {
+    "self_attention_hyper_connection": "mixer_streams",
+    "mlp_hyper_connection": "mlp_streams",
+    "decoder.final_layernorm": "final_streams",
+}
+_IN_CONNECTIONS = {
+    "mapping_proj": "projection",
+    "hc_norm": "stream_norm",
+    "input_mix_weight_down": "gate_down",
+    "input_mix_weight_up": "gate_up",
+    "block_inject_weight": "write",
+}
+_SINKHORN_NAMES = {
+    "bias": "logit_bias",
+    "alpha_pre": "read_scale",
+    "alpha_post": "write_scale",
+    "alpha_res": "carry_scale",
+}
+_FINAL_STREAMS = {
+    "decoder.hc_head_fn": "final_streams.projection.weight",
+    "decoder.hc_head_base": "final_streams.logit_bias",
+    "decoder.hc_head_scale": "final_streams.read_scale",
+}
 # Of classes and specs with code of their own.
 _OTHER_MODULES = {
     "self_attention.q_norm": "attention.query_norm",
@@ -93,6 +117,31 @@ _OTHER_MODULES = {
     "per_layer_input_gate": "layer_input.gate",
     "per_layer_projection": "layer_input.output",
     "post_per_layer_input_norm": "layer_input_post_norm",
+    "mlp.pre_expert_norm": "mlp.latent_norm",
+    "mlp.experts.post_expert_norm": "mlp.expert_norm",
+    "mlp_bda.post_norm": "mlp_post_norm",
+    "self_attention.linear_kv_proj": "attention.latent_down",
+    f"{_CORE}.compressor.linear_wkv": "attention.pool",
+    f"{_CORE}.compressor.linear_wgate": "attention.pool_gate",
+    f"{_CORE}.compressor.norm": "attention.pool_norm",
+    f"{_CORE}.indexer.compressor.linear_wkv": "attention.index_key",
+    f"{_CORE}.indexer.compressor.linear_wgate": "attention.index_key_gate",
+    f"{_CORE}.indexer.compressor.norm": "attention.index_key_norm",
+    "self_attention.indexer.index_qk_proj": "attention.index_query+index_key",
+    "self_attention.indexer.q_layernorm": "attention.index_query_norm",
+    "self_attention.indexer.k_layernorm": "attention.index_key_norm",
+    f"{_NGRAMS}.ngram_embedding": "ngram.table",
+    "per_layer_embedding.key_proj": "ngram.key",
+    "per_layer_embedding.value_proj": "ngram.value",
+    "per_layer_embedding.norm_query": "ngram.query_norm",
+    "per_layer_embedding.norm_key": "ngram.key_norm",
+    "per_layer_embedding.norm_conv": "ngram.value_norm",
+    "per_layer_embedding.conv1d": "ngram.conv_value",
+    **{
+        f"{theirs}.{saved}": f"{ours}.{part}"
+        for theirs, ours in _CONNECTIONS.items()
+        for saved, part in _IN_CONNECTIONS.items()
+    },
 }
 _ALL_MODULES = MODULES | _OTHER_MODULES
 WHOLE_NAMES = {
@@ -110,6 +159,21 @@ WHOLE_NAMES = {
     "self_attention.dt_bias": "recurrent.dt_bias",
     "self_attention.linear_attn.A_log": "recurrent.a_log",
     "self_attention.linear_attn.dt_bias": "recurrent.dt_bias",
+    "self_attn_bda.gate": "attention_residual_gate",
+    "mlp_bda.gate": "mlp_residual_gate",
+    "mlp.router.tid2eid": "mlp.router.experts_by_id",
+    "self_attention.linear_o_group_proj": "attention.output_down.weight",
+    f"{_CORE}.attn_sink": "attention.sinks",
+    f"{_CORE}.compressor.ape": "attention.pool_position_bias",
+    f"{_CORE}.indexer.compressor.ape": "attention.index_key_position_bias",
+    f"{_NGRAMS}.layer_multipliers": "ngram.multipliers",
+    f"{_NGRAMS}.ngram_heads_vocab_sizes": "ngram.moduli",
+    f"{_NGRAMS}.ngram_heads_offsets": "ngram.offsets",
+    **{
+        f"{theirs}.{saved}": f"{ours}.{part}"
+        for theirs, ours in _CONNECTIONS.items()
+        for saved, part in _SINKHORN_NAMES.items()
+    },
 }
 _LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d{1,9}(?=\.)")
 _IN_LAYER = re.compile(r"(?:decoder\.)?(layers\.\d+\.)(.*)")
@@ -126,6 +190,8 @@ PARTS = {
 
 def canonical_names(name: str) -> list[str]:
     """What a saved tensor may be cut into. Empty if it is unknown."""
+    if name in _FINAL_STREAMS:
+        return [_FINAL_STREAMS[name]]
     if (inner := _IN_LAYER.fullmatch(name)) and inner[2] in WHOLE_NAMES:
         return [inner[1] + WHOLE_NAMES[inner[2]]]
     if not (match := _NAME.fullmatch(name)):
@@ -149,13 +215,22 @@ def to_canonical(
     saved_names: dict[str, str] = {}
     usual_names = _without_kinds(tensors, config)
     for name, tensor in tensors.items():
-        usual = usual_names.get(name, name)
+        usual = _with_connections_kind(usual_names.get(name, name), config, per_layer)
         for canonical, part in _cut(usual, tensor, _around(usual, config, per_layer)):
             canonical = _LAYER_NUMBER.sub(lambda it: str(int(it[0]) // per_layer), canonical)
             if canonical in weights:
                 raise CheckpointError(f"{name} and {saved_names[canonical]} are the same tensor")
             weights[canonical], saved_names[canonical] = part, name
     return weights, saved_names
+
+
+def _with_connections_kind(name: str, config: ModelConfig, per_layer: int) -> str:
+    """A hybrid's layer has one hyper-connection, which a GPT model names by its sublayer."""
+    if not (found := re.fullmatch(r"(decoder\.layers\.(\d{1,9})\.)(hyper_connection\..*)", name)):
+        return name
+    layer = _around(name, config, per_layer).layer
+    is_mlp = any(it.slot == "mlp" for it in layer[int(found[2]) % per_layer :][:1])
+    return f"{found[1]}{'mlp' if is_mlp else 'self_attention'}_{found[3]}"
 
 
 def _without_kinds(names: Iterable[str], config: ModelConfig) -> dict[str, str]:
@@ -226,6 +301,8 @@ def _cut(name: str, tensor: LazyTensor, config: _Nearest) -> Iterator[tuple[str,
             return
     if ".linear_attn.norm." in name:  # in slime, the one norm that is not zero-centred
         tensor = tensor.in_float32(lambda scale: scale - 1)
+    if ".ngram.conv_" in names[0] and len(tensor.shape) == 3 and tensor.shape[1] == 1:
+        tensor = _without_middle_dim(tensor)
     if len(names) == 1:
         yield names[0], tensor
         return
@@ -248,6 +325,9 @@ def _cut(name: str, tensor: LazyTensor, config: _Nearest) -> Iterator[tuple[str,
     elif ".linear_kv_up_proj." in name and (latent := config.first(MlaConfig)):
         num_groups = latent.num_heads
         lengths = [latent.head_size - latent.rotary_size, latent.value_size]
+    elif ".index_qk_proj." in name and (heads := config.first(AttentionConfig)) and heads.indexer:
+        num_groups, size = 1, heads.indexer.head_size
+        lengths = [heads.indexer.num_heads * size, size]
     elif ".linear_fc1." not in name:
         raise CheckpointError(f"{name} is unused: multi_latent_attention says otherwise")
     else:

@@ -17,7 +17,7 @@ TE_NORM_EPSILON = 1e-5  # post-norms are built with this default, not with the m
 # Classes whose maths is all in their fields. Any other may add to it in code.
 _PLAIN_MODELS = re.compile(
     r"(Bridge)?GPT(MLA)?ModelConfig|GPTModelProvider|GPTProvider\d+[MB]|(MLA|GLMMoE)ModelProvider|KimiK2Provider"
-    r"|GLM5ModelConfig"
+    r"|GLM5ModelConfig|DeepSeekV4ModelConfig"
     r"|(Bridge|Qwen35)?HybridModelConfig|(Hybrid|Mamba|OlMoE)ModelProvider|MambaModelConfig"
     r"|((Code)?Llama(2|3|31|32)?|Qwen(2|25|3|3MoE)|Mistral(Small3)?|Nemotron[34]?"
     r"|DeepSeek(V2|V2Lite|V3)?|Moonlight|GLM45(Air)?)ModelProvider(\d\w*)?"
@@ -124,6 +124,8 @@ def _implied_by_class(settings: SavedSettings, name: str) -> dict[str, Any]:
     """As much of it as Megatron's own settings can say."""
     if name == "FalconH1ModelProvider":
         return {"parallel_mixers": True}
+    if name == "Qwen4ExpModelConfig":  # it saves a hybrid's fields, but builds a GPT model
+        return {"hybrid_layer_pattern": None, "rope_scaling": settings.peek("rope_scaling")}
     if name == "Gemma4ModelConfig":
         return _implied_by_gemma3(settings)
     if name == "Gemma4DenseModelConfig":

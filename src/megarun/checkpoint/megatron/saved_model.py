@@ -77,6 +77,7 @@ _RENAMES = [
         (r"^(decoder\.)?final_(layer)?norm\.", "decoder.final_layernorm."),
         (r"\.conv1d_(weight|bias)", r".conv1d.\1"),
         (r"^(mtp\.layers\.\d+)\.transformer_layer\.", r"\1.mtp_model_layer."),
+        (r"\.inner_layer\.", "."),  # within a hybrid's hyper-connection
         (r"\.mamba_mixer\.", ".mixer."),
         (r"\.input_norm\.", ".input_layernorm."),
         (r"\.post_(attention|self_attn)_(layer)?norm\.", ".pre_mlp_layernorm."),

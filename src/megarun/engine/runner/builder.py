@@ -201,8 +201,9 @@ def build_loop(runner: Worker, settings: Settings) -> StepLoop:
     draft_scheduler = Scheduler(runner.draft.groups, policy) if runner.draft else None
     speculator = choose_speculator(runner, settings, draft_scheduler)
     policy = replace(policy, run_ahead=executor.resolves_tokens, num_stages=layout.pp)
-    # A pipeline spreads its batch over steps, and a proposer that was named must see every token.
-    if layout.pp == 1 and settings.speculate in ("auto", "off"):
+    policy = replace(policy, long_rope_from=runner.decoder.config.long_rope_from)
+    # A pipeline spreads its batch over steps. A named proposer and LongRoPE must see every token.
+    if layout.pp == 1 and settings.speculate in ("auto", "off") and not policy.long_rope_from:
         least = _MIN_STEADY_BATCH_WITH_DRAFTS if speculator else _MIN_STEADY_BATCH
         policy = replace(policy, min_steady_batch=least)
     return StepLoop(Scheduler(runner.groups, policy), executor, runner.limits, speculator)

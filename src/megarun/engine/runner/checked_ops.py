@@ -16,8 +16,10 @@ from megarun.ops.types import (
     AttentionSpec,
     Filters,
     LayerCache,
+    Ngrams,
     Norm,
     PackedLinear,
+    Pooling,
     Routing,
     Runs,
 )
@@ -33,6 +35,12 @@ _BY_ROW = {
     "scale": (0,),
     "glu": (0,),
     "xielu": (0,),
+    "rotate": (0, 1),
+    "stream_weights": (0, 1),
+    "read_streams": (0, 1),
+    "write_streams": (0, 1, 2),
+    "match_streams": (0, 1),
+    "weigh_experts": (0, 1),
     "combine": (1, 2),
     "log_sum_exp": (0,),
     "filter_logits": (0, 1),
@@ -74,6 +82,9 @@ class CheckedOps:
             "linear_of_rows": self._linear_of_rows,
             "attend": lambda name, qkv, *others: self._attend(name, qkv, None, *others),
             "norm_and_attend": self._attend,
+            "hash_ngrams": self._hash_ngrams,
+            "store_rows": self._store_rows,
+            "pool": self._pool,
             "select_keys": self._select_keys,
             "attend_selected": self._attend_selected,
         }
@@ -257,58 +268,71 @@ class CheckedOps:
             self._expect(name, _is_near(sums[rows], expected_sums[rows]))
         return out, sums
 
-    def _select_keys(self, name: str, qk: Tensor, weights: Tensor, *how: Any) -> Tensor:
-        selected, rows, reading = self._sparse(name, qk, (weights, *how), *how)
-        expected = self._reference.select_keys(qk[rows], weights[rows], *reading)
-        for own, wanted in zip(selected[rows].tolist(), expected.tolist(), strict=True):
+    def _store_rows(
+        self, name: str, x: Tensor, rows: Tensor, slots: Tensor, ratio: int = 1
+    ) -> None:
+        self.tuned.store_rows(x, rows, slots, ratio)
+        kept = ((slots >= 0) & (slots % ratio == ratio - 1)).nonzero()[:, 0]
+        if len(kept):
+            kept = kept[_spread(len(kept), _MOST_ROWS, x.device)]
+            fresh = rows.new_empty(1, len(kept), rows.shape[2])
+            self._reference.store_rows(x[kept], fresh, torch.arange(len(kept)).to(slots))
+            written = _blocks_of(rows.flatten(0, 1), slots[kept] // ratio)
+            self._expect(name, _agree(written.float(), fresh[0].float()))
+
+    def _pool(self, name: str, rows: Tensor, metadata: AttentionMetadata, how: Pooling) -> Tensor:
+        out: Tensor = self.tuned.pool(rows, metadata, how)
+        tokens, few = _few_tokens(metadata, how.ratio)
+        self._expect(name, _agree(out[tokens], self._reference.pool(rows, few, how)))
+        return out
+
+    def _select_keys(
+        self,
+        name: str,
+        queries: Tensor,
+        weights: Tensor | None,
+        rows: Tensor,
+        metadata: AttentionMetadata,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        selected: Tensor = self.tuned.select_keys(queries, weights, rows, metadata, spec)
+        tokens, few = _few_tokens(metadata)
+        best = self._reference.select_keys(queries[tokens], _take(weights, tokens), rows, few, spec)
+        for own, wanted in zip(selected[tokens].tolist(), best.tolist(), strict=True):
             # Where some keys are left out, rounding can swap those at the edge.
             num_excused = 0 if -1 in wanted else 1 + len(wanted) // 100
             self._expect(name, len({*own} ^ {*wanted}) <= 2 * num_excused)
         return selected
 
-    def _attend_selected(self, name: str, qkv: Tensor, *args: Any) -> Tensor:
-        *how, selected = args
-        out, rows, reading = self._sparse(name, qkv, args, *how)
-        expected = self._reference.attend_selected(qkv[rows], *reading, selected[rows])
-        self._expect(name, _agree(out[rows], expected, tolerance=_ATTENTION_TOLERANCE))
-        return out
-
-    def _sparse(
+    def _attend_selected(
         self,
         name: str,
-        qk: Tensor,
-        args: tuple[Any, ...],
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
-    ) -> tuple[Tensor, Tensor, tuple[None, LayerCache, AttentionMetadata, AttentionSpec]]:
-        """Runs the kernel, and checks what it rotated and stored for some rows.
+        selected: Tensor | None = None,
+        earlier: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        out, sums = self.tuned.attend_selected(queries, rows, metadata, spec, selected, earlier)
+        tokens, few = _few_tokens(metadata)
+        before = earlier and (earlier[0][tokens], earlier[1][tokens])
+        expected, expected_sums = self._reference.attend_selected(
+            queries[tokens], rows, few, spec, _take(selected, tokens), before
+        )
+        self._expect(name, _agree(out[tokens], expected, tolerance=_ATTENTION_TOLERANCE))
+        self._expect(name, _is_near(sums[tokens], expected_sums))
+        return out, sums
 
-        Gives its result, those rows, and arguments with which the reference only reads the cache.
-        """
-        rows, size = _spread(len(qk), _MOST_TILES, qk.device), self.tuned.block_size
-        rotated, slots = qk[rows], metadata.slots[rows]
-        fresh = cache.keys.new_empty(1, *cache.keys.shape[1:])
-        in_order = torch.arange(len(rows), dtype=slots.dtype, device=slots.device)
-        writing = metadata._replace(slots=in_order, tiles=metadata.tiles[:0])
-        turns = _take(rotations, rows)
-        self._reference.attend(rotated, turns, LayerCache(fresh, fresh), writing, spec)
-        result = getattr(self.tuned, name)(qk, *args)
-        written = _blocks_of(cache.keys, slots // size).float()[in_order, 0, slots % size]
-        self._expect(name, _agree(qk[rows], rotated))
-        self._expect(name, _agree(written, fresh[0, 0, : len(rows)].float()))
-
-        numbered = list(enumerate(rows.tolist()))
-        tiles = [
-            (index, 1, position + row - first, table)
-            for first, count, position, table in metadata.tiles.tolist()
-            for index, row in numbered
-            if first <= row < first + count
-        ]
-        no_slots = self._reference.no_slots(len(rows))
-        reading = metadata._replace(slots=no_slots, tiles=torch.tensor(tiles).to(slots))
-        return result, rows, (None, cache, reading, spec)
+    def _hash_ngrams(
+        self, name: str, token_ids: Tensor, ngrams: Ngrams, recent: Tensor, runs: Runs
+    ) -> Tensor:
+        copy, targets = recent.clone(), runs.table[runs.table[:, 1] > 0, 3]
+        expected = self._reference.hash_ngrams(token_ids, ngrams, copy, runs)
+        actual: Tensor = self.tuned.hash_ngrams(token_ids, ngrams, recent, runs)
+        self._expect(name, actual == expected)
+        self._expect(name, (recent == copy)[targets[targets >= 0]])
+        return actual
 
     def _recurrent(self, name: str, *args: Any) -> Tensor:
         *inputs, states, runs = args
@@ -434,6 +458,20 @@ def _renumbered(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def _blocks_of(stored: Tensor, blocks: Tensor) -> Tensor:
     return stored.view(torch.uint8)[blocks].view(stored.dtype)  # FP8 cannot be indexed everywhere
+
+
+def _few_tokens(metadata: AttentionMetadata, ratio: int = 1) -> tuple[Tensor, AttentionMetadata]:
+    """Some tokens that end a group, if any does, and their metadata as a step of their own."""
+    every = [
+        (first + offset, position + offset, table)
+        for first, count, position, table in metadata.tiles.tolist()
+        for offset in range(count)
+    ]
+    every = [each for each in every if each[1] % ratio == ratio - 1] or every
+    picked = [every[at] for at in _spread(len(every), _MOST_TILES, torch.device("cpu")).tolist()]
+    tiles = [(index, 1, position, table) for index, (_, position, table) in enumerate(picked)]
+    tokens = metadata.tiles.new_tensor([token for token, *_ in picked])
+    return tokens, metadata._replace(slots=metadata.slots[tokens], tiles=tokens.new_tensor(tiles))
 
 
 def _few_tiles(

@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     num_samples: int
 
     def section_lengths(self, groups: Sequence[CacheGroup]) -> list[int]:
-        lengths = [self.num_tokens] * 4 + [4 * self.num_tiles] + [self.num_samples] * 5
+        lengths = [self.num_tokens] * 5 + [4 * self.num_tiles] + [self.num_samples] * 5
         lengths.append(2 * self.num_samples)
         lengths += [4 * self.num_tiles if g.is_recurrent else self.num_tokens for g in groups]
         # Whole multiples of 16 bytes keep every section aligned alike, whatever the batch. Triton
@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     positions: Tensor
     id_slots: Tensor  # where the cache keeps each id
     adapter_ids: Tensor
+    rotation_rows: Tensor  # as `Step` takes them
     caches: dict[str, StepCache]
     sample_rows: Tensor
     filters: Filters
@@ -50,19 +51,22 @@ def pack(plan: Plan, sizes: Sizes, cache: KVCache, adapters: Adapters) -> NDArra
     """Room that the plan does not fill becomes tokens, tiles and samples that change nothing."""
     lengths = sizes.section_lengths(cache.groups)
     buffer = np.zeros(sum(lengths), np.int32)
-    token_ids, positions, id_slots, adapter_ids, tiles, *rest = _split(buffer, lengths)
+    token_ids, positions, id_slots, adapter_ids, rotations, tiles, *rest = _split(buffer, lengths)
     first_decode = plan.num_tokens - plan.num_decodes
     sections = token_ids, positions, adapter_ids, tiles
     of_chunks = _lay_out(plan.chunks, cache)
     for section, values in zip(sections, of_chunks, strict=True):
         section[: len(values)] = values
+    rotations[:] = np.arange(0, 2 * len(rotations), 2)
+    if any(chunk.is_long for chunk in plan.chunks):
+        rotations[:first_decode] += [it.is_long for it in plan.chunks for _ in it.token_ids]
     if plan.samples:
         _pack_samples(plan.samples, rest[:6])
     for index, (group, section) in enumerate(zip(cache.groups, rest[6:], strict=True)):
         if group.is_recurrent:
             section[: 4 * len(plan.chunks)] = _runs(plan.chunks, index)
         else:
-            section[:first_decode] = _slots(plan.chunks, index, cache.block_size)
+            section[:first_decode] = _slots(plan.chunks, index, group.block_size)
             section[plan.num_tokens :] = -1
     if plan.decodes:
         _pack_decodes(plan, plan.decodes, [*sections, *rest], len(of_chunks[-1]), cache)
@@ -78,8 +82,10 @@ def pack(plan: Plan, sizes: Sizes, cache: KVCache, adapters: Adapters) -> NDArra
 def unpack(buffer: Tensor, sizes: Sizes, cache: KVCache) -> Inputs:
     """Views of `buffer`, which stay valid when it is filled again."""
     sections = _split(buffer, sizes.section_lengths(cache.groups))
-    token_ids, positions, id_slots, adapter_ids = (s[: sizes.num_tokens] for s in sections[:4])
-    tiles, rows, temperature, top_k, top_p, min_p, keys, *of_groups = sections[4:]
+    token_ids, positions, id_slots, adapter_ids, rotation_rows = (
+        section[: sizes.num_tokens] for section in sections[:5]
+    )
+    tiles, rows, temperature, top_k, top_p, min_p, keys, *of_groups = sections[5:]
     places = [
         Runs(section.view(-1, 4))
         if group.is_recurrent
@@ -99,6 +105,7 @@ def unpack(buffer: Tensor, sizes: Sizes, cache: KVCache) -> Inputs:
         positions,
         id_slots,
         adapter_ids,
+        rotation_rows,
         caches,
         rows[:count],
         Filters(temperature, top_k[:count], top_p, min_p),
@@ -112,7 +119,7 @@ def _lay_out(chunks: Sequence[Chunk], cache: KVCache) -> list[list[int]]:
     adapter_ids: list[int] = []
     tiles: list[int] = []
     tile_tokens, table_length = cache.tile_tokens, cache.local_tables.shape[2]
-    for start, new_ids, table, _, adapter, _ in chunks:
+    for start, new_ids, table, _, adapter, *_ in chunks:
         for offset in range(0, len(new_ids), tile_tokens):
             count = min(tile_tokens, len(new_ids) - offset)
             tiles += len(token_ids) + offset, count, start + offset, table * table_length
@@ -176,7 +183,7 @@ def _pack_decodes(
         if group.is_recurrent:
             put_four(section[4 * len(plan.chunks) :], rows, 1, blocks, blocks)
         else:
-            section[tokens] = blocks * cache.block_size + decodes.positions % cache.block_size
+            section[tokens] = blocks * group.block_size + decodes.positions % group.block_size
 
 
 def _split(buffer: Any, lengths: Sequence[int]) -> list[Any]:

@@ -17,9 +17,8 @@ from megarun.engine.scheduler.plan import CacheGroup, Plan
 from megarun.errors import OptionError
 from megarun.model.config import ModelConfig
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, CacheSpec, History, LayerCache, StateSpec
+from megarun.ops.types import AttentionSpec, CacheSpec, History, LayerCache, RowSpec, StateSpec
 from megarun.settings import Settings
-from megarun.tensors import Shape
 
 _ALONE = Group()
 
@@ -34,18 +33,18 @@ _IDLE_STATES, _IDLE_WINDOWS = 16, 8  # kept for the prefix cache, where memory i
 def group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
     if isinstance(spec, StateSpec):
         return next(index for index, group in enumerate(groups) if group.is_recurrent)
-    return next((index for index, group in enumerate(groups) if group.window == spec.window), 0)
+    wanted = spec.window, _block_tokens(spec, groups[0].block_size)
+    kinds = [(group.window, group.block_size) for group in groups if not group.is_recurrent]
+    return kinds.index(wanted) if wanted in kinds else 0
+
+
+def _block_tokens(spec: CacheSpec, block_size: int) -> int:
+    return spec.block_tokens(block_size) if isinstance(spec, RowSpec) else block_size
 
 
 def bytes_per_block(ops: Ops, spec: CacheSpec) -> int:
-    shapes, dtype = _layout(ops, spec)
+    shapes, dtype = ops.block_layout(spec)
     return sum(map(math.prod, shapes)) * dtype.itemsize
-
-
-def _layout(ops: Ops, spec: CacheSpec) -> tuple[tuple[Shape, ...], torch.dtype]:
-    if isinstance(spec, StateSpec):
-        return (spec.recent_shape, spec.state_shape), torch.float32
-    return tuple(ops.cache_shapes(spec)), ops.cache_dtype
 
 
 class KVCache:
@@ -85,7 +84,9 @@ class KVCache:
 
         # Layers with blocks of one shape share a tensor, so that a block is copied in one go.
         self._stores = defaultdict[int, list[Tensor]](list, {0: [ids[None]]})
-        kinds = [(g, *_layout(ops, spec)) for g, spec in zip(self.layer_groups, specs, strict=True)]
+        kinds = [
+            (g, *ops.block_layout(spec)) for g, spec in zip(self.layer_groups, specs, strict=True)
+        ]
         layers = {}
         for (group, shapes, dtype), count in Counter(kinds).items():
             num_blocks = groups[group].num_blocks
@@ -157,7 +158,7 @@ def size_cache(
             )
     else:
         if policy.workspace_bytes:
-            floats = 6 * config.hidden_size
+            floats = 4 * config.hidden_size + 2 * config.residual_size
             floats += max(sublayer.working_floats(config) for sublayer in config.sublayers())
             free -= policy.workspace_bytes + 4 * floats * max_step_tokens(settings, ops)
         counts = sizing.for_bytes(int(free * (settings.memory_fraction or policy.memory_fraction)))
@@ -179,7 +180,9 @@ def _groups(specs: Sequence[CacheSpec], ops: Ops, mesh: Mesh, max_length: int) -
     size, idle_tokens = ops.block_size * mesh.context.size, policy_of(ops.device).max_idle_tokens
     max_idle = idle_tokens and idle_tokens // ops.block_size
     groups = [CacheGroup(0, size, max_idle=max_idle)]
-    for window in sorted({spec.window for spec in specs if isinstance(spec, AttentionSpec)}):
+    for longer in sorted({_block_tokens(spec, size) for spec in specs} - {size}):
+        groups.append(CacheGroup(0, longer, max_idle=max_idle and -(-max_idle * size // longer)))
+    for window in sorted({spec.window for spec in specs if not isinstance(spec, StateSpec)}):
         if 0 < window < max_length:
             own_idle = max_idle and min(max_idle, _IDLE_WINDOWS * (window // size + 2))
             groups.append(CacheGroup(0, size, window, max_idle=own_idle))
@@ -222,12 +225,16 @@ class _Sizing:
 
         longest = most(lambda num_blocks: self._counts(num_blocks, 0, 0), self._longest)
         sizes = zip(self._groups, self._block_bytes, strict=True)
-        key_bytes = sum(size for group, size in sizes if not group.is_recurrent)
+        key_bytes = sum(size // self._length_of(g) for g, size in sizes if not g.is_recurrent)
 
         def counts_at(share: int) -> list[int]:
             return self._counts(longest, share // key_bytes, self._num_states(share))
 
         return counts_at(most(counts_at, budget))
+
+    def _length_of(self, group: CacheGroup) -> int:
+        """Of one of its blocks, in those of the first group."""
+        return group.block_size // self._groups[0].block_size
 
     def _num_states(self, num_bytes: int) -> int:
         return num_bytes // max(self._block_bytes[-1], 1)
@@ -250,6 +257,12 @@ class _Sizing:
                 )
                 least = min(longest, reach + step)
                 useful = min(useful, (self._batch_size + _IDLE_WINDOWS) * reach + step)
+            elif (length := self._length_of(group)) > 1:  # each sequence may leave one part empty
+                least, wanted = (
+                    -(-least // length),
+                    wanted // length + min(wanted, self._batch_size),
+                )
+                useful = self._batch_size * -(-self._longest // length)
             counts.append(max(least, min(wanted, useful)))
         return counts
 

@@ -87,7 +87,7 @@ class ModelRunner:
         largest = BUCKETS[-1]
         length = sum(Sizes(largest, largest, largest).section_lengths(groups))
         self._fixed_buffer = torch.zeros(length, dtype=torch.int32, device=ops.device)
-        shape = 0 if mesh.is_first_stage else largest, config.hidden_size
+        shape = 0 if mesh.is_first_stage else largest, config.residual_size
         self._fixed_residual = torch.zeros(shape, dtype=torch.float32, device=ops.device)
         top_ks = [experts.routing.top_k for experts in config.every(MoeConfig)]
         self._fixed_routes = self._fixed_buffer.new_full(
@@ -223,7 +223,15 @@ class ModelRunner:
         chosen: list[Tensor] | None = None if routes is None else []
         adapters = self.model.adapters
         lora = LoraBatch(adapters, inputs.adapter_ids) if adapters else None
-        step = Step(self.decoder.ops, inputs.positions, inputs.caches, chosen, lora)
+        step = Step(
+            self.decoder.ops,
+            inputs.positions,
+            inputs.caches,
+            chosen,
+            lora,
+            token_ids=inputs.token_ids,
+            rotation_rows=inputs.rotation_rows,
+        )
         hidden = self.decoder(start, step)
         if chosen and routes is not None:
             self.decoder.ops.collective(partial(_keep, routes[:, self._first_mixture :]), *chosen)

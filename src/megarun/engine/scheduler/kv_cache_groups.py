@@ -268,9 +268,8 @@ class CacheGroups:
         if any(held.num_cleared < held.num_dropped for held in sequence.kv_blocks):
             return None  # its table still lists a block that it has freed
         del self._tables[sequence.table]
-        index = sequence.num_computed // self.block_size
         return [
-            held.blocks[0 if group is self._states else index]
+            held.blocks[0 if group is self._states else sequence.num_computed // group.size]
             for group, held in zip(self._groups, sequence.kv_blocks, strict=True)
         ]
 

@@ -41,6 +41,7 @@ class Chunk(NamedTuple):
     blocks: list[list[int]]
     adapter: int = 0
     following: int = 0  # the sequence's next token, if it is known
+    is_long: bool = False  # the sequence takes LongRoPE's long factors
 
 
 class TableWrite(NamedTuple):

@@ -33,6 +33,7 @@ class Policy:
     run_ahead: bool = False  # plan on tokens that the step in flight is still sampling
     num_stages: int = 1  # of a pipeline: sequences are spread over this many steps in flight
     min_steady_batch: int | None = None  # from this size, a batch keeps its decoding in arrays
+    long_rope_from: int = 0  # as `ModelConfig` has it
 
 
 @dataclass
@@ -90,6 +91,9 @@ class Scheduler:
         policy, step = self.policy, PlannedStep()
         size = min(policy.max_batch_size, policy.max_step_tokens * policy.num_stages)
         batch = self.queue.batch(size, may_reuse=bool(self.steady))
+        for sequence in batch if policy.long_rope_from else ():
+            if sequence.next is not Next.AWAITED:
+                self._lengthen(sequence)
         may_be_steady = self._may_be_steady(batch)
         for sequence in self.steady.members.keys() - (batch if may_be_steady else ()):
             self.steady.leave(sequence)
@@ -120,7 +124,15 @@ class Scheduler:
 
     def _salt_of(self, sequence: Sequence) -> bytes:
         request = sequence.request
-        return block_key(self.salt, [len(self.salt), request.adapter, *request.salt])
+        return block_key(
+            self.salt, [len(self.salt), request.adapter, sequence.is_long, *request.salt]
+        )
+
+    def _lengthen(self, sequence: Sequence) -> None:
+        """Once it outgrows LongRoPE's original length, every key of a sequence is made again."""
+        if not sequence.is_long and sequence.num_tokens > self.policy.long_rope_from:
+            sequence.is_long = True
+            self.renew(sequence, keeps_cache=False)
 
     def _may_be_steady(self, batch: dict[Sequence, int]) -> bool:
         """Steady sequences come first in a step's budget, which suits one priority only."""
@@ -189,6 +201,8 @@ class Scheduler:
             self.cache.attach(sequence, _most_from_cache(sequence))
         room = self._room(step)
         end = min(sequence.num_tokens + len(sequence.drafts), sequence.num_computed + room)
+        if self.policy.long_rope_from and not sequence.is_long:
+            end = min(end, self.policy.long_rope_from)  # which leaves out only drafts
         end = self.cache.cut(sequence, end)
         del sequence.drafts[max(end - sequence.num_tokens, 0) :]
         while not self.cache.fits(sequence, end):
@@ -234,9 +248,8 @@ class Scheduler:
         if sequence.num_sampling:
             token_ids.append(token_in_flight(sequence.sample_index))
         following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
-        plan.chunks.append(
-            Chunk(start, token_ids + drafts, sequence.table, blocks, request.adapter, following)
-        )
+        rest = request.adapter, following, sequence.is_long
+        plan.chunks.append(Chunk(start, token_ids + drafts, sequence.table, blocks, *rest))
         plan.num_tokens += end - start
         plan.wants_routes |= sequence.num_routed is not None
         plan.wants_mtp |= sequence.num_proposed > 0

@@ -53,6 +53,7 @@ class Sequence:
     next: Next = Next.KNOWN
     is_finished: bool = False
     was_preempted: bool = False
+    is_long: bool = False  # its keys rotate by LongRoPE's long factors
     kv_blocks: list[SequenceBlocks] = field(default_factory=list)  # one a group, while it runs
     block_keys: list[bytes] = field(default_factory=list)
     salt: bytes = b""  # what the first block's key follows

@@ -107,7 +107,7 @@ def _renamed_at_last(folder: Path, num_bytes: int) -> Iterator[Path]:
 def in_type(
     name: str, tensor: LazyTensor, chosen: torch.dtype | None, usual: torch.dtype
 ) -> LazyTensor:
-    if name.endswith(_CHOICE_BIASES):
+    if name.endswith(_CHOICE_BIASES) or not tensor.dtype.is_floating_point:
         return tensor
     if chosen is None:
         # Norms are fp32 here for the sake of `1 + weight`, and mostly fit their saved type again.

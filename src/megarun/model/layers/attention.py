@@ -22,10 +22,20 @@ from megarun.model.layers.base import (
     require_positive,
     sum_over,
 )
-from megarun.model.rope import Llama3Scaling, Rotary
+from megarun.model.layers.indexer import Indexer, IndexerConfig
+from megarun.model.rope import Llama3Scaling, LongRopeScaling, Rotary
 from megarun.model.weights import BY_INPUTS, BY_OUTPUTS, ModelWide, Split, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import Activation, AttentionMetadata, AttentionSpec, CacheSpec, Norm, Routing
+from megarun.ops.types import (
+    Activation,
+    AttentionMetadata,
+    AttentionSpec,
+    CacheSpec,
+    Norm,
+    Rotation,
+    Routing,
+    RowSpec,
+)
 
 _NORMED = ("query", "key")
 
@@ -44,6 +54,7 @@ class HeadsConfig(SublayerConfig):
     rotary: Rotary | None = None
     window: int | None = None  # how many keys a query sees, its own included
     chunked_window: bool = False  # only those since the last multiple of `window`
+    indexer: IndexerConfig | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "num_heads", "head_size")
@@ -52,31 +63,54 @@ class HeadsConfig(SublayerConfig):
         require(bool(self.window) or not self.chunked_window, "chunked attention needs a window")
         if self.rotary:
             _check_rotary(self.rotary, self.head_size)
+        if self.indexer:
+            num_dims = self.rotary.num_dims if self.rotary else 0
+            require(num_dims <= self.indexer.head_size, "an indexer's head is too narrow")
+            require(not self.attention_softcap, "sparse attention has no cap")
+
+    @property
+    def own_indexer(self) -> IndexerConfig | None:
+        return None if self.indexer and self.indexer.is_shared else self.indexer
 
     @property
     def softmax_scale(self) -> float:
         return self.head_size**-0.5 if self.attention_scale is None else self.attention_scale
 
-    def cache(self, tp: int = 1) -> AttentionSpec:
+    def spec(self, tp: int = 1) -> AttentionSpec:
         heads, size = self.num_heads // tp, self.head_size
         scoring = self.softmax_scale, self.attention_softcap or 0.0, self.window or 0
         return AttentionSpec(heads, heads, size, size, *scoring, chunked=self.chunked_window)
 
+    def cache(self, tp: int = 1) -> AttentionSpec | RowSpec:
+        spec = self.spec(tp)
+        return RowSpec(spec.values_per_token) if self.indexer else spec
+
+    def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
+        return super().caches(tp) | (self.own_indexer.caches() if self.own_indexer else {})
+
     def rotaries(self) -> Iterable[Rotary]:
-        return [self.rotary] if self.rotary else []
+        if not self.rotary:
+            return []
+        pools = self.indexer and self.indexer.compression
+        return [self.rotary, pools.rotary(self.rotary)] if pools else [self.rotary]
 
     def working_floats(self, model: ModelWide) -> int:
-        spec = self.cache()
-        return spec.num_heads * (spec.key_size + spec.value_size) + spec.values_per_token
+        spec, index = self.spec(), self.indexer
+        extra = index.top_k + 2 * index.num_heads * index.head_size if index else 0
+        return spec.num_heads * (spec.key_size + spec.value_size) + spec.values_per_token + extra
 
     def layout_problem(self, axis: str, layout: Layout) -> str | None:
         if axis == "tp" and self.num_heads % layout.tp:
             return f"it does not divide the model's {self.num_heads} attention heads"
+        if axis == "cp" and layout.cp > 1 and isinstance(self.cache(), RowSpec):
+            return "sparse or compressed attention's keys cannot be split by position"
         return None
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
-        rotary = prefixed("rotary", self.rotary.describe()) if self.rotary else {}
-        return vars(self) | {"attention_scale": self.softmax_scale, "rotary": None} | rotary
+        values = vars(self) | {"attention_scale": self.softmax_scale, "rotary": None}
+        indexer = values.pop("indexer")
+        values |= prefixed("rotary", self.rotary.describe()) if self.rotary else {}
+        return values | prefixed("index", vars(indexer) if indexer else {})
 
     def output_weights(self, model: ModelWide, value_size: int) -> Iterator[Weight]:
         shape, has_bias = (
@@ -109,10 +143,15 @@ class AttentionConfig(HeadsConfig):
     gate_per_head: bool = False  # the output gate has one sigmoid for a whole head
     gate_bias: bool = False  # and one bias for each head
     shares_cache_of: int | None = None  # the layer whose keys and values it reads, having none
+    head_output_norm: bool = False  # an RMS norm of each head's output, with no weights
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "num_kv_heads", "value_size")
+        require(
+            not self.indexer or not (self.window or self.alibi_slopes or self.sinks),
+            "attention with an indexer has no window, ALiBi or sinks",
+        )
         require(
             self.output_gate or not (self.gate_per_head or self.gate_bias),
             "attention has no gate to shape",
@@ -178,6 +217,8 @@ class AttentionConfig(HeadsConfig):
                 yield from norm_weights(model, f"{name}_norm", size, split)
             else:
                 yield from norm_weights(model, f"{name}_norm", self.head_size)
+        if self.indexer:
+            yield from self.indexer.weights(model.hidden_size, model.hidden_size)
         if self.sinks:
             yield Weight("sinks", (self.num_heads,), BY_OUTPUTS)
         yield from self.output_weights(model, self.value_size or self.head_size)
@@ -189,9 +230,13 @@ class AttentionConfig(HeadsConfig):
         own = {"alibi_slopes": list(self.alibi_slopes or ()), "shares_cache_of": shared}
         return super().describe(model) | own
 
-    def cache(self, tp: int = 1) -> AttentionSpec:
-        spec = replace(super().cache(tp), num_kv_heads=max(1, self.num_kv_heads // tp))
-        return replace(spec, value_size=self.value_size or self.head_size)
+    def spec(self, tp: int = 1) -> AttentionSpec:
+        return replace(
+            super().spec(tp),
+            num_kv_heads=max(1, self.num_kv_heads // tp),
+            value_size=self.value_size or self.head_size,
+            run=(self.indexer and self.indexer.ratio) or 1,
+        )
 
     def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
         return {} if self.continues_earlier_layer else super().caches(tp)
@@ -214,7 +259,7 @@ class Heads:
 
     def __init__(self, config: HeadsConfig, weights: Weights, mesh: Mesh) -> None:
         self.mesh, self.rotary = mesh, config.rotary
-        self.cache_name, self.spec = weights.prefix, config.cache(mesh.tensor.size)
+        self.cache_name, self.spec = weights.prefix, config.spec(mesh.tensor.size)
         self.writes_cache = True
         self.slopes: Tensor | None = None
         self.minus_sinks: Tensor | None = None
@@ -233,6 +278,14 @@ class Heads:
         if self.minus_sinks is not None:
             ops.gate(*own, Activation.SIGMOID, self.minus_sinks)
         return own[0]
+
+    def attend_selected(self, qkv: Tensor, step: Step, selected: Tensor | None) -> Tensor:
+        ops, spec, (rows, places) = step.ops, self.spec, step.rows(self.cache_name)
+        if self.rotary:
+            heads = Rotation(spec.num_heads + spec.num_kv_heads, spec.key_size)
+            ops.rotate(qkv, step.rotations[self.rotary], heads)
+        ops.store_rows(qkv, rows, places.slots)
+        return ops.attend_selected(qkv, rows, places, spec, selected)[0]
 
     def _merge(self, ops: Ops, attended: Tensor, log_sum_exp: Tensor) -> Tensor:
         # This is a mixture in which each head chooses every rank, with the log-sum-exps as its
@@ -278,7 +331,11 @@ class Attention(Heads):
         self.value_scale = multiplier(weights.ops, config.value_scale)
         self.value_norm = None
         if config.value_norm and self.writes_cache:
-            self.value_norm = _weightless_norm(weights, self.spec.num_kv_heads, config.head_size)
+            self.value_norm = weights.weightless_norm(self.spec.num_kv_heads, config.head_size)
+        self.indexer = config.indexer and Indexer(config.indexer, weights, config.rotary)
+        self.head_norm = None
+        if config.head_output_norm:
+            self.head_norm = weights.weightless_norm(self.spec.num_heads, self.spec.value_size)
         self.output = weights.linear("output")
         self.output_norm = weights.norm("output_norm") if config.attention_output_norm else None
 
@@ -304,7 +361,14 @@ class Attention(Heads):
             else:
                 gains = ops.position_gains(step.positions, strength, period, offset)
             ops.gate(qkv[:, : self.spec.num_heads * config.head_size], gains, Activation.NONE)
-        attended = self.attend(qkv, step, norm)
+        if self.indexer:
+            if norm:
+                ops.norm_heads(qkv, norm)
+            attended = self.attend_selected(qkv, step, self.indexer(x, x, step))
+        else:
+            attended = self.attend(qkv, step, norm)
+        if self.head_norm:
+            ops.norm_heads(attended, self.head_norm)
         if self.value_scale is not None:
             ops.scale(attended, self.value_scale)
         if self.gate:
@@ -315,7 +379,7 @@ class Attention(Heads):
     def _norm_for_each_head(self, weights: Weights) -> Norm:
         heads, groups, size = self.spec.num_heads, self.spec.num_kv_heads, self.config.head_size
         if self.config.qk_norm_weightless:
-            return _weightless_norm(weights, heads + groups, size)
+            return weights.weightless_norm(heads + groups, size)
         key_norm = "key_norm" if self.writes_cache else "query_norm"
         norm = weights.norm(*["query_norm"] * heads, *[key_norm] * groups)
         bias = None if norm.bias is None else norm.bias.view(-1, size)
@@ -333,11 +397,6 @@ class Attention(Heads):
         return ops.join(*parts, qkv[:, start:])
 
 
-def _weightless_norm(weights: Weights, num_heads: int, size: int) -> Norm:
-    ones = torch.ones(num_heads, size, dtype=torch.float32, device=weights.ops.device)
-    return Norm(ones, None, weights.config.norm_epsilon, centered=False)
-
-
 def usual_alibi_slopes(num_heads: int) -> tuple[float, ...]:
     """The paper's. Heads past a power of two take every other slope of the next power."""
     power = 1 << (num_heads.bit_length() - 1)
@@ -347,7 +406,14 @@ def usual_alibi_slopes(num_heads: int) -> tuple[float, ...]:
 
 def _check_rotary(rotary: Rotary, head_size: int) -> None:
     require(rotary.base > 1, f"the rotary base is {rotary.base}")
-    if scaling := rotary.scaling:
+    if isinstance(scaling := rotary.scaling, LongRopeScaling):
+        require_positive(scaling, "original_length")
+        for factors in scaling.short_factors, scaling.long_factors:
+            require(
+                2 * len(factors) == rotary.num_dims and all(factor > 0 for factor in factors),
+                f"LongRoPE needs {rotary.num_dims // 2} positive factors of each kind",
+            )
+    elif scaling:
         require_positive(scaling, *(name for name in vars(scaling) if name != "whole_dims"))
     if isinstance(scaling, Llama3Scaling):
         require(

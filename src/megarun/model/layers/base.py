@@ -20,7 +20,7 @@ from megarun.model.lora import LoraBatch
 from megarun.model.rope import Rotary
 from megarun.model.weights import Linear, ModelWide, Split, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import CacheSpec, StepCache
+from megarun.ops.types import AttentionMetadata, CacheSpec, StepCache
 from megarun.tensors import Shape
 
 
@@ -57,6 +57,15 @@ class Step:
     rotations: Mapping[Rotary, Tensor] = field(default_factory=dict)
     selection: list[Tensor] = field(default_factory=list)  # the latest indexer's keys, if any
     layer_inputs: Tensor | None = None  # [tokens, each layer's own embedding]
+    token_ids: Tensor | None = None  # int32 [tokens]
+    # For LongRoPE, int32 [tokens]: twice the token's index, plus 1 if its sequence is a long one.
+    rotation_rows: Tensor | None = None
+
+    def rows(self, name: str) -> tuple[Tensor, AttentionMetadata]:
+        """The cache of a `RowSpec`."""
+        blocks, places = self.caches[name]
+        assert isinstance(places, AttentionMetadata)
+        return blocks.keys, places
 
     def linear(
         self,
@@ -74,6 +83,13 @@ class Step:
         if linear.lora:
             return self.linear(self.ops.take_rows(x, tokens), linear, bounds, tokens)
         return self.ops.linear_of_rows(x, tokens, linear.packed, bounds)
+
+    def linear_of_heads(self, x: Tensor, linear: Linear) -> Tensor:
+        """Multiply each head of `x`, [tokens, heads, size], by its own matrix."""
+        num_tokens, num_heads, _ = x.shape
+        rows = self.ops.join(x.transpose(0, 1)).flatten(0, 1)
+        y = self.linear(rows, linear, self.ops.even_bounds(num_heads, num_tokens))
+        return y.view(num_heads, num_tokens, -1).transpose(0, 1)
 
 
 class Sublayer(Protocol):

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from megarun.distributed.collectives import Mesh
-from megarun.distributed.layout import Layout
 from megarun.model.layers.attention import Heads, HeadsConfig
 from megarun.model.layers.base import (
     Step,
@@ -19,10 +18,10 @@ from megarun.model.layers.base import (
     require_positive,
     sum_over,
 )
-from megarun.model.layers.indexer import INDEX_CACHE, Indexer, IndexerConfig
-from megarun.model.weights import BY_OUTPUTS, Linear, Matrix, ModelWide, Part, Weight, Weights
+from megarun.model.layers.indexer import Indexer
+from megarun.model.weights import BY_OUTPUTS, ModelWide, Weight, Weights
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionMetadata, AttentionSpec, CacheSpec, Norm
+from megarun.ops.types import AttentionSpec, Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,6 @@ class MlaConfig(HeadsConfig):
     has_norms: bool = True
     norm_epsilon: float | None = None  # None is the model's
     norms_query_input: bool = False  # with no `q_lora_rank`: queries get a second norm of the input
-    indexer: IndexerConfig | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,16 +42,11 @@ class MlaConfig(HeadsConfig):
         require(self.rotary_size < self.head_size, "a latent head has no plain dims")
         if self.indexer:
             require(bool(self.q_lora_rank), "an indexer needs a q_lora_rank")
-            require(self.rotary_size <= self.indexer.head_size, "an indexer's head is too narrow")
-            require(not (self.window or self.attention_softcap), "an indexer has no window or cap")
+            require(not self.window, "attention with an indexer has no window")
 
     @property
     def continues_earlier_layer(self) -> bool:
         return bool(self.indexer and self.indexer.is_shared)
-
-    @property
-    def own_indexer(self) -> IndexerConfig | None:
-        return None if self.continues_earlier_layer else self.indexer
 
     def sharing_indexer(self, is_shared: bool) -> "MlaConfig":
         return replace(self, indexer=self.indexer and replace(self.indexer, is_shared=is_shared))
@@ -79,35 +72,17 @@ class MlaConfig(HeadsConfig):
         yield Weight("value.weight", (heads * self.value_size, rank), BY_OUTPUTS)
         yield from self.output_weights(model, self.value_size)
 
-    def cache(self, tp: int = 1) -> AttentionSpec:
+    def spec(self, tp: int = 1) -> AttentionSpec:
+        spec = replace(super().spec(tp), num_kv_heads=1, latent=True)
         key_size = self.rotary_size + self.kv_lora_rank
-        spec = replace(super().cache(tp), num_kv_heads=1, latent=True)
-        top_k = self.indexer.top_k if self.indexer else 0
-        return replace(spec, key_size=key_size, value_size=self.kv_lora_rank, top_k=top_k)
-
-    def caches(self, tp: int = 1) -> dict[str, CacheSpec]:
-        indexer = self.own_indexer
-        return super().caches(tp) | ({INDEX_CACHE: indexer.cache()} if indexer else {})
-
-    def working_floats(self, model: ModelWide) -> int:
-        index = self.indexer
-        extra = index.top_k + 2 * index.num_heads * index.head_size if index else 0
-        return super().working_floats(model) + extra
-
-    def layout_problem(self, axis: str, layout: Layout) -> str | None:
-        if axis == "cp" and layout.cp > 1 and self.indexer:
-            return "an indexer's keys cannot be split by position"
-        return super().layout_problem(axis, layout)
+        return replace(spec, key_size=key_size, value_size=self.kv_lora_rank)
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
         values = super().describe(model)
         epsilon = model.norm_epsilon if self.norm_epsilon is None else self.norm_epsilon
         values["norm_epsilon"] = self.has_norms and epsilon
         own = {name: values.pop(name) for name in MlaConfig.__annotations__}
-        indexer = own.pop("indexer")
-        return (
-            values | prefixed("latent", own) | prefixed("index", vars(indexer) if indexer else {})
-        )
+        return values | prefixed("latent", own)
 
     def build(self, weights: Weights, mesh: Mesh) -> "MlaAttention":
         return MlaAttention(self, weights, mesh)
@@ -128,19 +103,15 @@ class MlaAttention(Heads):
             is_saved = f"{name}.weight" in weights
             return weights.norm(name, epsilon=config.norm_epsilon) if is_saved else None
 
-        def for_each_head(name: str, size: int, is_transposed: bool) -> Linear:
-            runs = (range(head * size, (head + 1) * size) for head in range(self.spec.num_heads))
-            parts = (Part(weights.prefix + name, rows, is_transposed) for rows in runs)
-            return weights.grouped_linear([Matrix((part,)) for part in parts])
-
         self.query_down = weights.linear("query_down") if config.q_lora_rank else None
         self.query_norm = norm_if_any("query_norm")
         self.query = weights.linear("query")
         self.latent_down = weights.linear("latent_down")
         self.latent_norm = norm_if_any("latent_norm")
-        self.indexer = Indexer(config.own_indexer, weights) if config.own_indexer else None
-        self.into_latent = for_each_head("key", config.head_size - config.rotary_size, True)
-        self.out_of_latent = for_each_head("value", config.value_size, False)
+        self.is_sparse = config.indexer is not None
+        self.indexer = config.own_indexer and Indexer(config.own_indexer, weights, config.rotary)
+        self.into_latent = weights.linear_of_heads("key", self.spec.num_heads, is_transposed=True)
+        self.out_of_latent = weights.linear_of_heads("value", self.spec.num_heads)
         self.output = weights.linear("output")
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -148,37 +119,21 @@ class MlaAttention(Heads):
         narrow = step.linear(x, self.query_down) if self.query_down else x
         narrow = _norm(ops, narrow, self.query_norm)
         queries = step.linear(narrow, self.query).view(by_head)
-        absorbed = _for_each_head(step, queries[..., split:], self.into_latent)
+        absorbed = step.linear_of_heads(queries[..., split:], self.into_latent)
         queries = ops.join(queries[..., :split], absorbed).flatten(1)
         key = step.linear(x, self.latent_down)
         latent = _norm(ops, ops.join(key[:, split:]), self.latent_norm)
         qkv = ops.join(queries, key[:, :split], latent)
-        if self.spec.top_k:
-            attended = self._attend_selected(qkv, x, narrow, step)
+        if self.indexer:
+            step.selection[:] = [self.indexer(x, narrow, step)]
+        if self.is_sparse:
+            # No stage starts without a selection, but `verify` runs each layer alone.
+            attended = self.attend_selected(qkv, step, next(iter(step.selection), None))
         else:
             attended = self.attend(qkv, step)
-        values = ops.join(_for_each_head(step, attended.view(by_head), self.out_of_latent))
+        values = ops.join(step.linear_of_heads(attended.view(by_head), self.out_of_latent))
         return sum_over(ops, self.mesh.tensor, step.linear(values.flatten(1), self.output))
-
-    def _attend_selected(self, qkv: Tensor, x: Tensor, query_latent: Tensor, step: Step) -> Tensor:
-        blocks, places = step.caches[self.cache_name]
-        assert isinstance(places, AttentionMetadata)
-        rotations = step.rotations[self.rotary] if self.rotary else None
-        if self.indexer:
-            step.selection[:] = [self.indexer(x, query_latent, rotations, step)]
-        elif not step.selection:
-            # No stage starts here, but `verify` runs each layer alone, and any keys will do for it.
-            step.selection.append(places.slots[: self.spec.top_k].repeat(len(x), 1))
-        return step.ops.attend_selected(qkv, rotations, blocks, places, self.spec, *step.selection)
 
 
 def _norm(ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
     return ops.norm(x, norm) if norm else x
-
-
-def _for_each_head(step: Step, x: Tensor, linear: Linear) -> Tensor:
-    """Multiply each head of `x`, [tokens, heads, size], by its own matrix."""
-    num_tokens, num_heads, _ = x.shape
-    rows = step.ops.join(x.transpose(0, 1)).flatten(0, 1)
-    y = step.linear(rows, linear, step.ops.even_bounds(num_heads, num_tokens))
-    return y.view(num_heads, num_tokens, -1).transpose(0, 1)

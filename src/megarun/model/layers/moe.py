@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +29,7 @@ from megarun.ops.types import (
     Epilogue,
     Routing,
 )
+from megarun.tensors import LazyTensor, in_memory
 
 _SEPARATE_NORMS = ("router", "routed", "routed_post", "shared", "shared_post")
 
@@ -47,6 +49,11 @@ class MoeConfig(FeedForwardConfig):
     # Gemma 4's: the router, the routed experts and the shared one each norm the stream themselves,
     # the last two norm their outputs, and each expert's weight has a saved multiplier.
     separate_norms: bool = False
+    num_hashed_ids: int = 0  # if set, a table with this many rows gives each token id its experts
+    router_scale: float | None = None  # multiplies the logits
+    # Muse Spark's: the latent is normed, and so is each expert's output, with this epsilon and a
+    # weight that comes first.
+    output_norm_epsilon: float | None = None
     # What the save gives as a dense MLP's size. It plays no part, but batch records hash it.
     dense_size: int = field(default=0, compare=False)
 
@@ -62,7 +69,11 @@ class MoeConfig(FeedForwardConfig):
             not self.separate_norms or bool(self.shared_size and not self.shared_gate),
             "separate norms need a shared expert with no gate",
         )
-        require_positive(self, "shared_glu_limit")
+        require_positive(self, "shared_glu_limit", "output_norm_epsilon")
+        require(
+            bool(self.latent_size) or not self.output_norm_epsilon,
+            "only latent experts can have their outputs normed",
+        )
         _check_routing(self.routing, self.num_experts)
 
     @property
@@ -81,6 +92,9 @@ class MoeConfig(FeedForwardConfig):
         )
         if self.choice_bias:
             yield Weight("router.choice_bias", (count,))
+        if self.num_hashed_ids:
+            shape = self.num_hashed_ids, self.routing.top_k
+            yield Weight("router.experts_by_id", shape, use=1 / shape[0], is_integer=True)
         if self.separate_norms:
             yield Weight("router.expert_scales", (count,))
             for name in _SEPARATE_NORMS:
@@ -89,6 +103,9 @@ class MoeConfig(FeedForwardConfig):
         if self.latent_size:
             yield Weight("latent_in.weight", (width, model.hidden_size), is_quantized=True)
             yield Weight("latent_out.weight", (model.hidden_size, width), is_quantized=True)
+        if self.output_norm_epsilon:
+            yield Weight("latent_norm.weight", (width,))
+            yield Weight("expert_norm.weight", (width,))
         one = list(self.mlp_weights(width, self.size, "within_expert"))
         for index in range(count):
             for weight in within(f"experts.{index}", one):
@@ -107,12 +124,15 @@ class MoeConfig(FeedForwardConfig):
             return f"it does not divide the model's {self.num_experts} experts"
         if axis == "ep" and not either_divides(layout.ep, layout.tp):
             return f"it neither divides nor is a multiple of tp={layout.tp}"
+        if axis == "ep" and layout.ep < layout.tp and self.output_norm_epsilon:
+            return f"tp={layout.tp} would cut through experts whose outputs are normed"
         return None
 
     def describe(self, model: ModelWide) -> dict[str, Any]:
         values = super().describe(model) | {"has_experts": True}
         own = {name: values.pop(name) for name in MoeConfig.__annotations__}
         own |= vars(self.routing) | {"routing": None, "dense_size": None}
+        own["num_hashed_ids"] = self.num_hashed_ids > 0  # some saves have padding rows
         if self.routing.top_groups == self.routing.num_groups:
             del own["num_groups"], own["top_groups"], own["group_score_size"]
         return values | prefixed("experts", own)
@@ -141,6 +161,15 @@ class Moe:
         self.shared_gate = None
         if config.shared_gate:
             self.shared_gate = weights.linear("shared_gate", epilogue=Epilogue(Activation.SIGMOID))
+        self.router_scale = multiplier(weights.ops, config.router_scale)
+        self.latent_norm, self.experts_by_id = None, None
+        if epsilon := config.output_norm_epsilon:
+            self.latent_norm = weights.norm("latent_norm")
+            self.output_scales = weights.vector("expert_norm.weight")
+            self.output_norm = weights.weightless_norm(config.latent_size, epsilon=epsilon)
+        if config.num_hashed_ids:
+            check = partial(_as_experts, config.num_experts)
+            self.experts_by_id = weights.vector("router.experts_by_id", change=check)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops = step.ops
@@ -156,20 +185,34 @@ class Moe:
     def _routed(self, x: Tensor, logits: Tensor, step: Step) -> Tensor:
         """This rank's part."""
         ops = step.ops
-        chosen, weights, tokens, bounds, rows = ops.route_and_sort(
-            logits, self.choice_bias, self.routing, self.own
-        )
+        if self.router_scale is not None:
+            ops.scale(logits, self.router_scale)
+        if self.experts_by_id is None:
+            chosen, weights, tokens, bounds, rows = ops.route_and_sort(
+                logits, self.choice_bias, self.routing, self.own
+            )
+        else:
+            assert step.token_ids is not None
+            chosen = ops.take_rows(self.experts_by_id, step.token_ids)
+            weights = ops.weigh_experts(logits, chosen, self.routing)
+            tokens, bounds, rows = ops.sort_by_expert(chosen, self.own)
         if self.expert_scales is not None:
             scales = ops.take_rows(self.expert_scales[:, None], chosen.flatten())
             ops.gate(weights, scales.view_as(weights), Activation.NONE)
         if step.routes is not None:
             step.routes.append(chosen)
         inputs = step.linear(x, self.latent_in) if self.latent_in else x
+        if self.latent_norm:
+            inputs = ops.norm(inputs, self.latent_norm)
         if self.weighs_inputs:
             inputs = ops.join(inputs)
             ops.gate(inputs, weights, Activation.NONE)
             weights = ops.position_gains(step.positions, 0.0, 1, 0)  # all 1
-        y = ops.combine(self.experts.of_rows(inputs, step, tokens, bounds), rows, weights)
+        outputs = self.experts.of_rows(inputs, step, tokens, bounds)
+        if self.latent_norm:
+            ops.scale(outputs, self.output_scales)
+            ops.norm_heads(outputs, self.output_norm)
+        y = ops.combine(outputs, rows, weights)
         return step.linear(y, self.latent_out) if self.latent_out else y
 
 
@@ -181,14 +224,22 @@ class SeparatelyNormedMoe(Moe):
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, norms = step.ops, self.norms
-        assert self.shared and self.router_scale is not None
+        assert self.shared
         logits = step.linear(ops.norm(x, norms["router"]), self.router)
-        ops.scale(logits, self.router_scale)
         routed = self._routed(ops.norm(x, norms["routed"]), logits, step)
         y = ops.norm(sum_over(ops, self.ranks, routed), norms["routed_post"])
         shared = self.shared(ops.norm(x, norms["shared"]), step)
         ops.add(y, ops.norm(sum_over(ops, self.ranks, shared), norms["shared_post"]))
         return y
+
+
+def _as_experts(num_experts: int, table: LazyTensor) -> LazyTensor:
+    experts = table.read()
+    require(
+        bool(((experts >= 0) & (experts < num_experts)).all()),
+        f"a table of hash routing names experts outside the {num_experts}",
+    )
+    return in_memory(experts.int())
 
 
 def _check_routing(routing: Routing, num_experts: int) -> None:

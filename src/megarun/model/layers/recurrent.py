@@ -142,6 +142,7 @@ class DeltaNetConfig(RecurrentConfig):
     # Kimi's delta attention (KDA): each key dim has its own decay, and the gate is a sigmoid.
     # Both come through a latent of `key_size`.
     decays_by_key: bool = False
+    sigmoid_gate: bool = False  # in place of the SiLU
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -248,13 +249,14 @@ class DeltaNet(Recurrent):
         scales = scales.repeat_interleave(self.num_groups * size).view(-1, size)
         self.qk_norm = Norm(scales, None, _UNIT_LENGTH_EPSILON / size, centered=False)
         self.output_norm = weights.norm("output_norm")
+        self.gate_activation = Activation.SIGMOID if config.sigmoid_gate else Activation.SILU
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         qkv, parts = self._convolve(x, step)
         step.ops.norm_heads(qkv, self.qk_norm)
         y = self._scan(qkv, parts, step)
         step.ops.norm_heads(y.view(len(y) * self.num_heads, -1), self.output_norm)
-        step.ops.gate(y, parts["gate"], Activation.SILU)
+        step.ops.gate(y, parts["gate"], self.gate_activation)
         return self._project(y, step)
 
 

@@ -79,12 +79,18 @@ def _narrow(typing_context: Any, like: Any, value: Any) -> Any:
 
 @kernel
 def rotations(
-    out: Array, positions: Array, frequencies: Array, scale: float, part: int, num_parts: int
+    out: Array,
+    positions: Array,
+    frequencies: Array,
+    scale: float,
+    lag: int,
+    part: int,
+    num_parts: int,
 ) -> None:
     half = len(frequencies)
     for token in share_of(len(positions), part, num_parts):
         for i in range(half):
-            angle = f32(positions[token]) * frequencies[i]
+            angle = f32(positions[token] - lag) * frequencies[i]
             out[token, i] = math.cos(angle) * f32(scale)
             out[token, half + i] = math.sin(angle) * f32(scale)
 
@@ -157,7 +163,7 @@ def to_weights(
 
 
 @scalar
-def _first_visible(position: int, window: int, chunked: bool) -> int:
+def first_visible(position: int, window: int, chunked: bool) -> int:
     if not window:
         return 0
     return position // window * window if chunked else max(position + 1 - window, 0)
@@ -200,7 +206,7 @@ def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
         first_row, num_rows, per_token = rows
         value_width = values.shape[3]
         result_stride, end = value_width + _RESULT_TAIL, (first_row + num_rows - 1) // per_token + 1
-        first_block = _first_visible(first_row // per_token, window, chunked) // BLOCK_SIZE
+        first_block = first_visible(first_row // per_token, window, chunked) // BLOCK_SIZE
         last_block = (end - 1) // BLOCK_SIZE
         origin = advance(scores, -first_block * BLOCK_SIZE)  # indexed by position
 
@@ -224,7 +230,7 @@ def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
         for row in range(num_rows):
             weights = advance(origin, row * stride)
             stop = (first_row + row) // per_token + 1
-            start = _first_visible(stop - 1, window, chunked)
+            start = first_visible(stop - 1, window, chunked)
             slope = (
                 slopes[group * per_token + (first_row + row) % per_token] if slopes.size else f32(0)
             )

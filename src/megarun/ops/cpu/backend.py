@@ -15,11 +15,15 @@ from megarun.ops.types import (
     Filters,
     History,
     LayerCache,
+    Ngrams,
     Norm,
     Penalties,
+    Pooling,
+    Rotation,
     Routing,
     Runs,
     Scan,
+    Sinkhorn,
 )
 from megarun.tensors import Shape
 
@@ -42,7 +46,7 @@ class CpuOps(CpuProducts):
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        out = self._empty(rows.shape[0], x.shape[1])
+        out = self._empty(rows.shape[0], x.shape[1], dtype=x.dtype)
         self._run("elementwise.take_rows", self._parts(out), out, x, rows)
         return out
 
@@ -134,11 +138,47 @@ class CpuOps(CpuProducts):
         )
         return out
 
+    def hash_ngrams(self, token_ids: Tensor, ngrams: Ngrams, recent: Tensor, runs: Runs) -> Tensor:
+        out = self._empty(len(token_ids), len(ngrams.moduli), dtype=torch.int32)
+        before = self._empty(recent.shape[1], dtype=torch.int64)
+        arrays = out, token_ids, *ngrams[:3], recent, runs.table, before
+        self._run("recurrent.hash_ngrams", 1, *arrays, ngrams.end_id)
+        return out
+
+    # Several residual streams
+
+    def stream_weights(self, streams: Tensor, logits: Tensor, sinkhorn: Sinkhorn) -> Tensor:
+        out = self._empty(*logits.shape)
+        self._run(
+            "streams.weights",
+            self._parts(streams),
+            *(out, streams, logits, sinkhorn.scales, sinkhorn.bias),
+            *(sinkhorn.num_streams, sinkhorn.num_iterations),
+            *(float(sinkhorn.epsilon), float(sinkhorn.norm_epsilon), sinkhorn.is_inside_root),
+        )
+        return out
+
+    def read_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        out = self._empty(len(streams), streams.shape[1] // weights.shape[1])
+        arrays = out, streams, _first(weights)
+        self._run("streams.read", self._parts(streams), *arrays, weights.stride(0))
+        return out
+
+    def write_streams(self, streams: Tensor, update: Tensor, weights: Tensor) -> None:
+        num_parts, width = self._parts(streams), streams.shape[1]
+        carries = weights.shape[1] > width // update.shape[1]
+        scratch = self._empty(num_parts, width) if carries else NO_MATRIX
+        factors = _first(weights), weights.stride(0)
+        self._run("streams.write", num_parts, streams, update, *factors, scratch)
+
+    def match_streams(self, streams: Tensor, keys: Tensor, num_streams: int) -> Tensor:
+        out = self._empty(len(streams), num_streams)
+        self._run("streams.match", self._parts(streams), out, streams, keys)
+        return out
+
     # Attention
 
     def cache_shapes(self, spec: AttentionSpec) -> list[Shape]:
-        if spec.top_k:
-            return [(1, self.block_size, spec.key_size)]
         # The two matmuls need different layouts, so even a latent value is stored apart.
         value_width = spec.value_size + -spec.value_size % PANEL
         return [
@@ -149,11 +189,12 @@ class CpuOps(CpuProducts):
     def tile_tokens(self, spec: AttentionSpec) -> int:
         return PAIRED_ROWS
 
-    def rotations(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rotations(
+        self, positions: Tensor, frequencies: Tensor, scale: float, lag: int = 0
+    ) -> Tensor:
         out = self._empty(positions.shape[0], 2 * frequencies.shape[0])
-        self._run(
-            "attention.rotations", self._parts(out), out, positions, frequencies, float(scale)
-        )
+        arrays = out, positions, frequencies
+        self._run("attention.rotations", self._parts(out), *arrays, float(scale), lag)
         return out
 
     def attend(
@@ -190,51 +231,72 @@ class CpuOps(CpuProducts):
 
     # Sparse attention
 
+    def rotate(self, x: Tensor, rotations: Tensor, rotation: Rotation) -> None:
+        self._run("sparse.rotate", self._parts(x), x, rotations, *rotation)
+
+    def store_rows(self, x: Tensor, rows: Tensor, slots: Tensor, ratio: int = 1) -> None:
+        self._run("sparse.store_rows", self._parts(x), x, rows, slots, ratio)
+
+    def pool(self, rows: Tensor, metadata: AttentionMetadata, pooling: Pooling) -> Tensor:
+        out = self._empty(len(metadata.slots), pooling.size)
+        scratch = self._empty(self._parts(out), 2, pooling.size)
+        bias = or_absent(pooling.position_bias, NO_MATRIX)
+        arrays = out, rows, metadata.tiles, metadata.blocks.flatten(), bias, scratch
+        self._run("sparse.pool", len(scratch), *arrays, pooling.ratio)
+        return out
+
     def select_keys(
         self,
-        qk: Tensor,
-        weights: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,
+        weights: Tensor | None,
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
     ) -> Tensor:
-        self._store_whole_keys(qk, rotations, cache, metadata)
-        empty, num_parts = partial(self._empty, dtype=torch.int32), min(self.num_threads, len(qk))
-        selected = empty(len(qk), self.selection_size(metadata, spec))
+        num_tokens, empty = len(queries), partial(self._empty, dtype=torch.int32)
+        num_parts = min(self.num_threads, num_tokens)
+        selected = empty(num_tokens, self.selection_size(rows, metadata, spec))
         room = (spec.num_heads + PANEL + BLOCK_SIZE) * (spec.key_size + BLOCK_SIZE)
         self._run(
             "sparse.select_keys",
             num_parts,
-            *(selected, qk, weights, cache.keys, metadata.tiles, metadata.blocks.flatten()),
-            self._empty(num_parts, room),
-            empty(num_parts, metadata.blocks.shape[-1] * BLOCK_SIZE),
+            *(selected, queries, or_absent(weights, torch.empty(num_tokens, 0)), rows),
+            *(metadata.tiles, metadata.blocks.flatten(), self._empty(num_parts, room)),
+            empty(num_parts, metadata.blocks.shape[-1] * rows.shape[1]),
+            *(spec.num_heads, spec.ratio),
         )
         return selected
 
     def attend_selected(
         self,
-        qkv: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
+        queries: Tensor,
+        rows: Tensor,
         metadata: AttentionMetadata,
         spec: AttentionSpec,
-        selected: Tensor,
-    ) -> Tensor:
-        self._store_whole_keys(qkv, rotations, cache, metadata)
-        out = self._empty(len(qkv), spec.num_heads, spec.value_size)
-        num_parts = min(self.num_threads, len(qkv) * -(-spec.num_heads // PANEL))
-        row_size = selected.shape[1] + 2 * spec.key_size + 128
-        scratch = self._empty(num_parts, PANEL + BLOCK_SIZE, row_size)
-        arrays = out, qkv, cache.keys, selected, scratch
-        self._run("sparse.attend", num_parts, *arrays, float(spec.scale))
-        return out.flatten(1)
-
-    def _store_whole_keys(
-        self, qk: Tensor, rotations: Tensor | None, cache: LayerCache, metadata: AttentionMetadata
-    ) -> None:
-        arrays = qk, or_absent(rotations, NO_MATRIX), cache.keys, metadata.slots
-        self._run("sparse.rotate_and_store", self._parts(qk), *arrays)
+        selected: Tensor | None = None,
+        earlier: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        num_tokens, groups = len(queries), spec.num_kv_heads
+        out = self._empty(num_tokens, spec.num_heads, spec.value_size)
+        log_sum_exp = self._empty(num_tokens, spec.num_heads)
+        most_keys = metadata.blocks.shape[-1] * rows.shape[1]
+        if selected is None:
+            most_keys = min(most_keys, spec.window or most_keys)
+            selected = torch.empty(num_tokens, 0, dtype=torch.int32)
+        else:
+            most_keys = (selected.shape[1] + 1) * spec.run
+        before = (earlier[0].view_as(out), earlier[1]) if earlier else (out[:0], NO_MATRIX)
+        num_parts = min(self.num_threads, num_tokens * groups * -(-spec.heads_per_group // PANEL))
+        row_size = most_keys + 2 * max(spec.key_size, spec.value_size) + 128
+        self._run(
+            "sparse.attend",
+            num_parts,
+            *(out, log_sum_exp, queries, rows, metadata.tiles, metadata.blocks.flatten()),
+            *(selected, *before, self._empty(num_parts, PANEL + BLOCK_SIZE, row_size)),
+            self._empty(num_parts, most_keys, dtype=torch.int64),
+            *(groups, spec.key_size, float(spec.scale), spec.window, spec.ratio, spec.run),
+        )
+        return out.flatten(1), log_sum_exp
 
     # Experts
 
@@ -248,10 +310,21 @@ class CpuOps(CpuProducts):
             num_parts,
             *(chosen, weights, logits, or_absent(choice_bias, NO_VECTOR)),
             self._empty(num_parts, 4, logits.shape[1]),
-            *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, float(routing.scale)),
+            *(routing.sigmoid, routing.sqrt_softplus, routing.groups_by_logits),
+            *(routing.renormalize, float(routing.scale)),
             *(routing.num_groups, routing.top_groups, routing.group_score_size),
         )
         return chosen, weights
+
+    def weigh_experts(self, logits: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+        weights, scratch = self._empty(*chosen.shape), self._row_scratch(logits, torch.float32)
+        self._run(
+            "moe.weigh_experts",
+            len(scratch),
+            *(weights, chosen, logits, scratch),
+            *(routing.sigmoid, routing.sqrt_softplus, routing.renormalize, float(routing.scale)),
+        )
+        return weights
 
     def sort_by_expert(self, chosen: Tensor, own: range) -> tuple[Tensor, Tensor, Tensor]:
         empty = partial(self._empty, dtype=torch.int32)

@@ -3,8 +3,18 @@
 import numpy as np
 from numpy import float32 as f32
 
-from megarun.ops.cpu.elementwise import exp, sigmoid
-from megarun.ops.cpu.jit import Array, Float, Int, address, advance, helper, kernel, share_of
+from megarun.ops.cpu.elementwise import exp, sigmoid, softplus
+from megarun.ops.cpu.jit import (
+    Array,
+    Float,
+    Int,
+    Pointer,
+    address,
+    advance,
+    helper,
+    kernel,
+    share_of,
+)
 from megarun.ops.cpu.simd import max_of, sum_of
 
 
@@ -36,6 +46,49 @@ def _close_groups(
             merit[expert] = -np.inf
 
 
+@helper
+def _score(scores: Array, logits: Pointer, use_sigmoid: bool, sqrt_softplus: bool) -> None:
+    count = len(scores)
+    if sqrt_softplus:
+        for i in range(count):
+            scores[i] = np.sqrt(softplus(logits[i]))
+        return
+    top = max_of(logits, count)
+    for i in range(count):
+        scores[i] = sigmoid(logits[i]) if use_sigmoid else exp(logits[i] - top)
+    total = f32(1) if use_sigmoid else sum_of(address(scores), count)
+    for i in range(count):
+        scores[i] /= total
+
+
+@helper
+def _weigh(weights: Array, scores: Array, chosen: Array, renormalize: bool, scale: float) -> None:
+    total = f32(1e-20)
+    for expert in chosen:
+        total += scores[expert]
+    for rank in range(len(chosen)):
+        score = scores[chosen[rank]]
+        weights[rank] = (score / total if renormalize else score) * f32(scale)
+
+
+@kernel
+def weigh_experts(
+    weights: Array,  # [tokens, top_k]
+    chosen: Array,  # [tokens, top_k]
+    logits: Array,  # [tokens, experts]
+    scratch: Array,  # [parts, experts]
+    use_sigmoid: bool,
+    sqrt_softplus: bool,
+    renormalize: bool,
+    scale: float,
+    part: int,
+    num_parts: int,
+) -> None:
+    for token in share_of(len(logits), part, num_parts):
+        _score(scratch[part], address(logits[token]), use_sigmoid, sqrt_softplus)
+        _weigh(weights[token], scratch[part], chosen[token], renormalize, scale)
+
+
 @kernel
 def route(
     experts: Array,  # [tokens, top_k]
@@ -44,6 +97,7 @@ def route(
     choice_bias: Array,  # [experts], or empty
     scratch: Array,  # [parts, 4, experts]
     use_sigmoid: bool,
+    sqrt_softplus: bool,
     by_logits: bool,
     renormalize: bool,
     scale: float,
@@ -57,24 +111,16 @@ def route(
     scores, merit = scratch[part, 0], scratch[part, 1]
     for token in share_of(len(logits), part, num_parts):
         row = advance(address(logits), token * num_experts)
-        top = max_of(row, num_experts)
+        _score(scores, row, use_sigmoid, sqrt_softplus)
         for i in range(num_experts):
-            scores[i] = sigmoid(row[i]) if use_sigmoid else exp(row[i] - top)
-        total = f32(1) if use_sigmoid else sum_of(address(scores), num_experts)
-        for i in range(num_experts):
-            scores[i] /= total
             merit[i] = row[i] if by_logits else scores[i]
             if choice_bias.size:
                 merit[i] += choice_bias[i]
         if num_groups > 1:
             _close_groups(merit, scratch[part], num_groups, top_groups, group_score_size)
-        chosen_total = f32(1e-20)
         for rank in range(top_k):
             experts[token, rank] = _take_best(merit, 0, num_experts)[0]
-            chosen_total += scores[experts[token, rank]]
-        for rank in range(top_k):
-            score = scores[experts[token, rank]]
-            weights[token, rank] = (score / chosen_total if renormalize else score) * f32(scale)
+        _weigh(weights[token], scores, experts[token], renormalize, scale)
 
 
 @kernel

@@ -177,3 +177,40 @@ def scan(
                 passing = skip[head] if skip.size else f32(0)
                 for i in range(width):
                     outputs[i] = fma(passing, value[i], result[i])
+
+
+@kernel
+def hash_ngrams(
+    out: Array,  # [tokens, heads]
+    token_ids: Array,
+    multipliers: Array,
+    moduli: Array,
+    offsets: Array,
+    recent: Array,  # [blocks, n - 1]
+    runs: Array,
+    before: Array,  # scratch, int64 [n - 1]
+    end_id: int,
+    part: int,
+    num_parts: int,
+) -> None:
+    """In one part."""
+    reach = len(before)
+    heads_per_length = len(moduli) // reach
+    for i in range(out.size):
+        address(out)[i] = 0
+    for run in range(len(runs)):
+        first, count, source, target = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+        for back in range(reach):
+            before[back] = int(recent[source, back]) if source >= 0 else end_id
+        for token in range(first, first + count):
+            token_id = token_ids[token]
+            mixed = token_id * multipliers[0]
+            for back in range(reach):
+                mixed ^= before[back] * multipliers[back + 1]
+                for head in range(back * heads_per_length, (back + 1) * heads_per_length):
+                    out[token, head] = mixed % moduli[head] + offsets[head]
+            for back in range(reach - 1, 0, -1):
+                before[back] = end_id if token_id == end_id else before[back - 1]
+            before[0] = token_id
+        for back in range(reach if count > 0 and target >= 0 else 0):
+            recent[target, back] = before[back]

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling, sparse
+from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling
 from megarun.ops.cuda.delta_attention import launch_scan
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.cuda.packed_linear import CudaProducts
+from megarun.ops.cuda.sparse import CudaSparse
+from megarun.ops.cuda.streams import CudaStreams
 from megarun.ops.cuda.xielu import launch_xielu
 from megarun.ops.types import (
     Activation,
@@ -19,6 +21,7 @@ from megarun.ops.types import (
     Filters,
     History,
     LayerCache,
+    Ngrams,
     Norm,
     Penalties,
     Routing,
@@ -60,11 +63,23 @@ class CudaChoosing(CudaLauncher):
             (len(logits),),
             *(chosen, weights, logits, choice_bias, *room, own.start, len(own)),
             *(logits.shape[1], routing.top_k),
-            *(routing.sigmoid, routing.groups_by_logits, routing.renormalize, routing.scale),
+            *(routing.sigmoid, routing.sqrt_softplus, routing.groups_by_logits),
+            *(routing.renormalize, routing.scale),
             *(routing.num_groups, routing.top_groups, routing.group_score_size),
             num_warps=1,
         )
         return chosen, weights
+
+    def weigh_experts(self, logits: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+        weights = logits.new_empty(chosen.shape)
+        self.launch(
+            moe.weigh_experts,
+            (len(logits),),
+            *(weights, chosen, logits, logits.shape[1], routing.top_k),
+            *(routing.sigmoid, routing.sqrt_softplus, routing.renormalize, routing.scale),
+            num_warps=1,
+        )
+        return weights
 
     def _sort(self, room: _Sorted, chosen: Tensor, own: range) -> _Sorted:
         sizes = chosen.numel(), own.start, len(own), chosen.shape[1]
@@ -131,7 +146,7 @@ def _room_to_sort(tokens: Tensor, top_k: int, own: range) -> _Sorted:
     return empty(len(tokens) * top_k), empty(len(own) + 1), empty(len(tokens), top_k)
 
 
-class CudaOps(CudaProducts, CudaChoosing):
+class CudaOps(CudaProducts, CudaChoosing, CudaSparse, CudaStreams):
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
         self._normalize(out, x, add, norm)
@@ -205,6 +220,17 @@ class CudaOps(CudaProducts, CudaChoosing):
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
             *(key_size, scan.value_size, float(scan.min_dt)),
             enable_fp_fusion=True,  # every batch runs the one variant, so its bits stay
+        )
+        return out
+
+    def hash_ngrams(self, token_ids: Tensor, ngrams: Ngrams, recent: Tensor, runs: Runs) -> Tensor:
+        num_heads, reach = len(ngrams.moduli), recent.shape[1]
+        out = token_ids.new_zeros(len(token_ids), num_heads)
+        self.launch(
+            recurrent.hash_ngrams,
+            (len(runs.table),),
+            *(out, token_ids, *ngrams[:3], recent, runs.table),
+            *(ngrams.end_id, reach, num_heads // reach),
         )
         return out
 
@@ -303,30 +329,6 @@ class CudaOps(CudaProducts, CudaChoosing):
             *(*sizes, 0 if rotations is None else rotations.shape[1] // 2),
         )
         return cache
-
-    def select_keys(
-        self,
-        qk: Tensor,
-        weights: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
-        metadata: AttentionMetadata,
-        spec: AttentionSpec,
-    ) -> Tensor:
-        keys, _ = self._rotate_and_store(qk, None, rotations, cache, metadata, spec)
-        return sparse.launch_selection(self, qk, weights, keys, metadata, spec)
-
-    def attend_selected(
-        self,
-        qkv: Tensor,
-        rotations: Tensor | None,
-        cache: LayerCache,
-        metadata: AttentionMetadata,
-        spec: AttentionSpec,
-        selected: Tensor,
-    ) -> Tensor:
-        keys, _ = self._rotate_and_store(qkv, None, rotations, cache, metadata, spec)
-        return sparse.launch_attention(self, qkv, keys, selected, metadata.positions, spec)
 
 
 def _first(view: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megarun.ops.cuda.elementwise import Pointer, sigmoid, take_turn
+from megarun.ops.cuda.elementwise import Pointer, sigmoid, softplus, take_turn
 from megarun.ops.cuda.launcher import CudaLauncher
-from megarun.ops.cuda.recurrent import _PANEL, _softplus
+from megarun.ops.cuda.recurrent import _PANEL
 from megarun.ops.types import Runs, Scan
 
 
@@ -47,7 +47,7 @@ def scan_by_key(
         key = tl.load(row + heads * key_size + own, is_dim, 0.0)
         value = tl.load(row + 2 * heads * key_size + columns, is_lane, 0.0)
         state *= tl.exp(
-            -speed * _softplus(tl.load(steps + token * stride + own, is_dim, 0.0) + bias)
+            -speed * softplus(tl.load(steps + token * stride + own, is_dim, 0.0) + bias)
         )
         new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
         state += key * new[None, :]

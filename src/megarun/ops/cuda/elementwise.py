@@ -49,6 +49,14 @@ def sigmoid(x: Block) -> Block:
 
 
 @triton.jit
+def softplus(x: Block) -> Block:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would round away most of a small step.
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
 def soft_cap(x: Block, cap: tl.constexpr) -> Block:
     return cap * (2 * sigmoid(x * (2 / cap)) - 1)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, take_turn
+from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, softplus, take_turn
 
 COMBINE_WIDTH = tl.constexpr(1024)
 
@@ -41,6 +41,41 @@ def _in_best_groups(
 
 
 @triton.jit
+def _scores(logits: Block, use_sigmoid: tl.constexpr, sqrt_softplus: tl.constexpr) -> Block:
+    if sqrt_softplus:
+        scores = tl.sqrt_rn(softplus(logits))
+    elif use_sigmoid:
+        scores = sigmoid(logits)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    return scores
+
+
+@triton.jit
+def weigh_experts(
+    weights: Pointer,  # [tokens, top_k]
+    chosen: Pointer,  # [tokens, top_k]
+    logits: Pointer,  # [tokens, experts]
+    num_experts: tl.constexpr,
+    top_k: tl.constexpr,
+    use_sigmoid: tl.constexpr,
+    sqrt_softplus: tl.constexpr,
+    renormalize: tl.constexpr,
+    scale: tl.constexpr,
+) -> None:
+    take_turn()
+    token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(num_experts))
+    values = tl.load(logits + token * num_experts + experts, experts < num_experts, float("-inf"))
+    ranks = tl.arange(0, triton.next_power_of_2(top_k))
+    is_chosen = tl.load(chosen + token * top_k + ranks, ranks < top_k, -1)[:, None] == experts
+    scores = tl.sum(tl.where(is_chosen, _scores(values, use_sigmoid, sqrt_softplus), 0.0), 1)
+    if renormalize:
+        scores /= tl.sum(scores) + 1e-20
+    tl.store(weights + token * top_k + ranks, scores * scale, ranks < top_k)
+
+
+@triton.jit
 def route(
     chosen: Pointer,  # [tokens, top_k]
     weights: Pointer,  # [tokens, top_k]
@@ -54,6 +89,7 @@ def route(
     num_experts: tl.constexpr,
     top_k: tl.constexpr,
     use_sigmoid: tl.constexpr,
+    sqrt_softplus: tl.constexpr,
     by_logits: tl.constexpr,
     renormalize: tl.constexpr,
     scale: tl.constexpr,
@@ -65,11 +101,7 @@ def route(
     token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(num_experts))
     is_open = experts < num_experts
     values = tl.load(logits + token * num_experts + experts, mask=is_open, other=float("-inf"))
-    if use_sigmoid:
-        scores = sigmoid(values)
-    else:
-        scores = tl.exp(values - tl.max(values))
-        scores /= tl.sum(scores)
+    scores = _scores(values, use_sigmoid, sqrt_softplus)
     merit = values if by_logits else scores
     if choice_bias is not None:
         merit += tl.load(choice_bias + experts, mask=is_open, other=0.0)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from megarun.ops import types
-from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, take_turn
+from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, softplus, take_turn
 
 CHANNELS_AT_ONCE = tl.constexpr(128)
 _TOKENS_AT_ONCE = tl.constexpr(8)
@@ -69,14 +69,6 @@ def convolve(
 
 
 @triton.jit
-def _softplus(x: Scalar) -> Scalar:
-    small = tl.exp(-tl.abs(x))
-    # 1 + small would round away most of a small step.
-    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
-
-
-@triton.jit
 def scan(
     out: Pointer,  # [tokens, heads * value_size]
     qkv: Pointer,
@@ -118,7 +110,7 @@ def scan(
         query = tl.load(query_at, is_dim, 0.0)[:, None]
         key = tl.load(query_at + groups * key_size, is_dim, 0.0)[:, None]
         value = tl.load(row + 2 * groups * key_size + columns, is_lane, 0.0)
-        step = tl.maximum(_softplus(tl.load(steps + token * stride + head) + bias), min_dt)
+        step = tl.maximum(softplus(tl.load(steps + token * stride + head) + bias), min_dt)
         state *= tl.exp(-speed * step)
         if rates is not None:
             new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
@@ -130,3 +122,59 @@ def scan(
             result += tl.load(skip + head) * value
         tl.store(out + token * heads * value_size + columns, result, is_lane)
     tl.store(place + target * block_size, state, dims < tl.where(target >= 0, key_size, 0))
+
+
+@triton.jit
+def _id_at(
+    at: Block, live: Block, ids: Pointer, recent: Pointer, has_recent: Scalar, end_id: tl.constexpr
+) -> Block:
+    """`at` is counted from the run's first token."""
+    before = tl.load(recent - 1 - at, live & (at < 0) & has_recent, end_id).to(tl.int32)
+    return tl.where(at >= 0, tl.load(ids + at, live & (at >= 0), 0), before)
+
+
+@triton.jit
+def hash_ngrams(
+    out: Pointer,  # [tokens, heads], all 0
+    token_ids: Pointer,
+    multipliers: Pointer,
+    moduli: Pointer,
+    offsets: Pointer,
+    recent: Pointer,  # [blocks, reach]
+    runs: Pointer,
+    end_id: tl.constexpr,
+    reach: tl.constexpr,
+    heads_per_length: tl.constexpr,
+) -> None:
+    """Each program takes a run."""
+    take_turn()
+    run = runs + 4 * tl.program_id(0)
+    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
+    if count == 0:
+        return
+    source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
+    ids, before = token_ids + first, recent + source * reach
+    members = tl.arange(0, triton.next_power_of_2(heads_per_length))[None, :]
+    is_head = members < heads_per_length
+    for start in range(0, count, CHANNELS_AT_ONCE):
+        tokens = start + tl.arange(0, CHANNELS_AT_ONCE)[:, None]
+        live, has_ended = tokens < count, tokens < 0
+        mixed = tl.load(ids + tokens, live, 0).to(tl.int64) * tl.load(multipliers)
+        for back in tl.static_range(reach):
+            earlier = _id_at(tokens - 1 - back, live, ids, before, source >= 0, end_id)
+            has_ended |= earlier == end_id
+            earlier = tl.where(has_ended, end_id, earlier).to(tl.int64)
+            mixed ^= earlier * tl.load(multipliers + back + 1)
+            heads = back * heads_per_length + members
+            modulus = tl.load(moduli + heads, is_head, 1)
+            hashes = (mixed % modulus + modulus) % modulus + tl.load(offsets + heads, is_head, 0)
+            at = (first + tokens) * reach * heads_per_length + heads
+            tl.store(out + at, hashes.to(tl.int32), live & is_head)
+
+    places = tl.arange(0, triton.next_power_of_2(reach))
+    is_kept = places < tl.where(target >= 0, reach, 0)
+    kept = _id_at(count - 1 - places, is_kept, ids, before, source >= 0, end_id)
+    ends = tl.cumsum((kept == end_id).to(tl.int32), 0)
+    tl.debug_barrier()  # the block may be the one that was just read
+    kept = tl.where(ends > 0, end_id, kept).to(tl.float32)
+    tl.store(recent + target * reach + places, kept, is_kept)

@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megarun.ops.cuda.elementwise import WIDTH, Pointer, take_turn
+from megarun.ops.cuda.elementwise import WIDTH, Pointer, softplus, take_turn
 from megarun.ops.cuda.launcher import CudaLauncher
-from megarun.ops.cuda.recurrent import _softplus
 
 
 @triton.jit
@@ -16,9 +15,9 @@ def xielu(values: Pointer, constants: Pointer, size: tl.constexpr) -> None:
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     at = values + tl.program_id(0).to(tl.int64) * size + columns
     x, beta = tl.load(at, columns < size, 0.0).to(tl.float32), tl.load(constants + 2)
-    above = _softplus(tl.load(constants)) * x * x
+    above = softplus(tl.load(constants)) * x * x
     below = tl.exp(tl.minimum(x, tl.load(constants + 3))) - 1 - x
-    below *= beta + _softplus(tl.load(constants + 1))
+    below *= beta + softplus(tl.load(constants + 1))
     tl.store(at, tl.where(x > 0, above, below) + beta * x, columns < size)
 
 

@@ -3,7 +3,15 @@
 Reading and exporting both follow these tables.
 """
 
-from megarun.checkpoint.huggingface.families import deepseek, dense, forks, hybrids, moe, varied
+from megarun.checkpoint.huggingface.families import (
+    deepseek,
+    dense,
+    forks,
+    hybrids,
+    moe,
+    streams,
+    varied,
+)
 
 # An export becomes the first of these that computes the same thing.
 _IN_ORDER = (
@@ -17,9 +25,9 @@ _IN_ORDER = (
     *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
     *(forks.GPT_BIGCODE, forks.GPT_NEOX, deepseek.DEEPSEEK_V32, deepseek.GLM_MOE_DSA),
     *(hybrids.FALCON_H1, varied.MIMO_V2_FLASH, varied.GEMMA4, varied.BEAM, varied.STEP3P5),
-    *(forks.APERTUS, hybrids.KIMI_LINEAR),
+    *(forks.APERTUS, hybrids.KIMI_LINEAR, streams.DEEPSEEK_V4, streams.QWEN4_EXP),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
-    *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE),
+    *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE, streams.MUSE_SPARK),
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 FAMILIES["falcon, two norms"] = dense.FALCON_TWO_NORMS

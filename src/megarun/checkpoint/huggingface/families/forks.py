@@ -122,7 +122,8 @@ PHI3 = like(
         "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
         "partial_rotary_factor": Saved(1.0),
         "sliding_window": Saved(),
-        "yarn_means_longrope": True,
+        "original_max_position_embeddings": Saved(4096),
+        "may_be_longrope": True,
     },
     in_layer(fused("attention", "self_attn.qkv_proj") | _FUSED_MLP),
 )
