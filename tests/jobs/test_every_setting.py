@@ -28,7 +28,7 @@ ARCHITECTURES = (
     }
 )
 
-# Whatever their value, the maths is the same.
+# Whatever their value, the maths is the same. The last counts only padding rows, once it is set.
 WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers", "num_hashed_ids"}
 IF_ABSENT = {
     "scaling": [],

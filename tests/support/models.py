@@ -129,7 +129,7 @@ _WINDOWED = CompressedAttentionConfig(
 )
 _INDEX_OF_POOLS = IndexerConfig(num_heads=3, head_size=16, top_k=6, norm_epsilon=None, ratio=4)
 _POOLED = replace(_WINDOWED, ratio=4, indexer=_INDEX_OF_POOLS)
-_ROOTED = replace(EXPERTS, routing=Routing(2, scale=1.5, sqrt_softplus=True))
+_ROOTED = replace(EXPERTS, routing=replace(EXPERTS.routing, sigmoid=False, sqrt_softplus=True))
 _NGRAMS = NgramConfig(
     size=16,
     longest=3,

@@ -107,9 +107,11 @@ class ModelConfig:
         )
         require_positive(self, "residual_gate_temperature")
         scaled = self.post_norm_epsilon, self.residual_scale, self.layer_scalars, self.layer_norm
+        require(not (self.streams and any(scaled)), "several streams take only plain RMS norms")
+        sizes = self.streams and self.streams.count, self.hidden_size
         require(
-            not (any(scaled) if self.streams else self.first(NgramConfig)),
-            "n-gram embeddings need several streams, which take only plain RMS norms",
+            all((it.num_streams, it.hidden_size) == sizes for it in self.every(NgramConfig)),
+            "n-gram embeddings do not fit the residual streams",
         )
         require(
             not any(each.continues_earlier_layer for each in self.layers[0]),

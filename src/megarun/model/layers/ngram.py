@@ -47,6 +47,7 @@ class NgramConfig(SublayerConfig):
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "heads_per_length", "least_rows", "rows_multiple")
+        require_positive(self, "index", "end_id", or_zero=True)
         require(self.longest > 1 and self.conv_width > 1, "an n-gram embedding spans one token")
         require(
             self.size % self.num_heads == 0 and self.num_heads * (self.index + 1) <= _MOST_HEADS,

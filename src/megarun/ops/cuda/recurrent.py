@@ -126,10 +126,12 @@ def scan(
 
 @triton.jit
 def _id_at(
-    at: Block, live: Block, ids: Pointer, recent: Pointer, has_recent: Scalar, end_id: tl.constexpr
+    at: Block, live: Block, ids: Pointer, recent: Pointer, source: Scalar, end_id: tl.constexpr
 ) -> Block:
     """`at` is counted from the run's first token."""
-    before = tl.load(recent - 1 - at, live & (at < 0) & has_recent, end_id).to(tl.int32)
+    before = tl.load(recent - 1 - at, live & (at < tl.where(source >= 0, 0, -(2**30))), end_id).to(
+        tl.int32
+    )
     return tl.where(at >= 0, tl.load(ids + at, live & (at >= 0), 0), before)
 
 
@@ -161,7 +163,7 @@ def hash_ngrams(
         live, has_ended = tokens < count, tokens < 0
         mixed = tl.load(ids + tokens, live, 0).to(tl.int64) * tl.load(multipliers)
         for back in tl.static_range(reach):
-            earlier = _id_at(tokens - 1 - back, live, ids, before, source >= 0, end_id)
+            earlier = _id_at(tokens - 1 - back, live, ids, before, source, end_id)
             has_ended |= earlier == end_id
             earlier = tl.where(has_ended, end_id, earlier).to(tl.int64)
             mixed ^= earlier * tl.load(multipliers + back + 1)
@@ -173,7 +175,7 @@ def hash_ngrams(
 
     places = tl.arange(0, triton.next_power_of_2(reach))
     is_kept = places < tl.where(target >= 0, reach, 0)
-    kept = _id_at(count - 1 - places, is_kept, ids, before, source >= 0, end_id)
+    kept = _id_at(count - 1 - places, is_kept, ids, before, source, end_id)
     ends = tl.cumsum((kept == end_id).to(tl.int32), 0)
     tl.debug_barrier()  # the block may be the one that was just read
     kept = tl.where(ends > 0, end_id, kept).to(tl.float32)

@@ -63,7 +63,7 @@ def store_rows(
     take_turn()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _COLUMNS_AT_ONCE + tl.arange(0, _COLUMNS_AT_ONCE)
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = tl.load(slots + token + 0 * columns).to(tl.int64)
     live = (columns < width) & (slot >= 0) & (slot % ratio == ratio - 1)
     values = tl.load(x + (token + 1) * stride - width + columns, live, 0.0)
     _store_narrowed(rows + slot // ratio * width + columns, values, live)
