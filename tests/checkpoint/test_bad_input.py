@@ -167,7 +167,7 @@ SWITCHES = """add_output_layer_bias add_rmsnorm_offset attention_output_gate
     norm_topk_prob post_norm qk_l2_norm use_alibi_mask use_glm_rope use_mup"""
 NUMBERS = """activation_func_tanh_clamp_scale attn_logit_softcapping
     embedding_multiplier_scale final_logit_softcapping glu_linear_offset
-    moe_mlp_glu_interleave_size output_logit_softcapping output_multiplier_scale
+    moe_mlp_glu_interleave_size moe_num_hash_layers output_logit_softcapping output_multiplier_scale
     qk_nope_head_dim scale_depth scale_emb shared_moe_ffn_hidden_size sliding_window"""
 REFUSED = {
     **dict.fromkeys(SWITCHES.split(), True),

@@ -80,6 +80,15 @@ def test_in_a_steady_batch(start, cache_tokens):
     assert steady.called
 
 
+def test_with_drafts(start):
+    prompts = [prompt * 12 for prompt in random_prompts(3, 5, 10)]
+    # Three tokens soon repeat, so drafts are made, and some are wrong.
+    options = Options(seed=1, max_tokens=70, allowed_token_ids=[3, 4, 5], logprobs=1)
+    llm = start(speculate="ngram")
+    assert llm.generate(prompts, options) == start(speculate="off").generate(prompts, options)
+    assert 0 < llm.stats.num_accepted_tokens < llm.stats.num_drafted_tokens
+
+
 def test_from_the_prefix_cache(start, prompts, alone):
     llm = start()
     llm.generate(prompts, max_tokens=1)

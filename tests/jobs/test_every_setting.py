@@ -28,8 +28,8 @@ ARCHITECTURES = (
     }
 )
 
-# Whatever their value, the maths is the same. The last counts only padding rows, once it is set.
-WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers", "num_hashed_ids"}
+# Whatever their value, the maths is the same.
+WITHOUT_EFFECT = {"context_length", "dense_size", "mtp_layers"}
 IF_ABSENT = {
     "scaling": [],
     "saved_frequencies": [],

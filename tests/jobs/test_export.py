@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import megarun
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.errors import CheckpointError
 from megarun.jobs.export import export_checkpoint
@@ -96,6 +97,21 @@ def test_newer_saves_export_with_their_predictors(name, architecture, num_mtp_la
     exported = open_checkpoint(tmp_path)
     assert len(exported.config.mtp_layers) == num_mtp_layers
     assert compare_checkpoints(checkpoint, exported).is_same
+
+
+@pytest.mark.parametrize("name", ["bridge-dsv4-ep2", "bridge-qwen4exp-tp2"])
+def test_tables_of_integers_pass_through_an_export_and_an_update(name, tmp_path):
+    """DeepSeek V4's has padding rows."""
+    fixture = Fixture(f"frontier/{name}")
+    assert run_megarun("export", fixture.path, tmp_path, "--dtype", "float32").status == 0
+    ids, expected = fixture.expected["input_ids"][0], fixture.expected["logits"][0]
+    actual = twins.logits_in_transformers(twins.load_in_transformers(tmp_path), ids)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert run_megarun("verify", fixture.path, tmp_path).status == 0
+    with megarun.load(fixture.path, dtype="float32") as llm:
+        for source in fixture.path, load_file(tmp_path / "model.safetensors"):
+            llm.update(source)
+            torch.testing.assert_close(llm.logits(ids), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", WITHOUT_TWIN)

@@ -182,7 +182,7 @@ FRONTIER = {
         layers=(
             (_POOLED, _ROOTED),
             (replace(_WINDOWED, ratio=64), MLP),
-            (_WINDOWED, replace(_ROOTED, choice_bias=False, num_hashed_ids=104)),
+            (_WINDOWED, replace(_ROOTED, choice_bias=False, hash_routing=True)),
         ),
         streams=SinkhornStreams(count=3, num_iterations=4),
     ),

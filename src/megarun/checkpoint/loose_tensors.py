@@ -14,7 +14,7 @@ from megarun.checkpoint.megatron.names import usual_saved_name
 from megarun.checkpoint.megatron.settings import megatron_conventions
 from megarun.checkpoint.megatron.spellings import describes_huggingface_model
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
-from megarun.checkpoint.types import Checkpoint, check_shape, check_type
+from megarun.checkpoint.types import Checkpoint, check_shape, check_type, has_token_rows
 from megarun.errors import CheckpointError
 from megarun.tensors import LazyTensor
 
@@ -51,7 +51,7 @@ class Naming:
             if not (declared := self._declared.get(canonical)):
                 raise CheckpointError(f"{name} is not one of this model's tensors")
             shape = declared.shape
-            if canonical in (EMBEDDING, OUTPUT) and part.shape[:1] > shape[:1]:
+            if has_token_rows(canonical) and part.shape[:1] > shape[:1]:
                 parts[canonical] = part = part.narrow(0, 0, shape[0])
             check_shape(name, part, *shape)
             if declared.is_integer:

@@ -19,9 +19,6 @@ from megarun.model.weights import Weight
 from megarun.tensors import Box, Derived, LazyTensor, concat
 from megarun.text.tokenizer import Tokenizer
 
-_VOCABULARY_TABLES = ("embedding.weight", "output.weight")
-
-
 _COMMIT = re.compile(r"^([0-9a-f]{7})[0-9a-f]{33}$")
 _UNTELLING = re.compile(
     r"/|\.\.|checkpoints?|ckpts?|weights|actor|policy|huggingface|dist_ckpt|release|snapshots"
@@ -102,12 +99,17 @@ def match_weights(
     weights = {}
     for name, declared in expected.items():
         weight, shape = found[name], declared.shape
-        if name in _VOCABULARY_TABLES and weight.shape[:1] > shape[:1]:
+        if has_token_rows(name) and weight.shape[:1] > shape[:1]:
             weight = weight.narrow(0, 0, shape[0])
         check_shape(as_saved(name), weight, *shape)
         check_type(as_saved(name), weight, declared)
         weights[name] = weight
     return weights
+
+
+def has_token_rows(name: str) -> bool:
+    """Whether a canonical weight has a row for each token, and so perhaps some of padding."""
+    return name in ("embedding.weight", "output.weight") or name.endswith(".experts_by_id")
 
 
 def check_type(name: str, tensor: LazyTensor, declared: Weight) -> None:

@@ -16,7 +16,6 @@ from megarun.model.layers.base import (
     within,
 )
 from megarun.model.layers.layer_input import LayerInputConfig
-from megarun.model.layers.moe import MoeConfig
 from megarun.model.layers.ngram import NgramConfig
 from megarun.model.rope import LongRopeScaling
 from megarun.model.streams import FINAL_STREAMS, StreamsConfig, connection_name
@@ -97,13 +96,6 @@ class ModelConfig:
         require(
             all(inputs.num_rows >= self.vocab_size for inputs in self.every(LayerInputConfig)),
             "some tokens have no embeddings for each layer",
-        )
-        require(
-            all(
-                not it.num_hashed_ids or it.num_hashed_ids >= self.vocab_size
-                for it in self.every(MoeConfig)
-            ),
-            "some tokens have no experts under hash routing",
         )
         require_positive(self, "residual_gate_temperature")
         scaled = self.post_norm_epsilon, self.residual_scale, self.layer_scalars, self.layer_norm

@@ -53,6 +53,9 @@ class ModelWide(Protocol):
     def hidden_size(self) -> int: ...
 
     @property
+    def vocab_size(self) -> int: ...
+
+    @property
     def layer_norm(self) -> bool: ...
 
     @property

@@ -234,13 +234,13 @@ class ReferenceOps(TorchOps):
             before = recent[source].int().tolist() if source >= 0 else [ngrams.end_id] * reach
             for token in range(first, first + count):
                 ids = [int(token_ids[token]), *before]
-                terms = ngrams.multipliers.new_tensor(ids) * ngrams.multipliers
+                terms = torch.tensor(ids).to(self.device) * ngrams.multipliers
                 mixed = torch.stack(list(accumulate(terms, torch.bitwise_xor))[1:])
                 by_head = mixed.repeat_interleave(len(ngrams.moduli) // reach)
                 hashes[token] = by_head % ngrams.moduli + ngrams.offsets
                 before = [ngrams.end_id] * reach if ids[0] == ngrams.end_id else ids[:-1]
             if count and target >= 0:
-                recent[target] = recent.new_tensor(before)
+                recent[target] = torch.tensor(before).to(recent)
         return hashes
 
     def stream_weights(self, streams: Tensor, logits: Tensor, sinkhorn: Sinkhorn) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megarun.checkpoint.huggingface.family import FamilySettings
-from megarun.checkpoint.types import add_one, check_shape, unit_rows, unpaired_rows
+from megarun.checkpoint.types import add_one, check_shape, has_token_rows, unit_rows, unpaired_rows
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
@@ -36,7 +36,6 @@ _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
 _SCALARS = (".xielu_beta", ".xielu_eps")  # saved with no dims
-_TABLES = ("embedding.weight", "output.weight")
 _NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
 _INDEX_HEADS = ("index_query", "index_key", "index_key_norm")
 # Of the parts of a fused tensor.
@@ -280,7 +279,7 @@ def _split(
     vocab_rows: int,
 ) -> dict[str, LazyTensor]:
     first, (_, *columns) = next(iter(parts.items()))
-    shape = [vocab_rows if first in _TABLES else sum(it[0] for it in parts.values()), *columns]
+    shape = [vocab_rows if has_token_rows(first) else sum(it[0] for it in parts.values()), *columns]
     for dim in (spare_dims := _spare_dims(first, settings)):
         shape.insert(dim, 1)
     if first.endswith(_SCALARS) and not tensor.shape:

@@ -134,7 +134,7 @@ def _words(name: str, value: Any) -> Iterator[str]:
 
 def _built(arguments: Arguments, wanted: ModelConfig) -> ModelConfig:
     """What Megatron-LM makes of the arguments. Fails unless that is `wanted`."""
-    problem = "Megatron-LM has no flags that build this model"
+    problem = "megarun knows no Megatron-LM flags that build this model"
     try:
         depth = arguments.get("mtp_num_layers", 0)
         built = read_config(as_settings(arguments), wanted.vocab_size, depth)

@@ -212,16 +212,17 @@ def _read_compression_ratios(settings: SavedSettings, count: int) -> list[object
 
 
 def _with_hash_routing(settings: SavedSettings, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-    """A hybrid counts its mixtures of experts, and a GPT model all its layers."""
+    """In the first mixtures of experts. Only a hybrid model can be built with it."""
+    if not read_patterns(settings):
+        settings.refuse("moe_num_hash_layers")
     count = settings.get(int, "moe_num_hash_layers") or 0
     sparse = [at for at, layer in enumerate(layers) if isinstance(layer[-1], MoeConfig)]
-    hashed = sparse[:count] if read_patterns(settings) else [at for at in sparse if at < count]
+    settings.get(int, "hash_moe_vocab_size")  # the table shows it
     changed = list(layers)
-    for at in hashed:
+    for at in sparse[: max(count, 0)]:
         *mixers, experts = layers[at]
         assert isinstance(experts, MoeConfig)
-        num_ids = settings.require(int, "hash_moe_vocab_size")
-        changed[at] = *mixers, replace(experts, choice_bias=False, num_hashed_ids=num_ids)
+        changed[at] = *mixers, replace(experts, choice_bias=False, hash_routing=True)
     return tuple(changed)
 
 

@@ -271,8 +271,6 @@ def _observe(saved: SavedModel, layers: Mapping[int, list[str]]) -> dict[str, An
         facts["moe_layer_freq"] = sparse
     if POSITIONS in saved.tensors:
         facts["max_position_embeddings"] = count_rows(saved.tensors, POSITIONS)
-    if table := next((name for name in saved.tensors if name.endswith(".tid2eid")), None):
-        facts["hash_moe_vocab_size"] = count_rows(saved.tensors, table)
     if "mlp.normalization.weight" in names:
         facts["saved_tp"] = saved.layout.get("tp")
     if saved.precore_layers == "transformer_engine":

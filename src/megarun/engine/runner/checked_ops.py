@@ -470,8 +470,10 @@ def _few_tokens(metadata: AttentionMetadata, ratio: int = 1) -> tuple[Tensor, At
     every = [each for each in every if each[1] % ratio == ratio - 1] or every
     picked = [every[at] for at in _spread(len(every), _MOST_TILES, torch.device("cpu")).tolist()]
     tiles = [(index, 1, position, table) for index, (_, position, table) in enumerate(picked)]
-    tokens = metadata.tiles.new_tensor([token for token, *_ in picked])
-    return tokens, metadata._replace(slots=metadata.slots[tokens], tiles=tokens.new_tensor(tiles))
+    tokens = torch.tensor([token for token, *_ in picked]).to(metadata.tiles)
+    return tokens, metadata._replace(
+        slots=metadata.slots[tokens], tiles=torch.tensor(tiles).to(tokens)
+    )
 
 
 def _few_tiles(

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from megarun.checkpoint.loader import open_local, reopen
-from megarun.checkpoint.loose_tensors import EMBEDDING, OUTPUT
 from megarun.checkpoint.storage.files import check_unchanged, files_kept_open
 from megarun.checkpoint.storage.read_ahead import read_ahead
-from megarun.checkpoint.types import Checkpoint
+from megarun.checkpoint.types import Checkpoint, has_token_rows
 from megarun.engine import commands
 from megarun.engine.runner.checked_ops import CheckedOps
 from megarun.engine.runner.devices import made_current
@@ -83,7 +82,7 @@ class Worker(ModelRunner):
         checkpoint, fp8 = self._prepared
         self._prepared = None
         config, tensors = self.model.config, dict(checkpoint.weights)
-        for name in tensors.keys() & {EMBEDDING, OUTPUT}:  # without padding rows
+        for name in filter(has_token_rows, checkpoint.weights):  # without padding rows
             tensors[name] = tensors[name].narrow(0, 0, config.vocab_size)
         if checkpoint.config.mtp_layers == config.mtp_layers:
             tensors |= checkpoint.mtp_weights

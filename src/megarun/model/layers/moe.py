@@ -49,7 +49,7 @@ class MoeConfig(FeedForwardConfig):
     # Gemma 4's: the router, the routed experts and the shared one each norm the stream themselves,
     # the last two norm their outputs, and each expert's weight has a saved multiplier.
     separate_norms: bool = False
-    num_hashed_ids: int = 0  # if set, a table with this many rows gives each token id its experts
+    hash_routing: bool = False  # a table gives each token's id its experts
     router_scale: float | None = None  # multiplies the logits
     # Muse Spark's: the latent is normed, and so is each expert's output, with this epsilon and a
     # weight that comes first.
@@ -92,8 +92,8 @@ class MoeConfig(FeedForwardConfig):
         )
         if self.choice_bias:
             yield Weight("router.choice_bias", (count,))
-        if self.num_hashed_ids:
-            shape = self.num_hashed_ids, self.routing.top_k
+        if self.hash_routing:
+            shape = model.vocab_size, self.routing.top_k
             yield Weight("router.experts_by_id", shape, use=1 / shape[0], is_integer=True)
         if self.separate_norms:
             yield Weight("router.expert_scales", (count,))
@@ -132,7 +132,6 @@ class MoeConfig(FeedForwardConfig):
         values = super().describe(model) | {"has_experts": True}
         own = {name: values.pop(name) for name in MoeConfig.__annotations__}
         own |= vars(self.routing) | {"routing": None, "dense_size": None}
-        own["num_hashed_ids"] = self.num_hashed_ids > 0  # some saves have padding rows
         if self.routing.top_groups == self.routing.num_groups:
             del own["num_groups"], own["top_groups"], own["group_score_size"]
         return values | prefixed("experts", own)
@@ -167,7 +166,7 @@ class Moe:
             self.latent_norm = weights.norm("latent_norm")
             self.output_scales = weights.vector("expert_norm.weight")
             self.output_norm = weights.weightless_norm(config.latent_size, epsilon=epsilon)
-        if config.num_hashed_ids:
+        if config.hash_routing:
             check = partial(_as_experts, config.num_experts)
             self.experts_by_id = weights.vector("router.experts_by_id", change=check)
 

@@ -112,7 +112,7 @@ def _deepseek_v4(settings: FamilySettings, config: ModelConfig) -> ModelConfig:
     if not (experts := config.first(MoeConfig)):
         raise settings.unsupported("num_experts")
     experts = replace(experts, routing=replace(experts.routing, sqrt_softplus=True))
-    hashed = replace(experts, choice_bias=False, num_hashed_ids=settings.require(int, "vocab_size"))
+    hashed = replace(experts, choice_bias=False, hash_routing=True)
     layers = []
     for kind, mlp_kind in zip(kinds, mlp_kinds, strict=True):
         attention = CompressedAttentionConfig(
@@ -145,7 +145,7 @@ def _write_deepseek_v4(config: ModelConfig) -> dict[str, Any]:
     values = {
         "layer_types": kinds,
         "mlp_layer_types": [
-            "hash_moe" if it.num_hashed_ids else "moe" for it in config.every(MoeConfig)
+            "hash_moe" if it.hash_routing else "moe" for it in config.every(MoeConfig)
         ],
         "compress_rates": {_SPARSE: 4, _HEAVY: 128}
         | {kind: it.ratio for kind, it in zip(kinds, layers, strict=True) if it.ratio},
