@@ -98,12 +98,16 @@ def compressed_cache():
         how = Settings(cache_tokens=num_tokens, max_length=num_tokens, max_batch_size=1)
         ops, specs = CpuOps(), config.caches()
         groups, _ = size_cache(config, [], specs, ops, ALONE, how, 1)
-        size = sum(
-            groups[group_of(it, groups)].num_blocks * bytes_per_block(ops, it) for it in specs
+        sizes = {
+            it: groups[group_of(it, groups)].num_blocks * bytes_per_block(ops, it) for it in specs
+        }
+        size, windows = (
+            sum(sizes[it] for it in specs if bool(it.window) == b) for b in (False, True)
         )
         attention = config.layers[0][0]
         whole = 4 * num_tokens * (attention.head_size + 128 * bool(attention.indexer))
-        print(f"ratio {attention.ratio}: 1 / {whole / size:.1f} of a key for each token")
+        share = f"1 / {whole / size:.1f} of a key a token"
+        print(f"ratio {attention.ratio}: {share}, and {windows / 1e6:.1f} MB of windows")
 
 
 def sparse_against_dense():
