@@ -166,7 +166,7 @@ class Decoder:
         self.embedding = None
         if "embedding" in held:
             self.embedding = weights.linear("embedding", epilogue=to_logits)
-        self.positions = weights.linear("positions") if "positions" in held else None
+        self.positions = weights.table("positions") if "positions" in held else None
         self.embedding_norm = weights.norm("embedding_norm") if "embedding_norm" in held else None
         if config.weightless_embedding_norm and mesh.is_first_stage:
             self.embedding_norm = weights.weightless_norm(config.hidden_size)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from megarun.errors import CheckpointError, summarize
 from megarun.model.weights import Linear, LoraFactors, Matrix, Part, Tensors
 from megarun.ops.interface import Ops
 from megarun.ops.types import Epilogue
@@ -81,6 +82,12 @@ class Adapters:
         """All or none. Steps that were recorded before must not be replayed."""
         kept = {n: each for n, each in {**self._by_number, **added}.items() if n not in dropped}
         adapted = {name for adapter in kept.values() for name in adapter}
+        in_matmuls = {name for it in self._linears if not it.is_table for name in it.sources}
+        if others := sorted((adapted & self._shapes.keys()) - in_matmuls):
+            raise CheckpointError(
+                f"an adapter changes weights that no matmul takes ({summarize(others)}), so it "
+                "cannot share a model; load it alone, with this model as its base"
+            )
         factors = {}
         for linear in self._linears:
             if not adapted.isdisjoint(linear.sources):

@@ -162,6 +162,7 @@ class Linear:
     sources: frozenset[str]  # the canonical weights and biases that it is made of
     packed: PackedLinear
     lora: LoraFactors | None = None
+    is_table: bool = False  # its rows are only looked up, so LoRA has no matmul to add to
 
 
 @dataclass(eq=False)
@@ -203,6 +204,12 @@ class Weights:
     def linear(self, *modules: str, epilogue: Epilogue = _PLAIN) -> Linear:
         """One matmul that gives the outputs of all `modules`, end to end."""
         return self.grouped_linear([self.matrix(*modules)], epilogue)
+
+    def table(self, module: str) -> Linear:
+        """A matrix for `Ops.embed` alone."""
+        table = self.linear(module)
+        table.is_table = True
+        return table
 
     def linear_of_heads(self, module: str, num_heads: int, is_transposed: bool = False) -> Linear:
         """Each equal run of the module's rows is a matrix of its own."""

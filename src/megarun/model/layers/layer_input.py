@@ -68,7 +68,7 @@ class LayerInputTable:
 
     def __init__(self, config: LayerInputConfig, weights: Weights) -> None:
         self.size = config.size
-        self.table = weights.linear("table")
+        self.table = weights.table("table")
         self.projection = weights.linear("projection", epilogue=Epilogue(in_float32=True))
         # The projection is divided by the root of the hidden size, which only the epsilon notices.
         norm = weights.norm("projection_norm")

@@ -122,7 +122,8 @@ class NgramEmbedding:
 
     def __init__(self, config: NgramConfig, weights: Weights, mesh: Mesh) -> None:
         self.cache_name, self.ranks = weights.prefix, mesh.tensor
-        self.num_streams, self.first_row = config.num_streams, mesh.tensor.share(config.num_rows)[0]
+        self.num_streams = config.num_streams
+        self.first_row = mesh.tensor.share(config.num_rows).start
 
         def widened(integers: LazyTensor) -> LazyTensor:
             return in_memory(integers.read().long())
@@ -142,7 +143,7 @@ class NgramEmbedding:
             weights.vector("offsets", change=widened),
             config.end_id,
         )
-        self.table = weights.linear("table")
+        self.table = weights.table("table")
         self.key = weights.linear("key", epilogue=Epilogue(in_float32=True))
         self.value = weights.linear("value", epilogue=Epilogue(in_float32=True))
         self.query_norm, self.key_norm, self.value_norm = (
