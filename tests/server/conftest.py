@@ -1,6 +1,9 @@
+import copy
+import shutil
 import time
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 
 import openai
 import pytest
@@ -9,12 +12,30 @@ import megarun
 from megarun.server.app import Server
 from megarun.server.settings import ServerSettings
 from support.processes import wait_until
-from support.serving import NAME, Client, Reference
+from support.serving import NAME, PROMPT, Client, Reference
 
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     return Reference.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def trained(reference, tmp_path_factory):
+    """The reference with other weights."""
+    model, folder = copy.deepcopy(reference.model), tmp_path_factory.mktemp("trained")
+    model.model.layers[0].mlp.down_proj.weight.neg_()
+    model.save_pretrained(folder)
+    reference.tokenizer.save_pretrained(folder)
+    other = replace(reference, folder=folder, model=model)
+    assert other.generate(PROMPT, 12) != reference.generate(PROMPT, 12)
+    return other
+
+
+@pytest.fixture
+def run(reference, tmp_path):
+    """A run whose one save is the reference."""
+    return shutil.copytree(reference.folder, tmp_path / "run/checkpoint-1").parent
 
 
 @pytest.fixture(scope="session")

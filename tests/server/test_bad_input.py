@@ -165,3 +165,36 @@ def test_bad_grpc_messages(server):
             triton.infer(NAME, triton_inputs(tritonclient.grpc, prompts=["a" * 16 * MIB]))
         with pytest.raises(InferenceServerException, match="NOT_FOUND"):
             triton.get_model_config("🌤" * 5000)
+
+
+def test_null_is_a_default_at_any_depth(client, reference):
+    chat = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4}
+    schema = {"name": None, "description": None, "schema": {"const": 7}}
+    chosen = {"type": "json_schema", "json_schema": schema}
+    reply = client.ask("/v1/chat/completions", **chat, response_format=chosen)
+    assert reply["choices"][0]["message"]["content"] == "7"
+    client.ask("/v1/messages", **chat, tool_choice={"type": "auto", "name": None})
+
+    nulls = dict.fromkeys(("top_k", "parameters", "text_input"))
+    reply = client.ask(TRITON_GENERATE, prompts=PROMPT, max_length=4, **nulls)
+    assert reply["sentences"] == reference.text(PROMPT, 4)
+    greedy = {"max_tokens": 4, "temperature": 0}
+    reply = client.ask(TRITON_GENERATE, text_input=PROMPT, parameters=greedy, max_tokens=None)
+    assert reply["text_output"] == PROMPT + reference.text(PROMPT, 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "no schema"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "no schema"),
+        ({"grammar": 'start: %json {"multipleOf": 1e999}'}, "multipleOf"),
+    ],
+)
+def test_a_schema_that_would_not_be_enforced_is_refused(client, fields, cause):
+    assert cause in client.refusal("/v1/completions", prompt=PROMPT, **fields)
+
+
+def test_sglangs_flag_must_be_a_flag(client):
+    params = {"skip_special_tokens": "false"}
+    assert "skip_special_tokens" in client.refusal("/generate", text=PROMPT, sampling_params=params)

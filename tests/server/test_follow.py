@@ -13,26 +13,9 @@ from megarun.engine.runner.worker import Worker
 from megarun.server import updates
 from support.processes import wait_until
 from support.s3 import mock_s3
-from support.serving import LONG_ANSWER, PROMPT
+from support.serving import LONG_ANSWER, PROMPT, megarun_serve
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def trained(reference, tmp_path_factory):
-    other = replace(
-        reference, folder=tmp_path_factory.mktemp("b"), model=copy.deepcopy(reference.model)
-    )
-    other.model.model.layers[0].mlp.down_proj.weight.neg_()
-    other.model.save_pretrained(other.folder)
-    other.tokenizer.save_pretrained(other.folder)
-    assert other.generate(PROMPT, 12) != reference.generate(PROMPT, 12)
-    return other
-
-
-@pytest.fixture
-def run(reference, tmp_path):
-    return shutil.copytree(reference.folder, tmp_path / "run/checkpoint-1").parent
 
 
 @pytest.fixture
@@ -128,3 +111,23 @@ def test_an_unfinished_save_is_parsed_only_when_it_changes(run, trained, monkeyp
     shutil.copy(trained.folder / "model.safetensors", step)
     assert follower.next_save().path == step
     assert parsed == [step, step]
+
+
+def test_the_mean_that_was_loaded_is_not_read_again(run, trained):
+    publish(trained, run / "checkpoint-2")
+    assert updates._Follower(run, loader.open_checkpoint(run, average=2)).next_save() is None
+
+
+def test_a_followed_mean_slides(run, reference, trained, tmp_path):
+    mean = replace(reference, model=copy.deepcopy(reference.model))
+    for ours, theirs in zip(mean.model.parameters(), trained.model.parameters(), strict=True):
+        ours.add_(theirs).div_(2)
+    publish(trained, run / "checkpoint-2")
+    flags = "--average", 2, "--follow", "--device", "cpu", "--cache-tokens", 2048
+    with megarun_serve(tmp_path / "log", run, *flags) as served:
+        first = "mean(checkpoint-1,checkpoint-2)", mean.generate(PROMPT, 12)
+        assert answer(served.client) == first
+        publish(trained, run / "checkpoint-3")
+        second = "mean(checkpoint-2,checkpoint-3)", trained.generate(PROMPT, 12)
+        wait_until(lambda: answer(served.client) == second)
+        assert served.client.get("/info").json()["path"] == str(run / "checkpoint-3")

@@ -23,23 +23,6 @@ COMPLETIONS, WEIGHTS = "/v1/completions", "/v1/weights"
 SHORT_ANSWER = LONG_ANSWER | {"max_tokens": 12}
 
 
-@pytest.fixture(scope="module")
-def trained(reference, tmp_path_factory):
-    """The reference with other weights."""
-    model, folder = copy.deepcopy(reference.model), tmp_path_factory.mktemp("trained")
-    model.model.layers[1].mlp.down_proj.weight.neg_()
-    model.save_pretrained(folder)
-    reference.tokenizer.save_pretrained(folder)
-    other = replace(reference, folder=folder, model=model)
-    assert other.generate(PROMPT, 12) != reference.generate(PROMPT, 12)
-    return other
-
-
-@pytest.fixture
-def run(reference, tmp_path):
-    return shutil.copytree(reference.folder, tmp_path / "run/checkpoint-1").parent
-
-
 @pytest.fixture
 def own_llm(run):
     with megarun.load(run, device="cpu", cache_tokens=16384) as loaded:
@@ -112,6 +95,38 @@ def test_who_may_update_and_from_where(own_llm, start_server, client, run, refer
     for path in ("empty", "org/name", "a\0", "a" * 300):
         client.refusal(WEIGHTS, path=path)
     assert answer(client) == ({"checkpoint-1"}, reference.generate(PROMPT, 12))
+    server.stop()
+
+
+def test_info_follows_an_update_from_another_run(own_llm, start_server, run, trained, tmp_path):
+    first = run / "checkpoint-1"
+    other = shutil.copytree(trained.folder, tmp_path / "other/checkpoint-1")
+    server, client = start_server(own_llm, allow_updates=tmp_path)
+    client.refusal(WEIGHTS, path="absent")
+    assert client.get("/info").json()["path"] == str(first)
+    client.ask(WEIGHTS, path="other/checkpoint-1", version="best")
+    info = client.get("/info").json()
+    assert (info["name"], info["version"], info["path"]) == (NAME, "best", str(other))
+    assert info["summary"]["path"] == str(first)
+    server.stop()
+
+
+def test_folders_may_start_at_home(own_llm, start_server, run, monkeypatch):
+    monkeypatch.setenv("HOME", str(run.parent))
+    server, client = start_server(own_llm, allow_updates="~/run", follow="~/run")
+    assert client.ask(WEIGHTS, path="checkpoint-1", version="again")["version"] == "again"
+    server.stop()
+
+
+def test_a_refused_path_aborts_nothing(own_llm, start_server, run, reference):
+    server, client = start_server(own_llm, allow_updates=run)
+    client.ask("/pause?mode=keep")
+    with ThreadPoolExecutor() as threads, Client(server.url) as other:
+        waiting = threads.submit(answer, other)
+        wait_until(lambda: server.service.engine._running)
+        client.refusal("/update_weights_from_disk", model_path="absent", abort_all_requests=True)
+        client.ask("/resume")
+        assert waiting.result() == ({"checkpoint-1"}, reference.generate(PROMPT, 12))
     server.stop()
 
 

@@ -15,7 +15,7 @@ from megarun import __version__
 from megarun.errors import OptionError, refuse_unknown
 from megarun.protocols.translation import MAX_PROMPTS, check_limit
 from megarun.protocols.triton import INPUTS, OUTPUTS, WHOLE_VOCABULARY_OUTPUT, Arrays
-from megarun.protocols.wire import Refusal, Wire
+from megarun.protocols.wire import Refusal, Wire, without_nulls
 
 SERVER_METADATA = {
     "name": "megarun",
@@ -151,9 +151,9 @@ class InferRequest(Wire):
 
 def read_plain_inputs(values: Any) -> Arrays:
     """The body of `/generate`: one row, with each input as a plain JSON value."""
-    if not isinstance(values, dict) or not isinstance(values.get("parameters", {}), dict):
+    if not isinstance(values, dict) or not isinstance(values.get("parameters"), dict | None):
         raise OptionError("the request must be a JSON object of inputs")
-    given = values.get("parameters", {}) | values
+    given = without_nulls(values.get("parameters") or {}) | without_nulls(values)
     arrays = {}
     for name in given.keys() - {"parameters", "id"}:
         refuse_unknown("input", [name[:64]], INPUTS)

@@ -63,8 +63,14 @@ class SchemaFormat(Wire):
 class ResponseFormat(Wire):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
+    schema_: Any = Field(None, alias="schema", description="Refused: it belongs in json_schema.")
 
     def as_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_object" and (self.json_schema or self.schema_):
+            raise OptionError(
+                "response_format: json_object takes no schema; use the type json_schema, and put "
+                "the schema in json_schema.schema"
+            )
         if self.type != "json_schema":
             return _ANY_OBJECT if self.type == "json_object" else None
         if self.json_schema is None:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from megarun.engine.frontend.tasks import Generation
 from megarun.errors import OptionError, refuse_unknown
+from megarun.fields import flag
 from megarun.model.layers.moe import MoeConfig
 from megarun.options import Options
 from megarun.protocols.replies import Event, Json, Reply, Served, finite
@@ -76,7 +77,7 @@ class SglangRequest(Wire):
     def _options(self) -> Options:
         params = without_idle_fields(self.sampling_params, _BOOKKEEPING, _ONLY_WHEN_OFF)
         params = {name: value for name, value in params.items() if value not in (None, [])}
-        skips = params.pop("skip_special_tokens", True)
+        skips = flag("skip_special_tokens", params.pop("skip_special_tokens", True))
         refuse_unknown("field of sampling_params", [name[:64] for name in params], _OPTIONS)
         given = {_OPTIONS[name]: value for name, value in params.items()}
         if given.get("top_k") == -1:

@@ -31,7 +31,7 @@ from megarun.protocols.translation import (
     end_string_options,
     named_as,
 )
-from megarun.protocols.wire import Problem, Wire, without_idle_fields
+from megarun.protocols.wire import Problem, Wire, without_idle_fields, without_nulls
 from megarun.results import Delta, Result
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -203,8 +203,8 @@ class TextRequest(Wire):
 
     @classmethod
     def from_body(cls, values: Json) -> "TextRequest":
-        rest = dict(values)
-        if not isinstance(parameters := rest.pop("parameters", None) or {}, dict):
+        rest = without_nulls(values)
+        if not isinstance(parameters := rest.pop("parameters", {}), dict):
             raise OptionError("parameters must be an object")
         return cls.parse(parameters | rest)
 

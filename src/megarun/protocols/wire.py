@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from megarun.errors import (
     ContextLengthError,
@@ -63,7 +63,7 @@ class Wire(BaseModel):
         """Raises OptionError, naming the field at fault."""
         if not isinstance(values, Mapping):
             raise OptionError(f"the request must be a JSON object, not {reprlib.repr(values)}")
-        given = {name: value for name, value in values.items() if value is not None}
+        given = without_nulls(values)
         if cls.model_config.get("extra") != "allow":
             known = {field.alias or name for name, field in cls.model_fields.items()}
             cls._check_unknown([name[:64] for name in given if name not in known])
@@ -71,6 +71,12 @@ class Wire(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise OptionError(_describe(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_null_as_default(cls, values: Any) -> Any:
+        """A nested part does not go through `parse`."""
+        return without_nulls(values) if isinstance(values, dict) else values
 
     @classmethod
     def _check_unknown(cls, names: list[str]) -> None:
@@ -82,6 +88,10 @@ class Wire(BaseModel):
                 refuse_unknown("field", [name], cls.model_fields)
         if names:
             logger.warning("Ignoring the unknown request fields %s.", summarize(map(repr, names)))
+
+
+def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def without_idle_fields(

@@ -104,7 +104,7 @@ class ServerSettings:
         for name in ("allow_updates", "follow"):
             folder = getattr(self, name)
             # An unset shell variable must not stand for the current folder.
-            if folder is not None and not (folder and as_path(folder).is_dir()):
+            if folder is not None and not (folder and as_path(folder).expanduser().is_dir()):
                 raise OptionError(f"{name} needs a folder, and {os.fspath(folder)!r} is not one")
         number(0, 86400)("shutdown_seconds", self.shutdown_seconds)
         refuse_unknown(

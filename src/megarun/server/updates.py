@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from megarun.checkpoint.loader import saves
 from megarun.checkpoint.nemo import files as nemo_files
-from megarun.checkpoint.runs import RunStep, list_steps
+from megarun.checkpoint.runs import RunStep, list_steps, step_of
 from megarun.checkpoint.storage.files import check_unchanged, stamps_under
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, MegarunError, OptionError
@@ -38,6 +38,7 @@ async def update(
     def change() -> str:
         check = partial(_check_file, service, allowed) if allowed else None
         service.llm._update(path, version, check)
+        service.weights_path = path
         logger.info("Now serving the weights %r.", service.llm.version)
         return service.llm.version
 
@@ -49,9 +50,13 @@ def _check_file(service: Service, allowed: str | os.PathLike[str], file: Path) -
 
     The files of the model that the server began with are an adapter's base.
     """
-    is_inside = file.resolve().is_relative_to(os.path.realpath(allowed))
+    is_inside = file.resolve().is_relative_to(_real_folder(allowed))
     if not (is_inside or file in service.llm.checkpoint.stamps):
         raise Refusal(403, f"this save needs a {file.name} outside the folder of --allow-updates")
+
+
+def _real_folder(allowed: str | os.PathLike[str]) -> Path:
+    return as_path(allowed).expanduser().resolve()
 
 
 def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
@@ -62,7 +67,7 @@ def confine(given: str, allowed: str | os.PathLike[str] | None) -> Path:
         raise OptionError("path holds a NUL character")
     if isinstance(as_path(given), Url):
         raise Refusal(403, "a URL lies outside the folder of --allow-updates")
-    root = Path(os.path.realpath(allowed))
+    root = _real_folder(allowed)
     outside = Refusal(403, f"the path {given!r} leads outside the folder of --allow-updates")
     path = Path(os.path.realpath(root / given))
     unvisited, seen = [path], {path}
@@ -133,7 +138,8 @@ class _Follower:
         for step in steps_to_follow(self._run):
             if step.problem or not (save := self._state_of(step.path)):
                 continue
-            if self._loaded and self._loaded.version == save.path.name:
+            # Not by its version, which for a mean names several saves.
+            if self._loaded and step_of(self._loaded.path).path.name == save.path.name:
                 self._taken = save if _is_unchanged(self._loaded) else save._replace(stamp=0)
                 self._loaded = None
             is_served = self._taken is not None and save.path == self._taken.path

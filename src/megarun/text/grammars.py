@@ -137,7 +137,7 @@ class GrammarWriter:
 def _check_multiple(name: str, multiple: Any) -> None:
     if type(multiple) in (int, float):
         digits = format(Decimal(repr(abs(multiple))).normalize(), "f").replace(".", "")
-        if int(digits) > MAX_MULTIPLE:
+        if not digits.isdecimal() or int(digits) > MAX_MULTIPLE:  # 1e999 is read as infinity
             raise OptionError(
                 f"{name} cannot be enforced: multipleOf is {multiple}, and its digits may come "
                 f"to {MAX_MULTIPLE:,} at most"

@@ -54,13 +54,14 @@ async def asset(name: str) -> Response:
 
 @router.get("/info")
 async def info(request: Request) -> Response:
-    """The served model, with the summary that `megarun inspect --json` prints."""
+    """The served model, with the `megarun inspect --json` summary of the save first loaded."""
     service = service_of(request)
 
     def describe() -> dict[str, Any]:
         return {
             "name": service.model.name,
             "version": service.llm.version,
+            "path": str(service.weights_path),
             "adapters": list(service.llm.frontend.adapters),
             "max_length": service.llm.max_length,
             "page": service.settings.page,

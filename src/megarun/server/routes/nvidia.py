@@ -92,7 +92,7 @@ async def generate(request: Request) -> Response:
     """Takes `text_input`, or else the inputs of `infer` as plain JSON values."""
     service, as_events = service_of(request), request.scope["path"].endswith("_stream")
     values = await service.prepare(lambda: parse_json(request.state.body))
-    if isinstance(values, dict) and "text_input" in values:
+    if isinstance(values, dict) and values.get("text_input") is not None:
         start = partial(TextReply, service.served, identity=_identity(request), as_events=as_events)
         return await answer(request, lambda: start(TextRequest.from_body(values)))
 

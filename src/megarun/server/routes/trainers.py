@@ -277,6 +277,8 @@ class DiskUpdateRequest(Wire):
 async def update_weights_from_disk(request: Request) -> Json:
     service, body = service_of(request), await _body(DiskUpdateRequest, request)
     if body.abort_all_requests:
+        # A path that is refused must not cost the running requests.
+        await asyncio.to_thread(confine, body.model_path, service.settings.allow_updates)
         await _at_once(request, service.llm.abort_all)
     version = await take_weights(service, body.model_path, body.weight_version)
     return {"success": True, "message": f"Now serving {version}.", "weight_version": version}

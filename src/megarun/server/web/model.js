@@ -4,14 +4,14 @@ import { element } from "./dom.js";
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-export function showModel(view, { summary, max_length, version, adapters }) {
-  const { path, format, saved_layout, dtype, exports_as, architecture, tokenizer, memory } = summary;
+export function showModel(view, { summary, max_length, version, path, adapters }) {
+  const { format, saved_layout, dtype, exports_as, architecture, tokenizer, memory } = summary;
   const settings = Object.entries(summary.settings).map(([name, { value, source }]) => [
     name,
     element("span", {}, spell(value), element("span", { className: "hint" }, ` from ${source}`)),
   ]);
   const layout = Object.entries(saved_layout).map(([axis, size]) => `${axis} ${size}`);
-  const origin = { path, format, saved_layout: layout };
+  const origin = { format, saved_layout: layout };
   view.replaceChildren(
     element(
       "div",
@@ -24,8 +24,9 @@ export function showModel(view, { summary, max_length, version, adapters }) {
     ...summary.notes.map((note) => element("p", { className: "card note" }, note)),
     table("Checkpoint", {
       save: version,
-      // New weights come with a name alone.
-      ...(version === summary.version ? origin : { first_loaded_from: path }),
+      path,
+      // The summary is of the save that the server began with.
+      ...(path === summary.path ? origin : { first_loaded_from: summary.path }),
       adapters,
       exports_as,
       cache_per_token: ["cpu", "gpu"].map(
