@@ -20,6 +20,7 @@ from megarun.compat.megatron_gpt_eval import (
     generate,
 )
 from support.fixtures import ALL_FIXTURES, Fixture
+from support.s3 import mock_s3
 from support.serving import PROMPT, QUESTION
 
 pytestmark = pytest.mark.slow  # most of these load a model of their own
@@ -292,3 +293,19 @@ def test_the_servers_address_has_two_names(model):
         MegatronServer(model).run(host="127.0.0.3")
     settings = [call.args[1] for call in server.call_args_list]
     assert [(each.host, each.port) for each in settings] == [("127.0.0.2", 1), ("127.0.0.3", 5000)]
+
+
+def test_saves_in_a_store(run_script, twin_of, monkeypatch):
+    packed = Fixture("nemo1-gpt2b-tp2pp2").path
+    with mock_s3(monkeypatch) as s3:
+        url = s3.put(LIGHTNING.path, "s3://runs/a")
+        run = run_script(
+            megatron_gpt_eval,
+            *(f"checkpoint_dir={url}/checkpoints", f"checkpoint_name='{CKPT}'"),
+            f"hparams_file={LIGHTNING.path / 'hparams.yaml'}",
+            *("inference.greedy=True", "inference.tokens_to_generate=6", f"prompts=[{PROMPTS[0]}]"),
+        )
+        s3.client.pipe_file("s3://runs/m.nemo", packed.read_bytes())
+        config = MegatronGPTModel.restore_from("s3://runs/m.nemo", return_config=True)
+    assert blocks(run)[0]["token_ids"] == [continued(twin_of(LIGHTNING), PROMPTS[0], 6)]
+    assert config == MegatronGPTModel.restore_from(packed, return_config=True)

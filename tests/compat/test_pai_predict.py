@@ -253,3 +253,10 @@ def test_a_file_without_queries_names_no_foreign_flag(script, files):
     assert run.status == 2
     assert '{"query": "Hello"}' in run.stderr
     assert "--field" not in run.stderr
+
+
+def test_a_url_as_the_output_makes_no_local_folder(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = script("--text-generate-output-file=s3://a/out", "--text-generate-output-format=jsonl")
+    assert (run.status, "must be a local path" in run.stderr) == (2, True)
+    assert not (tmp_path / "s3:").exists()

@@ -88,3 +88,10 @@ def test_a_diverged_error_names_the_first_fault(edit, fault, original, tmp_path)
             llm.score([1, 2, 3])
         with pytest.raises(megarun.DivergedError, match=fault):
             list(llm.stream([1, 2, 3]))
+
+
+def test_a_report_of_0_3_is_known_by_its_title_and_replaced(tmp_path):
+    page = tmp_path / "report.html"
+    page.write_text("<title>iter_1 to iter_2 · megarun diff</title>")
+    assert run_megarun("diff", LLAMA3.path, LLAMA3.path, "--out", tmp_path).status == 0
+    assert "iter_0000010" in page.read_text()

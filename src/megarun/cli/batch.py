@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ import typer
 
 from megarun.cli.flags import Model, ModelFlags, output_path, text_or_file, with_shared_flags
 from megarun.cli.terminal import note
+from megarun.errors import OptionError
 from megarun.jobs.batch.output import container_of, lines_path
 from megarun.jobs.batch.readers import Format
 from megarun.jobs.batch.record import RECORD_VERSION, Record, ResumeError
@@ -93,7 +95,6 @@ def batch(
 ) -> None:
     """Answer every row of a file, in order. Run it again to resume. Exits 1 if a row failed."""
     from megarun.jobs.batch.job import first_save, run_batch
-    from megarun.jobs.batch.ray_replicas import check_cluster, on_cluster
     from megarun.jobs.indexed_source import open_source
 
     output = output_path(output_file)
@@ -122,6 +123,10 @@ def batch(
         record_version=resumed.version if resumed else RECORD_VERSION,
     )
     if ray is not None:
+        if not find_spec("ray"):
+            raise OptionError("--ray needs Ray; add it with: pip install 'megarun[ray]'")
+        from megarun.jobs.batch.ray_replicas import check_cluster, on_cluster
+
         check_cluster(ray, flags.settings)
     start = time.perf_counter()
     source = open_source(input_file.expanduser(), file_format, job)

@@ -1,6 +1,5 @@
 """The `diff` command."""
 
-import json
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megarun.cli.flags import CheckpointFlags, output_path, with_shared_flags
-from megarun.cli.terminal import inert, note, write
+from megarun.cli.terminal import inert, note, write, write_json
 from megarun.errors import OptionError
 from megarun.util import progress_bar
 
@@ -40,7 +39,7 @@ def diff(
             write(inert("\n".join(report.as_lines(each, len(models) == 2))) + "\n")
     if as_json:
         *earlier, last = map(report.as_data, diffs)
-        write(json.dumps(last | {"earlier": earlier}) + "\n")
+        write_json(last | {"earlier": earlier})
     elif unmoved := "\n".join(report.unmoved_lines(diffs)):
         write(inert(unmoved) + "\n")
     if page:

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 import megarun
-from megarun.cli.flags import Model, ModelFlags, output_path, with_shared_flags
+from megarun.cli.flags import CheckpointFlags, Model, ModelFlags, output_path, with_shared_flags
 from megarun.cli.terminal import inert, note, write, write_json
 from megarun.errors import MegarunError, OptionError
 from megarun.fields import number
@@ -42,7 +42,8 @@ def _task(description: str, **limits: Any) -> Any:
 @with_shared_flags
 def evaluate(
     runs: Annotated[
-        list[str], typer.Argument(help="Training runs, or single saves.", show_default=False)
+        list[str],
+        typer.Argument(help="Training runs, saves or hub ids.", show_default=False),
     ],
     *,
     data: Annotated[
@@ -89,7 +90,7 @@ def evaluate(
     from megarun.jobs.eval.samples import read_prompts
 
     sets = [*(data or []), *(word for word in runs if data and is_data(word))]
-    paths = [as_path(word).expanduser().resolve() for word in runs if word not in sets]
+    models = [word for word in runs if word not in sets]
     names = [name.strip() for word in tasks or [] for name in word.split(",") if name.strip()]
     packing = _given(
         seq_length=seq_length,
@@ -99,13 +100,14 @@ def evaluate(
         inter_document_masking=inter_document_masking,
     )
     choices = _given(limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
-    if not (paths and (sets or prompts or names)):
+    if not (models and (sets or prompts or names)):
         raise OptionError("give a run, and what to measure: --data, --prompts or --tasks")
     _refuse_unused("--data", sets, packing | _given(max_tokens_per_set=max_tokens_per_set))
     _refuse_unused("--prompts", prompts, options.replace(adapter=None).changed())
     flags.require_picked_adapter(options.adapter)
     _refuse_unused("--tasks", names, choices | _given(include_path=include_path))
     out = output_path(out)
+    paths, checkpoint = _find_runs(models, flags.checkpoint, may_wait=watch)
     if inside := next((path for path in paths if out.resolve().is_relative_to(path)), None):
         raise OptionError(f"--out must lie outside {inside}, since eval never writes into a run")
     if tensorboard:
@@ -117,11 +119,24 @@ def evaluate(
         packing,
         read_prompts(prompts, options) if prompts else [],
         Benchmarks(names, include_path, **choices) if names else None,
-        vars(flags.checkpoint),
+        vars(checkpoint),
         flags.settings.changed(),
         options.adapter,
     )
     raise typer.Exit(_run(spec, out, poll_seconds if watch else None, tensorboard))
+
+
+def _find_runs(
+    words: list[str], flags: CheckpointFlags, may_wait: bool
+) -> tuple[list[Path], CheckpointFlags]:
+    """And the flags that open them. A hub id becomes its folder in the cache, of one revision."""
+    from megarun.hub import is_hub_id
+
+    paths = {word: as_path(word).expanduser().resolve() for word in words}
+    # A run that is being waited for may have a name like a hub id.
+    on_hub = [word for word in words if is_hub_id(word) and not (may_wait or paths[word].exists())]
+    paths |= {word: flags.open(word).path for word in on_hub}
+    return list(paths.values()), replace(flags, revision=None) if on_hub else flags
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -233,7 +248,7 @@ def audit(
         number(0, 1e6)("--temperature", temperature)
     if flags.settings.adapters:
         raise OptionError("audit takes no --adapter; give the adapter's path as the model")
-    if not rollouts.is_file():
+    if not (rollouts := as_path(rollouts).expanduser()).is_file():
         raise MegarunError(f"there is no file {rollouts}")
 
     def other_saves() -> list["megarun.Save"]:

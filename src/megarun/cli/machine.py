@@ -1,6 +1,5 @@
 """The commands that examine this machine: `bench` and `doctor`."""
 
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -113,6 +112,6 @@ def doctor(
             )
     is_well = all(finding.status != "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": is_well, "checks": [finding._asdict() for finding in findings]}))
+        write_json({"ok": is_well, "checks": [finding._asdict() for finding in findings]})
     if not is_well:
         raise typer.Exit(1)

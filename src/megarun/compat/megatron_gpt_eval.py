@@ -29,6 +29,7 @@ from megarun.fields import flag, integer
 from megarun.jobs.batch.rows import parse_json
 from megarun.server.connections import check_can_listen
 from megarun.server.settings import Login, PageDefaults, ServerSettings
+from megarun.urls import as_path
 
 _DEFAULTS = Path(__file__).parent / "conf" / "megatron_gpt_inference.yaml"
 _ADDITION = re.compile(r"\+([\w.]+)=")
@@ -114,7 +115,7 @@ def _find_model(config: Config) -> tuple[str, str | None]:
         return str(config["gpt_model_file"]), None
     if not config["checkpoint_dir"]:
         raise OptionError("set gpt_model_file, or checkpoint_dir and checkpoint_name")
-    path = Path(str(config["checkpoint_dir"]), str(config["checkpoint_name"] or ""))
+    path = as_path(str(config["checkpoint_dir"])) / str(config["checkpoint_name"] or "")
     return str(path.absolute()), config["hparams_file"]
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from torch.nn.utils.rnn import pad_sequence
@@ -31,6 +30,7 @@ from megarun.llm import LLM
 from megarun.protocols.megatron import MegatronRequest, translate
 from megarun.protocols.replies import Speller
 from megarun.text.loader import holds_tokenizer
+from megarun.urls import as_path
 
 _DESCRIPTION = "Answer a file of prompts, in place of Pai-Megatron-Patch's generate_text scripts."
 _EPILOG = "Megatron's architecture flags describe the model. Its training flags have no effect."
@@ -295,9 +295,9 @@ def load_model(args: Namespace) -> LLM:
         cp=args.context_parallel_size,
     )
     dtype = "float16" if args.fp16 else "bfloat16" if args.bf16 else "float32"
-    path = Path(args.load, f"iter_{args.ckpt_step:07d}") if args.ckpt_step else args.load
+    path = as_path(args.load) / f"iter_{args.ckpt_step:07d}" if args.ckpt_step else args.load
     tokenizer = args.tokenizer_name_or_path
-    if args.patch_tokenizer_type and holds_tokenizer(Path(args.load)):
+    if args.patch_tokenizer_type and holds_tokenizer(as_path(args.load)):
         tokenizer = tokenizer or args.load
     settings = _model_settings(args)
     config = (

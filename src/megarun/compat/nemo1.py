@@ -38,6 +38,7 @@ from megarun.protocols.translation import named_as
 from megarun.results import Result
 from megarun.server.settings import ServerSettings
 from megarun.text.tokenizer import Tokenizer
+from megarun.urls import as_path
 
 _SIZES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
 
@@ -62,7 +63,7 @@ def read_config(
     path: PathLike, checkpoint: Checkpoint | None = None, override: PathLike | None = None
 ) -> DictConfig:
     """A `.nemo` file's own, whole. For any other save, the settings that megarun read."""
-    if is_packed(packed := Path(path)):
+    if is_packed(packed := as_path(path)):
         folder = DiskFolder(packed) if packed.is_dir() else open_archive(Blob.of_file(packed))
         return OmegaConf.create(folder.blob(CONFIG).read_settings())
     checkpoint = checkpoint or preview(path, config=override)
@@ -87,7 +88,7 @@ def as_override(path: PathLike, config: PathLike | Mapping[Any, Any] | None) -> 
         yield config
         return
     values: Any = OmegaConf.to_container(OmegaConf.create(config))  # type: ignore[call-overload]
-    if not is_packed(Path(path)):
+    if not is_packed(as_path(path)):
         saved: Any = OmegaConf.to_container(read_config(path))
         values = {name: value for name, value in values.items() if saved.get(name) != value}
     with tempfile.TemporaryDirectory(prefix="megarun-") as folder:

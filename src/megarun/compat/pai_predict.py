@@ -11,6 +11,7 @@ from itertools import starmap, tee
 from pathlib import Path
 from typing import Any
 
+from megarun.cli.flags import output_path
 from megarun.cli.terminal import note, run_program, write
 from megarun.compat.megatron_lm import (
     beam_search_and_post_process,
@@ -69,7 +70,7 @@ def run_job(args: Namespace) -> int:
     integer(1)("--micro-batch-size", args.micro_batch_size)
     if args.seq_length is not None:
         integer(1)("--seq-length", args.seq_length)
-    job, output = _describe_job(args), Path(args.text_generate_output_file)
+    job, output = _describe_job(args), output_path(Path(args.text_generate_output_file))
     advice = f'each line should be like {{"{_FIELD}": "Hello"}}'
     source = Source(Path(args.text_generate_input_file), "jsonl", job, advice)
     if args.text_generate_output_format == "jsonl":

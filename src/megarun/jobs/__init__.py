@@ -1,1 +1,1 @@
-"""Whole jobs on top of a checkpoint or a loaded model: batch, inspect, export, verify, bench."""
+"""Whole jobs on a checkpoint or a loaded model, with a module or package for each command."""

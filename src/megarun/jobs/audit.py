@@ -31,14 +31,13 @@ Floats = NDArray[np.float64]
 _MOST_K = 1024
 _USUAL_KS = (5, 10, 20, 40, 50, 64, 100)
 _PS = (*(percent / 100 for percent in range(5, 100)), 0.995, 0.999)
-
-logger = logging.getLogger(__name__)
-
 _NUM_WORST = 10
 _CONTEXT_TOKENS = 12
 _SAMPLE_ROLLOUTS = 16
 _SAMPLE_TOKENS = 2048
 _SAMPLE_FLOATS = 1 << 25
+
+logger = logging.getLogger(__name__)
 
 
 class Rollout(NamedTuple):

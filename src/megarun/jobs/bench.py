@@ -20,6 +20,8 @@ from megarun.engine.runner.devices import choose_ops, chosen_dtype, free_bytes
 from megarun.errors import refuse_unknown
 from megarun.llm import LLM
 from megarun.model.config import ModelConfig
+from megarun.model.layers.attention import HeadsConfig
+from megarun.model.layers.compressed_attention import CompressedAttentionConfig
 from megarun.model.layers.recurrent import RecurrentConfig
 from megarun.model.weights import Weight, integer_types
 from megarun.ops.cpu.backend import CpuOps
@@ -28,7 +30,7 @@ from megarun.ops.cpu.kernel_cache import bind
 from megarun.ops.cpu.target import LANES, PEAK_SUMS, bfloat16_unit
 from megarun.ops.formats import E4M3, bytes_a_weight
 from megarun.ops.interface import Ops
-from megarun.ops.types import AttentionSpec, Epilogue
+from megarun.ops.types import Epilogue
 from megarun.options import Options
 from megarun.settings import Settings
 from megarun.tensors import in_memory
@@ -217,11 +219,6 @@ def _seconds(work: Callable[[], object], device: torch.device, duration: float) 
     return sum(later) / len(later) if device.type == "cuda" else min(times)
 
 
-# The least time in which hardware could run a workload.
-# The prompts are one step, and each further token of all live requests is another. A step takes the
-# longer of its arithmetic at the matrix rate and its bytes at the memory bandwidth.
-
-
 class Costs:
     """A model's arithmetic and memory traffic."""
 
@@ -236,12 +233,16 @@ class Costs:
         self._bytes_by_use = defaultdict[float, float](float)
         for weight in (*blocks, head):
             self._bytes_by_use[weight.use] += math.prod(weight.shape) * weight_itemsize(weight)
-        self._caches = Counter(it for it in config.caches() if isinstance(it, AttentionSpec))
+        self._attention = Counter(config.every(HeadsConfig))
         self._cache_itemsize = cache_itemsize
         recurrent = config.every(RecurrentConfig)
         self._state_values = sum(it.num_heads * it.key_size * it.value_size for it in recurrent)
 
     def least_seconds(self, workload: Workload, hardware: Hardware) -> float:
+        """The prompts are one step, and each further token of all live requests is another.
+
+        A step takes the longer of its arithmetic and its memory traffic.
+        """
         requests = workload.requests
         key_flops, key_bytes = self._cache_costs(max(map(sum, requests)))
 
@@ -262,19 +263,32 @@ class Costs:
         """The arithmetic and the bytes of a token at each position, over all layers."""
         # A token adds to each value of a state, then multiplies by it. States move in fp32.
         flops, num_bytes = [4 * self._state_values] * length, [8 * self._state_values] * length
-        for spec, count in self._caches.items():
+        for heads, count in self._attention.items():
+            spec, indexer = heads.spec(), heads.own_indexer
             for position in range(length):
-                reach = spec.window or length
-                num_keys = count * (
-                    position % reach + 1 if spec.chunked else min(position + 1, reach)
-                )
+                num_keys = count * _count_keys(heads, position)
                 flops[position] += num_keys * 2 * spec.num_heads * (spec.key_size + spec.value_size)
                 num_bytes[position] += num_keys * spec.values_per_token * self._cache_itemsize
+                if indexer:  # which scores all of its own keys
+                    values = count * ((position + 1) // (indexer.ratio or 1)) * indexer.head_size
+                    flops[position] += 2 * indexer.num_heads * values
+                    num_bytes[position] += values * self._cache_itemsize
         return flops, num_bytes
 
     def _weight_bytes(self, num_tokens: int) -> float:
         """With experts chosen at random."""
         return sum(size * (1 - (1 - use) ** num_tokens) for use, size in self._bytes_by_use.items())
+
+
+def _count_keys(heads: HeadsConfig, position: int) -> int:
+    """How many the token at that position attends to."""
+    num_tokens, indexer = position + 1, heads.indexer
+    reach = heads.window or num_tokens
+    num_near = position % reach + 1 if heads.chunked_window else min(num_tokens, reach)
+    if isinstance(heads, CompressedAttentionConfig) and heads.ratio:
+        num_pools = num_tokens // heads.ratio
+        return num_near + (min(num_pools, indexer.top_k) if indexer else num_pools)
+    return min(num_near, indexer.top_k * (indexer.ratio or 1)) if indexer else num_near
 
 
 class _Timing(NamedTuple):

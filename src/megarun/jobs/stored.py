@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
+import torch
+
 from megarun.checkpoint.huggingface.families import FAMILIES
 from megarun.checkpoint.types import Checkpoint
 from megarun.model.config import ModelConfig
@@ -45,7 +47,7 @@ _STORED_WEIGHTS = {
     ".recurrent.a_log": ".recurrent.decay_log",
     ".recurrent.D": ".recurrent.skip",
 }
-_PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
+_FIRST_PROBE = " Hello,  wörld!\n\t1234567 it's ＯＫ 你好 🙂"
 
 
 def fingerprint(checkpoint: Checkpoint, record_version: int = _LAST_CHANGED_IN) -> dict[str, str]:
@@ -176,7 +178,9 @@ def _digest_weights(weights: Mapping[str, LazyTensor]) -> str:
         share = weight.numel if is_small else _SAMPLED_WEIGHTS // len(weights)
         digest.update(name.encode())
         for part in _sample(weight, share):
-            digest.update(part.read().float().contiguous().numpy().data)
+            # A float would lose the low bits of a hash's multiplier.
+            wide = torch.float32 if part.dtype.is_floating_point else torch.int64
+            digest.update(part.read().to(wide).contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -198,7 +202,7 @@ def _describe(tokenizer: Tokenizer) -> list[Any]:
     ends = sorted(tokenizer.end_ids)
     if isinstance(tokenizer, MissingTokenizer):
         return ends
-    probe = "0" if isinstance(tokenizer, NullTokenizer) else _PROBE
+    probe = "0" if isinstance(tokenizer, NullTokenizer) else _FIRST_PROBE
     return [
         list(map(tokenizer.piece, range(tokenizer.vocab_size))),
         tokenizer.encode(probe, add_special_tokens=True),

@@ -128,11 +128,6 @@ def _compare_values(
     return f"differs in {num_different:,} of {x.numel:,} values, by up to {largest:.3g}"
 
 
-# Runs two checkpoints side by side on the CPU, holding one layer at a time.
-# Both get the first one's input at every layer, so rounding does not build up, and a fault shows
-# in the layer that has it.
-
-
 @dataclass(frozen=True)
 class LayerGap:
     index: int
@@ -148,6 +143,11 @@ class LayerGap:
 
 
 def compare_layers(a: Checkpoint, b: Checkpoint, advance: Advance) -> Iterator[LayerGap]:
+    """Runs both on the CPU, holding one layer at a time.
+
+    Both get the first one's input at every layer, so rounding does not build up, and a fault shows
+    in the layer that has it.
+    """
     if a.config.residual_size != b.config.residual_size:
         return
     ops = CpuOps()

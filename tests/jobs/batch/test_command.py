@@ -2,6 +2,7 @@ import io
 import json
 import math
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -225,3 +226,16 @@ def test_the_bar_counts_rows_from_where_the_run_resumed(monkeypatch):
     with progress_bar("Rows", 20, done=5) as advance:
         advance(2)
     assert "7/20" in terminal.getvalue()
+
+
+@pytest.mark.slow
+def test_it_runs_without_any_extra(tmp_path):
+    extras = ["ray", "pyarrow", "lm_eval", "tensorboardX", "hydra", "grpc", "s3fs"]
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({extras}));"
+        "from megarun.cli import main; main()"
+    )
+    source, output = write_jsonl(tmp_path / "in.jsonl", numbered_prompts(2)), tmp_path / "out"
+    command = [sys.executable, "-c", program, "batch", LLAMA3.path, source, output, *SHORT]
+    subprocess.run(command, check=True)
+    assert len(read_jsonl(output)) == 2

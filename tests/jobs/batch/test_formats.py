@@ -197,3 +197,9 @@ def test_a_table_without_its_rows_is_left_alone(batch, tmp_path):
     before = output.read_bytes()
     run, _ = batch(numbered_prompts(1), name="out.parquet")
     assert (run.status, "--overwrite" in run.stderr, output.read_bytes()) == (2, True, before)
+
+
+def test_a_request_whose_body_is_a_number_fails_alone(tmp_path):
+    rows = [{"custom_id": "a", "body": 5}, {"custom_id": "b", "body": {"prompt": "Why"}}]
+    run_batch(write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out", *SHORT)
+    assert [row["response"]["status_code"] for row in read_jsonl(tmp_path / "out")] == [400, 200]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from megarun import MegarunError
-from megarun.jobs.batch.ray_replicas import plan_replicas
+from megarun.jobs.batch.ray_replicas import _absolute, plan_replicas
 from megarun.settings import Settings
 from support.batches import count_lines, numbered_prompts, run_batch, write_jsonl
 from support.fixtures import LLAMA3
@@ -114,3 +114,10 @@ def test_replicas_fill_the_cluster_unless_counted(nodes, settings, count, expect
 def test_a_replica_that_fits_no_node_is_refused():
     with pytest.raises(MegarunError, match="needs 8 GPUs on one node"):
         plan_replicas([{"GPU": 4}, {"GPU": 4}], Settings(tp=8), None)
+
+
+def test_only_paths_change_on_their_way_to_a_replica(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    others = ["org/tiny", "{{ messages }}" * 50]
+    assert _absolute(["run", *others]) == [str(tmp_path / "run"), *others]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ from support.batches import (
     wait_for_lines,
     write_jsonl,
 )
+from support.evaluating import add_save, copy_run
 from support.fixtures import LLAMA2, LLAMA3
 
 pytestmark = pytest.mark.slow
@@ -336,3 +338,29 @@ def test_a_parquet_job_of_each_record_version_still_resumes(version, tmp_path):
         assert rows[index]["text"] == json.loads(kept[index])["text"]
     for index in (1, 4):
         assert rows[index]["token_ids"] == LLAMA3.expected["greedy"][0].tolist()[:6]
+
+
+def test_a_finished_container_of_record_version_3_still_takes_more_rows(tmp_path):
+    """Never rewrite these files. The rows are in OpenAI's format, whose ids tie them to lines."""
+    folder = shutil.copytree(STORED / "version-3-finished", tmp_path / "job")
+    source, output = folder / "in.jsonl", folder / "out.jsonl.gz"
+    kept, rows = gzip.decompress(output.read_bytes()), read_jsonl(source)
+    write_jsonl(source, [*rows, rows[0] | {"custom_id": "new"}])
+    flags = ["--max-tokens=3", "--temperature=0"]
+    assert 'cache_dtype was "bfloat16"' in run_batch(source, output, *flags).stderr
+    run = run_batch(source, output, *flags, "--cache-dtype=bfloat16")
+    assert (run.status, "3 rows, 2 of them from an earlier run" in run.stderr) == (0, True)
+    added = gzip.decompress(output.read_bytes()).removeprefix(kept)
+    assert json.loads(added)["custom_id"] == "new"
+
+
+def test_a_job_on_a_mean_goes_on_with_the_saves_that_began_it(tmp_path):
+    run = copy_run(tmp_path / "run", 100, 200)
+    source, output = write_jsonl(tmp_path / "in.jsonl", numbered_prompts(3)), tmp_path / "out"
+    flags = "--max-tokens=4", "--logprobs=0", "--average=2"
+    run_batch(source, output, *flags, model=run)
+    whole = output.read_bytes()
+    output.write_bytes(whole[:-9])
+    add_save(run, 300)
+    assert run_batch(source, output, *flags, model=run).status == 0
+    assert output.read_bytes() == whole

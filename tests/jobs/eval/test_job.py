@@ -237,6 +237,7 @@ def test_results_of_version_1_open_and_resume(tmp_path, measured):
     out.mkdir()
     moved = [row | {"run": str(run), "path": str(run / Path(row["path"]).name)} for row in stored]
     (out / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in moved))
+    (out / "report.html").write_text("<title>run · megarun eval</title>")  # as 0.2.0 marked it
     assert Results(out).rows() == moved
     stamps = {row["path"]: row["stamp"] for row in moved}
     reviewed = [row | {"megarun": megarun.__version__} for row in moved]

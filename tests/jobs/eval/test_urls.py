@@ -1,11 +1,24 @@
-"""A run and its data in an object store."""
+"""A run and its data in an object store, and a model on the hub."""
 
 import pytest
 from pytest import approx
 
 from megarun.jobs.eval import job
 from megarun.urls import as_path
-from support.evaluating import MASKED, STORIES, VALID, copy_run, evaluate, megatrons_loss
+from support.commands import run_megarun
+from support.evaluating import (
+    FIRST_SAVE,
+    MASKED,
+    STORIES,
+    VALID,
+    copy_run,
+    evaluate,
+    megatrons_loss,
+    results_in,
+    write_indexed,
+)
+from support.fixtures import Fixture
+from support.hub import mock_hub
 from support.s3 import mock_s3
 
 ALL_MASKS = "reset_position_ids reset_attention_mask eod_mask_loss"
@@ -51,3 +64,22 @@ def test_a_rewritten_save_has_another_stamp(s3):
         s3.client.pipe_file(f"{save}/file", data)
         stamps.append((job.stamp_of(save), job.modified_at(save)))
     assert stamps[0] == stamps[1] != stamps[2]
+
+
+def test_a_hub_id_is_measured_under_its_name(tmp_path, monkeypatch):
+    folder = Fixture("bridge-qwen3-v08").folder / "hf"
+    words = "--data", write_indexed(tmp_path / "set", [range(40)]), "--seq-length", 16
+    (local,) = evaluate(tmp_path / "local", folder, *words)
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.folder = folder
+        run = run_megarun("eval", "org/tiny", *words, "--revision=main", "--out", tmp_path / "out")
+    assert "org/tiny" in run.stdout, run.stderr
+    assert results_in(tmp_path / "out")[0]["data"] == local["data"]
+
+
+def test_audit_reads_rollouts_from_a_store(s3):
+    s3.client.pipe_file(
+        "s3://runs/rollouts.jsonl", b'{"prompt_token_ids": [1], "token_ids": [2], "logprobs": [-1]}'
+    )
+    run = run_megarun("audit", FIRST_SAVE, "s3://runs/rollouts.jsonl")
+    assert "1 tokens in 1 rollouts" in run.stdout, run.stderr

@@ -225,7 +225,10 @@ def first_save(model: str, record: Record, open_at: Callable[[str], Checkpoint])
         return model
     newest_first = run[::-1] if len(run) > 1 else []
     for index, save in enumerate(newest_first):
-        is_first = save.path.name == version if version else _made(record, save.path, open_at)
+        if version:  # that of a mean names several saves, and its path is the last of them
+            is_first = save.path.name in (version, path.name)
+        else:
+            is_first = _made(record, save.path, open_at)
         if is_first and save.complete:
             if any(newer.complete for newer in newest_first[:index]):
                 logger.info("Going on with %s, which began this job.", save.path.name)

@@ -9,7 +9,6 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,11 +30,10 @@ from megarun.settings import Settings
 CHUNKS_AT_ONCE = 2
 _CHUNKS_AHEAD = 8  # for each replica, beyond the oldest chunk that is not written
 _CHUNK_CHARACTERS = 1 << 23
-
-logger = logging.getLogger(__name__)
-
 _MAX_RESTARTS = 5  # of one replica: a row that kills every process it meets must end the job
 _CONNECT_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 class Replica:
@@ -161,8 +159,6 @@ def _get(call: Any) -> Any:
 
 def check_cluster(address: str, settings: Settings) -> None:
     """What can be refused without Ray's help, which retries a wrong address for minutes."""
-    if not find_spec("ray"):
-        raise OptionError("--ray needs Ray; add it with: pip install 'megarun[ray]'")
     if ":" in settings.device:
         raise OptionError("with --ray, the cluster chooses the GPUs; pass --device cuda")
     if address == "auto":
@@ -197,8 +193,6 @@ def on_cluster(
     record_version: int,
 ) -> Iterator[Answerer]:
     """`keywords` are those of `open_checkpoint`. With no `num_replicas`, it fills the cluster."""
-    import ray
-
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
     except (ConnectionError, RuntimeError, ImportError) as error:
@@ -256,8 +250,9 @@ def plan_replicas(
 def _absolute(value: Any) -> Any:
     """Workers have another working folder. What is not a path here may be a hub id."""
     if isinstance(value, str):
-        path = Path(value).expanduser()
-        return str(path.absolute()) if path.exists() else value
+        # Unlike Path's, these do not raise on a template's text, which is too long to be a name.
+        path = os.path.expanduser(value)  # noqa: PTH111
+        return str(Path(path).absolute()) if os.path.exists(path) else value  # noqa: PTH110
     if isinstance(value, list):
         return list(map(_absolute, value))
     return value

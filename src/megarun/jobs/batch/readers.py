@@ -52,11 +52,8 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the row is not UTF-8 text; save the file as UTF-8"
 
 
-# Names a file that is not plain text by its first bytes, so that advice fits it.
-
-
 def describe_binary(name: str, head: bytes) -> str | None:
-    """`NAME is ...; do this`, or None for what may be text."""
+    """`NAME is ...; do this`, going by a file's first bytes. None for what may be text."""
     prefix = name.removesuffix(".bin").removesuffix(".idx")
     kind = next((kind for start, kind in _KINDS.items() if head.startswith(start)), None)
     if name.endswith(".bin") and (b"\0" in head or Path(f"{prefix}.idx").is_file()):

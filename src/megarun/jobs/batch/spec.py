@@ -200,7 +200,8 @@ class BatchSpec:
     def names_adapter(self, row: Row) -> bool:
         with suppress(MegarunError):
             if self.is_request(row):
-                return "model" in (structured(row.fields, "body") or ())
+                body = structured(row.fields, "body")
+                return isinstance(body, dict) and "model" in body
             return bool(self._own_options(row).get("adapter"))
         return False
 

@@ -96,14 +96,19 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint, advance: Advance = ignore_pro
             f"{a.path} and {b.path} are not saves of one model: they differ in the presence or "
             f"shape of {summarize(odd)}. `megarun verify` says more"
         )
+    # Indices and hashes are not trained, and their sizes would swamp every weight's change.
+    tables = [name for name in shared if not second[name].dtype.is_floating_point]
+    trained = [name for name in shared if second[name].dtype.is_floating_point]
     changes = []
     with _one_tensor_a_thread() as threads:
-        measured = threads.map(lambda name: _measure(first[name], second[name]), shared)
-        for name, sums in zip(shared, measured, strict=True):
+        measured = threads.map(lambda name: _measure(first[name], second[name]), trained)
+        for name, sums in zip(trained, measured, strict=True):
             changes.append(Change(name, second[name].numel, sums))
             advance(second[name].numel)
     settings = [each.name for each in find_differences(a.config, b.config)]
     notes = [f"The settings differ in {summarize(settings)}."] if settings else []
+    if other := [it for it in tables if not torch.equal(first[it].read(), second[it].read())]:
+        notes.append(f"These tables of integers differ: {summarize(other)}.")
     return Diff(a.version, b.version, changes, notes)
 
 

@@ -59,11 +59,10 @@ _IN_THE_ROW = "average", "average_weights"  # so means can be drawn beside singl
 _MAY_NAME_FILES = "config", "chat_template", "tokenizer"
 
 
-# Which saves of a run to measure. Nothing here opens one, so it is cheap to ask often.
-
-
 @dataclass(frozen=True)
 class Selection:
+    """Which iterations of a run to measure."""
+
     first: int = 0
     last: int | None = None
     stride: int = 1

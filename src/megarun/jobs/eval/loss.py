@@ -22,7 +22,7 @@ from megarun.engine.scheduler.messages import LogprobRow, LogprobsSpec
 from megarun.errors import DivergedError, MegarunError, OptionError, PromptError
 from megarun.jobs.eval.data import WINDOW, DataSet, TokenFile
 from megarun.llm import LLM
-from megarun.ops.types import StateSpec
+from megarun.ops.types import RowSpec, StateSpec
 from megarun.options import Options
 from megarun.results import Score
 from megarun.tensors import LazyTensor
@@ -192,11 +192,14 @@ def check_packing(
     at_eod = packing.reset_position_ids or packing.reset_attention_mask or packing.eod_mask_loss
     if at_eod and checkpoint.tokenizer.eos_id is None:
         raise OptionError("the loss depends on which token ends a document; name a --tokenizer")
-    is_recurrent = any(isinstance(spec, StateSpec) for spec in config.caches())
-    if is_recurrent and packing.reset_attention_mask and not packing.inter_document_masking:
+    mixes_tokens = any(
+        isinstance(spec, StateSpec) or (isinstance(spec, RowSpec) and spec.ratio > 1)
+        for spec in config.caches()
+    )
+    if mixes_tokens and packing.reset_attention_mask and not packing.inter_document_masking:
         raise OptionError(
-            "reset_attention_mask is not supported with recurrent layers, whose state it does not "
-            "reset; --no-reset-attention-mask measures without it"
+            "reset_attention_mask is not supported with recurrent layers or pooled keys, which "
+            "no mask stops at a document's end; --no-reset-attention-mask measures without it"
         )
 
 

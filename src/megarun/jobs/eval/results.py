@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megarun import __version__
+from megarun.checkpoint.types import run_name
 from megarun.errors import MegarunError
 from megarun.jobs.batch.record import replacing
 
@@ -163,6 +164,8 @@ def by_run(rows: list[Row]) -> dict[str, list[Row]]:
     for run, names in parts.items():
         is_generic = names[-1] in ("checkpoint", "checkpoints", "ckpt") and len(names) > 2
         parts[run] = names[:-1] if is_generic else names
+        if names[-2:-1] == ("snapshots",):  # the hub's cache names the folder after a commit
+            parts[run] = (run_name(Path(run)),)
     count = 1
     if len(set(parts.values())) < len(parts):
         parts, count = {run: Path(run).parts for run in parts}, 2
