@@ -33,6 +33,8 @@ _LAST = {
 
 def as_path(name: str | os.PathLike[str]) -> Path:
     """Of anything that a user names. A URL never becomes a local folder named for its scheme."""
+    if os.path.expanduser(name).startswith("~"):  # noqa: PTH111
+        return Path(name).absolute()  # no such user: a shell keeps the name, where `Path` raises
     match = _URL.fullmatch(os.fspath(name))
     if not match or (match[2] == "/" and Path(f"{match[1]}:").is_dir()):
         return Path(name)

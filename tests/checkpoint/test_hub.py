@@ -5,6 +5,8 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import megarun
 from megarun.checkpoint.loader import open_checkpoint
@@ -123,3 +125,18 @@ def test_a_hub_that_fails_between_two_downloads_is_asked_four_times(hub):
     with pytest.raises(megarun.CheckpointError, match="HTTP 503"):
         repository.download(["model.safetensors"])
     assert len(hub.requests) == 4
+
+
+def test_an_adapter_is_inspected_without_its_bases_weights(hub, tmp_path):
+    (adapter := tmp_path / "run/checkpoint-5").mkdir(parents=True)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": NAME}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    name = "model.layers.0.mlp.up_proj"
+    rows, columns = load_file(hub.folder / "model.safetensors")[f"{name}.weight"].shape
+    factors = {"A": torch.ones(1, columns), "B": torch.ones(rows, 1)}
+    saved = {f"base_model.model.{name}.lora_{side}.weight": t for side, t in factors.items()}
+    save_file(saved, adapter / "adapter_model.safetensors")
+    assert [save.complete for save in megarun.saves(adapter.parent)] == [True]
+    assert "LoRA on Hugging Face" in run_megarun("inspect", adapter.parent).stdout
+    assert not any((tmp_path / "cache").rglob("*.safetensors"))
+    assert open_checkpoint(adapter).base.name == COMMIT

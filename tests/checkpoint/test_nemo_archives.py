@@ -1,14 +1,18 @@
 """`.nemo` files, however they were packed."""
 
+import gc
 import io
+import shutil
 import tarfile
 
 import pytest
 import torch
 
 from megarun.checkpoint.loader import open_checkpoint
+from megarun.checkpoint.storage.files import Blob, files_kept_open, open_archive
 from megarun.errors import CheckpointError
 from support.commands import run_megarun
+from support.fixtures import Fixture
 from support.nemo import (
     ARCHIVES,
     CORE_ZARR,
@@ -162,3 +166,21 @@ def test_a_renamed_tensor_is_named_twice(tmp_path):
     tensors["model.stray.weight"] = tensors.pop("model.language_model.encoder.final_layernorm.bias")
     with pytest.raises(CheckpointError, match=r"missing: .*final_layernorm\.bias.*unused: stray"):
         open_checkpoint(pack(members | {WEIGHTS: saved(tensors)}, tmp_path / "m.nemo"))
+
+
+def test_gzipped_archives_that_are_read_in_turn_stay_apart(tmp_path):
+    """As adapters are. Each is unpacked into a nameless file, whose descriptor is used again."""
+    with files_kept_open():
+        for text in (b"first", b"second"):
+            packed = pack({CONFIG: text}, tmp_path / "lora.nemo", "w:gz").read_bytes()
+            archive = Blob.of_bytes("from a store", packed)
+            assert open_archive(archive).blob(CONFIG).read() == text
+            gc.collect()
+
+
+@pytest.mark.parametrize("name", ["model.nemo", "model.safetensors"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    shutil.copy(Fixture("bridge-qwen3-v08").folder / "hf/config.json", tmp_path)
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0")
+    with pytest.raises(CheckpointError, match="git lfs pull"):
+        open_checkpoint(tmp_path / name)

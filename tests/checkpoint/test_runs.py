@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import megarun
-from megarun.checkpoint.loader import open_checkpoint
+from megarun.checkpoint.loader import open_checkpoint, reopen
 from megarun.jobs.export import export_checkpoint
 from support.commands import run_megarun
 from support.fixtures import LLAMA3, MIXTRAL, Fixture
@@ -218,3 +218,24 @@ def test_a_lora_step_stands_for_its_merged_copy_and_fsdp_is_refused_by_name(tmp_
     (actor / "model_world_size_2_rank_0.pt").touch()
     with pytest.raises(megarun.CheckpointError, match="FSDP"):
         open_checkpoint(actor.parent)
+
+
+def test_a_rank_opens_the_save_that_its_parent_did(tmp_path):
+    """The step is a link, so only the name that the user gave leads to the run's tokenizer."""
+    run = copy_run(LLAMA3, tmp_path)
+    step = iteration_of(run)
+    (tmp_path / "scratch/a").mkdir(parents=True)
+    step.symlink_to(step.rename(tmp_path / "scratch/a" / step.name))
+    first = open_checkpoint(run)
+    again = reopen(run, None, first.overrides, first.version)
+    assert (again.path, again.tokenizer.source) == (first.path, first.tokenizer.source)
+
+    (run / TRACKER).write_text("20")  # of a save that is missing
+    assert reopen(run, None, first.overrides, first.version) is None
+    shutil.copytree(step, run / "iter_0000020")
+    assert reopen(run, None, first.overrides, first.version) is None
+
+
+def test_a_tilde_without_its_slash_is_a_missing_path():
+    with pytest.raises(megarun.CheckpointError, match="'~runs/llama' does not exist"):
+        open_checkpoint("~runs/llama")

@@ -24,6 +24,7 @@ from megarun.tensors import Derived, as_slices
 from megarun.urls import as_path, publishing
 from support.commands import run_megarun
 from support.fixtures import DEEPSEEK, LLAMA3, QWEN2, ROOT, ZARR, Fixture
+from support.nemo import LIGHTNING
 from support.s3 import SECRET, mock_s3
 from support.saves import assert_gives_logits, copy_run, edit_args, iteration_of
 
@@ -311,3 +312,10 @@ def test_reading_ahead_changes_no_value(max_held_bytes, monkeypatch):
             assert torch.cat(parts).equal(values[name])
     assert sum(counts) == 4 * 13 or max_held_bytes == 1
     assert fetched["experts.1.a"].narrow(1, 2, 3).read().equal(values["experts.1.a"][:, 2:5])
+
+
+def test_a_lightning_save_in_a_bucket_named_checkpoints(s3):
+    s3.client.mkdir("checkpoints")
+    s3.put(LIGHTNING.path / "checkpoints", "s3://checkpoints")
+    remote, local = map(open_checkpoint, ["s3://checkpoints", LIGHTNING.path])
+    assert (remote.version, remote.config.layers) == (local.version, local.config.layers)

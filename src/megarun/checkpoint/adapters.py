@@ -1,6 +1,7 @@
 """Finds out which trainer saved an adapter, and fits it to its base model."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,7 @@ def read_merged(
     base = open_base(name, revision, of_base)
     if given:
         adapter.check_base(base.path)
-    return merged_into(adapter, base)
+    return _merged_into(adapter, base)
 
 
 @listings_kept()
@@ -108,17 +109,17 @@ def _read(path: Path, nemo1_too: bool = False, nemo2_too: bool = False) -> Saved
 
 
 def _find_base(adapter: SavedAdapter) -> str:
-    if adapter.base and ((adapter.path / adapter.base).exists() or Path(adapter.base).exists()):
-        return str(
-            Path(adapter.base) if Path(adapter.base).exists() else adapter.path / adapter.base
-        )
+    for place in (Path(adapter.base), adapter.path / adapter.base) if adapter.base else ():
+        with suppress(OSError):  # a saved path may lie in another user's home
+            if place.exists():
+                return str(place)
     if adapter.base and is_saved_hub_id(adapter.base):
         return adapter.base
     where = f"there is no model at {adapter.base}" if adapter.base else "it names no base model"
     raise CheckpointError(f"{adapter.path} is a LoRA adapter, and {where}; name one with --base")
 
 
-def merged_into(adapter: SavedAdapter, base: Checkpoint) -> Checkpoint:
+def _merged_into(adapter: SavedAdapter, base: Checkpoint) -> Checkpoint:
     naming, config, weights = Naming(base), base.config, dict(base.weights)
     changes = _canonical_changes(adapter, base, naming)
     replaced: dict[str, LazyTensor] = {}
@@ -140,10 +141,11 @@ def _canonical_changes(
     adapter: SavedAdapter, base: Checkpoint, naming: Naming
 ) -> dict[str, LowRank]:
     changes, by_name = {}, dict(adapter.changes)
+    attention = base.config.first(AttentionConfig)
     if adapter.on_experts:
         by_name |= peft.by_expert(adapter, base.config, naming.family)
     for name, saved in by_name.items():
-        change = saved if isinstance(saved, LowRank) else fuse(name, saved, _attention(base))
+        change = saved if isinstance(saved, LowRank) else fuse(name, saved, attention)
         if ".h." in f".{name}" and naming.family.is_on("transposed_matrices"):
             change = change.transposed()
         rows, columns = (naming.canonical(name, numbered(change.shape, d)) for d in (0, 1))
@@ -161,11 +163,7 @@ def _num_rows(base: Checkpoint, table: LazyTensor) -> int:
     return table.shape[0] if is_padded else base.config.vocab_size
 
 
-def _attention(base: Checkpoint) -> AttentionConfig | None:
-    return base.config.first(AttentionConfig)
-
-
-def first_column(numbers: LazyTensor) -> Tensor:
+def _first_column(numbers: LazyTensor) -> Tensor:
     return numbers.narrow(1, 0, 1).read()[:, 0].long()
 
 
@@ -179,10 +177,10 @@ class Rearrangement(NamedTuple):
     @classmethod
     def of(cls, rows: LazyTensor, columns: LazyTensor) -> "Rearrangement":
         """From what became of `numbered` along dim 0 and along dim 1."""
-        across = first_column(rows.transposed())
+        across = _first_column(rows.transposed())
         if (across != across[0]).any():
-            return cls(True, first_column(columns), across)
-        return cls(False, first_column(rows), first_column(columns.transposed()))
+            return cls(True, _first_column(columns), across)
+        return cls(False, _first_column(rows), _first_column(columns.transposed()))
 
     def apply(self, change: LowRank) -> LowRank:
         up, down, scale = change.transposed() if self.is_transposed else change

@@ -2,9 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,11 @@ import msgspec
 
 from megarun.checkpoint import adapters, runs
 from megarun.checkpoint.average import mean_of, plan_average
+from megarun.checkpoint.hub_models import download_model, read_on_hub
 from megarun.checkpoint.huggingface import save as huggingface
-from megarun.checkpoint.huggingface.config import to_model_config
 from megarun.checkpoint.megatron import save as megatron
 from megarun.checkpoint.nemo import files as nemo_files
 from megarun.checkpoint.nemo import nemo1, nemo2
-from megarun.checkpoint.nemo.files import is_marked_unfinished, is_nemo2, is_packed
-from megarun.checkpoint.nemo.nemo1 import read_packed
 from megarun.checkpoint.saved_settings import (
     Average,
     Origin,
@@ -27,14 +24,7 @@ from megarun.checkpoint.saved_settings import (
     SettingError,
     SettingsSource,
 )
-from megarun.checkpoint.storage.files import (
-    Blob,
-    DiskFolder,
-    Folder,
-    IncompleteError,
-    check_unchanged,
-    stamping,
-)
+from megarun.checkpoint.storage.files import Blob, IncompleteError, check_unchanged, stamping
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, OptionError, summarize
 from megarun.fields import flag, invalid
@@ -42,20 +32,9 @@ from megarun.hub import Repository, is_hub_id
 from megarun.model.config import describe
 from megarun.stores import StoreError
 from megarun.text.chat import ChatFormat, read_chat_template, use_format
-from megarun.text.loader import (
-    OPTIONAL_FILES,
-    TOKENIZER_FILES,
-    UNWANTED,
-    adopt_generation_config,
-    default_options,
-    holds_tokenizer,
-)
+from megarun.text.loader import UNWANTED, adopt_generation_config, default_options, holds_tokenizer
 from megarun.urls import as_path, listings_kept
 from megarun.util import collector_paused
-
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-_ARCHIVES = "*.nemo"
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", _ARCHIVES)  # in order of preference
 
 logger = logging.getLogger(__name__)
 
@@ -71,96 +50,6 @@ _VERL_SETTINGS = {
     "moe_router_topk": "experts_top_k",
     "moe_router_topk_scaling_factor": "experts_scale",
 }
-
-
-def download_model(repository: Repository, overrides: Overrides) -> Path:
-    """What the small files show to be unsupported is refused before the weights are fetched."""
-    if path := _cached_model(repository):
-        return path
-    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
-    pattern = _weights_pattern(repository, folder)
-    if pattern != _ARCHIVES:
-        settings = huggingface.read_settings(DiskFolder(folder), overrides)
-        if settings.require(int, "num_hidden_layers") < 10_000:
-            to_model_config(settings, settings.require(int, "vocab_size"))
-    return _model_in(repository.download([pattern]), pattern)
-
-
-def read_on_hub(repository: Repository, overrides: Overrides) -> Checkpoint | None:
-    """Fetches the small files, and of the weights only what is read. None if all are here."""
-    if _cached_model(repository):
-        return None
-    folder = repository.download(_SMALL_FILES, OPTIONAL_FILES, is_newest=True)
-    if repository.failure:
-        return None
-    remote = _HubFolder(repository)
-    if _weights_pattern(repository, folder) != _ARCHIVES:
-        return huggingface.read(folder, overrides, remote)
-    (name,) = (name for name in remote.names() if fnmatch(name, _ARCHIVES))
-    return read_packed(folder / name, overrides, remote.blob(name))
-
-
-def _cached_model(repository: Repository) -> Path | None:
-    for pattern in _WEIGHTS:
-        folder = repository.cached([*_SMALL_FILES, *OPTIONAL_FILES, pattern])
-        if folder and any(folder.glob(pattern)):
-            return _model_in(folder, pattern)
-    return None
-
-
-def _model_in(folder: Path, pattern: str) -> Path:
-    return min(folder.glob(pattern), default=folder) if pattern == _ARCHIVES else folder
-
-
-def _weights_pattern(repository: Repository, folder: Path) -> str:
-    names = DiskFolder(folder).names() if repository.failure else list(repository.listed_sizes)
-    for pattern in _WEIGHTS[0 if "config.json" in names else -1 :]:
-        found = [name for name in names if fnmatch(name, pattern) and "/" not in name]
-        if pattern == _ARCHIVES and len(found) > 1:
-            raise CheckpointError(
-                f"{repository.name} holds {summarize(found)}; download one and give its path"
-            )
-        if found:
-            return pattern
-    raise repository.failure or CheckpointError(
-        f"{repository.name} holds neither a Hugging Face model nor a .nemo file. For any other "
-        f"checkpoint, run `hf download {repository.name}` and give its path"
-    )
-
-
-class _HubBlob(Blob):
-    def read_into(self, buffer: memoryview) -> None:
-        assert isinstance(self.owner, Repository)
-        buffer[:] = self.owner.read(self.path.name, self.start, self.size)
-
-
-@dataclass(frozen=True)
-class _HubFolder(Folder):
-    repository: Repository
-
-    def names(self) -> list[str]:
-        return sorted(name for name in self.repository.listed_sizes if "/" not in name)
-
-    def blob(self, name: str) -> Blob:
-        if name not in self:
-            raise IncompleteError(f"{self}/{name} is missing")
-        size = self.repository.size_of(name)
-        return _HubBlob(f"{self}/{name}", Path(name), 0, size, self.repository)
-
-    def __truediv__(self, name: str) -> Folder:
-        raise CheckpointError(f"{self}/{name} is a folder, which is read only once downloaded")
-
-    def __str__(self) -> str:
-        return self.repository.name
-
-
-def read(path: Path, overrides: Overrides) -> Checkpoint:
-    if is_marked_unfinished(path):
-        raise IncompleteError(f"NeMo marked {path} as unfinished")
-    if is_nemo2(path) and not is_packed(path):
-        return nemo2.read(path, overrides)
-    nemo2.refuse_base(path, overrides)
-    return (nemo1.read_packed if is_packed(path) else nemo1.read_lightning)(path, overrides)
 
 
 @dataclass(frozen=True)
@@ -196,7 +85,7 @@ def open_checkpoint(
     chat_template: PathLike | None = None,
     model_defaults: bool = False,
     revision: str | None = None,
-    ignore_settings: str | Iterable[str] | None = None,
+    ignore_settings: str | Sequence[str] | None = None,
     average: int | None = None,
     average_weights: Sequence[float] | None = None,
     rounds_average: bool = True,
@@ -220,12 +109,7 @@ def open_checkpoint(
         ),
     )
     template = None if chat_template is None else read_chat_template(chat_template)
-    try:
-        with stamping() as stamps:
-            checkpoint = _read_named(model, revision, download, overrides)
-        check_unchanged(stamps)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {model}: {error}") from error
+    checkpoint = _stamped(model, lambda: _read_named(model, revision, download, overrides))
     path, found = checkpoint.path, checkpoint.tokenizer
     run = [path.parent] if runs.ITERATION.fullmatch(path.name) else []
     base_folders = [checkpoint.base] if checkpoint.base else []
@@ -237,11 +121,22 @@ def open_checkpoint(
     defaults = {}
     if flag("model_defaults", model_defaults):
         defaults = default_options(found, overrides.ignored_settings)
-    checkpoint = replace(checkpoint, stamps=stamps, default_options=defaults)
-    return _settled(checkpoint, overrides, is_strict)
+    return _settled(replace(checkpoint, default_options=defaults), overrides, is_strict)
+
+
+def _stamped(model: PathLike, read: Callable[[], Checkpoint]) -> Checkpoint:
+    """With the version of each file that `read` opened, none of which has changed since."""
+    try:
+        with stamping() as stamps:
+            checkpoint = read()
+        check_unchanged(stamps)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {model}: {error}") from error
+    return replace(checkpoint, stamps=stamps)
 
 
 def _settled(checkpoint: Checkpoint, overrides: Overrides, is_strict: bool = True) -> Checkpoint:
+    """Refuses settings that are in doubt, names the version, and takes any mean."""
     _compare_with_verls_config(checkpoint)
     refusals = checkpoint.settings.refusals(overrides.ignored_settings)
     if refusals and is_strict:
@@ -256,12 +151,8 @@ def _settled(checkpoint: Checkpoint, overrides: Overrides, is_strict: bool = Tru
 def _averaged(last: Checkpoint, average: Average, is_strict: bool) -> Checkpoint:
     alone, earlier = replace(last.overrides, average=None), []
     for model in average.earlier or _saves_before(last.path, len(average.weights) - 1):
-        try:
-            with stamping() as stamps:
-                checkpoint = _read_named(model, None, True, alone)
-        except OSError as error:
-            raise CheckpointError(f"cannot read {model}: {error}") from error
-        earlier.append(_settled(replace(checkpoint, stamps=stamps), alone, is_strict))
+        checkpoint = _stamped(model, partial(_read_named, model, None, True, alone))
+        earlier.append(_settled(checkpoint, alone, is_strict))
     # Every rank must open these very saves, whatever the trainer adds or deletes meanwhile.
     pinned = replace(average, earlier=tuple(str(each.path) for each in earlier))
     return mean_of([*earlier, replace(last, overrides=replace(alone, average=pinned))], average)
@@ -307,14 +198,13 @@ def _ignored_settings(given: object) -> frozenset[str]:
 def reopen(
     model: PathLike, revision: str | None, overrides: Overrides, version: str
 ) -> Checkpoint | None:
-    """For its weights alone. None if training has saved a later iteration since `version`."""
+    """For its weights alone. None if `model` no longer leads to the save named `version`."""
     try:
-        with stamping() as stamps:
-            checkpoint = _read_named(model, revision, True, overrides)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {model}: {error}") from error
-    is_same = checkpoint.version == version
-    return _settled(replace(checkpoint, stamps=stamps), overrides) if is_same else None
+        checkpoint = _stamped(model, lambda: _read_named(model, revision, True, overrides))
+        checkpoint = _settled(checkpoint, overrides)
+    except CheckpointError:  # which may be a later save's fault; the caller knows the right one
+        return None
+    return checkpoint if checkpoint.version == version else None
 
 
 @collector_paused()
@@ -323,12 +213,7 @@ def open_local(path: Path, overrides: Overrides) -> Checkpoint:
     """For its weights alone, and never from the hub."""
     if not (found := _local_path(path)):
         raise CheckpointError(f"{os.fspath(path)!r} does not exist")
-    try:
-        with stamping() as stamps:
-            checkpoint = _read_path(found, overrides)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-    return _settled(replace(checkpoint, stamps=stamps), overrides)
+    return _settled(_stamped(path, lambda: _read_path(found, overrides)), overrides)
 
 
 def _compare_with_verls_config(checkpoint: Checkpoint) -> None:
@@ -373,7 +258,7 @@ def saves(run: PathLike) -> list[Save]:
 @listings_kept()
 def _is_whole(path: Path) -> bool:
     try:
-        _read_path(path, Overrides(UNWANTED))
+        _read_path(path, Overrides(UNWANTED), download=False)
     except StoreError:
         raise
     except CheckpointError as error:  # an architecture that is refused has still been saved
@@ -402,7 +287,7 @@ def _read_named(
         path = download_model(repository, overrides)
     else:
         raise CheckpointError(f"{os.fspath(model)!r} does not exist")
-    checkpoint = _read_path(path, overrides)
+    checkpoint = _read_path(path, overrides, download)
     for reason in checkpoint.skipped:
         logger.warning("Using %s. Skipped %s.", runs.step_of(checkpoint.path).path.name, reason)
     return checkpoint
@@ -418,15 +303,24 @@ def _list_steps(path: Path) -> list[runs.RunStep]:
     return [] if runs.find_parts(path) else runs.list_steps(megatron.widen(path))
 
 
-def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
-    """One save; or of a run, the newest that is whole."""
+def _read_path(path: Path, overrides: Overrides, download: bool = True) -> Checkpoint:
+    """One save; or of a run, the newest that is whole. `download` is for an adapter's base."""
+
+    def read_base(model: str, revision: str | None, overrides: Overrides) -> Checkpoint:
+        return _read_named(model, None if _local_path(model) else revision, download, overrides)
+
+    def read_step(step: Path, overrides: Overrides) -> Checkpoint:
+        if not step.is_dir():
+            raise IncompleteError(f"{step} is missing")
+        return _family_of(step)(step, overrides) if parts else _read_path(step, overrides, download)
+
     is_merged_already = (
         runs.is_step(path) and runs.merged_copy(path).is_dir() and not overrides.base
     )
-    if not is_merged_already and (merged := adapters.read_merged(path, overrides, _read_base)):
+    if not is_merged_already and (merged := adapters.read_merged(path, overrides, read_base)):
         return merged
     if nemo_files.find_saves(path):
-        return _read_newest(_list_steps(path), read, overrides)
+        return _read_newest(_list_steps(path), _read_nemo, overrides)
     if parts := runs.find_parts(path):
         if parts.beside and holds_tokenizer(parts.beside) and overrides.tokenizer is None:
             overrides = replace(overrides, tokenizer=str(parts.beside))
@@ -435,18 +329,18 @@ def _read_path(path: Path, overrides: Overrides) -> Checkpoint:
             return huggingface.read(path, overrides)
     path = megatron.widen(path)
     if steps := runs.list_steps(path):
-        return _read_newest(steps, partial(_read_step, is_inner=bool(parts)), overrides)
+        return _read_newest(steps, read_step, overrides)
     return _family_of(path)(path, overrides)
 
 
-def _read_base(model: PathLike, revision: str | None, overrides: Overrides) -> Checkpoint:
-    return _read_named(model, None if _local_path(model) else revision, True, overrides)
-
-
-def _read_step(path: Path, overrides: Overrides, is_inner: bool) -> Checkpoint:
-    if not path.is_dir():
-        raise IncompleteError(f"{path} is missing")
-    return _family_of(path)(path, overrides) if is_inner else _read_path(path, overrides)
+def _read_nemo(path: Path, overrides: Overrides) -> Checkpoint:
+    if nemo_files.is_marked_unfinished(path):
+        raise IncompleteError(f"NeMo marked {path} as unfinished")
+    is_packed = nemo_files.is_packed(path)
+    if nemo_files.is_nemo2(path) and not is_packed:
+        return nemo2.read(path, overrides)
+    nemo2.refuse_base(path, overrides)
+    return (nemo1.read_packed if is_packed else nemo1.read_lightning)(path, overrides)
 
 
 def _family_of(path: Path) -> Reader:

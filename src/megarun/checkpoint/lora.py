@@ -59,14 +59,11 @@ class SavedAdapter:
     def check_base(self, used: Path) -> None:
         """For a base that the user chose."""
         warn_of_other_base(self.path, self.base, used)
-        if (
-            self.base
-            and self.base_revision
-            and is_other_revision(used, self.base, self.base_revision)
-        ):
+        revision = self.base_revision
+        if self.base and revision and is_other_revision(used, self.base, revision):
             raise CheckpointError(
-                f"{self.path} was trained on revision {self.base_revision} of {self.base}, and "
-                f"{used} is another; load that model with --revision {self.base_revision}"
+                f"{self.path} was trained on revision {revision} of {self.base}, and "
+                f"{used} is another; load that model with --revision {revision}"
             )
 
 

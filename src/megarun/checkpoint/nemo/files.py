@@ -8,15 +8,16 @@ from typing import Any
 from megarun.checkpoint.megatron.rank_files import Rank, model_chunks
 from megarun.checkpoint.megatron.saved_model import SavedModel, from_sharded
 from megarun.checkpoint.storage.dist_checkpoint import read_distributed
-from megarun.checkpoint.storage.files import Blob, Folder, is_archive
+from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, is_archive, open_archive
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.errors import CheckpointError, summarize
 from megarun.stores import StoreError
 
 CONFIG = "model_config.yaml"
+SHARDED, PER_RANK = "model_weights", "model_weights.ckpt"
 RANK_FOLDER = re.compile(r"mp_rank_(\d{1,4})|tp_rank_(\d{1,4})_pp_rank_(\d{1,4})")
 
-_PARTS = ("context", "weights", "model_weights", "model_weights.ckpt", CONFIG)
+_PARTS = ("context", "weights", SHARDED, PER_RANK, CONFIG)
 _OTHER_FAMILIES = ("config.json", "latest_checkpointed_iteration.txt")
 
 RankFiles = Mapping[Rank, dict[str, Any]]
@@ -69,12 +70,14 @@ def is_packed(path: Path) -> bool:
     )
 
 
+def open_packed(path: Path, archive: Blob | None = None) -> Folder:
+    return DiskFolder(path) if path.is_dir() else open_archive(archive or Blob.of_file(path))
+
+
 def rank_files(save: Path) -> list[Path]:
     """A Lightning save's name exists only inside the rank folders, where there are any."""
-    folders = filter(
-        lambda folder: RANK_FOLDER.fullmatch(folder.name), save.parent.glob("*_rank_*")
-    )
-    return [folder / save.name for folder in sorted(folders)]
+    folders = sorted(save.parent.glob("*_rank_*"))
+    return [folder / save.name for folder in folders if RANK_FOLDER.fullmatch(folder.name)]
 
 
 def _may_be_save(entry: Path) -> bool:

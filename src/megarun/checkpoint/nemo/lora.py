@@ -8,16 +8,16 @@ from pathlib import Path
 from megarun.checkpoint.lora import SavedAdapter, Unfused, fuse, read_pair
 from megarun.checkpoint.megatron.lora import Changes, flattened, take_changes, whole_adapter
 from megarun.checkpoint.megatron.saved_model import is_training_only, to_core_name, unwrapped
-from megarun.checkpoint.nemo.files import CONFIG, read_rank_files, read_sharded
-from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
-from megarun.checkpoint.storage.files import (
-    Blob,
-    DiskFolder,
-    Folder,
-    IncompleteError,
-    open_archive,
-    parsing,
+from megarun.checkpoint.nemo.files import (
+    CONFIG,
+    PER_RANK,
+    SHARDED,
+    open_packed,
+    read_rank_files,
+    read_sharded,
 )
+from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
+from megarun.checkpoint.storage.files import Folder, IncompleteError, parsing
 from megarun.checkpoint.types import check_shape, join_gated
 from megarun.errors import CheckpointError
 from megarun.model.lora import LowRank
@@ -59,7 +59,7 @@ def merge_adapters(
 
 def read_nemo1(path: Path) -> SavedAdapter | None:
     """None if it is a whole model."""
-    folder = DiskFolder(path) if path.is_dir() else open_archive(Blob.of_file(path))
+    folder = open_packed(path)
     if CONFIG not in folder:
         return None
     settings = SavedSettings(
@@ -94,9 +94,9 @@ def _alpha(settings: SavedSettings, down: LazyTensor) -> float:
 
 
 def _read_tensors(folder: Folder, settings: SavedSettings) -> dict[str, LazyTensor]:
-    if "model_weights" in folder:
-        return dict(read_sharded(folder / "model_weights")[0].tensors)
-    files = read_rank_files(folder, "model_weights.ckpt")
+    if SHARDED in folder:
+        return dict(read_sharded(folder / SHARDED)[0].tensors)
+    files = read_rank_files(folder, PER_RANK)
     if not any("adapter_layer" in str(name) for file in files.values() for name in file):
         return {}
     settings.refuse("virtual_pipeline_model_parallel_size", "megatron_legacy", harmless=[1])

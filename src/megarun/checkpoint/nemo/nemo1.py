@@ -14,7 +14,10 @@ from megarun.checkpoint.nemo.classes import gemma2_settings
 from megarun.checkpoint.nemo.config_files import Interpolated, from_omegaconf
 from megarun.checkpoint.nemo.files import (
     CONFIG,
+    PER_RANK,
+    SHARDED,
     RankFiles,
+    open_packed,
     read_rank_files,
     read_sharded,
     refuse_nemo1_adapter,
@@ -22,14 +25,7 @@ from megarun.checkpoint.nemo.files import (
 )
 from megarun.checkpoint.nemo.tokenizer import add_chat_layout, nemo1_tokenizer
 from megarun.checkpoint.saved_settings import Overrides, SavedSettings, SettingsSource, is_known
-from megarun.checkpoint.storage.files import (
-    Blob,
-    DiskFolder,
-    Folder,
-    IncompleteError,
-    open_archive,
-    parsing,
-)
+from megarun.checkpoint.storage.files import Blob, DiskFolder, Folder, IncompleteError, parsing
 from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError
@@ -88,7 +84,6 @@ _FALCON = "megatron_falcon_gpt"
 _USUAL_LAYERS = ("te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast")
 
 _HPARAMS, _PICKLED = "hparams.yaml", "hyper_parameters"
-_SHARDED, _PER_RANK = "model_weights", "model_weights.ckpt"
 
 
 def read_settings(
@@ -267,13 +262,13 @@ def _apply_precore_rules(settings: SavedSettings) -> None:
 
 def read_packed(path: Path, overrides: Overrides, archive: Blob | None = None) -> Checkpoint:
     """`archive` is for one that is not at `path` yet."""
-    folder = DiskFolder(path) if path.is_dir() else open_archive(archive or Blob.of_file(path))
+    folder = open_packed(path, archive)
     if CONFIG not in folder:
         hint = "; extract this NeMo 2 save first" if "context" in folder else ""
         raise CheckpointError(f"{path} has no {CONFIG}{hint}")
     saved = SettingsSource(CONFIG, folder.blob(CONFIG).read_settings())
     settings = read_settings([saved], overrides.settings)
-    weights = folder / _SHARDED if _SHARDED in folder else read_rank_files(folder, _PER_RANK)
+    weights = folder / SHARDED if SHARDED in folder else read_rank_files(folder, PER_RANK)
     tokenizer = partial(nemo1_tokenizer, settings, path, folder, overrides.tokenizer)
     return _assemble(path, "NeMo 1", weights, settings, tokenizer)
 
@@ -286,7 +281,7 @@ def read_lightning(path: Path, overrides: Overrides) -> Checkpoint:
     else:
         weights = read_rank_files(DiskFolder(path.parent), path.name)
         common = next(iter(weights.values()))
-    run = path.parents[1] if path.parent.name == "checkpoints" else path.parent
+    run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
     files = [folder / _HPARAMS for folder in (path.parent, run) if (folder / _HPARAMS).is_file()]
     saved = [SettingsSource(_HPARAMS, Blob.of_file(file).read_settings()) for file in files[:1]]
     # What a short or empty hparams.yaml lacks must not be left to the defaults.

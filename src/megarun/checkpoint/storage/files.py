@@ -27,6 +27,7 @@ from megarun.urls import Url, listings_kept
 _Tree = dict[str, "Blob | _Tree"]
 
 _MOST_UNLISTED = 4
+_MAX_POINTER_BYTES = 1024
 _GZIP_MAGIC = b"\x1f\x8b"
 _TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
 
@@ -90,13 +91,15 @@ def stamps_under(*paths: Path) -> dict[Path, Stamp]:
     return stamps
 
 
-_descriptors: ContextVar[dict[Path, int] | None] = ContextVar("descriptors", default=None)
+# A path alone is no key: one /dev/fd/N names each unpacked archive in turn.
+_Kept = dict[tuple[Path, Stamp | None], int]
+_descriptors: ContextVar[_Kept | None] = ContextVar("descriptors", default=None)
 
 
 @contextmanager
 def files_kept_open() -> Iterator[None]:
     """Meanwhile a file is opened only once, since on Lustre each open asks the metadata server."""
-    kept: dict[Path, int] = {}
+    kept: _Kept = {}
     token = _descriptors.set(kept)
     try:
         yield
@@ -107,15 +110,15 @@ def files_kept_open() -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _opened(path: Path, stamp: Stamp | None) -> Iterator[int]:
     kept = _descriptors.get()
-    if kept and path in kept:
-        yield kept[path]
+    if kept and (path, stamp) in kept:
+        yield kept[path, stamp]
         return
     descriptor = os.open(path, os.O_RDONLY)
     # Reads go round the files in turn, so closing an old one to make room would gain nothing.
     if kept is not None and len(kept) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-        kept[path] = descriptor
+        kept[path, stamp] = descriptor
         yield descriptor
         return
     try:
@@ -165,6 +168,11 @@ class Blob:
                 f"{self.name} is cut short: it has {self.size} bytes, and needs {start + size}"
             )
 
+    def refuse_lfs_pointer(self) -> None:
+        """It is what `git clone` leaves of a large file, without Git LFS."""
+        if self.size < _MAX_POINTER_BYTES and self.read().startswith(b"version https://git-lfs"):
+            raise IncompleteError(f"{self.name} is a Git LFS pointer; fetch it with `git lfs pull`")
+
     def part(self, start: int, size: int) -> "Blob":
         self.check_holds(size, start)
         return type(self)(self.name, self.path, self.start + start, size, self.owner, self.stamp)
@@ -181,7 +189,7 @@ class Blob:
     def read_runs(self, runs: Iterable[tuple[int, memoryview]]) -> None:
         """Fills each buffer from its own offset."""
         try:
-            with _opened(self.path) as descriptor:
+            with _opened(self.path, self.stamp) as descriptor:
                 is_whole = all(_fill(buffer, descriptor, self.start + at) for at, buffer in runs)
                 stamp = _stamp(os.fstat(descriptor))
         except OSError as error:
@@ -280,11 +288,10 @@ class DiskFolder(Folder):
         return self.path / name
 
 
-# A tar file as a `Folder`. Members are read where they lie, and no name becomes a path.
-
-
 @dataclass(frozen=True)
 class TarFolder(Folder):
+    """Members are read where they lie, and no name becomes a path."""
+
     name: str
     tree: _Tree
 
@@ -309,12 +316,13 @@ def is_archive(path: Path) -> bool:
     if not path.is_file():
         return False
     with suppress(gzip.BadGzipFile, EOFError, zlib.error), path.open("rb") as raw:
-        file = gzip.GzipFile(fileobj=raw) if _is_gzipped(path) else raw
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
         return file.read(_TAR_MAGIC_AT + len(_TAR_MAGIC))[_TAR_MAGIC_AT:] == _TAR_MAGIC
     return False
 
 
 def open_archive(whole: Blob) -> TarFolder:
+    whole.refuse_lfs_pointer()
     with parsing(whole.name):
         is_gzipped = whole.open().read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
         tree = _list_members(_decompress(whole) if is_gzipped else whole)
@@ -324,29 +332,25 @@ def open_archive(whole: Blob) -> TarFolder:
     return TarFolder(whole.name, tree)
 
 
-def _is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-
-
 def _decompress(packed: Blob) -> Blob:
     """Into a file with no name, which goes with its last blob, even if the process is killed."""
-    path = packed.name
+    name = packed.name
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with gzip.open(packed.open(1 << 22)) as source:
             shutil.copyfileobj(source, copy, 1 << 20)
         copy.flush()
     except EOFError:
-        raise IncompleteError(f"{path} is cut short") from None
+        raise IncompleteError(f"{name} is cut short") from None
     except OSError as error:
         if error.errno is None:  # gzip's own complaint
             raise
         raise CheckpointError(
-            f"cannot unpack {path} in {tempfile.gettempdir()}: {error.strerror}; "
+            f"cannot unpack {name} in {tempfile.gettempdir()}: {error.strerror}; "
             "set TMPDIR to a folder with room"
         ) from error
-    return Blob(path, Path(f"/dev/fd/{copy.fileno()}"), 0, copy.tell(), owner=copy)
+    stamp = _stamp(os.fstat(copy.fileno()))
+    return Blob(name, Path(f"/dev/fd/{copy.fileno()}"), 0, copy.tell(), copy, stamp)
 
 
 def _list_members(whole: Blob) -> _Tree:

@@ -217,8 +217,7 @@ def read_torch_save(blob: Blob) -> Any:
             return _read_zip(blob)
         if _LEGACY_MAGIC in head:
             return _read_legacy(blob)
-    if head.startswith(b"version https://git-lfs"):
-        raise IncompleteError(f"{blob.name} is a Git LFS pointer; fetch it with `git lfs pull`")
+    blob.refuse_lfs_pointer()
     raise CheckpointError(f"{blob.name} is damaged, or was not written by torch.save")
 
 

@@ -118,6 +118,7 @@ def check_tiled(name: str, tensor: Mosaic) -> None:
 
 
 def read_safetensors(blob: Blob) -> dict[str, LazyTensor]:
+    blob.refuse_lfs_pointer()
     with parsing(blob.name):
         header_size = int.from_bytes(blob.part(0, 8).read(), "little")
         header = json.loads(blob.part(8, header_size).read())
