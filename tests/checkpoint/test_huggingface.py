@@ -75,6 +75,18 @@ def test_the_users_settings_beat_nested_ones(tmp_path):
     assert_matches(tmp_path, changed, config={"rope_theta": 77, "factor": 2})
 
 
+@pytest.mark.parametrize(
+    "given",
+    [{"rope_theta": 7.0}, {"compress_rope_theta": 9.0}, {"qk_rope_head_dim": 8}, {"factor": 2.0}],
+    ids=str,
+)
+def test_the_users_settings_beat_both_of_deepseek_v4s_rotations(given, tmp_path):
+    save("deepseek_v4", tmp_path)
+    scaling = twins.settings_of("deepseek_v4")["rope_scaling"] | given
+    changes = {"rope_scaling": scaling} if "factor" in given else given
+    assert_matches(tmp_path, twins.build("deepseek_v4", **changes), config=given)
+
+
 def test_an_absent_window_is_the_default_and_a_null_one_is_none(tmp_path):
     save("mistral", tmp_path, sliding_window=None)
     assert open_checkpoint(tmp_path).config.layers[0][0].window is None
@@ -134,6 +146,7 @@ def test_a_missing_shard_is_named(tmp_path):
 def saves(tmp_path_factory):
     cases = ("gpt2", "llama-3", "gemma2", "qwen2_moe", "deepseek_v3", "gemma3_text", "bloom")
     cases += ("gpt_oss", "llama4_text", "qwen3_next", "nemotron_h", "falcon", "minimax_m2")
+    cases += ("deepseek_v4", "qwen4_exp_text", "phi3-longrope")
     folders = [tmp_path_factory.mktemp(case) for case in cases]
     for case, folder in zip(cases, folders, strict=True):
         save(case, folder)

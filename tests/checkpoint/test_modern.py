@@ -41,6 +41,20 @@ def test_greedy_tokens(fixture):
     assert [result.token_ids for result in results] == greedy.tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [
+        ("qwen4exp-tp2", "rotary_interleaved", True),
+        ("qwen4exp-tp2", "layernorm_zero_centered_gamma", False),
+        ("musespark-tp2", "layernorm_zero_centered_gamma", False),
+        ("dsv4-ep2", "moe_router_load_balancing_type", "sinkhorn"),
+    ],
+)
+def test_a_setting_that_reaches_only_part_of_a_model_is_refused(name, setting, value):
+    with pytest.raises(megarun.MegarunError, match=setting):
+        open_checkpoint(Fixture(f"frontier/bridge-{name}").path, config={setting: value})
+
+
 def test_a_hybrid_that_saved_only_ratios(tmp_path):
     run = saves.copy_run(MAMBA, tmp_path)
     patterns = dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern"))

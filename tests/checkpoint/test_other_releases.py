@@ -41,6 +41,10 @@ _THREE_AXES = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 
         ("qwen3_vl_moe", "qwen3_moe", _THREE_AXES | {"use_sliding_window": False}, _QWEN_VISION),
         ("qwen3_5", "qwen3_5_text", {}, _QWEN_VISION),
         ("qwen3_5_moe", "qwen3_5_moe_text", {}, _QWEN_VISION),
+        ("qwen4", "qwen4_text", {}, _QWEN_VISION),
+        ("qwen4_moe", "qwen4_moe_text", {}, _QWEN_VISION),
+        ("qwen4_exp", "qwen4_exp_text", {}, _QWEN_VISION),
+        ("qwen4_exp", "qwen4_exp_text", {"ple_layer_ids": []}, _QWEN_VISION),
     ],
 )
 def test_the_language_model_of_a_release(release, case, text, vision, tmp_path, caplog):

@@ -7,13 +7,16 @@ import pytest
 import torch
 
 import megarun
+from megarun.checkpoint.huggingface.equivalent import equivalent_of
+from megarun.checkpoint.loader import open_checkpoint
 from support import twins
 from support.commands import run_megarun
-from support.fixtures import ALL_FIXTURES, MODERN
+from support.fixtures import ALL_FIXTURES, MODERN, Fixture
 from support.saves import assert_gives_logits, iteration_of
 from support.trainers import SMALL, megatron_tensors
 
 BRIDGE_SAVES = [each for each in (*ALL_FIXTURES, *MODERN) if "bridge-" in each.name]
+BRIDGE_SAVES += [Fixture(f"frontier/bridge-{name}") for name in ("dsv4-ep2", "qwen4exp-tp2")]
 # Megatron's names for the modules of a transformers layer. Converters copy values as they are.
 MODULES = {
     "input_layernorm": "input_layernorm",
@@ -118,6 +121,10 @@ def assert_is(llm, model):
     torch.testing.assert_close(llm.logits(ids), expected, atol=2e-4, rtol=0)
 
 
+def halved(tensors):
+    return {name: it * 0.5 if it.is_floating_point() else it for name, it in tensors.items()}
+
+
 def other_weights(folder, case):
     """A model of the same shape, so that only a whole update gives the right logits."""
     model = build(case).requires_grad_(False)
@@ -193,6 +200,24 @@ def test_a_real_save_gives_its_writers_logits_by_every_route(fixture, tmp_path):
             if not flags:
                 torch.testing.assert_close(before, expected, atol=2e-4, rtol=0)
             for source in (theirs, megatron_tensors(fixture)):
-                llm.update({name: tensor * 0.5 for name, tensor in source.items()})
+                llm.update(halved(source))
                 llm.update(source)
                 torch.testing.assert_close(llm.logits(ids), before, atol=2e-5, rtol=0)
+
+
+def test_a_table_of_ngrams_comes_to_an_update_in_shards(tmp_path):
+    model = build("qwen4_exp_text")
+    model.save_pretrained(tmp_path / "new")
+    tensors = twins.load_file(tmp_path / "new/model.safetensors")
+    with megarun.load(other_weights(tmp_path / "other", "qwen4_exp_text"), **SMALL) as llm:
+        with pytest.raises(megarun.MegarunError, match=r"lack .*ngram_embedding"):
+            llm.update({name: it for name, it in tensors.items() if ".shard_0." not in name})
+        llm.update(reversed(tensors.items()))
+        assert_is(llm, model)
+
+
+def test_a_save_of_glm_5_takes_glms_order_of_rows_and_not_deepseeks():
+    """The two have the same maths and names, so an update would not show the mistake."""
+    path, epsilon = Fixture("frontier/bridge-glm5-tp2").path, "attention_latent_norm_epsilon"
+    checkpoint = open_checkpoint(path, config={epsilon: 1e-6})
+    assert equivalent_of(checkpoint).family.model_type == "glm_moe_dsa"

@@ -50,6 +50,11 @@ def peft_pair(folder, case="llama", **settings):
 
 _LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 _PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*up_proj": 3}}
+_ON_ROUTER = {
+    "target_modules": [],
+    "target_parameters": ["mlp.gate.weight"],
+    "alpha_pattern": {"gate.weight": 20},
+}
 
 
 def _on_experts(*stacks):
@@ -68,6 +73,7 @@ def _on_experts(*stacks):
         ("mixtral", {"use_rslora": True}),
         ("qwen2_moe", _on_experts("gate_up_proj")),
         ("qwen2_moe", _on_experts("down_proj")),
+        ("qwen2_moe", _ON_ROUTER),
         ("gpt_oss", _on_experts("gate_up_proj", "down_proj")),
         ("llama4_text", _on_experts("gate_up_proj", "down_proj")),
     ],

@@ -53,6 +53,26 @@ _DELTA_NET = {
     "linear_conv_kernel_dim": 3,
 }
 _SHARED = {**_EXPERTS, "shared_expert_intermediate_size": 24}
+_QWEN4 = {
+    **_DELTA_NET,
+    "partial_rotary_factor": 0.5,
+    "hc_count": 3,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 32,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 12,
+    "indexer_budget": 15,
+    "indexer_compress_ratio": 3,
+}
+_NGRAMS = {
+    "ple_layer_ids": [1, 2],
+    "ple_embed_dim": 24,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "split_ngram_parts": 2,
+    "eos_token_id": 45,  # which `token_ids` has, so that n-grams start again
+}
 _MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 12, "n_groups": 2}
 _IN_TURN = {
     "num_hidden_layers": 4,
@@ -203,26 +223,9 @@ CASES = {
         "hc_mult": 3,
         "rope_scaling": _YARN,
     },
-    "qwen4_exp_text": {
-        **_DELTA_NET,
-        **_SHARED,
-        "partial_rotary_factor": 0.5,
-        "output_gate_type": "sigmoid",
-        "hc_count": 3,
-        "hc_lowrank": 6,
-        "ple_layer_ids": [1, 2],
-        "ple_embed_dim": 24,
-        "heads_per_ngram": 3,
-        "ngram_vocab_size_base": 50,
-        "make_ngram_vocab_size_divisible_by": 16,
-        "split_ngram_parts": 2,
-        "indexer_n_heads": 32,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 12,
-        "indexer_budget": 15,
-        "indexer_compress_ratio": 3,
-        "eos_token_id": 45,  # which `token_ids` has, so that n-grams start again
-    },
+    "qwen4_exp_text": {**_QWEN4, **_SHARED, **_NGRAMS, "output_gate_type": "sigmoid"},
+    "qwen4_moe_text": {**_QWEN4, **_SHARED, **_NGRAMS, "num_mtp_layers": 1},
+    "qwen4_text": _QWEN4,
     "glm4": {"head_dim": 16, "pad_token_id": None},
     "apertus": {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}},
     "gpt_bigcode": {"n_inner": 48},

@@ -33,6 +33,8 @@ def equivalent_of(checkpoint: Checkpoint) -> FamilySettings:
     saved = checkpoint.settings
     # Bridge writes Qwen3.5 as a pattern of layers, and Qwen3-Next as a GPT model.
     usual = "qwen3_5_moe_text" if saved.peek("hybrid_layer_pattern") else None
+    if saved.peek("dsa_indexer_rope_interleaved"):  # DeepSeek V3.2 orders those rows otherwise
+        usual = "glm_moe_dsa"
     return find_equivalent(checkpoint.config, saved.peek("model_type") or usual)
 
 

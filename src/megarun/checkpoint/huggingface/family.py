@@ -53,7 +53,7 @@ class Family:
     # Without `layer_types`: is this layer windowed, given `max_window_layers`?
     is_windowed: Callable[[int, int], bool] = lambda index, limit: index >= limit
     needs_whole_heads: bool = False  # transformers insists that the heads divide the hidden size
-    copies: tuple[str, ...] = ()  # of settings, which say again what others do
+    copies: tuple[str, ...] = ()  # settings that are harmless where nothing reads them
     # The settings that differ in a layer, given its index and every layer's type.
     in_layer: Callable[["FamilySettings", int, list[str]], dict[str, Any]] | None = None
     # Adds what only this family's code has to the model that the usual settings describe.
@@ -129,6 +129,12 @@ def like(
         modules={**parent.modules, **(modules or {})},
         **rest,
     )
+
+
+def without_mtp(family: Family) -> Family:
+    """For those whose layers of multi-token prediction differ from megarun's, and are not read."""
+    modules = {ours: it for ours, it in family.modules.items() if not ours.startswith("mtp_layers")}
+    return replace(family, modules=modules)
 
 
 def in_layer(names: Mapping[str, str], prefix: str = "model.layers") -> dict[str, str]:

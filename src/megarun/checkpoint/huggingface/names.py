@@ -1,5 +1,6 @@
 """Between transformers' tensors and canonical ones, in both directions."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,7 @@ _OTHER_TOWERS = re.compile(
     r"|vit_large_projector|audio_tower|embed_vision|embed_audio|(vision|audio)_(adapter|projection)|audio_model)\."
 )
 _LANGUAGE_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_SHARD = re.compile(r"(.*\.ngram_embedding)\.shard_0\.weight")
+_SHARD = re.compile(r"(.*\.ngram_embedding)\.shard_(\d+)\.weight")
 _MTP = re.compile(r"(model\.)?mtp[._]")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _SUBLAYER = re.compile(r"(?:mtp_layers\.(\d+)\.)?layers\.(\d+)\.(\w+)\.(?:conv_)?(\w+)")
@@ -161,12 +162,12 @@ def to_canonical(
 def _join_shards(tensors: _Tensors) -> _Tensors:
     """A table of n-grams is saved in numbered runs of rows."""
     joined = dict(tensors)
-    for first in filter(None, map(_SHARD.fullmatch, tensors)):
-        names = takewhile(tensors.__contains__, (f"{first[1]}.shard_{n}.weight" for n in count()))
+    for table in [it[1] for it in map(_SHARD.fullmatch, tensors) if it and it[2] == "0"]:
+        names = takewhile(tensors.__contains__, (f"{table}.shard_{n}.weight" for n in count()))
         shards = [joined.pop(name) for name in names]
         if any(len(it.shape) != 2 or it.shape[1] != shards[0].shape[1] for it in shards):
-            raise CheckpointError(f"the shards of {first[1]} are not rows of one table")
-        joined[f"{first[1]}.weight"] = concat(shards)
+            raise CheckpointError(f"the shards of {table} are not rows of one table")
+        joined[f"{table}.weight"] = concat(shards)
     return joined
 
 
@@ -175,12 +176,26 @@ def canonical_reader(
 ) -> Callable[[str, LazyTensor], dict[str, LazyTensor]]:
     """For one saved tensor at a time. The vocabulary's tables may have any number of rows."""
     groups = _group_by_saved_name(config, settings)
+    held: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
 
-    def read(given_name: str, whole: LazyTensor) -> dict[str, LazyTensor]:
+    def whole_tensors(name: str, tensor: LazyTensor) -> _Tensors:
+        """A table's shards are held back until the last has come."""
+        shard = _SHARD.fullmatch(name)
+        if not shard or not (parts := groups.get(f"{shard[1]}.weight")):
+            return {name: tensor}
+        if not tensor.numel:
+            return {}
+        (shape,), shards = parts.values(), held[shard[1]]
+        shards[name] = tensor
+        is_whole = sum(each.numel for each in shards.values()) >= math.prod(shape)
+        return _join_shards(shards) if is_whole else {}
+
+    def read(given_name: str, given: LazyTensor) -> dict[str, LazyTensor]:
         weights: dict[str, LazyTensor] = {}
         if (name := language_name(given_name)) is None:
             return weights
-        for saved_name, tensor in _in_usual_form(name, whole, config, settings):
+        ready = whole_tensors(name, given).items()
+        for saved_name, tensor in chain(*(_in_usual_form(*it, config, settings) for it in ready)):
             if parts := groups.get(saved_name):
                 num_rows = tensor.shape[0] if tensor.shape else 0
                 weights |= _split(saved_name, tensor, parts, config, settings, num_rows)

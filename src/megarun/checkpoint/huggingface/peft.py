@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.huggingface.names import stacks_transposed
+from megarun.checkpoint.huggingface.save import read_pickled
 from megarun.checkpoint.lora import OnExperts, SavedAdapter, read_pair
 from megarun.checkpoint.saved_settings import (
     SavedSettings,
@@ -14,7 +15,6 @@ from megarun.checkpoint.saved_settings import (
     is_off,
 )
 from megarun.checkpoint.storage.files import DiskFolder, IncompleteError, parsing
-from megarun.checkpoint.storage.pickles import read_torch_save
 from megarun.checkpoint.storage.tensor_files import read_safetensors
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
@@ -74,7 +74,8 @@ def read(path: Path) -> SavedAdapter:
     version = re.findall(r"\d{1,9}", settings.get(str, "peft_version") or "")
     for match in [*filter(None, map(_DOWN.fullmatch, left))]:
         module, up = match[1], left.pop(f"{match[1]}.lora_{match[2].replace('A', 'B')}", None)
-        change = read_pair(match[0], left.pop(match[0]), up, _alpha(module, settings))
+        alpha = _alpha(_target_name(module, settings), settings)
+        change = read_pair(match[0], left.pop(match[0]), up, alpha)
         if experts := _EXPERTS.fullmatch(module):
             alphas = {stack: _alpha(f"{experts[1]}.{stack}", settings) for stack in _STACKS}
             is_known = list(map(int, version)) >= _SIDES_KNOWN_SINCE
@@ -137,6 +138,13 @@ def _has_sides_flipped(
     return stacks_transposed(settings) and settings.family.model_type != "gpt_oss"
 
 
+def _target_name(module: str, settings: SavedSettings) -> str:
+    """What PEFT matches its patterns against: the weight's name, if the target is a parameter."""
+    targets = settings.get(list, "target_parameters") or ()
+    is_parameter = any(f".{module}.weight".endswith(f".{target}") for target in targets)
+    return f"{module}.weight" if is_parameter else module
+
+
 def _alpha(module: str, settings: SavedSettings) -> float:
     with parsing(f"alpha_pattern in {CONFIG}"):
         for pattern, alpha in (settings.peek("alpha_pattern") or {}).items():
@@ -149,12 +157,7 @@ def _read_tensors(folder: DiskFolder) -> dict[str, LazyTensor]:
     if _WEIGHTS in folder:
         saved = read_safetensors(folder.blob(_WEIGHTS))
     elif _PICKLED in folder:
-        state = read_torch_save(folder.blob(_PICKLED))
-        if not isinstance(state, dict) or not all(
-            isinstance(t, LazyTensor) for t in state.values()
-        ):
-            raise CheckpointError(f"{_PICKLED} in {folder} holds more than named tensors")
-        saved = state
+        saved = read_pickled(folder.blob(_PICKLED))
     else:
         raise IncompleteError(f"{folder} has no weights: {_WEIGHTS} is missing")
-    return {str(name).removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}

@@ -18,10 +18,13 @@ from megarun.model.rope import (
 )
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+SCALING_NAMES = (
+    *("rope_type", "type", "factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor"),
+)
 _NESTED_NAMES = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH),
-    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
-    *("mscale", "mscale_all_dim", "attention_factor", "short_factor", "long_factor"),
+    *SCALING_NAMES,
+    *("rope_theta", "partial_rotary_factor", "short_factor", "long_factor"),
     *("mrope_section", "mrope_interleaved"),  # for images: text has one position
 }
 _QUERY_SCALE = "llama_4_scaling_beta"

@@ -43,7 +43,9 @@ _RELEASES = {
     "qwen3_vl_moe": "qwen3_moe",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4": "qwen4_text",
     "qwen4_exp": "qwen4_exp_text",
+    "qwen4_moe": "qwen4_moe_text",
     "step3p7": "step3p5",
 }
 # These rotate by an image's rows and columns too, which for text all equal the position.
@@ -71,7 +73,7 @@ def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(text, dict):  # Qwen2.5-VL has them at the top
         text = {name: value for name, value in values.items() if not _ABOUT_IMAGES.match(name)}
     settings = text | {name: values[name] for name in _OF_THE_WHOLE if values.get(name) is not None}
-    if values["model_type"] == "qwen4_exp":  # its n-grams end at the text model's own
+    if text.get("ple_layer_ids"):  # Qwen4's n-grams end at the text model's own end token
         settings["ngram_end_id"] = text.get("eos_token_id")
     if values.get("eos_token_id") is not None:
         settings["eos_token_id"] = values["eos_token_id"]
@@ -80,7 +82,7 @@ def language_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return _DEFAULTS.get(values["model_type"], {}) | settings
 
 
-def _read_pickled(blob: Blob) -> _Tensors:
+def read_pickled(blob: Blob) -> _Tensors:
     state = read_torch_save(blob)
     if not isinstance(state, dict) or not all(isinstance(v, LazyTensor) for v in state.values()):
         raise CheckpointError(f"{blob.name} holds something other than named tensors")
@@ -89,7 +91,7 @@ def _read_pickled(blob: Blob) -> _Tensors:
 
 _STORAGES: dict[str, tuple[str, Callable[[Blob], _Tensors]]] = {
     "model.safetensors": ("safetensors", read_safetensors),
-    "pytorch_model.bin": ("torch", _read_pickled),
+    "pytorch_model.bin": ("torch", read_pickled),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from megarun.checkpoint.huggingface.families.hybrids import falcon_h1_scales
-from megarun.checkpoint.huggingface.families.streams import with_muse_sparks_norms
+from megarun.checkpoint.huggingface.families.muse_spark import with_muse_sparks_norms
 from megarun.checkpoint.megatron.layer_configs import read_mamba
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
@@ -232,7 +232,13 @@ def _gemma4_experts(settings: SavedSettings, config: ModelConfig) -> ModelConfig
     )
 
 
+def _require_zero_centered(settings: SavedSettings) -> None:
+    if not settings.get(bool, name := "layernorm_zero_centered_gamma"):
+        raise settings.unsupported(name, "is not supported: this class's own norms always add 1")
+
+
 def _muse_spark(settings: SavedSettings, config: ModelConfig) -> ModelConfig:
+    _require_zero_centered(settings)
     settings.get(dict, "hf_config")  # only its towers for images and sound read that
     config = _with_layers(config, _pairs(config))
     config = replace(config, logit_scale=unless_one(settings.require(float, "output_multiplier")))
@@ -240,6 +246,8 @@ def _muse_spark(settings: SavedSettings, config: ModelConfig) -> ModelConfig:
 
 
 def _qwen4(settings: SavedSettings, config: ModelConfig) -> ModelConfig:
+    _require_zero_centered(settings)
+    settings.refuse("rotary_interleaved")  # which would turn the indexer's pairs too
     settings.refuse("mhc_variant", harmless=["gated_residual"])
     settings.refuse("qsa_indexer_kv_heads", harmless=[1])
     settings.refuse(name := "linear_attention_output_gate_activation", harmless=["sigmoid", "silu"])

@@ -216,6 +216,8 @@ def _with_hash_routing(settings: SavedSettings, layers: tuple[Layer, ...]) -> tu
     if not read_patterns(settings):
         settings.refuse("moe_num_hash_layers")
     count = settings.get(int, "moe_num_hash_layers") or 0
+    if count and settings.peek(_BALANCING) in ("sinkhorn", ["sinkhorn"]):  # which they bypass
+        raise settings.unsupported(_BALANCING, "is not supported with moe_num_hash_layers")
     sparse = [at for at, layer in enumerate(layers) if isinstance(layer[-1], MoeConfig)]
     settings.get(int, "hash_moe_vocab_size")  # the table shows it
     changed = list(layers)

@@ -103,7 +103,7 @@ def _read_ramp(settings: SavedSettings, prefix: str, factor: float) -> YarnScali
 
 
 def read_patterns(settings: SavedSettings) -> list[str]:
-    """A hybrid's main stack, then each depth of multi-token prediction. None for a GPT model."""
+    """A hybrid's main stack, then each depth of multi-token prediction. Empty for a GPT model."""
     name = next((name for name in PATTERNS if settings.peek(name)), None)
     if not name:
         settings.refuse("is_hybrid_model")

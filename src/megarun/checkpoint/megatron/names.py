@@ -215,7 +215,7 @@ def to_canonical(
     saved_names: dict[str, str] = {}
     usual_names = _without_kinds(tensors, config)
     for name, tensor in tensors.items():
-        usual = _with_connections_kind(usual_names.get(name, name), config, per_layer)
+        usual = with_connections_kind(usual_names.get(name, name), config, per_layer)
         for canonical, part in _cut(usual, tensor, _around(usual, config, per_layer)):
             canonical = _LAYER_NUMBER.sub(lambda it: str(int(it[0]) // per_layer), canonical)
             if canonical in weights:
@@ -224,7 +224,7 @@ def to_canonical(
     return weights, saved_names
 
 
-def _with_connections_kind(name: str, config: ModelConfig, per_layer: int) -> str:
+def with_connections_kind(name: str, config: ModelConfig, per_layer: int) -> str:
     """A hybrid's layer has one hyper-connection, which a GPT model names by its sublayer."""
     if not (found := re.fullmatch(r"(decoder\.layers\.(\d{1,9})\.)(hyper_connection\..*)", name)):
         return name

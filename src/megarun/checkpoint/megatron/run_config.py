@@ -124,7 +124,7 @@ def _implied_by_class(settings: SavedSettings, name: str) -> dict[str, Any]:
     """As much of it as Megatron's own settings can say."""
     if name == "FalconH1ModelProvider":
         return {"parallel_mixers": True}
-    if name == "Qwen4ExpModelConfig":  # it saves a hybrid's fields, but builds a GPT model
+    if name == "Qwen4ExpModelConfig":  # each letter of its pattern is a whole GPT layer
         return {"hybrid_layer_pattern": None, "rope_scaling": settings.peek("rope_scaling")}
     if name == "Gemma4ModelConfig":
         return _implied_by_gemma3(settings)

@@ -13,7 +13,12 @@ from megarun.checkpoint.heads import take_megatron_head
 from megarun.checkpoint.huggingface.config import read_config as read_huggingface_config
 from megarun.checkpoint.megatron.config import count_layers, read_config
 from megarun.checkpoint.megatron.layer_configs import PATTERNS, read_patterns, sublayers_per_layer
-from megarun.checkpoint.megatron.names import canonical_names, to_canonical, usual_saved_name
+from megarun.checkpoint.megatron.names import (
+    canonical_names,
+    to_canonical,
+    usual_saved_name,
+    with_connections_kind,
+)
 from megarun.checkpoint.megatron.rank_files import (
     RANK_FOLDER,
     RankFiles,
@@ -175,7 +180,7 @@ def canonical_reader(
             return {}
         if is_ahead:
             return _mtp_parts(name, tensor, config, settings)
-        if not canonical_names(name):
+        if not canonical_names(with_connections_kind(name, config, per_layer)):
             raise CheckpointError(f"{saved_name} is not one of this model's tensors")
         return _rearrange(to_canonical({name: tensor}, config, per_layer)[0], config, settings)
 

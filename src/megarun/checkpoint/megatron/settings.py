@@ -251,10 +251,8 @@ def expect_settings(settings: SavedSettings) -> None:
     saved = {layer.source: layer.values for layer in settings.layers if not layer.is_override}
     if RUN_CONFIG in saved:
         names = [*_ALWAYS_SAVED, *_SAVED_SINCE_011, *_IN_RUN_CONFIGS]
-        if read_patterns(settings) or settings.peek(
-            "parallel_mixers"
-        ):  # a hybrid has no such field
-            names.remove("rope_scaling")
+        if read_patterns(settings) or settings.peek("parallel_mixers"):
+            names.remove("rope_scaling")  # a hybrid has no such field
         settings.expect([name for name in names if f"yarn_{name}" not in saved[RUN_CONFIG]])
     elif "args" in saved:
         is_recent = any(name in saved["args"] for name in _SIGNS_OF_011)

@@ -6,7 +6,7 @@ from typing import Any
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 
-Changes = dict[str, tuple[str, Any]]  # as `Layer.respelled` takes them
+Changes = dict[str, tuple[str, Any]]  # as `SettingsSource.respelled` takes them
 
 ACTIVATION_FLAGS = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
 _FROM_ARGUMENTS = {

@@ -5,11 +5,13 @@ Reading and exporting both follow these tables.
 
 from megarun.checkpoint.huggingface.families import (
     deepseek,
+    deepseek_v4,
     dense,
     forks,
     hybrids,
     moe,
-    streams,
+    muse_spark,
+    qwen4,
     varied,
 )
 
@@ -25,9 +27,10 @@ _IN_ORDER = (
     *(forks.SEED_OSS, forks.SMOLLM3, forks.OLMO3, forks.PHI3, forks.GLM4, forks.GRANITE),
     *(forks.GPT_BIGCODE, forks.GPT_NEOX, deepseek.DEEPSEEK_V32, deepseek.GLM_MOE_DSA),
     *(hybrids.FALCON_H1, varied.MIMO_V2_FLASH, varied.GEMMA4, varied.BEAM, varied.STEP3P5),
-    *(forks.APERTUS, hybrids.KIMI_LINEAR, streams.DEEPSEEK_V4, streams.QWEN4_EXP),
+    *(forks.APERTUS, hybrids.KIMI_LINEAR, deepseek_v4.DEEPSEEK_V4),
+    *(qwen4.QWEN4_EXP, qwen4.QWEN4_MOE, qwen4.QWEN4),
     *(dense.MIMO, dense.BAICHUAN, deepseek.KIMI_K2, deepseek.SARVAM_MLA, deepseek.SARVAM_MOE),
-    *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE, streams.MUSE_SPARK),
+    *(deepseek.BAILING_MOE_V2, deepseek.BAILING_MOE, muse_spark.MUSE_SPARK),
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 FAMILIES["falcon, two norms"] = dense.FALCON_TWO_NORMS

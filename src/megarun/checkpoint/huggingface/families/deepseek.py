@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from megarun.checkpoint.huggingface.families.dense import (
-    EXAONE4,
-)
+from megarun.checkpoint.huggingface.families.dense import EXAONE4
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,

@@ -25,7 +25,6 @@ from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_EPSILON = ("rms_norm_eps",)
 _BY_TYPE = {"rope_by_layer_type": True, "rope_local_base_freq": 10000.0}
 
 
@@ -316,7 +315,7 @@ STEP3P5 = like(
         "num_key_value_heads": Saved(8, ("num_attention_groups", "num_key_value_heads")),
         "head_dim": Saved(128),
         "max_position_embeddings": Saved(128000),
-        "norm_epsilon": Saved(1e-5, _EPSILON),
+        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
         "hidden_act": "silu",
         "rope_theta": _step_base,
         "usual_base": 10000.0,

@@ -1,20 +1,18 @@
-"""Families whose sublayers do more than add to one residual stream."""
+"""DeepSeek V4: compressed attention, hash routing and hyper-connections."""
 
 from dataclasses import replace
 from typing import Any
 
 from megarun.checkpoint.huggingface.families.deepseek import EXPERT_COUNT
-from megarun.checkpoint.huggingface.families.hybrids import QWEN3_5_MOE
 from megarun.checkpoint.huggingface.family import (
-    ATTENTION_BIAS,
     BASE,
     Family,
     FamilySettings,
     Saved,
     in_layer,
-    like,
 )
 from megarun.checkpoint.huggingface.rope import (
+    SCALING_NAMES,
     read_scaled,
     report_unread_names,
     write_rope_scaling,
@@ -22,30 +20,18 @@ from megarun.checkpoint.huggingface.rope import (
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.config import ModelConfig
-from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.compressed_attention import CompressedAttentionConfig
 from megarun.model.layers.indexer import IndexerConfig
 from megarun.model.layers.moe import MoeConfig
-from megarun.model.layers.ngram import NgramConfig, with_ngrams
-from megarun.model.layers.recurrent import DeltaNetConfig
 from megarun.model.rope import Rotary
-from megarun.model.streams import GatedStreams, SinkhornStreams
+from megarun.model.streams import SinkhornStreams
 
-_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_SLIDING = "sliding_attention"
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-_INDEXED = "indexed_attention"
 _USUAL_RATIOS = {_SLIDING: 0, _SPARSE: 4, _HEAVY: 128}
 
 
-def _without_predictors(modules: Any) -> dict[str, str]:
-    """Those of these families are built otherwise than megarun's, and are not read."""
-    return {name: saved for name, saved in modules.items() if not name.startswith("mtp_layers")}
-
-
-# DeepSeek V4
-
-
-def _v4_kinds(settings: FamilySettings) -> list[str]:
+def _read_attention_kinds(settings: FamilySettings) -> list[str]:
     """Releases list ratios instead, with one more for the predictor."""
     count, saved = settings.require(int, "num_hidden_layers"), settings.saved
     kinds = {ratio: kind for kind, ratio in _USUAL_RATIOS.items()}
@@ -58,14 +44,14 @@ def _v4_kinds(settings: FamilySettings) -> list[str]:
     return (usual if listed is None else listed)[:count]
 
 
-def _v4_mlp_kinds(settings: FamilySettings) -> list[str]:
+def _read_mlp_kinds(settings: FamilySettings) -> list[str]:
     count = settings.require(int, "num_hidden_layers")
     num_hashed = settings.saved.get(int, "num_hash_layers", default=3)
     usual = ["hash_moe" if index < num_hashed else "moe" for index in range(count)]
     return (settings.saved.get(list, "mlp_layer_types") or usual)[:count]
 
 
-def _v4_ratios(saved: SavedSettings) -> dict[str, int]:
+def _read_ratios(saved: SavedSettings) -> dict[str, int]:
     rates = SavedSettings(
         [SettingsSource("compress_rates", saved.get(dict, "compress_rates") or {})]
     )
@@ -76,11 +62,13 @@ def _v4_ratios(saved: SavedSettings) -> dict[str, int]:
     }
 
 
-def _v4_rotaries(settings: FamilySettings, head_size: int) -> list[Rotary | None]:
+def _read_rotaries(settings: FamilySettings, head_size: int) -> list[Rotary | None]:
     """Of the layers with only a window, and of the others, which alone are stretched."""
     saved = settings.saved
     num_dims = saved.get(int, "qk_rope_head_dim", default=head_size // 8)
-    share = saved.get(float, "partial_rotary_factor") or num_dims / max(1, head_size)
+    share = saved.get(float, "partial_rotary_factor")
+    if not share or saved.is_overridden("qk_rope_head_dim"):
+        share = num_dims / max(1, head_size)
     bases = saved.get(float, "rope_theta", default=1e4), settings.require(float, "pool_theta")
     nested = saved.get(dict, "rope_scaling", "rope_parameters") or {}
     both: list[Any] = [nested.get(name) for name in ("main", "compress")]
@@ -89,8 +77,16 @@ def _v4_rotaries(settings: FamilySettings, head_size: int) -> list[Rotary | None
         stretched = {"attention_factor": 1.0} | nested | usual | {"rope_theta": bases[1]}
         both = [usual | {"rope_theta": bases[0]}, stretched]
     rotaries, length = [], settings.require(int, "max_position_embeddings")
-    for values in both:
-        report_unread_names(saved, "config.json", "rope_parameters", values)
+    for nested, base_name in zip(both, ("rope_theta", "compress_rope_theta"), strict=True):
+        report_unread_names(saved, "config.json", "rope_parameters", nested)
+        values = dict(nested)
+        # The user's settings beat the nested ones.
+        if saved.is_overridden(base_name):
+            values["rope_theta"] = saved.require(float, base_name)
+        if any(map(saved.is_overridden, ("qk_rope_head_dim", "partial_rotary_factor"))):
+            values["partial_rotary_factor"] = share
+        if base_name == "compress_rope_theta":
+            values |= {it: saved.get(object, it) for it in SCALING_NAMES if saved.is_overridden(it)}
         own = SavedSettings([SettingsSource("rope_parameters", values)])
         num_dims = int(head_size * own.get(float, "partial_rotary_factor", default=1.0))
         rotaries.append(read_scaled(own, num_dims, own.require(float, "rope_theta"), length).rotary)
@@ -101,7 +97,7 @@ def _deepseek_v4(settings: FamilySettings, config: ModelConfig) -> ModelConfig:
     count, head_size = config.num_layers, settings.require(int, "head_dim")
     kinds = settings.by_layer("attention_kinds", count, tuple(_USUAL_RATIOS)) or []
     mlp_kinds = settings.by_layer("mlp_kinds", count, ("moe", "hash_moe")) or []
-    ratios, rotaries = _v4_ratios(settings.saved), _v4_rotaries(settings, head_size)
+    ratios, rotaries = _read_ratios(settings.saved), _read_rotaries(settings, head_size)
     indexer = IndexerConfig(
         num_heads=settings.require(int, "index_n_heads"),
         head_size=settings.require(int, "index_head_dim"),
@@ -194,8 +190,8 @@ DEEPSEEK_V4 = Family(
         "num_key_value_heads": 1,
         "max_position_embeddings": Saved(1 << 20),
         "sliding_window": Saved(128),
-        "attention_kinds": _v4_kinds,
-        "mlp_kinds": _v4_mlp_kinds,
+        "attention_kinds": _read_attention_kinds,
+        "mlp_kinds": _read_mlp_kinds,
         "pool_theta": Saved(160000.0, ("compress_rope_theta",)),
         "q_lora_rank": Saved(1024),
         "o_groups": Saved(8),
@@ -285,219 +281,4 @@ DEEPSEEK_V4 = Family(
     copies=("expert_dtype",),
     own_maths=_deepseek_v4,
     written=_write_deepseek_v4,
-)
-
-
-# Qwen4-Exp
-
-
-def _qwen4_kinds(settings: FamilySettings) -> list[str] | None:
-    kinds = settings.saved.get(list, "layer_types")
-    return kinds and [_FULL if kind == _INDEXED else kind for kind in kinds]
-
-
-def _first_end_id(settings: FamilySettings) -> int:
-    match settings.saved.get(object, "ngram_end_id", "eos_token_id"):
-        case int(end_id) | [int(end_id), *_]:
-            return end_id
-    raise settings.saved.unsupported("eos_token_id", "does not say where n-grams end")
-
-
-def _qwen4(settings: FamilySettings, config: ModelConfig) -> ModelConfig:
-    gate = settings.get(str, "output_gate_type") or "silu"
-    if gate not in ("silu", "sigmoid"):
-        raise settings.unsupported("output_gate_type")
-    config = config.changing(DeltaNetConfig, lambda it: replace(it, sigmoid_gate=gate == "sigmoid"))
-    if config.first(AttentionConfig):
-        indexer = IndexerConfig.of_blocks(
-            *(settings.require(int, f"indexer_{name}") for name in _OF_BLOCKS)
-        )
-        config = config.changing(AttentionConfig, lambda it: replace(it, indexer=indexer))
-    count, rank = settings.require(int, "hc_count"), settings.require(int, "hc_lowrank")
-    layers = config.layers
-    if numbers := settings.get(list, "ple_layer_ids"):
-        ngrams = NgramConfig(
-            size=settings.get(int, "ple_embed_dim") or config.hidden_size,
-            end_id=_first_end_id(settings),
-            num_streams=count,
-            hidden_size=config.hidden_size,
-            **{ours: settings.require(int, theirs) for ours, theirs in _OF_NGRAMS.items()},
-        )
-        layers = with_ngrams(layers, numbers, ngrams)
-    return replace(config, layers=layers, streams=GatedStreams(count=count, gate_rank=rank))
-
-
-def _write_qwen4(config: ModelConfig) -> dict[str, Any]:
-    if not isinstance(streams := config.streams, GatedStreams):
-        raise CheckpointError("it has no gated streams")
-    attends = [any(isinstance(it, AttentionConfig) for it in layer) for layer in config.layers]
-    delta_net, attention = config.first(DeltaNetConfig), config.first(AttentionConfig)
-    values: dict[str, Any] = {
-        "layer_types": [_INDEXED if each else _LINEAR for each in attends],
-        "output_gate_type": "sigmoid" if delta_net and delta_net.sigmoid_gate else "silu",
-        "hc_count": streams.count,
-        "hc_lowrank": streams.gate_rank,
-    }
-    if attention and (it := attention.indexer):
-        sizes = it.num_heads, it.head_size, it.top_k * it.ratio, it.ratio
-        values |= {f"indexer_{name}": size for name, size in zip(_OF_BLOCKS, sizes, strict=True)}
-        values["indexer_kv_heads"] = 1
-    if ngrams := config.first(NgramConfig):
-        values |= {theirs: getattr(ngrams, ours) for ours, theirs in _OF_NGRAMS.items()}
-        values |= {"ple_embed_dim": ngrams.size, "eos_token_id": ngrams.end_id}
-        values["ple_layer_ids"] = [
-            number for number, layer in enumerate(config.layers, 1) if layer[0].slot == "ngram"
-        ]
-    return values
-
-
-def _gated_modules(ours: str, theirs: str) -> dict[str, str]:
-    parts = {
-        "stream_norm": "hc_norm",
-        "gate_down": "input_mix_weight_down",
-        "gate_up": "input_mix_weight_up",
-        "write": "block_inject_weight",
-    }
-    return {f"{ours}.{part}": f"{theirs}.{saved}" for part, saved in parts.items()}
-
-
-_OF_BLOCKS = ("n_heads", "head_dim", "budget", "compress_ratio")
-_OF_NGRAMS = {
-    "longest": "ngram_size",
-    "heads_per_length": "heads_per_ngram",
-    "least_rows": "ngram_vocab_size_base",
-    "rows_multiple": "make_ngram_vocab_size_divisible_by",
-    "conv_width": "ple_conv_kernel_size",
-}
-QWEN4_EXP = like(
-    replace(QWEN3_5_MOE, modules=_without_predictors(QWEN3_5_MOE.modules)),
-    "qwen4_exp_text",
-    "Qwen4ExpForCausalLM",
-    {
-        "partial_rotary_factor": Saved(1.0),
-        "layer_types": _qwen4_kinds,
-        "num_experts": Saved(512),
-        "num_experts_per_tok": Saved(10),
-        "norm_topk_prob": Saved(True),
-        "output_gate_type": Saved(),
-        "hc_count": Saved(4),
-        "hc_lowrank": Saved(320),
-        **{f"indexer_{name}": Saved() for name in _OF_BLOCKS},
-        "ple_layer_ids": Saved(),
-        "ple_embed_dim": Saved(),
-        "ple_conv_kernel_size": Saved(4),
-        "ngram_size": Saved(3),
-        "heads_per_ngram": Saved(8),
-        "ngram_vocab_size_base": Saved(20_000_000),
-        "make_ngram_vocab_size_divisible_by": Saved(128),
-    },
-    _gated_modules("final_streams", "model.hyper_connection_mixer")
-    | in_layer(
-        {
-            **_gated_modules("mixer_streams", "attn_hyper_connection"),
-            **_gated_modules("mlp_streams", "mlp_hyper_connection"),
-            "attention.index_query": "self_attn.indexer.index_qk_proj",
-            "attention.index_key": "self_attn.indexer.index_qk_proj",
-            "attention.index_query_norm": "self_attn.indexer.q_layernorm",
-            "attention.index_key_norm": "self_attn.indexer.k_layernorm",
-            "ngram.multipliers": "ple.ple_embedding.layer_multipliers",
-            "ngram.moduli": "ple.ple_embedding.ngram_heads_vocab_sizes",
-            "ngram.offsets": "ple.ple_embedding.ngram_heads_offsets",
-            "ngram.table": "ple.ple_embedding.ngram_embedding",
-            "ngram.key": "ple.key_proj",
-            "ngram.value": "ple.value_proj",
-            "ngram.query_norm": "ple.norm_query",
-            "ngram.key_norm": "ple.norm_key",
-            "ngram.value_norm": "ple.norm_conv",
-            "ngram.conv_value": "ple.conv1d",
-        }
-    ),
-    refused={"indexer_kv_heads": (1,)},
-    # The tensors hold what these decide.
-    copies=("seed", "split_ngram_parts", "number_of_conv_states"),
-    own_maths=_qwen4,
-    written=_write_qwen4,
-)
-
-
-# Muse Spark
-
-
-def _every_fourth_from_the_end(settings: FamilySettings, last: Any, others: Any) -> list[Any]:
-    count = settings.require(int, "num_hidden_layers")
-    return [others if (count - 1 - index) % 4 else last for index in range(count)]
-
-
-def _muse_spark_layer(settings: FamilySettings, index: int, kinds: list[str]) -> dict[str, Any]:
-    """transformers reads only whether a layer's base is 0."""
-    bases = settings.require(list, "layer_rope_theta")
-    if len(bases) != len(kinds):
-        raise settings.unsupported("layer_rope_theta")
-    return {"has_no_rope": not bases[index]}
-
-
-def _muse_spark(settings: FamilySettings, config: ModelConfig) -> ModelConfig:
-    config = replace(config, post_norm_epsilon=settings.require(float, "post_norm_eps"))
-    return with_muse_sparks_norms(config, settings.require(float, "residual_gate_temperature"))
-
-
-def with_muse_sparks_norms(config: ModelConfig, temperature: float) -> ModelConfig:
-    """Its routers' logits are scaled as the model's are."""
-    scale, epsilon = config.logit_scale, config.post_norm_epsilon
-    config = config.changing(
-        MoeConfig, lambda it: replace(it, router_scale=scale, output_norm_epsilon=epsilon)
-    )
-    config = config.changing(
-        AttentionConfig,
-        lambda it: replace(it, qk_norm=True, qk_norm_weightless=True, head_output_norm=True),
-    )
-    return replace(config, weightless_embedding_norm=True, residual_gate_temperature=temperature)
-
-
-MUSE_SPARK = like(
-    replace(BASE, modules=_without_predictors(BASE.modules)),
-    "muse_spark_text",
-    "MuseSparkForConditionalGeneration",
-    {
-        **ATTENTION_BIAS,
-        "head_dim": Saved(64),
-        "num_key_value_heads": Saved(16),
-        "max_position_embeddings": Saved(1 << 20),
-        "norm_epsilon": Saved(1e-5, ("rms_norm_eps",)),
-        "post_norm_eps": Saved(1e-8),
-        "rope_theta": Saved(500000.0),
-        "sliding_window": Saved(2048),
-        "layer_types": Saved(lambda it: _every_fourth_from_the_end(it, _FULL, _SLIDING)),
-        "layer_rope_theta": Saved(lambda it: _every_fourth_from_the_end(it, 0, 1)),
-        "score_gain": Saved(5.4730064863875, ("qk_scale_factor",)),
-        "lm_head_multiplier": Saved(0.1767766952966369, ("output_multiplier",)),
-        "final_logit_softcapping": Saved(20.0),
-        "residual_gate_temperature": Saved(0.3),
-        "mlp_layer_types": Saved(),
-        "num_experts": Saved(256, ("num_local_experts",)),
-        "num_experts_per_tok": Saved(8),
-        "moe_intermediate_size": Saved(4096),
-        "moe_latent_size": Saved(4096, ("moe_hidden_size",)),
-        "routed_scaling_factor": Saved(1.0),
-        **dict.fromkeys(("sigmoid_routing", "norm_topk_prob", "choice_bias"), True),
-        **dict.fromkeys(("output_gate", "zero_centered_norms", "plain_final_norm"), True),
-        **dict.fromkeys(("stacked_experts", "stacked_as_linears"), True),
-    },
-    in_layer(
-        {
-            "attention.gate": "self_attn.gate_proj",
-            "attention_residual_gate": "post_attention_residual_gate.gate",
-            "mlp_norm": "pre_feedforward_layernorm",
-            "mlp.latent_in": "mlp.pre_expert_proj",
-            "mlp.latent_norm": "mlp.pre_expert_norm",
-            "mlp.expert_norm": "mlp.experts.post_expert_norm",
-            "mlp.latent_out": "mlp.post_expert_proj",
-            "mlp_post_norm": "post_feedforward_layernorm",
-            "mlp_residual_gate": "post_feedforward_residual_gate.gate",
-        }
-    ),
-    refused={"attention_bias": ()},
-    in_layer=_muse_spark_layer,
-    own_maths=_muse_spark,
-    is_exported=False,
 )
