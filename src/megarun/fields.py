@@ -34,6 +34,10 @@ class CheckedFields:
             object.__setattr__(self, name, value)
         object.__setattr__(self, "_given", [name for name in values if values[name] is not None])
 
+    def __post_init__(self) -> None:
+        """msgspec calls this, and not `__init__`, on the copy that a rank receives."""
+        object.__setattr__(self, "_given", list(self.changed()))
+
     def given(self) -> dict[str, Any]:
         """The fields that were set, even if to their defaults."""
         return {name: getattr(self, name) for name in self._given}

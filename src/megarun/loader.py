@@ -70,16 +70,21 @@ def load(
 
     Under torchrun or Slurm, every process makes the same calls and gets the same results.
     """
-    opening: dict[str, Any] = {
-        "tokenizer": tokenizer,
-        "config": config,
-        "base": base,
-        "revision": revision,
-        "ignore_settings": ignore_settings,
-    }
-    opening |= {"chat_template": chat_template, "model_defaults": model_defaults}
-    opening |= {"average": average, "average_weights": average_weights}
-    return _load(model, False, progress, **opening, **settings)
+    return _load(
+        model,
+        False,
+        progress,
+        tokenizer=tokenizer,
+        config=config,
+        base=base,
+        chat_template=chat_template,
+        model_defaults=model_defaults,
+        revision=revision,
+        ignore_settings=ignore_settings,
+        average=average,
+        average_weights=average_weights,
+        **settings,
+    )
 
 
 def load_isolated(model: PathLike, **keywords: Any) -> LLM:

@@ -28,7 +28,7 @@ def _fp8(name: str, value: Any) -> str | None:
 def _proposer(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not value:
         raise invalid(name, value, "auto, off, ngram, mtp or a draft model's path")
-    return str(value)
+    return os.fspath(value)
 
 
 def _adapters(name: str, value: Any) -> dict[str, str] | None:
@@ -37,7 +37,7 @@ def _adapters(name: str, value: Any) -> dict[str, str] | None:
         for key, path in value.items()
     ):
         raise invalid(name, value, "a mapping from names to paths")
-    return {key: str(path) for key, path in value.items()} or None
+    return {key: os.fspath(path) for key, path in value.items()} or None
 
 
 @dataclass(frozen=True, init=False, repr=False)

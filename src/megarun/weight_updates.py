@@ -94,7 +94,8 @@ class Updater:
                 check_file(file)
         _check_same_model(loaded, new)
         # A run may have gained a save by the time that the ranks look.
-        address = commands.Address(as_path(path).absolute(), new.path, new.version, new.overrides)
+        named = as_path(path).expanduser().absolute()
+        address = commands.Address(named, new.path, new.version, new.overrides)
         self._run(commands.PrepareSave(address, commands.Opened(new)))
         self._is_broken = True  # but no refusal, which a server's health shows, unless it fails
         self._run(commands.ReadSave())

@@ -1,5 +1,6 @@
 """What crosses between processes is plain data."""
 
+import os
 import pickle
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from megarun.checkpoint.loader import open_checkpoint
 from megarun.checkpoint.storage.files import IncompleteError
 from megarun.engine import commands
 from megarun.engine.codec import encode
-from megarun.engine.launch.messages import CODEC, Ended, Stepped
+from megarun.engine.launch.messages import CODEC, Assignment, Ended, Stepped
 from megarun.engine.scheduler.messages import LogprobRow, Stats, Update
+from megarun.settings import Settings
 from megarun.tensors import in_memory
 from support.fixtures import LLAMA3
 
@@ -66,3 +68,16 @@ def test_settings_that_hold_objects_reach_a_rank_as_the_caller_read_them():
     address = commands.Address(LLAMA3.path, LLAMA3.path, "", overrides)
     (layer,) = crossed(commands.PrepareSave(address, commands.Opened())).address.overrides.settings
     assert layer.values == overrides.settings[0].values
+
+
+def test_settings_can_be_changed_after_they_have_crossed():
+    """As a job's other processes do to choose their GPU."""
+    settings = crossed(Assignment("shape", Settings(tp=2, graphs=False))).settings
+    assert settings.replace(device="cuda:1") == Settings(tp=2, graphs=False, device="cuda:1")
+
+
+def test_settings_take_any_kind_of_path(tmp_path):
+    (tmp_path / "save").mkdir()
+    (entry,) = os.scandir(tmp_path)
+    settings = crossed(Assignment("", Settings(speculate=entry, adapters={"a": entry}))).settings
+    assert settings.speculate == settings.adapters["a"] == str(tmp_path / "save")

@@ -3,12 +3,14 @@
 import pickle
 import random
 import threading
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 
 from megarun import Options
 from megarun.engine.scheduler.messages import LogprobsSpec
+from megarun.engine.scheduler.plan import CacheGroup
 from megarun.engine.scheduler.scheduler import Policy, Scheduler
 from megarun.engine.scheduler.speculation import DraftModel, Ngrams, Proposal, Proposer, Speculator
 from support.hashing import (
@@ -48,8 +50,48 @@ class Told(Proposer):
         return token if is_right else (token + self.rng.randrange(1, VOCAB_SIZE)) % VOCAB_SIZE
 
 
-def answer_alone(request):
-    loop = make_loop(cache_groups(100), Policy(100, 100, prefix_cache=False))
+class LongExecutor(HashingExecutor):
+    """Also checks a group of longer blocks, and that LongRoPE's keys are all of the right kind."""
+
+    def __init__(self, plain, long_rope_from):
+        super().__init__(plain.groups, plain.depth, plain.resolves_tokens, plain.num_proposed)
+        self.long_rope_from = long_rope_from
+        self.caches = [defaultdict(lambda g=g: [None] * g.block_size) for g in self.groups]
+
+    def store(self, chunk):
+        kind = VOCAB_SIZE * (chunk.adapter + 2 * chunk.is_long)
+        for group, cache, blocks in zip(self.groups, self.caches, chunk.blocks, strict=True):
+            size = group.block_size
+            for at, token in enumerate(chunk.token_ids * (not group.is_recurrent), chunk.position):
+                block = blocks[at // size - chunk.position // size]
+                assert 0 <= block < group.num_blocks
+                token = token if token >= 0 else self.last_tokens[-1 - token]
+                cache[block][at % size] = token + kind
+
+    def read(self, chunk, is_steady):
+        histories = super().read(chunk, is_steady)
+        for index, group in enumerate(self.groups):
+            if not (group.window or group.is_recurrent):
+                table, cache = self.tables[index, chunk.table], self.caches[index]
+                places = (divmod(at, group.block_size) for at in range(len(histories[-1])))
+                assert [cache[table[block]][offset] for block, offset in places] == histories[-1]
+        return histories
+
+    def sample(self, history, sample, wants_mtp):
+        is_long = 0 < self.long_rope_from < len(history)
+        assert {value >= 2 * VOCAB_SIZE for value in history} == {is_long}
+        return super().sample(history, sample, wants_mtp)
+
+
+def checked_loop(groups, policy, *others):
+    loop = make_loop(groups, policy, *others)
+    loop.executor = LongExecutor(loop.executor, policy.long_rope_from)
+    return loop
+
+
+def answer_alone(request, long_rope_from=0):
+    policy = Policy(100, 100, prefix_cache=False, long_rope_from=long_rope_from)
+    loop = checked_loop(cache_groups(100), policy)
     loop.submit(request)
     return Answers().drain(loop)[request.id]
 
@@ -77,11 +119,15 @@ def random_request(index, rng):
     )
 
 
-def random_groups(rng, max_step_tokens):
+def random_groups(rng, max_step_tokens, has_longer_blocks=False):
     num_blocks, window = rng.randint(8, 24), rng.choice([0, 0, 1, 6, 9])
     least = min(num_blocks, window // BLOCK_SIZE + max_step_tokens // BLOCK_SIZE + 3)
     num_states, max_idle = rng.choice([0, 0, 2, 3, 12]), rng.choice([None, 0, 3])
-    return cache_groups(num_blocks, window, rng.randint(least, num_blocks), num_states, max_idle)
+    groups = cache_groups(num_blocks, window, rng.randint(least, num_blocks), num_states, max_idle)
+    if has_longer_blocks:
+        length = rng.choice([2, 4])  # the fewest blocks hold one sequence of 32 tokens
+        groups.insert(1, CacheGroup(rng.randint(8 // length, 12), length * BLOCK_SIZE))
+    return groups
 
 
 def make_proposer(kind, expected, policy, rng):
@@ -90,28 +136,31 @@ def make_proposer(kind, expected, policy, rng):
         scheduler = Scheduler(
             groups, replace(policy, run_ahead=False, num_stages=1, min_steady_batch=None)
         )
-        return DraftModel(scheduler, HashingExecutor(groups), rng.randint(20, 32), 0.1)
+        executor = LongExecutor(HashingExecutor(groups), policy.long_rope_from)
+        return DraftModel(scheduler, executor, rng.randint(20, 32), 0.1)
     if kind in ("right", "wrong", "random"):
         return Told(expected, {"right": 1, "wrong": 0, "random": 0.6}[kind], rng)
     return Ngrams() if kind == "ngram" else Proposer(num_ahead=2)
 
 
-def run_traffic(kind, seed):
+def run_traffic(kind, seed, long_rope_from=0, has_longer_blocks=False):
     rng = random.Random(f"{kind} {seed}")
     requests = {index: random_request(index, rng) for index in range(rng.randint(1, 8))}
-    expected = {index: answer_alone(request) for index, request in requests.items()}
+    expected = {index: answer_alone(each, long_rope_from) for index, each in requests.items()}
     depth, run_ahead, stages = rng.choice(
         [(1, False, 1), (2, True, 1), (3, False, 1), (3, False, 3)]
     )
     policy = Policy(rng.randint(1, 6), rng.randint(1, 20), rng.random() < 0.7, run_ahead, stages)
-    if stages == 1:
+    policy = replace(policy, long_rope_from=long_rope_from)
+    if stages == 1 and not long_rope_from:
         policy = replace(policy, min_steady_batch=rng.choice([None, 1, 1, 2]))
     speculator = None
     if kind != "off":
         speculator = Speculator(
             make_proposer(kind, expected, policy, rng), 0.02, rng.random() < 0.5
         )
-    loop = make_loop(random_groups(rng, policy.max_step_tokens), policy, depth, speculator)
+    groups = random_groups(rng, policy.max_step_tokens, has_longer_blocks)
+    loop = checked_loop(groups, policy, depth, speculator)
     answers, cancelled = Answers(), set()
     for request in requests.values():
         loop.submit(request)
@@ -150,6 +199,14 @@ def test_no_block_is_lost_and_no_answer_changes(kind):
         assert accepted == drafted
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["off", "random", "model", "mtp"])
+def test_longrope_and_longer_blocks_change_no_answer(kind):
+    """Each run compares its answers with those of the same requests alone."""
+    runs = [run_traffic(kind, seed, seed % 3 and seed % 20, seed % 2 == 0) for seed in range(60)]
+    assert sum(stats.num_preemptions for stats in runs) > 0
+
+
 @pytest.mark.parametrize(("kind", "seed"), [("right", 153), ("model", 248), ("mtp", 81)])
 def test_beams_in_a_full_cache_do_not_trade_it_for_ever_with_a_lower_priority(kind, seed):
     assert run_traffic(kind, seed).num_preemptions > 0
@@ -160,7 +217,8 @@ def test_a_steady_batch_changes_no_answer(seed):
     rng = random.Random(seed)
     depth, run_ahead = rng.choice([(1, False), (2, True), (2, False)])
     policy = Policy(rng.randint(2, 8), rng.randint(8, 20), run_ahead=run_ahead, min_steady_batch=1)
-    loop, answers = make_loop(random_groups(rng, policy.max_step_tokens), policy, depth), Answers()
+    groups = random_groups(rng, policy.max_step_tokens, has_longer_blocks=seed % 3 == 0)
+    loop, answers = checked_loop(groups, policy, depth), Answers()
     requests = []
     for index in range(12):
         prompt = rng.choices([0, 1], k=rng.randint(1, 9))

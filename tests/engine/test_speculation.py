@@ -9,10 +9,11 @@ import megarun
 from megarun import OptionError, Options
 from megarun.checkpoint.loader import open_checkpoint
 from megarun.engine.scheduler.speculation import Proposal, Proposer, Speculator
+from megarun.loader import load_isolated
 from support import backends
 from support.fixtures import LLAMA2, LLAMA3, MODERN
 from support.forward import logits_by_depth
-from support.models import ARCHITECTURES, random_checkpoint, random_prompts, run_on
+from support.models import ARCHITECTURES, LONG_ROPE, random_checkpoint, random_prompts, run_on
 
 WITH_MTP = [fixture for fixture in MODERN if "mtp" in fixture.name]
 MODELS = {name: ARCHITECTURES[name] for name in ("llama", "windows", "latent-experts", "hybrid")}
@@ -145,3 +146,23 @@ def test_auto_stays_off_where_a_scale_comes_from_the_batch():
     llm = run_on(backends.make_ops("cpu"), random_checkpoint(), fp8="tensorwise")
     llm.generate([1] * 30, logit_bias={1: 100}, max_tokens=20)
     assert llm.stats.num_drafted_tokens == 0
+
+
+@pytest.mark.slow
+def test_a_draft_model_runs_in_a_rank_of_its_own_process():
+    options = Options(temperature=0, max_tokens=20, ignore_eos=True)
+    with megarun.load(LLAMA3.path, speculate="off") as llm:
+        expected = llm.generate([5, 6, 7], options)
+    with load_isolated(LLAMA3.path, speculate=LLAMA3.path) as llm:
+        assert llm.generate([5, 6, 7], options) == expected
+        assert llm.stats.num_accepted_tokens > 0
+
+
+def test_a_draft_model_takes_longropes_long_factors(monkeypatch):
+    checkpoint = random_checkpoint(LONG_ROPE)
+    monkeypatch.setattr(
+        "megarun.engine.runner.builder.open_checkpoint", lambda *_, **__: checkpoint
+    )
+    llm = run_on(backends.make_ops("cpu"), checkpoint, speculate="itself")
+    llm.generate(random_prompts(45, 70), temperature=0, max_tokens=60, ignore_eos=True)
+    assert llm.stats.num_accepted_tokens == llm.stats.num_drafted_tokens > 60

@@ -14,6 +14,7 @@ import torch
 import megarun
 from megarun import CheckpointError, EngineError, OptionError
 from megarun.engine import commands
+from megarun.loader import load_isolated
 from megarun.tensors import in_memory
 from support import backends, twins
 from support.fixtures import DEEPSEEK, GPT3, LLAMA3, QWEN2, QWEN3, Fixture
@@ -339,3 +340,14 @@ def test_200_updates_under_load(llm, versions):
     assert late[1] <= early[1]
     assert late[2] - early[2] < 8e6
     assert llm.stats.num_used_blocks == 0
+
+
+@pytest.mark.slow
+def test_a_path_under_the_home_folder_reaches_a_rank(tmp_path, monkeypatch):
+    old, new = (saved(trained("llama-3", seed), tmp_path / str(seed)) for seed in range(2))
+    with megarun.load(new, **SMALL) as llm:
+        expected = answer(llm)
+    with load_isolated(old, **SMALL) as llm:
+        monkeypatch.setenv("HOME", str(tmp_path))
+        llm.update("~/1")
+        assert answer(llm) == expected

@@ -18,7 +18,7 @@ class Address:
     version: str
     overrides: Overrides
     revision: str | None = None
-    is_on_hub: bool = False
+    is_on_hub: bool = False  # `model` is a hub id, which is opened only as a string
 
 
 class Tensors:

@@ -195,8 +195,9 @@ def join_scores(parts: Sequence[Score]) -> Score:
     )
 
 
-# The task of continuing a prompt. Streamed and whole answers are made by the same code.
 class Generation(Task[Result]):
+    """Continues a prompt. Streamed and whole answers are made by the same code."""
+
     def __init__(
         self, request: Request, options: Options, tokenizer: Tokenizer, reply: "Reply | None"
     ) -> None:

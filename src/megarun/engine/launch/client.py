@@ -215,10 +215,6 @@ class RemoteEngine:
         if error:
             raise error
 
-    def wake(self) -> None:
-        """Make a `step` that is waiting return now."""
-        self._supervisor.inbox.put(None)
-
     def close(self) -> None:
         self._close()
 

@@ -32,6 +32,7 @@ from megarun.engine.launch.messages import (
     Source,
 )
 from megarun.engine.launch.supervisor import Child, loopback_variables
+from megarun.engine.runner.devices import uses_gpu
 from megarun.errors import EngineError, OptionError, summarize
 from megarun.settings import Settings
 
@@ -184,7 +185,7 @@ def _explained(what: str) -> Iterator[None]:
 def local_devices(settings: Settings) -> list[str]:
     """For ranks that all start here: consecutive GPUs, from the one that is named."""
     layout, num_gpus = Layout.of(settings), torch.cuda.device_count()
-    if _is_for_cpu(settings):
+    if not uses_gpu(settings):
         return ["cpu"] * layout.num_ranks
     first = int(settings.device.partition(":")[2] or 0)
     if first + layout.num_ranks > num_gpus:
@@ -198,7 +199,7 @@ def local_devices(settings: Settings) -> list[str]:
 def placed_in(job: Job, assignment: Assignment) -> Assignment:
     """For this process's own rank."""
     settings = assignment.settings
-    if not _is_for_cpu(settings) and ":" not in settings.device:
+    if uses_gpu(settings) and ":" not in settings.device:
         # Slurm can show each task only its own GPU.
         index = job.local_rank if torch.cuda.device_count() > 1 else 0
         settings = settings.replace(device=f"cuda:{index}")
@@ -219,12 +220,11 @@ def filling(job: Job, settings: Settings) -> Settings:
     return settings.replace(dp=num_replicas)
 
 
-def _is_for_cpu(settings: Settings) -> bool:
-    return settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available())
-
-
 class Agent:
-    """It leaves every decision to rank 0's process, so that all report the same cause."""
+    """Starts a rank for rank 0's process, and relays their messages.
+
+    It leaves every decision to that process, so that all report the same cause.
+    """
 
     def __init__(
         self,

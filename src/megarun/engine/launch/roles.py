@@ -47,13 +47,13 @@ def _follow(job: Job) -> None:
         timer.daemon = True
         timer.start()
 
-    meeting, relays = join(job), []
+    meeting, agents = join(job), []
     handlers = {each: signal.signal(each, leave_later) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
         while connection := meeting.accept():
-            relays.append(Agent(job, connection, on_orphaned=_leave))
+            agents.append(Agent(job, connection, on_orphaned=_leave))
     finally:
-        for agent in relays:
+        for agent in agents:
             agent.close(EngineError(f"rank {job.rank} has left the job"))
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -25,7 +25,7 @@ from megarun.engine.launch.messages import (
 from megarun.engine.launch.supervisor import Parent
 from megarun.engine.runner.builder import build_loop, build_runner
 from megarun.engine.runner.devices import choose_ops
-from megarun.engine.runner.leader import follow
+from megarun.engine.runner.leader import carry_out, follow
 from megarun.engine.runner.worker import Worker, open_address
 from megarun.engine.scheduler.loop import StepLoop
 from megarun.engine.scheduler.messages import Command
@@ -89,7 +89,7 @@ def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
             elif isinstance(message, Pause):
                 loop.pause(message.request_id, message.is_paused)
             elif isinstance(message, Command):
-                parent.send(Controlled(replica, _control(loop, message)))
+                parent.send(Controlled(replica, carry_out(loop, message)))
             else:
                 loop.submit(message)
             continue
@@ -98,14 +98,6 @@ def _schedule(loop: StepLoop, parent: Parent, replica: int) -> None:
         parent.current_step = None
         num_untaken += len(updates)
         parent.send(Stepped(replica, updates, reported := loop.stats))
-
-
-def _control(loop: StepLoop, command: Command) -> Exception | None:
-    try:
-        loop.control(command)
-    except Exception as error:
-        return error
-    return None
 
 
 class _Forwarder(logging.Handler):

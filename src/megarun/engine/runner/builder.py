@@ -74,17 +74,16 @@ def open_draft(
     return draft
 
 
-def choose_speculator(
-    runner: Worker, settings: Settings, draft_scheduler: Scheduler | None
-) -> Speculator | None:
+def choose_speculator(runner: Worker, settings: Settings) -> Speculator | None:
     if settings.speculate == "off" or not runner.is_batch_invariant:
         return None
     config = runner.decoder.config
     proposer: Proposer
     num_read = _num_read(config)
-    if (draft := runner.draft) and draft_scheduler:
+    if draft := runner.draft:
         cost = _num_read(draft.decoder.config) / num_read
-        proposer = DraftModel(draft_scheduler, draft, draft.limits.max_length, cost)
+        scheduler = Scheduler(draft.groups, _policy(draft, settings))
+        proposer = DraftModel(scheduler, draft, draft.limits.max_length, cost)
     elif depth := len(runner.model.mtp_layers):
         own = sum(_size(weight) for weight in config.mtp_weights()) / depth
         proposer = Proposer(depth, (own + config.vocab_size * config.hidden_size) / num_read)
@@ -195,18 +194,25 @@ def build_runner(
 
 def build_loop(runner: Worker, settings: Settings) -> StepLoop:
     """On rank 0 of a replica. The others must `follow`."""
-    ops, layout = runner.decoder.ops, runner.decoder.mesh.layout
+    layout = runner.decoder.mesh.layout
     executor: Executor = runner if layout.replica_size == 1 else Leader(runner)
-    policy = Policy(settings.max_batch_size, max_step_tokens(settings, ops), settings.prefix_cache)
-    draft_scheduler = Scheduler(runner.draft.groups, policy) if runner.draft else None
-    speculator = choose_speculator(runner, settings, draft_scheduler)
+    speculator = choose_speculator(runner, settings)
+    policy = _policy(runner, settings)
     policy = replace(policy, run_ahead=executor.resolves_tokens, num_stages=layout.pp)
-    policy = replace(policy, long_rope_from=runner.decoder.config.long_rope_from)
     # A pipeline spreads its batch over steps. A named proposer and LongRoPE must see every token.
     if layout.pp == 1 and settings.speculate in ("auto", "off") and not policy.long_rope_from:
         least = _MIN_STEADY_BATCH_WITH_DRAFTS if speculator else _MIN_STEADY_BATCH
         policy = replace(policy, min_steady_batch=least)
     return StepLoop(Scheduler(runner.groups, policy), executor, runner.limits, speculator)
+
+
+def _policy(runner: Worker, settings: Settings) -> Policy:
+    return Policy(
+        settings.max_batch_size,
+        max_step_tokens(settings, runner.decoder.ops),
+        settings.prefix_cache,
+        long_rope_from=runner.decoder.config.long_rope_from,
+    )
 
 
 def _takes_mtp_layers(num_bytes: int, ops: Ops, mesh: Mesh, settings: Settings) -> bool:

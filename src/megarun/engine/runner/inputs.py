@@ -57,6 +57,7 @@ def pack(plan: Plan, sizes: Sizes, cache: KVCache, adapters: Adapters) -> NDArra
     of_chunks = _lay_out(plan.chunks, cache)
     for section, values in zip(sections, of_chunks, strict=True):
         section[: len(values)] = values
+    # LongRoPE gives each token two rows of rotations: the short one, then the long one.
     rotations[:] = np.arange(0, 2 * len(rotations), 2)
     if any(chunk.is_long for chunk in plan.chunks):
         rotations[:first_decode] += [it.is_long for it in plan.chunks for _ in it.token_ids]

@@ -245,23 +245,17 @@ class _Sizing:
         for group in self._groups:
             least, wanted, useful = longest, num_blocks, self._batch_size * self._longest
             if group.is_recurrent:
-                least, wanted, useful = (
-                    _LEAST_STATES,
-                    num_states,
-                    2 * self._batch_size + _IDLE_STATES,
-                )
+                least, wanted = _LEAST_STATES, num_states
+                useful = 2 * self._batch_size + _IDLE_STATES
             elif group.window:
-                reach, step = (
-                    group.window // group.block_size + 2,
-                    self._step_tokens // group.block_size + 1,
-                )
+                reach = group.window // group.block_size + 2
+                step = self._step_tokens // group.block_size + 1
                 least = min(longest, reach + step)
                 useful = min(useful, (self._batch_size + _IDLE_WINDOWS) * reach + step)
-            elif (length := self._length_of(group)) > 1:  # each sequence may leave one part empty
-                least, wanted = (
-                    -(-least // length),
-                    wanted // length + min(wanted, self._batch_size),
-                )
+            elif (length := self._length_of(group)) > 1:
+                least = -(-least // length)
+                # Each sequence may leave its last block almost empty.
+                wanted = wanted // length + min(wanted, self._batch_size)
                 useful = self._batch_size * -(-self._longest // length)
             counts.append(max(least, min(wanted, useful)))
         return counts

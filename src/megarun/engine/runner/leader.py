@@ -10,7 +10,7 @@ from torch import distributed
 from megarun.engine.codec import Codec, encode
 from megarun.engine.commands import COMMANDS
 from megarun.engine.runner.worker import Worker
-from megarun.engine.scheduler.messages import Command
+from megarun.engine.scheduler.messages import Command, Engine
 from megarun.engine.scheduler.plan import Plan, PlanResult
 
 
@@ -52,7 +52,7 @@ class Leader:
 
     def control(self, command: Command) -> None:
         self._send(command)()
-        errors = [_carry_out(self._runner, command)]
+        errors = [carry_out(self._runner, command)]
         errors += [_receive(rank).error for rank in range(1, self._layout.replica_size)]
         for error in filter(None, errors):
             raise error
@@ -72,12 +72,13 @@ def follow(runner: Worker) -> None:
         if isinstance(message, Plan):
             runner.launch(message)
         else:
-            _send(_Outcome(_carry_out(runner, message)), [0])()
+            _send(_Outcome(carry_out(runner, message)), [0])()
 
 
-def _carry_out(runner: Worker, command: Command) -> Exception | None:
+def carry_out(target: Worker | Engine, command: Command) -> Exception | None:
+    """Gives its error, if any, for the caller to send back."""
     try:
-        runner.control(command)
+        target.control(command)
     except Exception as error:
         return error
     return None

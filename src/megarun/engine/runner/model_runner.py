@@ -63,10 +63,7 @@ class Graphs:
 
 
 class ModelRunner:
-    """Runs plans on one device.
-
-    It replays small steps as graphs, and on an asynchronous device keeps two steps in flight.
-    """
+    """Replays small steps as graphs, and on an asynchronous device keeps two steps in flight."""
 
     def __init__(
         self,

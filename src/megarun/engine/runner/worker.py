@@ -164,7 +164,7 @@ class Worker(ModelRunner):
 
 
 def open_address(address: commands.Address) -> Checkpoint:
-    model = str(address.model) if address.is_on_hub else address.model  # a `Path` is never a hub id
+    model = str(address.model) if address.is_on_hub else address.model
     checkpoint = reopen(model, address.revision, address.overrides, address.version)
     return checkpoint or open_local(address.found, address.overrides)
 

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from megarun.engine.scheduler.messages import Command, LogprobRow, LogprobsSpec
 
-NOT_FINITE = -1  # sampled from logits that the model did not keep finite
+# Logits that the model did not keep finite give the token -1.
 ALL_BANNED = -2  # sampled from sound logits, of which the request's options left none
-
 
 NO_LOGPROB, RAW_LOGPROB, SAMPLED_LOGPROB = range(3)  # in `Decodes.reports`
 

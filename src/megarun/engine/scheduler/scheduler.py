@@ -248,8 +248,10 @@ class Scheduler:
         if sequence.num_sampling:
             token_ids.append(token_in_flight(sequence.sample_index))
         following = sequence.token_ids[end] if end < len(sequence.token_ids) else 0
-        rest = request.adapter, following, sequence.is_long
-        plan.chunks.append(Chunk(start, token_ids + drafts, sequence.table, blocks, *rest))
+        token_ids += drafts
+        table, is_long = sequence.table, sequence.is_long
+        chunk = Chunk(start, token_ids, table, blocks, request.adapter, following, is_long)
+        plan.chunks.append(chunk)
         plan.num_tokens += end - start
         plan.wants_routes |= sequence.num_routed is not None
         plan.wants_mtp |= sequence.num_proposed > 0
