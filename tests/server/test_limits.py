@@ -17,7 +17,7 @@ import torch
 
 from megarun.errors import OptionError
 from megarun.server.bodies import parse_json
-from megarun.text import huggingface
+from megarun.text import long_texts
 from support.fixtures import ALL_FIXTURES
 from support.processes import wait_until
 from support.scripted import table_model, tokenizer_of
@@ -218,7 +218,7 @@ def test_a_long_text_is_tokenised_in_parts_and_one_at_a_time(client, llm, refere
 
 @pytest.mark.slow
 def test_parts_give_the_ids_of_the_whole_text(monkeypatch):
-    monkeypatch.setattr(huggingface, "_PART_CHARACTERS", 600)
+    monkeypatch.setattr(long_texts, "_PART_CHARACTERS", 600)
     chance = random.Random(0)
     words = [*PROMPT.split(), "é", "e\u0301", "🌤", "'s", "1234", *[" "] * 6, "  ", "\n", ".", "_"]
     tokenizers = {t.kind: t for t in map(tokenizer_of, ALL_FIXTURES)}
@@ -228,7 +228,7 @@ def test_parts_give_the_ids_of_the_whole_text(monkeypatch):
             special = [tokenizer.piece(i) for i in sorted(tokenizer.special_ids)[:3]]
             text = "".join(chance.choices(words + special, k=10_000))
             for adds in (False, True):
-                assert huggingface.encode_in_parts(tokenizer, text, adds) == tokenizer.encode(
+                assert long_texts.encode_in_parts(tokenizer, text, adds) == tokenizer.encode(
                     text, adds
                 )
 

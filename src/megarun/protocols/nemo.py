@@ -91,18 +91,17 @@ def reply(llm: LLM, request: NemoRequest, results: list[Result]) -> dict[str, An
     texts = [Speller(tokenizer, special=False).spell(row) for row in rows]
     token_ids = [_pad(row, width, pad_id) for row in rows]
     logprobs = [finite_values(r.prompt_logprobs) + finite_values(r.logprobs) for r in results]
-    fields = {
+    fields: dict[str, Any] = {
         "sentences": ["".join(row) for row in texts],
         "tokens": [[_token(tokenizer, token_id) for token_id in row] for row in token_ids],
         "logprob": [_pad(row, width - 1, 0.0) for row in logprobs],
-        "full_logprob": _full_logprob(llm, results, width, pad_id) if request.all_probs else None,
         "token_ids": token_ids,
         "offsets": [[0, *accumulate(map(len, _pad(row, width, "")[:-1]))] for row in texts],
     }
     if not request.compute_logprob:
         fields["logprob"] = None
-    if not request.all_probs:
-        del fields["full_logprob"]
+    if request.all_probs:
+        fields["full_logprob"] = _full_logprob(llm, results, width, pad_id)
     return fields
 
 

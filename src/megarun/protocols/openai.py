@@ -13,7 +13,7 @@ from megarun.protocols.replies import Served
 from megarun.protocols.translation import check_limit, end_string_options, named_as, split_prompts
 from megarun.protocols.wire import Wire, without_idle_fields
 from megarun.text.chat import render_chat
-from megarun.text.huggingface import encode_in_parts
+from megarun.text.long_texts import encode_in_parts
 from megarun.text.tokenizer import Tokenizer
 
 _ANY_OBJECT = {"type": "object"}

@@ -12,6 +12,7 @@ from megarun.engine.scheduler.messages import LogprobRow
 from megarun.errors import OptionError, refuse_unknown
 from megarun.protocols.openai import ChatRequest, CompletionRequest, GenerationRequest
 from megarun.protocols.replies import (
+    DONE,
     Event,
     Json,
     Reply,
@@ -28,8 +29,6 @@ from megarun.protocols.translation import assistant_call, joined_text
 from megarun.protocols.wire import Problem
 from megarun.results import Alternatives, Choice, Delta
 from megarun.text.tokenizer import Tokenizer
-
-_DONE = Event(None, "[DONE]")
 
 
 def start_reply(served: Served, route: str, body: Any) -> Reply:
@@ -49,6 +48,7 @@ class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    tells_abort = True
 
     def __init__(self, served: Served, body: GenerationRequest) -> None:
         super().__init__(served, body.tasks(served), body.stream)
@@ -78,11 +78,11 @@ class ChoicesReply(Reply):
 
     def last_events(self) -> list[Event]:
         if not self._stream_options.get("include_usage"):
-            return [_DONE]
-        return [Event(None, self._envelope(self.chunk_object, []) | self._usage()), _DONE]
+            return [DONE]
+        return [Event(None, self._envelope(self.chunk_object, []) | self._usage()), DONE]
 
     def failure_events(self, problem: Problem) -> list[Event]:
-        return [Event(None, problem.for_openai()), _DONE]
+        return [Event(None, problem.for_openai()), DONE]
 
     def _envelope(self, kind: str, choices: list[Json], row: int = 0) -> Json:
         header = {"id": self._id, "created": self._created, "model": self._model, "object": kind}

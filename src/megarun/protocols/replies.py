@@ -31,6 +31,9 @@ class Event(NamedTuple):
     data: Json | str
 
 
+DONE = Event(None, "[DONE]")
+
+
 @dataclass(frozen=True)
 class Served:
     """A model, as clients know it."""
@@ -61,6 +64,7 @@ class Reply(ABC):
     """The tasks of one request, and the way from what they give to the protocol's values."""
 
     repeats_prompt = False
+    tells_abort = False  # without a word for it, an aborted answer would look whole, so it fails
 
     def __init__(self, served: Served, tasks: Sequence[Generation], is_streamed: bool) -> None:
         self.tasks = tasks
@@ -193,7 +197,7 @@ def finite_values(logprobs: Iterable[float | None] | None) -> list[float]:
 
 
 class Speller:
-    """The text that each token adds. One that ends inside a character adds none yet."""
+    """The text that each token adds, which is none if the model has no tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), special: bool = True):
         has_text = not isinstance(tokenizer, MissingTokenizer)
@@ -202,10 +206,7 @@ class Speller:
     def spell(self, token_ids: Sequence[int], is_last: bool = True) -> list[str]:
         if self._detokenizer is None:
             return [""] * len(token_ids)
-        texts = [self._detokenizer.add(token_id) for token_id in token_ids]
-        if is_last and texts:
-            texts[-1] += self._detokenizer.finish()
-        return texts
+        return self._detokenizer.spell(token_ids, is_last)
 
 
 def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:

@@ -16,7 +16,7 @@ from megarun.protocols.responses_tools import OfferedTool, name_for_model, offer
 from megarun.protocols.translation import assistant_call, joined_text
 from megarun.protocols.wire import Problem, Wire, with_extras, without_idle_fields
 from megarun.results import CallPiece
-from megarun.text.huggingface import encode_in_parts
+from megarun.text.long_texts import encode_in_parts
 
 _BOOKKEEPING = ("max_tool_calls", "stream_options", "client_metadata", "storage_routing")
 _REASONING_FIELDS = ("effort", "summary", "generate_summary", "context", "mode", "experimental")

@@ -14,7 +14,7 @@ from megarun.errors import OptionError, refuse_unknown
 from megarun.fields import flag
 from megarun.model.layers.moe import MoeConfig
 from megarun.options import Options
-from megarun.protocols.replies import Event, Json, Reply, Served, finite
+from megarun.protocols.replies import DONE, Event, Json, Reply, Served, finite
 from megarun.protocols.translation import check_options, named_as
 from megarun.protocols.wire import Problem, Wire, without_idle_fields
 from megarun.results import Alternatives, Choice, Delta
@@ -38,7 +38,6 @@ _DEFAULT_MAX_TOKENS = 128
 # Each event of a stream repeats the answer so far. One is sent when the answer has grown by this
 # share, which keeps a stream's size in proportion to its length.
 _LEAST_GROWTH = 1 / 32
-_DONE = Event(None, "[DONE]")
 
 
 def is_sglang(values: Any) -> bool:
@@ -115,6 +114,7 @@ def _report_before_filters(task: Generation) -> None:
 
 class SglangReply(Reply):
     repeats_prompt = True
+    tells_abort = True
 
     def __init__(self, served: Served, body: SglangRequest) -> None:
         super().__init__(served, [body.task(served)], body.stream)
@@ -145,10 +145,10 @@ class SglangReply(Reply):
         return [Event(None, self._so_far(delta, delta.version))]
 
     def last_events(self) -> list[Event]:
-        return [_DONE]
+        return [DONE]
 
     def failure_events(self, problem: Problem) -> list[Event]:
-        return [Event(None, problem.for_openai()), _DONE]
+        return [Event(None, problem.for_openai()), DONE]
 
     def _add(self, piece: Choice | Delta) -> None:
         self._texts.append(piece.text)

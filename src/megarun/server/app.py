@@ -28,7 +28,7 @@ from megarun.server.connections import (
 )
 from megarun.server.gate import Gate, error_reply, is_loopback
 from megarun.server.routes import admin, model, nvidia, openai, pooling, trainers
-from megarun.server.service import Service
+from megarun.server.service import SHUT_DOWN, Service
 from megarun.server.settings import Login, ServerSettings
 from megarun.server.updates import follow_run
 
@@ -189,9 +189,7 @@ class Server:
             _, pending = await asyncio.wait(closing, timeout=_POLL_SECONDS)
             if not pending:
                 return
-        self.service.engine.fail(
-            EngineError("the server shut down before the request had finished")
-        )
+        self.service.engine.fail(EngineError(SHUT_DOWN))
         self.service.workers.close()
         await asyncio.wait(closing, timeout=_LINGER_SECONDS)
         self.service.connections.close_all()

@@ -16,11 +16,16 @@ from megarun.engine.frontend.tasks import Generation, Task
 from megarun.engine.scheduler.messages import LogprobsSpec
 from megarun.errors import EngineError, OptionError
 from megarun.llm import LLM
-from megarun.options import Options
-from megarun.protocols import translation
 from megarun.protocols.kserve import ServedModel
 from megarun.protocols.replies import Served
-from megarun.protocols.translation import Translation, named_as
+from megarun.protocols.translation import (
+    Translation,
+    check_limit,
+    check_options,
+    check_reply_size,
+    count_sequences,
+    named_as,
+)
 from megarun.protocols.wire import Refusal
 from megarun.results import Delta
 from megarun.server import records
@@ -33,10 +38,10 @@ T = TypeVar("T")
 # Estimates of what Python holds.
 _TOKEN_BYTES, _LOGPROB_ROW_BYTES, _ALTERNATIVE_BYTES, _DELTA_BYTES = 128, 256, 128, 1024
 _MAX_UNREAD_BYTES = 2**21  # past this, a stream is paused
+SHUT_DOWN = "the server shut down before the request had finished"
 
-
-# Such work briefly needs many times its request's lease. So the larger the lease, the fewer run
-# at once, and large ones never keep small ones waiting.
+# Parsing and tokenising briefly need many times a request's lease. So the larger the lease, the
+# fewer run at once, and large ones never keep small ones waiting.
 _THREADS_BY_LEASE_BYTES = {2**18: 16, 2**22: 2, math.inf: 1}
 
 current_service: "ContextVar[Service]" = ContextVar("current_service")
@@ -51,9 +56,8 @@ class Workers:
         self._is_closed = False
 
     async def run(self, work: Callable[[], T], lease_bytes: int) -> T:
-        closed = "the server shut down before the request had finished"
         if self._is_closed:
-            raise EngineError(closed)
+            raise EngineError(SHUT_DOWN)
         pool = next(pool for most, pool in self._pools.items() if lease_bytes <= most)
         outcome = asyncio.wrap_future(pool.submit(work))
         try:
@@ -61,7 +65,7 @@ class Workers:
         finally:
             outcome.cancel()
         if outcome.cancelled():
-            raise EngineError(closed)
+            raise EngineError(SHUT_DOWN)
         try:
             return outcome.result()
         finally:
@@ -89,14 +93,19 @@ class _MeteredCall(Call):
     """Its tokens are timed, and the memory that it holds is counted against the server's budget."""
 
     def __init__(
-        self, tasks: Sequence[Task[Any]], streams: bool, metrics: Metrics, vocab_size: int
+        self,
+        tasks: Sequence[Task[Any]],
+        streams: bool,
+        tells_abort: bool,
+        metrics: Metrics,
+        vocab_size: int,
     ) -> None:
         super().__init__(tasks, streams)
         self._record = record = records.current_record.get()
         self._metrics, self._vocab_size = metrics, vocab_size
         self._stopwatch = Stopwatch(metrics, record.arrival)
         self._num_unread_bytes = 0
-        self.tells_abort = False  # whether its protocol has a word for it
+        self._tells_abort = tells_abort  # whether its protocol has a word for it
         for request in (task.request for task in tasks):
             record.lease.grow(len(request.prompt_rows) * self._size_of(request.prompt_report))
             record.num_prompt_tokens += len(request.prompt)
@@ -113,7 +122,7 @@ class _MeteredCall(Call):
 
     def take(self, row: int, delta: Delta | None) -> None:
         task = self.tasks[row]
-        if delta and delta.finish_reason == "abort" and not self.tells_abort:
+        if delta and delta.finish_reason == "abort" and not self._tells_abort:
             self.fail(EngineError("the request was aborted"))
         elif self.is_open and delta is not None:
             try:
@@ -188,27 +197,17 @@ class Service:
         if self.settings.access_log:
             record.log(client, route, status, is_routine)
 
-    def generations(
-        self, prompts: Sequence[list[int]], options: Sequence[Options]
-    ) -> list[Generation]:
-        for each in options:
-            translation.check_options(each)
-        return list(map(self.llm.frontend.generate, prompts, options))
-
     @contextmanager
     def admit(
         self, tasks: Sequence[Task[Any]], streams: bool = False, tells_abort: bool = False
     ) -> Generator[Call]:
         """Leaving the block cancels the tasks, and frees their places in the queue."""
         requests = [task.request for task in tasks]
-        count = sum(map(translation.count_sequences, requests))
-        translation.check_limit(
-            "the number of sequences (prompts times n)", count, self.settings.max_queue
-        )
-        translation.check_reply_size(tasks, self.llm.vocab_size)
+        count = sum(map(count_sequences, requests))
+        check_limit("the number of sequences (prompts times n)", count, self.settings.max_queue)
+        check_reply_size(tasks, self.llm.vocab_size)
         self._check_room(count)
-        call = _MeteredCall(tasks, streams, self.metrics, self.llm.vocab_size)
-        call.tells_abort = tells_abort
+        call = _MeteredCall(tasks, streams, tells_abort, self.metrics, self.llm.vocab_size)
         if self.settings.logprobs_mode == "processed_logprobs":
             for request in (each for each in requests if each.report):
                 request.params = replace(request.params, sampled_logprobs=True)
@@ -230,7 +229,10 @@ class Service:
         def prepare() -> tuple[Translation[T], list[Generation]]:
             translation = translate()
             with named_as(translation.field_names):
-                return translation, self.generations(translation.prompts, translation.options)
+                for options in translation.options:
+                    check_options(options)
+                generate = self.llm.frontend.generate
+                return translation, list(map(generate, translation.prompts, translation.options))
 
         translation, tasks = await self.prepare(prepare)
         await self.finish(tasks)

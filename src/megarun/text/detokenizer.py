@@ -49,6 +49,13 @@ class Detokenizer:
                 return self._release(len(held), text)
         return "".join(map(self.add, token_ids)) + (self.finish() if is_last else "")
 
+    def spell(self, token_ids: Sequence[int], is_last: bool = True) -> list[str]:
+        """The text that each token adds. A split character belongs to the token that ends it."""
+        texts = list(map(self.add, token_ids))
+        if is_last and texts:
+            texts[-1] += self.finish()
+        return texts
+
     def finish(self) -> str:
         """What was held back."""
         if not self._held:
@@ -84,15 +91,8 @@ class ByteDetokenizer:
         return self._decode(b"".join(shown), final=is_last)
 
 
-def token_texts(
-    tokenizer: Tokenizer, token_ids: Sequence[int], context: Sequence[int] = ()
-) -> list[str]:
-    """The text that each token adds. A split character belongs to the token that ends it."""
-    detokenizer = Detokenizer(tokenizer, context, keep_special=True)
-    texts = list(map(detokenizer.add, token_ids))
-    if texts:
-        texts[-1] += detokenizer.finish()
-    return texts
+def token_texts(tokenizer: Tokenizer, token_ids: Sequence[int]) -> list[str]:
+    return Detokenizer(tokenizer, (), keep_special=True).spell(token_ids)
 
 
 class StopMatcher:

@@ -1,4 +1,4 @@
-"""Finding a tokenizer's files, which have usually moved since training."""
+"""Finds and reads a tokenizer's files, which have usually moved since training."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _HAS_MODEL = re.compile(rb'"model"\s*:\s*\{')
 
 logger = logging.getLogger(__name__)
 
-FILE_NAME = "generation_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # The lengths are limits, which each request sets for itself.
 _BOOKKEEPING = (
@@ -36,12 +36,11 @@ _NEUTRAL = dict.fromkeys(
 # In order of preference: any one of these makes a folder a tokenizer.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (*_MAIN_FILES, "merges.txt", *COMPANION_FILES)
-OPTIONAL_FILES = (TOOL_TEMPLATE, FILE_NAME, "config.json")
+OPTIONAL_FILES = (TOOL_TEMPLATE, _GENERATION_CONFIG, "config.json")
 UNWANTED = "<no tokenizer>"  # in place of a name, for a caller that has no use for text
 _MAX_FILE_BYTES = 2**28  # the largest in use is a tenth of this
 
 
-# Tells a tokenizer's kind from its bytes, since archives and users rename the files.
 def read_tokenizer(
     data: bytes,
     source: str,
@@ -49,7 +48,10 @@ def read_tokenizer(
     merges: Callable[[], bytes],
     companions: Callable[[], Companions] = Companions,
 ) -> Tokenizer:
-    """`data` is the main file. `merges` is called only if that turns out to be a vocabulary."""
+    """Tells the kind from `data`, the main file's bytes, since archives and users rename files.
+
+    `merges` is called only if that turns out to be a vocabulary.
+    """
     try:
         saved = companions()
         tokenizer = _read_any(data, spec, merges, saved)
@@ -89,7 +91,7 @@ def _read_any(
 
 def adopt_generation_config(tokenizer: Tokenizer, folders: Sequence[Path]) -> None:
     """Every file's end tokens count. For the rest, a later folder's file replaces an earlier's."""
-    for path in (folder / FILE_NAME for folder in folders):
+    for path in (folder / _GENERATION_CONFIG for folder in folders):
         if path.is_file():
             try:
                 tokenizer.generation_config = dict(json.loads(path.read_bytes()))
@@ -108,7 +110,9 @@ def default_options(tokenizer: Tokenizer, ignored: Collection[str]) -> dict[str,
     if saved.get("do_sample") is False:
         chosen["temperature"] = 0.0
     if not chosen:
-        logger.warning("model_defaults has no effect: no %s says how to sample.", FILE_NAME)
+        logger.warning(
+            "model_defaults has no effect: no %s says how to sample.", _GENERATION_CONFIG
+        )
     unused = [
         name
         for name, value in saved.items()
@@ -118,13 +122,13 @@ def default_options(tokenizer: Tokenizer, ignored: Collection[str]) -> dict[str,
     ]
     if unused:
         raise OptionError(
-            f"model_defaults cannot follow {summarize(unused)} in {FILE_NAME}. To sample without, "
-            f"add:\n  --ignore-settings {','.join(unused)}"
+            f"model_defaults cannot follow {summarize(unused)} in {_GENERATION_CONFIG}. "
+            f"To sample without, add:\n  --ignore-settings {','.join(unused)}"
         )
     try:
         return Options(**chosen).given()
     except OptionError as error:
-        raise CheckpointError(f"in {FILE_NAME}, {error}") from error
+        raise CheckpointError(f"in {_GENERATION_CONFIG}, {error}") from error
 
 
 def find_tokenizer(spec: TokenizerSpec, near: Path, override: str | None = None) -> Tokenizer:

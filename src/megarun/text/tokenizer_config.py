@@ -32,12 +32,30 @@ _QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
 )
 PLAIN = "TokenizersBackend"
 
-_END = "<|endoftext|>"
+END_OF_TEXT = "<|endoftext|>"
+_GPT2_TOKENS = dict.fromkeys(("unk_token", "bos_token", "eos_token"), END_OF_TEXT)
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), END_OF_TEXT)
+# Under transformers 5, these classes keep only a tokenizer.json's vocabulary and merges, and bring
+# their own way of splitting text.
 _DEFAULT_TOKENS = {
     LLAMA: {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
-    GPT2: {"unk_token": _END, "bos_token": _END, "eos_token": _END},
-    QWEN2: {"unk_token": _END, "eos_token": _END, "pad_token": _END},
+    GPT2: _GPT2_TOKENS,
+    CODEGEN: _GPT2_TOKENS,
+    NEOX: _GPT2_TOKENS | {"pad_token": "<|padding|>"},
+    QWEN2: _QWEN_TOKENS,
+    QWEN3_5: _QWEN_TOKENS,
     GEMMA: {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
+}
+_BY_MODEL_TYPE = {
+    "llama": LLAMA,
+    **dict.fromkeys(("gpt2", "starcoder2"), GPT2),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), QWEN2),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"), QWEN3_5),
+    **dict.fromkeys(("gpt_neox", "olmoe"), NEOX),
+    **dict.fromkeys(("glm4", "glm4_moe", "granite", "olmo2", "phi3"), PLAIN),
+    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "minimax_m2"), PLAIN),
+    **dict.fromkeys(("mistral", "ministral", "mixtral", "nemotron"), PLAIN),
 }
 
 
@@ -133,28 +151,6 @@ def _as_special(token: str | AddedToken) -> AddedToken:
     return {**(token if isinstance(token, dict) else {"content": token}), "special": True}
 
 
-# What transformers' tokenizer classes add to a folder's files.
-# Under transformers 5, those named here keep only a tokenizer.json's vocabulary and merges, and
-# bring their own way of splitting text. A model that was trained earlier never saw those ids, so
-# `rebuilt` is for folders that transformers 5 itself wrote, and for files that hold no rules.
-_DEFAULT_TOKENS |= {
-    NEOX: _DEFAULT_TOKENS[GPT2] | {"pad_token": "<|padding|>"},
-    CODEGEN: _DEFAULT_TOKENS[GPT2],
-    QWEN3_5: _DEFAULT_TOKENS[QWEN2],
-}
-_BY_MODEL_TYPE = {
-    "llama": LLAMA,
-    **dict.fromkeys(("gpt2", "starcoder2"), GPT2),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), QWEN2),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"), QWEN3_5),
-    **dict.fromkeys(("gpt_neox", "olmoe"), NEOX),
-    **dict.fromkeys(("glm4", "glm4_moe", "granite", "olmo2", "phi3"), PLAIN),
-    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "minimax_m2"), PLAIN),
-    **dict.fromkeys(("mistral", "ministral", "mixtral", "nemotron"), PLAIN),
-}
-
-
 def choose_class(saved: Companions, definition: Definition | None = None) -> str:
     """As `AutoTokenizer` does. Empty if nothing names one."""
     model_type = str(saved.model.get("model_type"))
@@ -181,6 +177,11 @@ def with_default_tokens(saved: Companions, name: str) -> Companions:
 
 
 def rebuilt(definition: Definition, name: str, saved: Companions) -> Definition:
+    """With the splitting rules of transformers 5's class.
+
+    A model that was trained earlier never saw those ids, so this is for folders that
+    transformers 5 itself wrote, and for files that hold no rules.
+    """
     model = definition["model"]
     # A file in the format of tokenizers 1.0 was written after its class had rebuilt it.
     if name not in _DEFAULT_TOKENS or "merges" not in model or definition.get("version") != "1.0":

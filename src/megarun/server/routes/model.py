@@ -25,7 +25,7 @@ from megarun.protocols.vllm_tokens import TokensReply, TokensRequest
 from megarun.protocols.wire import Refusal, Wire
 from megarun.results import Score
 from megarun.server.routes.shared import answer, documented, parse, reply_with, service_of
-from megarun.text.huggingface import encode_in_parts
+from megarun.text.long_texts import encode_in_parts
 
 router = APIRouter(tags=["Model"])
 

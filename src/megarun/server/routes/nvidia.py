@@ -13,7 +13,8 @@ from megarun.protocols.nemo import NemoBody
 from megarun.protocols.replies import Event
 from megarun.protocols.sglang import SglangReply, SglangRequest, is_sglang
 from megarun.protocols.translation import Translation
-from megarun.protocols.triton import Arrays, TextReply, TextRequest
+from megarun.protocols.triton import Arrays
+from megarun.protocols.triton_text import TextReply, TextRequest
 from megarun.server.bodies import JsonReply, dump_json, parse_json
 from megarun.server.routes.shared import answer, documented, encode_events, parse, service_of
 

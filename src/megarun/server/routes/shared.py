@@ -8,9 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from megarun.engine.frontend.async_engine import RowDelta
-from megarun.protocols.openai_replies import ChoicesReply
 from megarun.protocols.replies import Event, Reply, Served
-from megarun.protocols.sglang import SglangReply
 from megarun.protocols.wire import Wire, explain
 from megarun.server.bodies import JsonReply, dump_json, parse_json
 from megarun.server.service import Service, current_service
@@ -51,13 +49,8 @@ async def answer(request: Request, start: Callable[[], Reply]) -> Response:
     reply = await service.prepare(start)
     if reply.is_streamed:
         return _EventStream(service, reply)
-    await service.finish(reply.tasks, _tells_abort(reply))
+    await service.finish(reply.tasks, reply.tells_abort)
     return await reply_with(reply.whole)
-
-
-def _tells_abort(reply: Reply) -> bool:
-    """In another protocol an aborted answer would look whole, so there it is an error."""
-    return isinstance(reply, ChoicesReply | SglangReply)
 
 
 def encode_events(events: Iterable[Event]) -> bytes:
@@ -80,7 +73,7 @@ class _EventStream(Response):
         async def write(data: bytes, is_last: bool = False) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-        with self._service.admit(self._reply.tasks, True, _tells_abort(self._reply)) as call:
+        with self._service.admit(self._reply.tasks, True, self._reply.tells_abort) as call:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
                 async for batch in call.batches():

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import Field
@@ -11,15 +11,13 @@ from pydantic import Field
 from megarun.distributed.layout import Layout
 from megarun.engine.runner.devices import chosen_dtype
 from megarun.errors import OptionError, refuse_unknown
+from megarun.protocols.replies import Json
 from megarun.protocols.translation import check_limit
 from megarun.protocols.wire import Refusal, Wire
 from megarun.server.routes.admin import take_weights
-from megarun.server.routes.shared import documented, parse, service_of
+from megarun.server.routes.shared import Body, documented, parse, service_of
 from megarun.server.service import Service
 from megarun.server.updates import confine
-
-Json = dict[str, Any]
-Body = TypeVar("Body", bound=Wire)
 
 _MAX_ADAPTERS = 64
 
