@@ -10,7 +10,15 @@ from megarun.distributed.layout import Layout
 from megarun.model.sharding import check_layout
 from support.backends import make_ops
 from support.fixtures import Fixture
-from support.models import HYBRID, NORM_ORDERS, random_checkpoint, random_prompts, run_on
+from support.models import (
+    FRONTIER,
+    HYBRID,
+    LONG_ROPE,
+    NORM_ORDERS,
+    random_checkpoint,
+    random_prompts,
+    run_on,
+)
 from support.ranks import open_fixture
 
 CASES = [
@@ -51,6 +59,17 @@ def test_a_pipeline_keeps_the_order_of_the_norms(ranks, name):
     opener, (prompt,) = partial(random_checkpoint, NORM_ORDERS[name]), random_prompts(40)
     with ranks.load(opener, pp=2) as llm:
         assert torch.equal(llm.logits(prompt), run_on(make_ops("cpu"), opener()).logits(prompt))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["compressed", "n-grams", "gated-residual", "longrope"])
+def test_every_stage_has_the_token_ids_and_rotations(ranks, name):
+    opener = partial(random_checkpoint, (FRONTIER | {"longrope": LONG_ROPE})[name])
+    prompts = random_prompts(45, 30, 140)
+    options = {"seed": 1, "n": 2, "max_tokens": 30, "logprobs": 0, "prompt_logprobs": 0}
+    expected = run_on(make_ops("cpu"), opener()).generate(prompts, **options)
+    with ranks.load(opener, pp=2) as llm:
+        assert llm.generate(prompts, **options) == expected
 
 
 @pytest.mark.parametrize(
