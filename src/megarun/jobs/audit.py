@@ -178,7 +178,7 @@ class Sample:
             return error_of(self._theirs - logprobs.double().numpy())
 
         best, spread = 1.0, 3.0
-        for _ in range(7):  # ever finer grids, from 0.05 to 20
+        for _ in range(7):  # ever finer grids, of which the first runs from 0.05 to 20
             best = min((best * math.exp(spread * i / 4) for i in range(-4, 5)), key=error_at)
             spread /= 4
         best = min(round(best, 2) or best, best, key=lambda each: round(error_at(each), 4))
