@@ -11,7 +11,7 @@ from megarun.checkpoint.huggingface.equivalent import equivalent_of
 from megarun.checkpoint.loader import open_checkpoint
 from support import twins
 from support.commands import run_megarun
-from support.fixtures import ALL_FIXTURES, MODERN, Fixture
+from support.fixtures import ALL_FIXTURES, LLAMA3, MODERN, Fixture
 from support.saves import assert_gives_logits, iteration_of
 from support.trainers import SMALL, megatron_tensors
 
@@ -111,8 +111,12 @@ def state_of(model, folder):
 
 def build(case):
     # Megatron builds these families' second norms with Transformer Engine's own epsilon.
-    has_post_norms = re.match("gemma2|gemma3|exaone4", case)
-    return twins.build(case, **({"rms_norm_eps": 1e-5} if has_post_norms else {}))
+    if re.match("gemma2|gemma3|exaone4", case):
+        return twins.build(case, rms_norm_eps=1e-5)
+    # Its latent norms take the model's epsilon, and those of transformers take this one.
+    if "kv_lora_rank" in twins.settings_of(case):
+        return twins.build(case, rms_norm_eps=1e-6)
+    return twins.build(case)
 
 
 def assert_is(llm, model):
@@ -221,3 +225,31 @@ def test_a_save_of_glm_5_takes_glms_order_of_rows_and_not_deepseeks():
     path, epsilon = Fixture("frontier/bridge-glm5-tp2").path, "attention_latent_norm_epsilon"
     checkpoint = open_checkpoint(path, config={epsilon: 1e-6})
     assert equivalent_of(checkpoint).family.model_type == "glm_moe_dsa"
+
+
+def test_latent_norms_under_a_config_json_take_megatrons_epsilon(tmp_path):
+    fixture, actor = Fixture("frontier/bridge-glm5-tp2"), tmp_path / "global_step_5/actor"
+    flags = ["--set", "attention_latent_norm_epsilon=1e-6"]
+    assert run_megarun("export", fixture.path, tmp_path / "hf", *flags).status == 0
+    shutil.copytree(tmp_path / "hf", actor / "huggingface", ignore=lambda *_: ["model.safetensors"])
+    shutil.copytree(
+        iteration_of(fixture.path), actor / "dist_ckpt", ignore=lambda *_: ["run_config.yaml"]
+    )
+    ids, expected = fixture.expected["input_ids"][0], fixture.expected["logits"][0]
+    theirs = twins.load_file(tmp_path / "hf/model.safetensors")
+    for start in (actor.parent, fixture.path):
+        with megarun.load(start, dtype="float32", **SMALL) as llm:
+            llm.update(halved(theirs))
+            llm.update(theirs)
+            torch.testing.assert_close(llm.logits(ids), expected, atol=2e-5, rtol=0)
+    assert run_megarun("export", actor.parent, tmp_path / "again", *flags).status == 0
+
+
+def test_names_that_two_families_order_differently_need_a_config(tmp_path):
+    interleaved = {"rotary_interleaved": True}
+    tensors = {"model.layers.0.self_attn.q_proj.weight": torch.zeros(1, 1)}
+    with (
+        megarun.load(LLAMA3.path, config=interleaved, **SMALL) as llm,
+        pytest.raises(megarun.CheckpointError, match=r"LlamaForCausalLM or of Ernie4_5"),
+    ):
+        llm.update(tensors)

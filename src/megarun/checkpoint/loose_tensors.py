@@ -7,7 +7,9 @@ from functools import cached_property
 
 from megarun.checkpoint.huggingface import names as huggingface
 from megarun.checkpoint.huggingface.config import find_family
-from megarun.checkpoint.huggingface.equivalent import equivalent_of
+from megarun.checkpoint.huggingface.equivalent import equivalent_of, find_equivalent
+from megarun.checkpoint.huggingface.families.deepseek import LATENT_EPSILON
+from megarun.checkpoint.huggingface.families.dense import ERNIE
 from megarun.checkpoint.huggingface.family import FamilySettings
 from megarun.checkpoint.megatron import save as megatron
 from megarun.checkpoint.megatron.names import usual_saved_name
@@ -16,6 +18,8 @@ from megarun.checkpoint.megatron.spellings import describes_huggingface_model
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.types import Checkpoint, check_shape, check_type, has_token_rows
 from megarun.errors import CheckpointError
+from megarun.model.config import ModelConfig
+from megarun.model.layers.mla import MlaConfig
 from megarun.tensors import LazyTensor
 
 EMBEDDING, OUTPUT = "embedding.weight", "output.weight"
@@ -76,7 +80,11 @@ class Naming:
         # Only names are wanted, which an epsilon that no family can state does not change.
         config = self._checkpoint.config
         config = replace(config, post_norm_epsilon=config.post_norm_epsilon and config.norm_epsilon)
-        return equivalent_of(replace(self._checkpoint, config=config))
+        config = config.changing(MlaConfig, lambda it: replace(it, norm_epsilon=LATENT_EPSILON))
+        family = equivalent_of(replace(self._checkpoint, config=config))
+        if saved.peek("rotary_interleaved") and not family.is_on("rope_interleave"):
+            _refuse_two_row_orders(config, family)
+        return family
 
     @cached_property
     def _read_huggingface(self) -> Reader:
@@ -92,3 +100,14 @@ class Naming:
                 pattern = SettingsSource("the tensors' names", {"hybrid_override_pattern": "GE"})
                 settings.layers = [*settings.layers, pattern]
         return megatron.canonical_reader(self._config, settings)
+
+
+def _refuse_two_row_orders(config: ModelConfig, family: FamilySettings) -> None:
+    """Llama and ERNIE 4.5 have the same maths and names, but order a head's rows differently."""
+    other = find_equivalent(config, ERNIE.model_type)
+    if other.is_on("rope_interleave"):
+        raise CheckpointError(
+            "under Hugging Face's names, this model's tensors could be those of "
+            f"{family.family.architecture} or of {other.family.architecture}, whose rows are in "
+            "another order. Give `load` its config.json as `config`, or use Megatron's names"
+        )

@@ -68,13 +68,14 @@ class Sublayers:
             "attention_output_bias": settings.is_on("attention_output_bias"),
         }
         if self._is_latent:
+            megatrons_epsilon = settings.saved.get(float, "attention_latent_norm_epsilon")
             return MlaConfig(
                 **heads,
                 q_lora_rank=settings.get(int, "q_lora_rank"),
                 kv_lora_rank=settings.require(int, "kv_lora_rank"),
                 rotary_size=self._rotary_size,
                 value_size=settings.require(int, "v_head_dim"),
-                norm_epsilon=settings.get(float, "latent_norm_epsilon"),
+                norm_epsilon=megatrons_epsilon or settings.get(float, "latent_norm_epsilon"),
                 indexer=self._indexer(),
             )
         qk_norm = settings.is_on("qk_norm")

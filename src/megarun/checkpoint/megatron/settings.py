@@ -229,8 +229,10 @@ def megatron_conventions(family: FamilySettings) -> SettingsSource:
         "dsa_indexer_rope_interleaved": family.is_on("indexer_rope_interleave"),
         "use_normhead": family.is_on("norm_head"),
     }
+    if is_mla:
+        values["attention_latent_norm_epsilon"] = family.require(float, "norm_epsilon")
     if family.family.model_type in ("gemma2", "gemma3_text", "exaone4"):
-        return SettingsSource("the model_type", values | {"post_norm_epsilon": TE_NORM_EPSILON})
+        values["post_norm_epsilon"] = TE_NORM_EPSILON
     return SettingsSource("the model_type", values)
 
 

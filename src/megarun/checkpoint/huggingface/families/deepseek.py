@@ -26,6 +26,7 @@ SIGMOID_ROUTING = {
     "group_score_size": 2,
 }
 OTHER_ROUTING = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+LATENT_EPSILON = 1e-6  # in transformers, whatever the model's is
 EXPERT_COUNT = ("num_experts", "n_routed_experts", "num_local_experts")
 _SHARED_COUNT = ("num_shared_experts", "n_shared_experts")
 _LIKE_GLM = {
@@ -53,7 +54,7 @@ DEEPSEEK_V2 = like(
         "qk_nope_head_dim": Saved(128),
         "qk_rope_head_dim": Saved(64),
         "v_head_dim": Saved(128),
-        "latent_norm_epsilon": 1e-6,
+        "latent_norm_epsilon": LATENT_EPSILON,
         "rope_interleave": True,
         "num_experts": Saved(64, ("n_routed_experts", *EXPERT_COUNT, "num_routed_experts")),
         "num_experts_per_tok": Saved(),
