@@ -25,6 +25,18 @@ from megarun.ops.types import CacheSpec
 Kind = TypeVar("Kind", bound=SublayerConfig)
 Layer = tuple[SublayerConfig, ...]
 
+# The settings that rewire the residual stream. A model has at most one of them.
+_WIRINGS = (
+    "no_input_norms",
+    "post_ln",
+    "residual_from_norm",
+    "parallel_sublayers",
+    "parallel_mixers",
+    "depth_scaled_residual",
+    "residual_gate_temperature",
+    "streams",
+)
+
 
 class Wiring(NamedTuple):
     """How one sublayer joins the residual stream."""
@@ -79,19 +91,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require_positive(self, "vocab_size", "hidden_size", "context_length", "num_layers")
         require_positive(self, "norm_epsilon", "logit_softcap", or_zero=True)
-        orders: tuple[str, ...] = (
-            "no_input_norms",
-            "post_ln",
-            "residual_from_norm",
-            "parallel_sublayers",
-        )
-        orders += (
-            "parallel_mixers",
-            "depth_scaled_residual",
-            "residual_gate_temperature",
-            "streams",
-        )
-        chosen = [name for name in orders if getattr(self, name)]
+        chosen = [name for name in _WIRINGS if getattr(self, name)]
         require(len(chosen) < 2, f"{' and '.join(chosen)} exclude each other")
         require(
             all(inputs.num_rows >= self.vocab_size for inputs in self.every(LayerInputConfig)),

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from megarun.model.layers.base import Step, SublayerConfig, multiplier, prefixed, require
+from megarun.model.layers.base import Step, SublayerConfig, prefixed, require
 from megarun.model.weights import Weight, Weights
 from megarun.ops.types import Activation, Epilogue, Norm, Sinkhorn
 
@@ -100,11 +100,6 @@ class GatedStreams(StreamsConfig):
         return _GatedConnection(self.count, weights, is_final)
 
 
-def norm_of_each_stream(weights: Weights, name: str, count: int) -> Norm:
-    norm = weights.norm(name)
-    return replace(norm, weight=norm.weight.view(count, -1))
-
-
 def _scale_names(is_final: bool) -> tuple[str, ...]:
     return ("read_scale",) if is_final else ("read_scale", "write_scale", "carry_scale")
 
@@ -150,17 +145,16 @@ class _GatedConnection:
         self.gate_up = weights.linear("gate_up")
         to_weights = Epilogue(Activation.SIGMOID, in_float32=True)
         self.write = None if is_final else weights.linear("write", epilogue=to_weights)
-        self.ones, self.two = (
-            torch.ones(count, device=weights.ops.device),
-            multiplier(weights.ops, 2),
-        )
+        self.ones = torch.ones(count, device=weights.ops.device)
+        self.two = torch.full((1,), 2.0, device=weights.ops.device)
 
     def __call__(self, streams: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         ops, normed = step.ops, step.ops.join(streams)
         ops.norm_heads(normed, self.norm)
         x, ones = ops.rounded(normed), self.ones.expand(len(streams), -1)
-        gates, weights = step.linear(step.linear(x, self.gate_down), self.gate_up), ones
-        if self.write and self.two is not None:
+        gates = step.linear(step.linear(x, self.gate_down), self.gate_up)
+        weights = ones
+        if self.write:
             weights = step.linear(x, self.write)
             ops.scale(weights, self.two)
         ops.gate(normed, gates, Activation.SIGMOID)

@@ -246,6 +246,12 @@ class Weights:
             centered=self.config.layer_norm,
         )
 
+    def norm_in_runs(self, size: int, *modules: str) -> Norm:
+        """For `Ops.norm_heads`, which norms each run of `size` by itself."""
+        norm = self.norm(*modules)
+        bias = None if norm.bias is None else norm.bias.view(-1, size)
+        return replace(norm, weight=norm.weight.view(-1, size), bias=bias)
+
     def weightless_norm(self, *shape: int, epsilon: float | None = None) -> Norm:
         ones = torch.ones(shape, dtype=torch.float32, device=self.ops.device)
         return Norm(ones, None, self.config.norm_epsilon if epsilon is None else epsilon, False)

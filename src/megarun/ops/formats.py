@@ -1,7 +1,7 @@
 """Number formats below 16 bits, in plain PyTorch: FP8 recipes, int8, int4 and MXFP4.
 
-A value x is kept as the E4M3 code nearest to `x * scale`, and stands for `code * factor`, where
-`factor` is `1 / scale`. The recipes differ in which values share a scale, and where it comes from.
+In FP8, a value x is kept as the E4M3 code nearest to `x * scale`. It stands for `code * factor`,
+where `factor` is `1 / scale`. The recipes differ in which values share a scale, and in its source.
 """
 
 from collections.abc import Sequence

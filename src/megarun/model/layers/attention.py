@@ -113,10 +113,8 @@ class HeadsConfig(SublayerConfig):
         return values | prefixed("index", vars(indexer) if indexer else {})
 
     def output_weights(self, model: ModelWide, value_size: int) -> Iterator[Weight]:
-        shape, has_bias = (
-            (model.hidden_size, self.num_heads * value_size),
-            self.attention_output_bias,
-        )
+        shape = model.hidden_size, self.num_heads * value_size
+        has_bias = self.attention_output_bias
         return linear_weights("output", shape, BY_INPUTS, is_quantized=True, has_bias=has_bias)
 
 
@@ -324,9 +322,8 @@ class Attention(Heads):
         self.gate = weights.linear("gate") if config.output_gate else None
         self.gate_bias = None
         if config.gate_bias:
-            rows = torch.arange(self.spec.num_heads).repeat_interleave(
-                config.projections()["gate"][1]
-            )
+            _, gates_per_head = config.projections()["gate"]
+            rows = torch.arange(self.spec.num_heads).repeat_interleave(gates_per_head)
             self.gate_bias = weights.vector("gate_bias", change=lambda it: it.take_rows(rows))
         self.value_scale = multiplier(weights.ops, config.value_scale)
         self.value_norm = None
@@ -381,9 +378,7 @@ class Attention(Heads):
         if self.config.qk_norm_weightless:
             return weights.weightless_norm(heads + groups, size)
         key_norm = "key_norm" if self.writes_cache else "query_norm"
-        norm = weights.norm(*["query_norm"] * heads, *[key_norm] * groups)
-        bias = None if norm.bias is None else norm.bias.view(-1, size)
-        return replace(norm, weight=norm.weight.view(-1, size), bias=bias)
+        return weights.norm_in_runs(size, *["query_norm"] * heads, *[key_norm] * groups)
 
     def _norm_across_heads(self, ops: Ops, qkv: Tensor) -> Tensor:
         """Ranks that share a key repeat each key equally often, which changes no mean."""

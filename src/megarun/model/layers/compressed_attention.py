@@ -111,9 +111,11 @@ class CompressedAttention:
         self.head_norm = weights.weightless_norm(self.spec.num_heads, config.head_size)
         self.latent_down = weights.linear("latent_down")
         self.latent_norm = weights.norm("latent_norm", epsilon=config.norm_epsilon)
-        how = weights, self.rotary, True
-        self.compressor = Compressor(config.compression, *how) if config.compression else None
-        self.indexer = Indexer(config.indexer, *how) if config.indexer else None
+        self.compressor = self.indexer = None
+        if config.compression:
+            self.compressor = Compressor(config.compression, weights, self.rotary, rotates_end=True)
+        if config.indexer:
+            self.indexer = Indexer(config.indexer, weights, self.rotary, rotates_end=True)
         self.minus_sinks = weights.vector("sinks", change=lambda it: it.in_float32(torch.neg))
         self.output_down = weights.linear_of_heads("output_down", self.num_groups)
         self.output = weights.linear("output")

@@ -47,10 +47,10 @@ class IndexerConfig:
 
     @property
     def compression(self) -> Compression | None:
+        if not self.ratio:
+            return None
         num_gated_groups = 0 if self.is_unweighted else 2
-        return (
-            Compression(_KEY, self.head_size, self.ratio, num_gated_groups) if self.ratio else None
-        )
+        return Compression(_KEY, self.head_size, self.ratio, num_gated_groups)
 
     def weights(self, hidden_size: int, query_input_size: int) -> Iterator[Weight]:
         size = self.head_size

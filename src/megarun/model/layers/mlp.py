@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,11 +23,7 @@ from megarun.model.layers.base import (
     unless_one,
 )
 from megarun.model.weights import BY_OUTPUTS, ModelWide, Ranks, Split, Weight, Weights
-from megarun.ops.types import (
-    Activation,
-    Epilogue,
-    Norm,
-)
+from megarun.ops.types import Activation, Epilogue, Norm
 
 _XIELU = ("xielu_alpha_p", "xielu_alpha_n", "xielu_beta", "xielu_eps")
 
@@ -172,9 +168,8 @@ class DenseMlp:
     def __init__(self, config: MlpConfig, weights: Weights, mesh: Mesh) -> None:
         self.mlp, self.ranks = Mlps(config, [weights]), mesh.tensor
         if config.inner_norms:
-            norm, shape = weights.norm("inner_norm"), (-1, config.mlp_size // config.inner_norms)
-            bias = None if norm.bias is None else norm.bias.view(shape)
-            self.mlp.inner_norm = replace(norm, weight=norm.weight.view(shape), bias=bias)
+            size = config.mlp_size // config.inner_norms
+            self.mlp.inner_norm = weights.norm_in_runs(size, "inner_norm")
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return sum_over(step.ops, self.ranks, self.mlp(x, step))

@@ -24,11 +24,7 @@ from megarun.model.layers.base import (
 )
 from megarun.model.layers.mlp import FeedForwardConfig, Mlps
 from megarun.model.weights import ModelWide, Weight, Weights
-from megarun.ops.types import (
-    Activation,
-    Epilogue,
-    Routing,
-)
+from megarun.ops.types import Activation, Epilogue, Routing
 from megarun.tensors import LazyTensor, in_memory
 
 _SEPARATE_NORMS = ("router", "routed", "routed_post", "shared", "shared_post")
@@ -174,11 +170,8 @@ class Moe:
         ops = step.ops
         y = self._routed(x, step.linear(x, self.router), step)
         if self.shared:
-            ops.add(
-                y,
-                self.shared(x, step),
-                step.linear(x, self.shared_gate) if self.shared_gate else None,
-            )
+            shared = self.shared(x, step)
+            ops.add(y, shared, step.linear(x, self.shared_gate) if self.shared_gate else None)
         return sum_over(ops, self.ranks, y)
 
     def _routed(self, x: Tensor, logits: Tensor, step: Step) -> Tensor:

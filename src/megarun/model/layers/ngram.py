@@ -20,7 +20,6 @@ from megarun.model.layers.base import (
     require_positive,
     sum_over,
 )
-from megarun.model.streams import norm_of_each_stream
 from megarun.model.weights import BY_OUTPUTS, ModelWide, Weight, Weights
 from megarun.ops.types import Activation, Epilogue, Ngrams, Runs, StateSpec
 from megarun.tensors import LazyTensor, in_memory
@@ -147,7 +146,7 @@ class NgramEmbedding:
         self.key = weights.linear("key", epilogue=Epilogue(in_float32=True))
         self.value = weights.linear("value", epilogue=Epilogue(in_float32=True))
         self.query_norm, self.key_norm, self.value_norm = (
-            norm_of_each_stream(weights, f"{name}_norm", config.num_streams)
+            weights.norm_in_runs(config.hidden_size, f"{name}_norm")
             for name in ("query", "key", "value")
         )
         self.taps = weights.vector("conv_value.weight", change=dilated)

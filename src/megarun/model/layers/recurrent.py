@@ -25,15 +25,7 @@ from megarun.model.layers.base import (
     sum_over,
 )
 from megarun.model.weights import BY_INPUTS, BY_OUTPUTS, ModelWide, Weight, Weights
-from megarun.ops.types import (
-    STATE_PANEL,
-    Activation,
-    Epilogue,
-    Norm,
-    Runs,
-    Scan,
-    StateSpec,
-)
+from megarun.ops.types import STATE_PANEL, Activation, Epilogue, Norm, Runs, Scan, StateSpec
 from megarun.tensors import LazyTensor
 
 CONVOLVED = ("query", "key", "value")

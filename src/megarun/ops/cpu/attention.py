@@ -35,9 +35,9 @@ from megarun.ops.cpu.matmul_bf16 import (
     pair_inputs,
     tile_in_pairs,
 )
-from megarun.ops.cpu.simd import bits_of, float_of, max_of, multiply_tile, sum_of, use_whole_vectors
+from megarun.ops.cpu.quantize import nearest_e4m3
+from megarun.ops.cpu.simd import max_of, multiply_tile, sum_of, use_whole_vectors
 from megarun.ops.cpu.target import BLOCK_SIZE, CHUNK, E4M3_SHRINKAGE, LANES, PANEL
-from megarun.ops.formats import LARGEST as E4M3_LARGEST
 
 Scoring = tuple[float, float, int, bool]  # an AttentionSpec's scale, softcap, window and chunked
 _RESULT_TAIL = 16  # holds two numbers, and keeps the next row on a cache line
@@ -47,10 +47,7 @@ _RESULT_TAIL = 16  # holds two numbers, and keeps the next row on a cache line
 def narrowed(stored: Array, value: Float) -> Float:
     """`value` in the type of `stored`, to the nearest."""
     if stored.itemsize == 1:
-        value = min(max(value, f32(-E4M3_LARGEST)), f32(E4M3_LARGEST))
-        # In a sum with this, the last bit of an fp32 is worth the last bit of the code.
-        rounder = float_of(max(bits_of(value) & 0x7F800000, (127 - 6) << 23)) * f32(1.5 * 2**20)
-        value = (value + rounder - rounder) / f32(E4M3_SHRINKAGE)
+        value = nearest_e4m3(value) / f32(E4M3_SHRINKAGE)
     return _narrow(address(stored), value)
 
 
@@ -189,9 +186,7 @@ def _rows_attender(multiply: Callable[..., None], as_pairs: bool) -> Any:
     def attend_rows(
         results: Pointer,  # for each row: weighted values, top score, total
         queries: Pointer,  # [rows, key_size in whole chunks]
-        rows: tuple[
-            int, int, int
-        ],  # the first, counted from position 0; how many; how many a token
+        rows: tuple[int, int, int],  # the first, from position 0; how many; how many a token
         scores: Pointer,  # scratch, [rows, stride]
         stride: int,
         keys: Array,
@@ -304,10 +299,8 @@ def _attention(pairs_on: Unit | None) -> Any:
         for tile in range(len(tiles)):
             span = max(span, tiles[tile, 1] + min(tiles[tile, 2], scoring[2] or tiles[tile, 2]))
         # The odd 16 keeps rows from competing for the same cache sets.
-        stride, result_stride = (
-            (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16,
-            value_width + _RESULT_TAIL,
-        )
+        stride = (span // BLOCK_SIZE + 2) * BLOCK_SIZE + 16
+        result_stride = value_width + _RESULT_TAIL
         _, most_rows, row_size = scratch.shape
         scores = advance(address(scratch), part * most_rows * row_size)
         queries = advance(scores, most_rows * stride)
@@ -326,10 +319,8 @@ def _attention(pairs_on: Unit | None) -> Any:
                     prepare(num_rows)
                     for row in range(num_rows):
                         token, head = divmod(first_row + row, per_group)
-                        at = (first_token + token) * qkv.shape[1] + (
-                            group * per_group + head
-                        ) * key_size
-                        query = advance(address(qkv), at)
+                        column = (group * per_group + head) * key_size
+                        query = advance(address(qkv), (first_token + token) * qkv.shape[1] + column)
                         _copy_query(
                             advance(queries, row * _in_chunks(key_size)), query, key_size, as_pairs
                         )

@@ -212,17 +212,16 @@ class CpuOps(CpuProducts):
             self._parts(qkv),
             *(qkv, or_absent(rotations, NO_MATRIX), *cache, metadata.slots, heads, spec.value_size),
         )
-        out, log_sum_exp = (
-            self._empty(num_tokens, heads * spec.value_size),
-            self._empty(num_tokens, heads),
-        )
+        out = self._empty(num_tokens, heads * spec.value_size)
+        log_sum_exp = self._empty(num_tokens, heads)
         most_rows = PAIRED_ROWS if self.rounds_inputs else TILE_ROWS
         num_runs = -(-spec.heads_per_group // most_rows)
         num_parts = min(self.num_threads, num_tokens * spec.num_kv_heads * num_runs)
         longest = metadata.blocks.shape[-1] * BLOCK_SIZE
         row_size = longest + spec.key_size + cache.values.shape[3] + 128
+        unit = (self.bfloat16_unit or "pairs") if self.rounds_inputs else "plain"
         self._run(
-            f"attention.attend_{self.bfloat16_unit or 'pairs' if self.rounds_inputs else 'plain'}",
+            f"attention.attend_{unit}",
             num_parts,
             *(out, log_sum_exp, qkv, *cache, metadata.tiles, metadata.blocks.flatten()),
             self._empty(num_parts, most_rows, row_size),

@@ -1,7 +1,7 @@
 """Kernels that work a row at a time: activations, gates, copies and norms.
 
-LLVM can vectorise these, as it cannot calls into the C library, and a value gets the same bits in
-a vector as in a loop's scalar tail.
+`exp`, `log` and the like are written out here, because LLVM cannot vectorise calls into the C
+library. A value gets the same bits in a vector as in a loop's scalar tail.
 """
 
 import math
@@ -253,10 +253,8 @@ def copy(
 def take_rows(out: Array, x: Array, rows: Array, part: int, num_parts: int) -> None:
     size = x.shape[1]
     for index in share_of(len(out), part, num_parts):
-        target, values = (
-            advance(address(out), index * size),
-            advance(address(x), rows[index] * size),
-        )
+        target = advance(address(out), index * size)
+        values = advance(address(x), rows[index] * size)
         for i in range(size):
             target[i] = values[i]
 

@@ -45,7 +45,7 @@ _NUMBERS = {int: types.int64, float: types.float64, bool: types.boolean, type(No
 
 
 def kernel(function: Function) -> Function:
-    """What `machine_code.bind` may name."""
+    """What `kernel_cache.bind` may name."""
     return cast(Function, numba.njit(**_OPTIONS)(function))
 
 

@@ -197,11 +197,8 @@ def _product(multiply: Multiplier, unit: Unit = VECTORS) -> Any:
         """A part is a share of the (row block, panel) pairs of every group."""
         finish = activation, gated, softcap
         room, gates = stack_floats(_SUMS_SIZE), stack_floats(_GATES_SIZE)
-        (num_groups, num_panels, _, _), depth, stored = (
-            weight.shape,
-            x.shape[1],
-            (weight, scales, rare),
-        )
+        num_groups, num_panels, _, _ = weight.shape
+        depth, stored = x.shape[1], (weight, scales, rare)
         num_outputs, width = y.shape[1], LANES if finish[1] else PANEL
         block_rows = min(max(_BLOCK_FLOATS // depth, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
         for group in range(num_groups):

@@ -102,10 +102,8 @@ class CpuProducts(CpuLauncher):
             form, (weight, *rest) = str(bits), self._in_integers(weights, bits, _as_pairs)
         elif dtype == torch.bfloat16 and depth % 4 == 0 and not _is_sparse(weights[0]):
             as_pairs = self.rounds_inputs and bool(self.bfloat16_unit) and depth % CHUNK == 0
-            form, (weight, *rest) = (
-                "pairs" if as_pairs else "12",
-                self._in_12_bits(weights, as_pairs),
-            )
+            form = "pairs" if as_pairs else "12"
+            weight, *rest = self._in_12_bits(weights, as_pairs)
         else:
             if bits:
                 weights = [in_memory(formats.rounded(each.read(), bits)) for each in weights]
@@ -227,14 +225,8 @@ class CpuProducts(CpuLauncher):
         self._run(
             f"matmul.linear_{form}",
             max(1, min(most_parts, x.numel() * matrices.num_rows // MIN_PRODUCTS_A_PART)),
-            *(
-                y,
-                inputs,
-                matrices.weight,
-                scales,
-                matrices.rare,
-                or_absent(matrices.bias, NO_MATRIX),
-            ),
+            *(y, inputs, matrices.weight, scales, matrices.rare),
+            or_absent(matrices.bias, NO_MATRIX),
             *(or_absent(bounds, NO_BOUNDS), or_absent(addend, NO_MATRIX)),
             *(int(epilogue.activation), epilogue.gated, float(epilogue.softcap)),
         )

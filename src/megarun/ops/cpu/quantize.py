@@ -26,7 +26,7 @@ _SMALLEST_NORMAL_BITS = (127 - 6) << 23  # of E4M3
 
 
 @scalar
-def _nearest_code(x: Float) -> Float:
+def nearest_e4m3(x: Float) -> Float:
     x = min(max(x, f32(-LARGEST)), f32(LARGEST))
     # In a sum with this, the last bit of an fp32 is worth the last bit of x's code.
     rounder = float_of(max(bits_of(x) & _EXPONENT_BITS, _SMALLEST_NORMAL_BITS)) * f32(1.5 * 2**20)
@@ -65,7 +65,7 @@ def quantize(
             scale = _scale(basis[row] if basis.size else float_of(top), recipe)
             factor = f32(1) / scale if top < _EXPONENT_BITS else f32(np.nan)
             for i in range(count):
-                rounded[i] = _nearest_code(values[i] * scale) * factor
+                rounded[i] = nearest_e4m3(values[i] * scale) * factor
 
 
 @kernel

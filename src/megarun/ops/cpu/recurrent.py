@@ -1,4 +1,4 @@
-"""A recurrent sublayer's convolution and scan. Token follows token, so chunks change no bits."""
+"""Convolutions, scans and n-gram hashes. Token follows token, so chunks change no bits."""
 
 from typing import Any
 

@@ -58,10 +58,8 @@ def penalize(
     for i in range(size):
         marks[i] = 0
     for index in share_of(len(all_integers), part, num_parts):
-        own, amounts = (
-            advance(address(all_integers), 9 * index),
-            advance(address(all_amounts), 4 * index),
-        )
+        own = advance(address(all_integers), 9 * index)
+        amounts = advance(address(all_amounts), 4 * index)
         row, table = advance(address(logits), own[0] * size), own[1]
         first_repeat, first_new, end = own[2], own[3], own[4]
         for block in range(min(first_repeat, first_new) // length, (end - 1) // length + 1):

@@ -134,10 +134,14 @@ def _integers(bits: int, is_mxfp4: bool = False) -> PanelFormat:
     return PanelFormat(8, bits // 2, decode)
 
 
-PACKINGS: dict[int | str, PanelFormat] = {12: PanelFormat(4, 3, _decode_12), 8: _integers(8)}
-PACKINGS |= {4: _integers(4), "mxfp4": _integers(4, is_mxfp4=True)}
-PACKINGS["pairs"] = PanelFormat(2, 3, _decode_pairs, is_paired=True)
-PACKINGS["widened pairs"] = PanelFormat(4, 3, _widen_pairs)  # for a table that is an embedding too
+PACKINGS: dict[int | str, PanelFormat] = {
+    12: PanelFormat(4, 3, _decode_12),
+    8: _integers(8),
+    4: _integers(4),
+    "mxfp4": _integers(4, is_mxfp4=True),
+    "pairs": PanelFormat(2, 3, _decode_pairs, is_paired=True),
+    "widened pairs": PanelFormat(4, 3, _widen_pairs),  # for looking up a table's rows
+}
 
 
 def _decode(

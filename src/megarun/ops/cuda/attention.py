@@ -13,8 +13,8 @@ from megarun.ops.cuda.elementwise import (
     Block,
     Pointer,
     Scalar,
-    _encode,
     decode,
+    encode,
     soft_cap,
     take_turn,
 )
@@ -23,15 +23,15 @@ BLOCK_SIZE = tl.constexpr(64)
 NUM_SEGMENTS = tl.constexpr(64)  # the last starts at 129,024 tokens
 MOST_HELPED_TILES = tl.constexpr(512)
 HEADS_AT_ONCE = tl.constexpr(8)
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by 0 and not by NaN
 _LOG2_E = tl.constexpr(1.4426950408889634)  # top scores are in base 2, which the hardware raises
 
 
 @triton.jit
-def _store_narrowed(at: Block, values: Block, mask: Block) -> None:
+def store_narrowed(at: Block, values: Block, mask: Block) -> None:
     """A cache of int8 holds E4M3 codes."""
     if at.dtype.element_ty == tl.int8:
-        values = _encode(values.to(tl.float32))
+        values = encode(values.to(tl.float32))
     elif at.dtype.element_ty == tl.float16:
         values = values.to(tl.float32)
         values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
@@ -82,12 +82,12 @@ def rotate_and_store(
     is_cached = exists & (groups >= 0) & (slot >= 0)
     places = (slot // BLOCK_SIZE * num_kv_heads + groups) * BLOCK_SIZE + slot % BLOCK_SIZE
     vectors = vectors.to(qkv.dtype.element_ty)  # as the reference rounds them first
-    _store_narrowed(keys + places * key_size + dims, vectors, is_cached & (dims < key_size))
+    store_narrowed(keys + places * key_size + dims, vectors, is_cached & (dims < key_size))
     if values is not None:
         lanes = tl.arange(0, triton.next_power_of_2(value_size))[None, :]
         source = row + (num_heads + num_kv_heads) * key_size + groups * value_size
         mask = is_cached & (lanes < value_size)
-        _store_narrowed(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
+        store_narrowed(values + places * value_size + lanes, tl.load(source + lanes, mask), mask)
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def _fold(
 
 @triton.jit
 def _nothing(num_rows: tl.constexpr, value_width: tl.constexpr) -> tuple[Block, Block, Block]:
-    top = tl.full((num_rows,), _NO_SCORE, tl.float32)
+    top = tl.full((num_rows,), NO_SCORE, tl.float32)
     return top, tl.zeros((num_rows,), tl.float32), tl.zeros((num_rows, value_width), tl.float32)
 
 
@@ -152,7 +152,7 @@ def _store_result(
 
 
 @triton.jit
-def _load_dims(
+def load_dims(
     at: Block, live: Block, start: tl.constexpr, width: tl.constexpr, size: tl.constexpr
 ) -> Block:
     dims = start + tl.arange(0, width)[None, :]
@@ -195,11 +195,8 @@ def attend(
     """Program (tile, group and run of rows, first segment). A row is one head of one token."""
     take_turn()
     per_group: tl.constexpr = num_heads // num_kv_heads
-    index, first_segment, num_splits = (
-        tl.program_id(0) - num_helpers,
-        tl.program_id(2),
-        tl.num_programs(2),
-    )
+    index = tl.program_id(0) - num_helpers
+    first_segment, num_splits = tl.program_id(2), tl.num_programs(2)
     if (num_helpers > 0) & (
         (index < 0) | (tl.load(tiles + 4 * tl.maximum(index, 0) + 2) >= long_context)
     ):
@@ -223,9 +220,9 @@ def attend(
     heads = group * per_group + rows % per_group
     query_at = qkv + tokens.to(tl.int64) * row_size + heads * key_size
     rest_size: tl.constexpr = key_size - key_width if rest_width else 0
-    queries = _load_dims(query_at, live, rest_size, key_width, key_size)
+    queries = load_dims(query_at, live, rest_size, key_width, key_size)
     if rest_width:
-        query_rests = _load_dims(query_at, live, 0, rest_width, rest_size)
+        query_rests = load_dims(query_at, live, 0, rest_width, rest_size)
     table = blocks + tl.load(tile + 3)
     # The first key that the first row sees, and the first that the last row does.
     oldest = tl.maximum(first_position + 1 - window, 0) if window else 0
@@ -253,10 +250,10 @@ def attend(
             base = (block.to(tl.int64) * num_kv_heads + group) * BLOCK_SIZE
             offsets = key_positions % BLOCK_SIZE
             key_at = keys + base * key_size + offsets * key_size
-            key = _load_dims(key_at, written, rest_size, key_width, key_size).to(queries.dtype)
+            key = load_dims(key_at, written, rest_size, key_width, key_size).to(queries.dtype)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
             if rest_width:
-                rest = _load_dims(key_at, written, 0, rest_width, rest_size).to(key.dtype)
+                rest = load_dims(key_at, written, 0, rest_width, rest_size).to(key.dtype)
                 scores = tl.dot(query_rests, tl.trans(rest), scores, input_precision="ieee")
             if not is_plain:
                 scores *= scale
@@ -282,7 +279,7 @@ def attend(
                 value_at = (
                     values + base * value_stride + ((offsets + 1) * value_stride - value_size)
                 )
-                value = _load_dims(value_at, written, 0, value_width, value_size).to(key.dtype)
+                value = load_dims(value_at, written, 0, value_width, value_size).to(key.dtype)
             top, total = new_top, tl.fma(total, fade, tl.sum(weights, 1))
             mixed *= fade[:, None]
             mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")

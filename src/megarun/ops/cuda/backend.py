@@ -8,12 +8,10 @@ from torch import Tensor
 from triton import cdiv
 
 from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling
-from megarun.ops.cuda.delta_attention import launch_scan
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.cuda.packed_linear import CudaProducts
 from megarun.ops.cuda.sparse import CudaSparse
 from megarun.ops.cuda.streams import CudaStreams
-from megarun.ops.cuda.xielu import launch_xielu
 from megarun.ops.types import (
     Activation,
     AttentionMetadata,
@@ -32,7 +30,7 @@ from megarun.ops.types import (
 _Sorted = tuple[Tensor, Tensor, Tensor]
 
 
-class CudaChoosing(CudaLauncher):
+class CudaExperts(CudaLauncher):
     def route(
         self, logits: Tensor, choice_bias: Tensor | None, routing: Routing
     ) -> tuple[Tensor, Tensor]:
@@ -93,6 +91,13 @@ class CudaChoosing(CudaLauncher):
         self.launch(moe.combine, grid, out, outputs, rows, weights, size, top_k)
         return out
 
+
+def _room_to_sort(tokens: Tensor, top_k: int, own: range) -> _Sorted:
+    empty = partial(tokens.new_empty, dtype=torch.int32)
+    return empty(len(tokens) * top_k), empty(len(own) + 1), empty(len(tokens), top_k)
+
+
+class CudaSampling(CudaLauncher):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = logits.new_empty(len(logits))
         self.launch(
@@ -141,12 +146,7 @@ class CudaChoosing(CudaLauncher):
         return out
 
 
-def _room_to_sort(tokens: Tensor, top_k: int, own: range) -> _Sorted:
-    empty = partial(tokens.new_empty, dtype=torch.int32)
-    return empty(len(tokens) * top_k), empty(len(own) + 1), empty(len(tokens), top_k)
-
-
-class CudaOps(CudaProducts, CudaChoosing, CudaSparse, CudaStreams):
+class CudaOps(CudaProducts, CudaExperts, CudaSampling, CudaSparse, CudaStreams):
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
         self._normalize(out, x, add, norm)
@@ -184,7 +184,8 @@ class CudaOps(CudaProducts, CudaChoosing, CudaSparse, CudaStreams):
         return out
 
     def xielu(self, x: Tensor, constants: Tensor) -> None:
-        launch_xielu(self, x, constants)
+        grid = len(x), cdiv(x.shape[1], elementwise.WIDTH.value)
+        self.launch(elementwise.xielu, grid, x, constants, x.shape[1])
 
     def convolve(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, recent: Tensor, runs: Runs
@@ -207,14 +208,21 @@ class CudaOps(CudaProducts, CudaChoosing, CudaSparse, CudaStreams):
         states: Tensor,
         runs: Runs,
     ) -> Tensor:
-        if scan.decays_by_key:
-            assert rates is not None
-            return launch_scan(self, qkv, steps, rates, scan, states, runs)
         _, heads, panels, key_size, _ = states.shape
         out = qkv.new_empty(len(qkv), heads * scan.value_size)
+        grid = len(runs.table), heads, panels
+        if scan.decays_by_key:
+            assert rates is not None
+            self.launch(
+                recurrent.scan_by_key,
+                grid,
+                *(out, qkv, _first(steps), _first(rates), scan.a_log, scan.dt_bias),
+                *(states, runs.table, steps.stride(0), heads, key_size, scan.value_size),
+            )
+            return out
         self.launch(
             recurrent.scan,
-            (len(runs.table), heads, panels),
+            grid,
             *(out, qkv, _first(steps), None if rates is None else _first(rates)),
             *(scan.a_log, scan.dt_bias, scan.skip),
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
@@ -235,11 +243,8 @@ class CudaOps(CudaProducts, CudaChoosing, CudaSparse, CudaStreams):
         return out
 
     def tile_tokens(self, spec: AttentionSpec) -> int:
-        return max(
-            1,
-            launcher.for_attention(spec, self.dtype.itemsize, self.card)["tile_rows"]
-            // spec.heads_per_group,
-        )
+        tile = launcher.for_attention(spec, self.dtype.itemsize, self.card)
+        return max(1, tile["tile_rows"] // spec.heads_per_group)
 
     def norm_and_attend(self, qkv: Tensor, norm: Norm, *others: Any) -> tuple[Tensor, Tensor]:
         if norm.centered or norm.bias is not None:

@@ -80,7 +80,7 @@ def activate(x: Block, activation: tl.constexpr) -> Block:
     return x
 
 
-# Kernels that multiply values by a function of others. A program takes a run of one row.
+# In `gate`, `glu` and `xielu`, a program takes a run of one row.
 
 
 @triton.jit
@@ -124,6 +124,19 @@ def glu(
 
 
 @triton.jit
+def xielu(values: Pointer, constants: Pointer, size: tl.constexpr) -> None:
+    """Apertus's activation, whose constants are learned."""
+    take_turn()
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    at = values + tl.program_id(0).to(tl.int64) * size + columns
+    x, beta = tl.load(at, columns < size, 0.0).to(tl.float32), tl.load(constants + 2)
+    above = softplus(tl.load(constants)) * x * x
+    below = tl.exp(tl.minimum(x, tl.load(constants + 3))) - 1 - x
+    below *= beta + softplus(tl.load(constants + 1))
+    tl.store(at, tl.where(x > 0, above, below) + beta * x, columns < size)
+
+
+@triton.jit
 def norm(
     out: Pointer,
     x: Pointer,  # [tokens, stride]; program (token, head) takes `size` of a row
@@ -157,7 +170,7 @@ def norm(
 
 
 @triton.jit
-def _encode(x: Block) -> Block:
+def encode(x: Block) -> Block:
     x = tl.minimum(tl.maximum(x, -_LARGEST), _LARGEST)
     exponent = tl.maximum(x.to(tl.int32, bitcast=True) & _EXPONENT_BITS, _SMALLEST_NORMAL_BITS)
     # In a sum with this, the last bit of an fp32 is worth the last bit of x's code.
@@ -208,7 +221,7 @@ def quantize(
     if basis is not None:
         source = tl.load(basis + row * basis_stride + 0 * blocks)
     scale = _scale(source, recipe)
-    tl.store(codes + row * depth + columns, _encode(values * scale[:, None]), mask=columns < depth)
+    tl.store(codes + row * depth + columns, encode(values * scale[:, None]), mask=columns < depth)
     factor = tl.div_rn(tl.zeros_like(scale) + 1, scale)
     factor = tl.where(top < _EXPONENT_BITS, factor, float("nan"))
     tl.store(factors + row * num_blocks + blocks, factor, mask=blocks < num_blocks)

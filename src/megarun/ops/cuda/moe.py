@@ -149,9 +149,8 @@ def sort_by_expert(
             at = start + lanes
             own = tl.load(chosen + at, mask=at < num_choices, other=0) - first
             own = tl.where((own >= 0) & (own < num_own), own, num_own)
-            counted = ((own == expert if placing else own < expert) & (at < num_choices)).to(
-                tl.int32
-            )
+            is_counted = own == expert if placing else own < expert
+            counted = (is_counted & (at < num_choices)).to(tl.int32)
             if placing:
                 places = row + tl.cumsum(counted, 0) - 1
                 tl.store(tokens + places, at // top_k, mask=counted > 0)
@@ -165,9 +164,8 @@ def add_in_order(out: Pointer, parts: Pointer, size: Scalar, num_parts: tl.const
     at = tl.program_id(0).to(tl.int64) * COMBINE_WIDTH + tl.arange(0, COMBINE_WIDTH)
     total = tl.load(parts + at, mask=at < size, other=0.0).to(tl.float32)
     for part in tl.static_range(1, num_parts):
-        total += tl.load(parts + at + part * size.to(tl.int64), mask=at < size, other=0.0).to(
-            tl.float32
-        )
+        term = tl.load(parts + at + part * size.to(tl.int64), mask=at < size, other=0.0)
+        total += term.to(tl.float32)
     tl.store(out + at, total, mask=at < size)
 
 

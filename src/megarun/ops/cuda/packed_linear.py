@@ -12,12 +12,7 @@ from triton import cdiv, next_power_of_2
 from megarun.ops import formats
 from megarun.ops.cuda import elementwise, launcher, matmul, moe
 from megarun.ops.cuda.launcher import CudaLauncher, Tile
-from megarun.ops.types import (
-    Epilogue,
-    PackedLinear,
-    Recipe,
-    Scaling,
-)
+from megarun.ops.types import Epilogue, PackedLinear, Recipe, Scaling
 from megarun.tensors import LazyTensor
 
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of an int32's codes, in their order
@@ -183,10 +178,8 @@ class CudaProducts(CudaLauncher):
         self, x: Tensor, scaling: Scaling, bounds: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         depth, num_blocks = x.shape[1], scaling.factors.shape[2]
-        codes, basis = (
-            torch.empty_like(x, dtype=torch.int8),
-            formats.input_basis(x, scaling, bounds),
-        )
+        codes = torch.empty_like(x, dtype=torch.int8)
+        basis = formats.input_basis(x, scaling, bounds)
         factors = x.new_empty(len(x), num_blocks, dtype=torch.float32)
         self.launch(
             elementwise.quantize,

@@ -1,4 +1,4 @@
-"""A recurrent sublayer's convolution and scan. Token follows token, so chunks change no bits."""
+"""Convolutions, scans and n-gram hashes. Token follows token, so chunks change no bits."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, sigmoid, softpl
 
 CHANNELS_AT_ONCE = tl.constexpr(128)
 _TOKENS_AT_ONCE = tl.constexpr(8)
+_IDS_AT_ONCE = tl.constexpr(128)
 _PANEL = tl.constexpr(types.STATE_PANEL)
 
 
@@ -125,13 +126,56 @@ def scan(
 
 
 @triton.jit
+def scan_by_key(
+    out: Pointer,  # [tokens, heads * value_size]
+    qkv: Pointer,  # a query, a key and a value for each head
+    steps: Pointer,  # [tokens, stride]
+    rates: Pointer,  # likewise
+    a_log: Pointer,
+    dt_bias: Pointer,
+    states: Pointer,  # [blocks, heads, panels, key_size, _PANEL]
+    runs: Pointer,
+    stride: tl.constexpr,
+    heads: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+) -> None:
+    """`scan` for Kimi's delta attention (KDA), in which each row of a state has its own decay."""
+    take_turn()
+    run, head, panel = runs + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
+    if count == 0:
+        return
+    source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
+    panels: tl.constexpr = (value_size + _PANEL - 1) // _PANEL
+    dims, lanes = tl.arange(0, triton.next_power_of_2(key_size))[:, None], tl.arange(0, _PANEL)
+    is_dim, is_lane = dims < key_size, panel * _PANEL + lanes < value_size
+    place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
+    block_size: tl.constexpr = heads * panels * key_size * _PANEL
+    state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
+    own, columns = head * key_size + dims, head * value_size + panel * _PANEL + lanes
+    speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + own, is_dim, 0.0)
+    for index in range(count):
+        token = first + index
+        row = qkv + token * heads * (2 * key_size + value_size)
+        query = tl.load(row + own, is_dim, 0.0)
+        key = tl.load(row + heads * key_size + own, is_dim, 0.0)
+        value = tl.load(row + 2 * heads * key_size + columns, is_lane, 0.0)
+        step = softplus(tl.load(steps + token * stride + own, is_dim, 0.0) + bias)
+        state *= tl.exp(-speed * step)
+        new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
+        state += key * new[None, :]
+        tl.store(out + token * heads * value_size + columns, tl.sum(state * query, 0), is_lane)
+    tl.store(place + target * block_size, state, dims < tl.where(target >= 0, key_size, 0))
+
+
+@triton.jit
 def _id_at(
     at: Block, live: Block, ids: Pointer, recent: Pointer, source: Scalar, end_id: tl.constexpr
 ) -> Block:
     """`at` is counted from the run's first token."""
-    before = tl.load(recent - 1 - at, live & (at < tl.where(source >= 0, 0, -(2**30))), end_id).to(
-        tl.int32
-    )
+    is_recent = live & (at < tl.where(source >= 0, 0, -(2**30)))
+    before = tl.load(recent - 1 - at, is_recent, end_id).to(tl.int32)
     return tl.where(at >= 0, tl.load(ids + at, live & (at >= 0), 0), before)
 
 
@@ -158,8 +202,8 @@ def hash_ngrams(
     ids, before = token_ids + first, recent + source * reach
     members = tl.arange(0, triton.next_power_of_2(heads_per_length))[None, :]
     is_head = members < heads_per_length
-    for start in range(0, count, CHANNELS_AT_ONCE):
-        tokens = start + tl.arange(0, CHANNELS_AT_ONCE)[:, None]
+    for start in range(0, count, _IDS_AT_ONCE):
+        tokens = start + tl.arange(0, _IDS_AT_ONCE)[:, None]
         live, has_ended = tokens < count, tokens < 0
         mixed = tl.load(ids + tokens, live, 0).to(tl.int64) * tl.load(multipliers)
         for back in tl.static_range(reach):

@@ -69,11 +69,8 @@ def penalize(
     integers, amounts = all_integers + 9 * index, all_amounts + 4 * index
     row, marks = logits + tl.load(integers).to(tl.int64) * size, all_marks + index * size
     table = tables + tl.load(integers + 1).to(tl.int64) * table_length
-    first_repeat, first_new, end = (
-        tl.load(integers + 2),
-        tl.load(integers + 3),
-        tl.load(integers + 4),
-    )
+    first_repeat, first_new = tl.load(integers + 2), tl.load(integers + 3)
+    end = tl.load(integers + 4)
     for start in range(0, end, 1024):
         at = start + lanes
         blocks = tl.load(table + at // block_length, mask=at < end, other=0).to(tl.int64)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megarun.ops.cuda.attention import _NO_SCORE, _load_dims, _store_narrowed
+from megarun.ops.cuda.attention import NO_SCORE, load_dims, store_narrowed
 from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, take_turn
 from megarun.ops.cuda.launcher import CudaLauncher
 from megarun.ops.types import AttentionMetadata, AttentionSpec, Pooling, Rotation
@@ -33,10 +33,8 @@ def rotate(
 ) -> None:
     """Program (token, run of heads)."""
     take_turn()
-    token, pairs = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, triton.next_power_of_2(half))[None, :],
-    )
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, triton.next_power_of_2(half))[None, :]
     heads = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
     first = x + token * stride + heads * head_size
     first += head_size - 2 * half + 2 * pairs if at_end else pairs
@@ -66,7 +64,7 @@ def store_rows(
     slot = tl.load(slots + token + 0 * columns).to(tl.int64)
     live = (columns < width) & (slot >= 0) & (slot % ratio == ratio - 1)
     values = tl.load(x + (token + 1) * stride - width + columns, live, 0.0)
-    _store_narrowed(rows + slot // ratio * width + columns, values, live)
+    store_narrowed(rows + slot // ratio * width + columns, values, live)
 
 
 @triton.jit
@@ -109,7 +107,7 @@ def pool(
     token, span = tl.program_id(0), num_groups * ratio
     columns = tl.program_id(1) * _COLUMNS_AT_ONCE + tl.arange(0, _COLUMNS_AT_ONCE)
     length, table = _locate(token, tiles, num_tiles)
-    top = tl.full((_COLUMNS_AT_ONCE,), _NO_SCORE, tl.float32)
+    top = tl.full((_COLUMNS_AT_ONCE,), NO_SCORE, tl.float32)
     total, sums = tl.zeros_like(top), tl.zeros_like(top)
     for start in range(0, tl.where((length > 0) & (length % ratio == 0), span, 0), tile_tokens):
         members = start + tl.arange(0, tile_tokens)[:, None]
@@ -158,7 +156,7 @@ def select_keys(
     key_width: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    """Each program takes every so-manyth tile, which bounds the scratch."""
+    """The programs take the tiles in turn, so that the scratch has a row for each program."""
     take_turn()
     ranks = all_ranks + tl.program_id(0).to(tl.int64) * longest
     heads = tl.arange(0, tile_heads)
@@ -170,7 +168,7 @@ def select_keys(
             token = (tl.load(tile) + offset).to(tl.int64)
             length = (tl.load(tile + 2) + offset + 1) // ratio
             query_at = all_queries + token * stride + heads * key_size
-            queries, gains = _load_dims(query_at, is_head, 0, key_width, key_size), is_head * 1.0
+            queries, gains = load_dims(query_at, is_head, 0, key_width, key_size), is_head * 1.0
             if weights is not None:
                 gains = tl.load(weights + token * num_heads + heads, is_head, 0.0)
             tl.debug_barrier()  # the token before has read its ranks
@@ -178,7 +176,7 @@ def select_keys(
                 positions = start + tl.arange(0, tile_keys)
                 is_seen = positions < length
                 key_at = keys + _rows_at(table, positions, is_seen, block_rows) * key_size
-                key = _load_dims(key_at, is_seen, 0, key_width, key_size).to(queries.dtype)
+                key = load_dims(key_at, is_seen, 0, key_width, key_size).to(queries.dtype)
                 products = tl.dot(queries, tl.trans(key), input_precision="ieee")
                 scores = tl.sum(tl.maximum(products, 0.0) * gains[:, None], 0)
                 bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 too
@@ -240,22 +238,22 @@ def attend(
     is_head, heads = members < per_group, group * per_group + members
     query_at, places = queries + token * stride + heads * key_size, token * num_heads + heads
     if lead_size:
-        leading = _load_dims(query_at, is_head, 0, lead_width, lead_size)
+        leading = load_dims(query_at, is_head, 0, lead_width, lead_size)
     if lead_size < key_size:
-        absorbed = _load_dims(query_at, is_head, lead_size, value_width, key_size)
+        absorbed = load_dims(query_at, is_head, lead_size, value_width, key_size)
 
     # It sees the runs that it selected, then every key from `first` on.
     num_selected, first = 0 * count, tl.maximum(count - window, 0) if window else 0 * count
     if selected is not None:
         num_selected, first = tl.minimum(count // run, top_k) * run, count // run * run
     num_seen = num_selected + count - first
-    top = tl.full((_HEADS_AT_ONCE,), _NO_SCORE, tl.float32)
+    top = tl.full((_HEADS_AT_ONCE,), NO_SCORE, tl.float32)
     total = tl.zeros((_HEADS_AT_ONCE,), tl.float32)
     mixed = tl.zeros((_HEADS_AT_ONCE, value_width), tl.float32)
     if earlier is not None:
-        top = tl.maximum(tl.load(earlier_sums + places, is_head, 0.0), _NO_SCORE)
-        total = tl.where(top > _NO_SCORE, 1.0, 0.0)
-        mixed += _load_dims(earlier + places * value_size, is_head, 0, value_width, value_size)
+        top = tl.maximum(tl.load(earlier_sums + places, is_head, 0.0), NO_SCORE)
+        total = tl.where(top > NO_SCORE, 1.0, 0.0)
+        mixed += load_dims(earlier + places * value_size, is_head, 0, value_width, value_size)
     for start in range(0, num_seen, tile_keys):
         at = start + tl.arange(0, tile_keys)
         is_seen, indices = at < num_seen, first + at - num_selected
@@ -264,10 +262,10 @@ def attend(
             indices = tl.where(at < num_selected, runs * run + at % run, indices)
         row_at = rows + _rows_at(blocks + table, indices, is_seen, block_rows) * width
         value_at = row_at + width - (num_groups - group) * value_size
-        value = _load_dims(value_at, is_seen, 0, value_width, value_size).to(out.dtype.element_ty)
+        value = load_dims(value_at, is_seen, 0, value_width, value_size).to(out.dtype.element_ty)
         scores = tl.zeros((_HEADS_AT_ONCE, tile_keys), tl.float32)
         if lead_size:
-            key = _load_dims(row_at + group * key_size, is_seen, 0, lead_width, lead_size)
+            key = load_dims(row_at + group * key_size, is_seen, 0, lead_width, lead_size)
             scores = tl.dot(leading, tl.trans(key.to(value.dtype)), scores, input_precision="ieee")
         if lead_size < key_size:
             scores = tl.dot(absorbed, tl.trans(value), scores, input_precision="ieee")
