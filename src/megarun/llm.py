@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import chain, islice
 from operator import length_hint
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from megarun.engine.frontend.driver import Driver
@@ -78,11 +79,16 @@ class LLM:
         return self.driver.version
 
     @property
+    def path(self) -> Path:
+        """Of the last save that it loaded, at first or in an update."""
+        return self._updater.path
+
+    @property
     def name(self) -> str:
         """The run and the save, for a person."""
         from megarun.checkpoint.types import full_name, run_name
 
-        return full_name(run_name(self.checkpoint.path), self.version)
+        return full_name(run_name(self.path), self.version)
 
     def __repr__(self) -> str:
         size = f"{self.checkpoint.num_parameters:,} parameters"

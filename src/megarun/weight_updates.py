@@ -41,6 +41,7 @@ class Updater:
 
     def __init__(self, checkpoint: Checkpoint, driver: Driver) -> None:
         self._checkpoint, self._driver = checkpoint, driver
+        self.path = checkpoint.path  # of the last save that was taken
         self._base = checkpoint.base or checkpoint.path  # for an adapter that comes next
         self._salts = (b"%d" % number for number in itertools.count())
         self._num_updates = 0
@@ -99,7 +100,7 @@ class Updater:
         self._run(commands.PrepareSave(address, commands.Opened(new)))
         self._is_broken = True  # but no refusal, which a server's health shows, unless it fails
         self._run(commands.ReadSave())
-        self._base = new.base or new.path
+        self.path, self._base = new.path, new.base or new.path
         return new.version
 
     def _from_tensors(self, source: Any) -> None:

@@ -175,3 +175,22 @@ def test_every_end_token_is_kept(tmp_path):
     twins.build("llama", eos_token_id=[2, 7]).save_pretrained(tmp_path / "in")
     assert run_megarun("export", tmp_path / "in", tmp_path / "out").status == 0
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 7]
+
+
+def test_the_token_that_ends_ngrams_stays_first(tmp_path):
+    twins.build("qwen4_exp_text", eos_token_id=[45, 2]).save_pretrained(tmp_path / "in")
+    assert run_megarun("export", tmp_path / "in", tmp_path / "out").status == 0
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").eos_token_id == 45
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 45]
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3", "deepseek_v4", "ernie4_5_moe", "sarvam_moe"])
+def test_a_routers_bias_is_never_rounded(case, tmp_path):
+    twins.build(case).save_pretrained(tmp_path / "in")
+    export_checkpoint(
+        source := open_checkpoint(tmp_path / "in"), tmp_path / "out", dtype=torch.bfloat16
+    )
+    exported = open_checkpoint(tmp_path / "out").weights
+    biases = [name for name in source.weights if name.endswith("choice_bias")]
+    assert biases
+    assert all(torch.equal(exported[it].read(), source.weights[it].read()) for it in biases)

@@ -71,9 +71,7 @@ def batch(
     marker: Annotated[str | None, typer.Option(help="For rewards: what ends each step.")] = None,
     reward_tokens: Annotated[
         list[str] | None,
-        typer.Option(
-            "--reward-tokens", "--reward-token", help="For rewards: repeat it, the good one first."
-        ),
+        typer.Option("--reward-tokens", help="For rewards: repeat it, the good one first."),
     ] = None,
     stride: Annotated[
         int | None,

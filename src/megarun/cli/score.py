@@ -76,9 +76,7 @@ def score(
     ] = None,
     reward_tokens: Annotated[
         list[str] | None,
-        typer.Option(
-            "--reward-tokens", "--reward-token", help="Once for each verdict, the good one first."
-        ),
+        typer.Option("--reward-tokens", help="Once for each verdict, the good one first."),
     ] = None,
     as_ids: AsIds = False,
     as_json: AsJson = False,

@@ -13,8 +13,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from megarun.checkpoint.loader import PathLike
-from megarun.checkpoint.nemo.files import CONFIG, is_packed
-from megarun.checkpoint.storage.files import Blob, DiskFolder, open_archive
+from megarun.checkpoint.nemo.files import CONFIG, is_packed, open_packed
 from megarun.checkpoint.types import Checkpoint
 from megarun.compat.lightning import hardware_of
 from megarun.compat.shared import (
@@ -64,8 +63,7 @@ def read_config(
 ) -> DictConfig:
     """A `.nemo` file's own, whole. For any other save, the settings that megarun read."""
     if is_packed(packed := as_path(path)):
-        folder = DiskFolder(packed) if packed.is_dir() else open_archive(Blob.of_file(packed))
-        return OmegaConf.create(folder.blob(CONFIG).read_settings())
+        return OmegaConf.create(open_packed(packed).blob(CONFIG).read_settings())
     checkpoint = checkpoint or preview(path, config=override)
     values = {name: origin.value for name, origin in checkpoint.settings.origins.items()}
     sizes = {

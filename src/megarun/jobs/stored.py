@@ -85,9 +85,14 @@ def changes_since_0_2(checkpoint: Checkpoint) -> dict[str, bool]:
     is_interleaved = settings.source_of("rotary_interleaved") == "the model_type" and settings.peek(
         "rotary_interleaved"
     )
+    epsilon = "attention_latent_norm_epsilon"
+    has_own_epsilon = (
+        settings.source_of(epsilon) == "the model_type" and settings.peek(epsilon) != 1e-6
+    )
+    has_own_base = settings.source_of("rotary_base") == "rope_theta in args"
     return {
         "ids": bool(lost_bos) or had_other_ids_in_0_2(tokenizer),
-        "maths": bool(is_interleaved) or settings.source_of("rotary_base") == "rope_theta in args",
+        "maths": bool(is_interleaved) or has_own_base or has_own_epsilon,
     }
 
 

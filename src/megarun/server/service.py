@@ -159,7 +159,6 @@ class Service:
         self.llm = llm
         self.settings = settings
         self.model = ServedModel(settings.name, str(settings.version))
-        self.weights_path = llm.checkpoint.path  # `llm.checkpoint` stays as it is after an update
         self.served = _Served(llm, settings.name, settings.split_reasoning)
         if settings.name in self.served.adapters:
             raise OptionError(f"the model and an adapter are both named {settings.name!r}")

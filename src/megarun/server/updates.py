@@ -38,7 +38,6 @@ async def update(
     def change() -> str:
         check = partial(_check_file, service, allowed) if allowed else None
         service.llm._update(path, version, check)
-        service.weights_path = path
         logger.info("Now serving the weights %r.", service.llm.version)
         return service.llm.version
 

@@ -5,7 +5,6 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -16,6 +15,7 @@ from megarun.text import sandbox
 from megarun.text.history import REASONING_FIELDS, fit_history, fit_tools
 from megarun.text.probes import tokens_of
 from megarun.text.tokenizer import MissingTokenizer, Tokenizer
+from megarun.urls import as_path
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -190,7 +190,7 @@ def read_chat_template(given: object) -> str:
     text = str(given)
     if "{{" not in text and "{%" not in text:
         try:
-            text = Path(text).expanduser().read_text(encoding="utf-8-sig")
+            text = as_path(text).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise OptionError(
                 f"chat_template is not a template's text, nor a readable UTF-8 file: {error}"

@@ -22,7 +22,6 @@ from megarun.urls import publishing
 # Of the ignored tensors: Megatron's, and transformers' layers past the last.
 _PREDICTS_AHEAD = re.compile(r"((model|module)\.)*mtp[._]|model\.layers\.\d+\.eh_proj")
 _SOURCE_FILE = "megarun_export.json"
-_CHOICE_BIASES = ("correction_bias", "expert_bias")  # rounding them changes routes
 
 
 class Exported(NamedTuple):
@@ -107,7 +106,7 @@ def _renamed_at_last(folder: Path, num_bytes: int) -> Iterator[Path]:
 def in_type(
     name: str, tensor: LazyTensor, chosen: torch.dtype | None, usual: torch.dtype
 ) -> LazyTensor:
-    if name.endswith(_CHOICE_BIASES) or not tensor.dtype.is_floating_point:
+    if not tensor.dtype.is_floating_point:
         return tensor
     if chosen is None:
         # Norms are fp32 here for the sake of `1 + weight`, and mostly fit their saved type again.

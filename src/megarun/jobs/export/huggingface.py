@@ -43,9 +43,12 @@ def export_checkpoint(
     mtp_layers = checkpoint.config.mtp_layers
     config = replace(checkpoint.config, mtp_layers=mtp_layers[: equivalent.num_mtp_layers])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
+    usual = checkpoint.dtype
     head_settings, head_tensors = head_for_transformers(checkpoint, equivalent.family.architecture)
+    # Rounding a router's bias would change its routes.
+    bias = equivalent.family.modules.get("layers.#.mlp.router.choice_bias", "").partition("#")[2]
     tensors = {
-        name: in_type(name, tensor, dtype, checkpoint.dtype)
+        name: tensor if bias and name.endswith(bias) else in_type(name, tensor, dtype, usual)
         for name, tensor in (from_canonical(weights, config, equivalent) | head_tensors).items()
     }
     shards = _divide(tensors, max_shard_bytes)
@@ -56,7 +59,8 @@ def export_checkpoint(
     }
     token_ids = special_token_ids(checkpoint.tokenizer)
     type_name = str(dtype or checkpoint.dtype).removeprefix("torch.")
-    settings = {**equivalent.saved.layers[0].values, **token_ids, **head_settings}
+    # Where an end token is part of the maths, as for n-grams, the family's own stands.
+    settings = {**token_ids, **equivalent.saved.layers[0].values, **head_settings}
     documents = {
         **({"model.safetensors.index.json": index} if len(shards) > 1 else {}),
         "generation_config.json": generation_config(checkpoint.tokenizer),

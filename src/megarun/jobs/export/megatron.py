@@ -72,7 +72,8 @@ def export_megatron(
     config = replace(checkpoint.config, mtp_layers=checkpoint.config.mtp_layers[:depth])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
     tensors = {
-        name: in_type(name, tensor, dtype, checkpoint.dtype)
+        # Rounding a router's bias would change its routes.
+        name: tensor if "expert_bias" in name else in_type(name, tensor, dtype, checkpoint.dtype)
         for name, tensor in sharded.from_canonical(weights, config, settings).items()
     }
     is_numbered = sharded.has_numbered_layers(settings)

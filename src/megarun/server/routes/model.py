@@ -61,7 +61,7 @@ async def info(request: Request) -> Response:
         return {
             "name": service.model.name,
             "version": service.llm.version,
-            "path": str(service.weights_path),
+            "path": str(service.llm.path),
             "adapters": list(service.llm.frontend.adapters),
             "max_length": service.llm.max_length,
             "page": service.settings.page,
