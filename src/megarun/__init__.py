@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from megarun.llm import LLM
     from megarun.loader import follow, load
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "CallPiece",

@@ -202,3 +202,13 @@ def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(megarun.MegarunError, match="experts outside the 6"):
         megarun.load(tmp_path)
+
+
+def test_ngrams_that_hash_past_their_table_are_refused(tmp_path):
+    def shift(tensors):
+        return {name: it + 10**6 if "heads_offsets" in name else it for name, it in tensors.items()}
+
+    save("qwen4_exp_text", tmp_path)
+    edit_tensors(tmp_path, shift)
+    with pytest.raises(megarun.CheckpointError, match="outside the table"):
+        megarun.load(tmp_path)

@@ -247,3 +247,17 @@ def test_nemo1_over_two_ranks(is_unfused, tmp_path):
         members[f"mp_rank_0{rank}/model_weights.ckpt"] = (tmp_path / "file").read_bytes()
     logits = twins.logits_in_transformers(adapted, torch.tensor(PROMPT))
     assert_both_ways(base, nemo.pack(members, tmp_path / "lora.nemo"), PROMPT, logits)
+
+
+def test_an_adapter_of_the_ngram_table_can_only_be_merged(tmp_path):
+    """LoRA's term joins a matmul, and a table is only looked up."""
+    model = twins.build("qwen4_exp_text")
+    base = saved(model, tmp_path / "base")
+    adapted = with_lora(model, target_modules=["ngram_embedding"])
+    expected = twins.logits_in_transformers(adapted, torch.tensor(PROMPT))
+    adapter = saved(adapted, tmp_path / "adapter")
+
+    with megarun.load(adapter, base=base, dtype="float32", **SMALL) as llm:
+        torch.testing.assert_close(llm.logits(PROMPT), expected, atol=1e-4, rtol=0)
+    with pytest.raises(CheckpointError, match=r"ngram\.table\.weight.*load it alone"):
+        megarun.load(base, adapters={"one": adapter}, **SMALL)

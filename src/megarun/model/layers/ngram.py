@@ -127,21 +127,20 @@ class NgramEmbedding:
         def widened(integers: LazyTensor) -> LazyTensor:
             return in_memory(integers.read().long())
 
-        def checked(moduli: LazyTensor) -> LazyTensor:
-            require(bool((moduli.read() > 0).all()), "a head of n-grams has no rows")
-            return widened(moduli)
+        def checked(both: LazyTensor) -> LazyTensor:
+            moduli, offsets = both.read().long().chunk(2)
+            fits = (moduli > 0) & (offsets >= 0) & (offsets + moduli <= config.num_rows)
+            require(bool(fits.all()), "a head of n-grams has no rows, or rows outside the table")
+            return widened(both)
 
         def dilated(taps: LazyTensor) -> LazyTensor:
             spread = torch.zeros((config.conv_width - 1) * config.longest + 1, taps.shape[0])
             spread[:: config.longest] = taps.read().T
             return in_memory(spread)
 
-        self.ngrams = Ngrams(
-            weights.vector("multipliers", change=widened),
-            weights.vector("moduli", change=checked),
-            weights.vector("offsets", change=widened),
-            config.end_id,
-        )
+        multipliers = weights.vector("multipliers", change=widened)
+        moduli, offsets = weights.vector("moduli", "offsets", change=checked).chunk(2)
+        self.ngrams = Ngrams(multipliers, moduli, offsets, config.end_id)
         self.table = weights.table("table")
         self.key = weights.linear("key", epilogue=Epilogue(in_float32=True))
         self.value = weights.linear("value", epilogue=Epilogue(in_float32=True))
