@@ -14,7 +14,7 @@ from megarun.jobs.export import export_checkpoint
 from megarun.jobs.verify import compare_checkpoints
 from support import twins
 from support.commands import run_megarun
-from support.fixtures import LLAMA3, Fixture
+from support.fixtures import LLAMA3, ROOT, Fixture
 
 pytestmark = pytest.mark.slow
 
@@ -194,3 +194,8 @@ def test_a_routers_bias_is_never_rounded(case, tmp_path):
     biases = [name for name in source.weights if name.endswith("choice_bias")]
     assert biases
     assert all(torch.equal(exported[it].read(), source.weights[it].read()) for it in biases)
+
+
+def test_the_message_names_the_run_and_the_save(tmp_path):
+    run = run_megarun("export", ROOT.parent / "runs/stories/checkpoint", tmp_path)
+    assert "Wrote stories · iter_0000400 as a LlamaForCausalLM" in run.stderr

@@ -156,6 +156,7 @@ def export(
     flags: CheckpointFlags,
 ) -> None:
     """Write a model for transformers or Megatron, or an adapter for PEFT and vLLM."""
+    from megarun.checkpoint.types import full_name, run_name
     from megarun.engine.runner.devices import chosen_dtype
 
     write_to = _exporter(format)
@@ -177,7 +178,8 @@ def export(
     finally:
         for each, handler in previous.items():
             signal.signal(each, handler)
-    note(f"Wrote {checkpoint.version} as a {exported.kind} to {out_dir}")
+    name = full_name(run_name(checkpoint.path), checkpoint.version)
+    note(f"Wrote {name} as a {exported.kind} to {out_dir}")
     for part in exported.left_out:
         note(f"The export lacks {part}.")
 
