@@ -103,6 +103,16 @@ def _renamed_at_last(folder: Path, num_bytes: int) -> Iterator[Path]:
         raise OptionError(f"cannot write {folder}: {error.strerror}") from error
 
 
+def all_in_type(
+    tensors: Mapping[str, LazyTensor], chosen: torch.dtype | None, usual: torch.dtype, bias: str
+) -> dict[str, LazyTensor]:
+    """But for routers' biases, whose names end in `bias`: rounding them would change routes."""
+    return {
+        name: tensor if bias and name.endswith(bias) else in_type(name, tensor, chosen, usual)
+        for name, tensor in tensors.items()
+    }
+
+
 def in_type(
     name: str, tensor: LazyTensor, chosen: torch.dtype | None, usual: torch.dtype
 ) -> LazyTensor:

@@ -15,11 +15,11 @@ from megarun.checkpoint.storage.tensor_files import write_safetensors
 from megarun.checkpoint.types import Checkpoint
 from megarun.jobs.export.folder import (
     Exported,
+    all_in_type,
     appearing_whole,
     count_bytes,
     describe_source,
     find_left_out,
-    in_type,
     write_texts,
 )
 from megarun.jobs.export.tokenizer import generation_config, special_token_ids, tokenizer_files
@@ -43,14 +43,10 @@ def export_checkpoint(
     mtp_layers = checkpoint.config.mtp_layers
     config = replace(checkpoint.config, mtp_layers=mtp_layers[: equivalent.num_mtp_layers])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
-    usual = checkpoint.dtype
     head_settings, head_tensors = head_for_transformers(checkpoint, equivalent.family.architecture)
-    # Rounding a router's bias would change its routes.
     bias = equivalent.family.modules.get("layers.#.mlp.router.choice_bias", "").partition("#")[2]
-    tensors = {
-        name: tensor if bias and name.endswith(bias) else in_type(name, tensor, dtype, usual)
-        for name, tensor in (from_canonical(weights, config, equivalent) | head_tensors).items()
-    }
+    named = from_canonical(weights, config, equivalent) | head_tensors
+    tensors = all_in_type(named, dtype, checkpoint.dtype, bias)
     shards = _divide(tensors, max_shard_bytes)
     total_bytes = count_bytes(tensors.values())
     index = {

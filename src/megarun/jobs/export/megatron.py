@@ -28,11 +28,11 @@ from megarun.checkpoint.types import Checkpoint
 from megarun.errors import CheckpointError, summarize
 from megarun.jobs.export.folder import (
     Exported,
+    all_in_type,
     appearing_whole,
     count_bytes,
     describe_source,
     find_left_out,
-    in_type,
     require_language_model,
     write_texts,
 )
@@ -71,11 +71,8 @@ def export_megatron(
     depth, settings = arguments.get("mtp_num_layers", 0), as_settings(arguments)
     config = replace(checkpoint.config, mtp_layers=checkpoint.config.mtp_layers[:depth])
     weights = {**checkpoint.weights, **checkpoint.mtp_weights}
-    tensors = {
-        # Rounding a router's bias would change its routes.
-        name: tensor if "expert_bias" in name else in_type(name, tensor, dtype, checkpoint.dtype)
-        for name, tensor in sharded.from_canonical(weights, config, settings).items()
-    }
+    named = sharded.from_canonical(weights, config, settings)
+    tensors = all_in_type(named, dtype, checkpoint.dtype, "expert_bias")
     is_numbered = sharded.has_numbered_layers(settings)
     stacks = sharded.stack(tensors, not is_numbered)
     extra_states = sharded.extra_state_keys(tensors, not is_numbered)
