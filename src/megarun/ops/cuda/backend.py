@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from megarun.ops.cuda import attention, elementwise, launcher, moe, recurrent, sampling
-from megarun.ops.cuda.launcher import CudaLauncher
+from megarun.ops.cuda.launcher import CudaLauncher, as_stored
 from megarun.ops.cuda.packed_linear import CudaProducts
 from megarun.ops.cuda.sparse import CudaSparse
 from megarun.ops.cuda.streams import CudaStreams
@@ -323,8 +323,7 @@ class CudaOps(CudaProducts, CudaExperts, CudaSampling, CudaSparse, CudaStreams):
     ) -> LayerCache:
         """Gives the cache as the kernels take it."""
         (num_tokens, row_size), heads = qkv.shape, spec.num_heads
-        if cache.keys.itemsize == 1:  # as bytes, which any GPU can hold
-            cache = LayerCache(*(stored.view(torch.int8) for stored in cache))
+        cache = LayerCache(*map(as_stored, cache))
         sizes = row_size, heads, spec.num_kv_heads, spec.key_size, spec.value_size
         self.launch(
             attention.rotate_and_store,

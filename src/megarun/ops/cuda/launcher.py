@@ -179,3 +179,8 @@ class CudaLauncher(TorchOps):
         # Left to itself, the compiler fuses a multiply and an add in one variant but not another.
         options.setdefault("enable_fp_fusion", False)
         kernel[grid](*args, launch_pdl=self.launches_early, **options)
+
+
+def as_stored(cached: Tensor) -> Tensor:
+    """FP8 as bytes, which any GPU can hold."""
+    return cached.view(torch.int8) if cached.itemsize == 1 else cached

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megarun.ops.cuda.attention import NO_SCORE, load_dims, store_narrowed
 from megarun.ops.cuda.elementwise import Block, Pointer, Scalar, take_turn
-from megarun.ops.cuda.launcher import CudaLauncher
+from megarun.ops.cuda.launcher import CudaLauncher, as_stored
 from megarun.ops.types import AttentionMetadata, AttentionSpec, Pooling, Rotation
 
 _COLUMNS_AT_ONCE = tl.constexpr(128)
@@ -290,7 +290,7 @@ class CudaSparse(CudaLauncher):
 
     def store_rows(self, x: Tensor, rows: Tensor, slots: Tensor, ratio: int = 1) -> None:
         grid = len(x), triton.cdiv(rows.shape[2], _COLUMNS_AT_ONCE.value)
-        self.launch(store_rows, grid, x, _as_stored(rows), slots, x.shape[1], rows.shape[2], ratio)
+        self.launch(store_rows, grid, x, as_stored(rows), slots, x.shape[1], rows.shape[2], ratio)
 
     def pool(self, rows: Tensor, metadata: AttentionMetadata, pooling: Pooling) -> Tensor:
         size, ratio, bias = pooling
@@ -320,7 +320,7 @@ class CudaSparse(CudaLauncher):
             select_keys,
             (num_programs,),
             *(selected, selected.new_empty(num_programs, longest), queries, weights),
-            *(_as_stored(rows), metadata.tiles, metadata.blocks, num_tiles, longest, top_k),
+            *(as_stored(rows), metadata.tiles, metadata.blocks, num_tiles, longest, top_k),
             *(queries.shape[1], rows.shape[1], spec.ratio),
             *(spec.num_heads, spec.key_size, _width(spec.num_heads), _width(spec.key_size)),
             tile_keys=16 if queries.itemsize == 4 else 64,
@@ -345,7 +345,7 @@ class CudaSparse(CudaLauncher):
         self.launch(
             attend,
             (num_tokens, groups, triton.cdiv(spec.heads_per_group, _HEADS_AT_ONCE.value)),
-            *(out, log_sum_exp, queries, _as_stored(rows), metadata.tiles, metadata.blocks),
+            *(out, log_sum_exp, queries, as_stored(rows), metadata.tiles, metadata.blocks),
             *(selected, *(earlier or (None, None))),
             *(len(metadata.tiles), 0 if selected is None else selected.shape[1]),
             *(queries.shape[1], *rows.shape[1:], spec.num_heads, groups),
@@ -357,11 +357,6 @@ class CudaSparse(CudaLauncher):
             num_stages=1,
         )
         return out, log_sum_exp
-
-
-def _as_stored(rows: Tensor) -> Tensor:
-    """FP8 as bytes, which any GPU can hold."""
-    return rows.view(torch.int8) if rows.itemsize == 1 else rows
 
 
 def _width(size: int) -> int:
