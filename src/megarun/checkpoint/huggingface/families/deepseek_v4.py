@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from megarun.checkpoint.huggingface.families.deepseek import EXPERT_COUNT
+from megarun.checkpoint.huggingface.families.varied import SLIDING
 from megarun.checkpoint.huggingface.family import (
     BASE,
     Family,
@@ -26,9 +27,8 @@ from megarun.model.layers.moe import MoeConfig
 from megarun.model.rope import Rotary
 from megarun.model.streams import SinkhornStreams
 
-_SLIDING = "sliding_attention"
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-_USUAL_RATIOS = {_SLIDING: 0, _SPARSE: 4, _HEAVY: 128}
+_USUAL_RATIOS = {SLIDING: 0, _SPARSE: 4, _HEAVY: 128}
 
 
 def _read_attention_kinds(settings: FamilySettings) -> list[str]:
@@ -56,7 +56,7 @@ def _read_ratios(saved: SavedSettings) -> dict[str, int]:
         [SettingsSource("compress_rates", saved.get(dict, "compress_rates") or {})]
     )
     return {
-        _SLIDING: 0,
+        SLIDING: 0,
         _SPARSE: saved.get(int, "compress_rate_csa") or rates.get(int, _SPARSE) or 4,
         _HEAVY: saved.get(int, "compress_rate_hca") or rates.get(int, _HEAVY) or 128,
     }
@@ -114,7 +114,7 @@ def _deepseek_v4(settings: FamilySettings, config: ModelConfig) -> ModelConfig:
         attention = CompressedAttentionConfig(
             num_heads=settings.require(int, "num_attention_heads"),
             head_size=head_size,
-            rotary=rotaries[kind != _SLIDING],
+            rotary=rotaries[kind != SLIDING],
             window=settings.require(int, "sliding_window"),
             indexer=indexer if kind == _SPARSE else None,
             q_lora_rank=settings.require(int, "q_lora_rank"),
@@ -135,7 +135,7 @@ def _write_deepseek_v4(config: ModelConfig) -> dict[str, Any]:
     layers, streams = config.every(CompressedAttentionConfig), config.streams
     if not layers or not isinstance(streams, SinkhornStreams):
         raise CheckpointError("it has no compressed attention")
-    kinds = [_SPARSE if it.indexer else _HEAVY if it.ratio else _SLIDING for it in layers]
+    kinds = [_SPARSE if it.indexer else _HEAVY if it.ratio else SLIDING for it in layers]
     plain, stretched = (sorted(layers, key=lambda it: it.ratio)[at] for at in (0, -1))
     assert plain.rotary and stretched.rotary
     values = {

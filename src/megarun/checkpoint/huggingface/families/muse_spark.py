@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from megarun.checkpoint.huggingface.families.varied import FULL, SLIDING
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
@@ -15,8 +16,6 @@ from megarun.checkpoint.huggingface.family import (
 from megarun.model.config import ModelConfig
 from megarun.model.layers.attention import AttentionConfig
 from megarun.model.layers.moe import MoeConfig
-
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def _every_fourth_from_the_end(settings: FamilySettings, last: Any, others: Any) -> list[Any]:
@@ -63,7 +62,7 @@ MUSE_SPARK = like(
         "post_norm_eps": Saved(1e-8),
         "rope_theta": Saved(500000.0),
         "sliding_window": Saved(2048),
-        "layer_types": Saved(lambda it: _every_fourth_from_the_end(it, _FULL, _SLIDING)),
+        "layer_types": Saved(lambda it: _every_fourth_from_the_end(it, FULL, SLIDING)),
         "layer_rope_theta": Saved(lambda it: _every_fourth_from_the_end(it, 0, 1)),
         "score_gain": Saved(5.4730064863875, ("qk_scale_factor",)),
         "lm_head_multiplier": Saved(0.1767766952966369, ("output_multiplier",)),

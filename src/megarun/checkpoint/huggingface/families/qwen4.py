@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from megarun.checkpoint.huggingface.families.hybrids import QWEN3_5_MOE
+from megarun.checkpoint.huggingface.families.varied import FULL
 from megarun.checkpoint.huggingface.family import (
     FamilySettings,
     Saved,
@@ -19,7 +20,7 @@ from megarun.model.layers.ngram import NgramConfig, with_ngrams
 from megarun.model.layers.recurrent import DeltaNetConfig
 from megarun.model.streams import GatedStreams
 
-_FULL, _LINEAR, _INDEXED = "full_attention", "linear_attention", "indexed_attention"
+_LINEAR, _INDEXED = "linear_attention", "indexed_attention"
 _OF_BLOCKS = ("n_heads", "head_dim", "budget", "compress_ratio")
 _OF_NGRAMS = {
     "longest": "ngram_size",
@@ -32,7 +33,7 @@ _OF_NGRAMS = {
 
 def _qwen4_kinds(settings: FamilySettings) -> list[str] | None:
     kinds = settings.saved.get(list, "layer_types")
-    return kinds and [_FULL if kind == _INDEXED else kind for kind in kinds]
+    return kinds and [FULL if kind == _INDEXED else kind for kind in kinds]
 
 
 def _first_end_id(settings: FamilySettings) -> int:
