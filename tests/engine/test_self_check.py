@@ -40,7 +40,7 @@ KERNELS = {
     **dict.fromkeys(("convolve", "scan", "gate"), (models.MAMBA, {})),
     **dict.fromkeys(("route", "sort_by_expert", "glu", "combine"), (EXPERTS, {})),
     **dict.fromkeys(("select_keys", "sparse.attend"), (models.FRONTIER["sparse"].layers[0][0], {})),
-    "scan_by_key": (models.FRONTIER["kimi-apertus"].layers[0][0], {}),
+    "by_key.scan": (models.FRONTIER["kimi-apertus"].layers[0][0], {}),
     "xielu": (models.FRONTIER["kimi-apertus"].layers[1][1], {}),
     **dict.fromkeys(("rotate", "store_rows", "pool"), (POOLS_OF_ONE, {})),
     "weigh_experts": (models.FRONTIER["compressed"].layers[2][1], {}),
@@ -238,6 +238,6 @@ def test_a_card_that_is_not_there_is_refused_by_name():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["xielu", "scan_by_key"])
+@pytest.mark.parametrize("name", ["xielu", "by_key.scan"])
 def test_a_kernel_that_no_other_card_test_launches_raises_no_alarm(name, load):
     assert load(KERNELS[name][0]) == []

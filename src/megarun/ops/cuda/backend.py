@@ -210,23 +210,13 @@ class CudaOps(CudaProducts, CudaExperts, CudaSampling, CudaSparse, CudaStreams):
     ) -> Tensor:
         _, heads, panels, key_size, _ = states.shape
         out = qkv.new_empty(len(qkv), heads * scan.value_size)
-        grid = len(runs.table), heads, panels
-        if scan.decays_by_key:
-            assert rates is not None
-            self.launch(
-                recurrent.scan_by_key,
-                grid,
-                *(out, qkv, _first(steps), _first(rates), scan.a_log, scan.dt_bias),
-                *(states, runs.table, steps.stride(0), heads, key_size, scan.value_size),
-            )
-            return out
         self.launch(
             recurrent.scan,
-            grid,
+            (len(runs.table), heads, panels),
             *(out, qkv, _first(steps), None if rates is None else _first(rates)),
             *(scan.a_log, scan.dt_bias, scan.skip),
             *(states, runs.table, steps.stride(0), heads, scan.num_groups),
-            *(key_size, scan.value_size, float(scan.min_dt)),
+            *(key_size, scan.value_size, float(scan.min_dt), scan.decays_by_key),
             enable_fp_fusion=True,  # every batch runs the one variant, so its bits stay
         )
         return out

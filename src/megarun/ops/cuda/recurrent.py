@@ -86,6 +86,7 @@ def scan(
     key_size: tl.constexpr,
     value_size: tl.constexpr,
     min_dt: tl.constexpr,
+    decays_by_key: tl.constexpr,  # as in Kimi's delta attention (KDA)
 ) -> None:
     """Program (run, head, panel) keeps its part of the state in registers."""
     take_turn()
@@ -101,7 +102,8 @@ def scan(
     place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
     block_size: tl.constexpr = heads * panels * key_size * _PANEL
     state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
-    speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    own = head * key_size + tl.minimum(along, key_size - 1) if decays_by_key else head
+    speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + own)
     columns = head * value_size + panel * _PANEL + lanes
     for index in range(count):
         token = first + index
@@ -111,8 +113,9 @@ def scan(
         query = tl.load(query_at, is_dim, 0.0)[:, None]
         key = tl.load(query_at + groups * key_size, is_dim, 0.0)[:, None]
         value = tl.load(row + 2 * groups * key_size + columns, is_lane, 0.0)
-        step = tl.maximum(softplus(tl.load(steps + token * stride + head) + bias), min_dt)
-        state *= tl.exp(-speed * step)
+        step = tl.maximum(softplus(tl.load(steps + token * stride + own) + bias), min_dt)
+        decay = tl.exp(-speed * step)
+        state *= decay[:, None] if decays_by_key else decay
         if rates is not None:
             new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
         else:
@@ -122,50 +125,6 @@ def scan(
         if skip is not None:
             result += tl.load(skip + head) * value
         tl.store(out + token * heads * value_size + columns, result, is_lane)
-    tl.store(place + target * block_size, state, dims < tl.where(target >= 0, key_size, 0))
-
-
-@triton.jit
-def scan_by_key(
-    out: Pointer,  # [tokens, heads * value_size]
-    qkv: Pointer,  # a query, a key and a value for each head
-    steps: Pointer,  # [tokens, stride]
-    rates: Pointer,  # likewise
-    a_log: Pointer,
-    dt_bias: Pointer,
-    states: Pointer,  # [blocks, heads, panels, key_size, _PANEL]
-    runs: Pointer,
-    stride: tl.constexpr,
-    heads: tl.constexpr,
-    key_size: tl.constexpr,
-    value_size: tl.constexpr,
-) -> None:
-    """`scan` for Kimi's delta attention (KDA), in which each row of a state has its own decay."""
-    take_turn()
-    run, head, panel = runs + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
-    if count == 0:
-        return
-    source, target = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
-    panels: tl.constexpr = (value_size + _PANEL - 1) // _PANEL
-    dims, lanes = tl.arange(0, triton.next_power_of_2(key_size))[:, None], tl.arange(0, _PANEL)
-    is_dim, is_lane = dims < key_size, panel * _PANEL + lanes < value_size
-    place = states + ((head * panels + panel) * key_size + dims) * _PANEL + lanes[None, :]
-    block_size: tl.constexpr = heads * panels * key_size * _PANEL
-    state = tl.load(place + source * block_size, dims < tl.where(source >= 0, key_size, 0), 0.0)
-    own, columns = head * key_size + dims, head * value_size + panel * _PANEL + lanes
-    speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + own, is_dim, 0.0)
-    for index in range(count):
-        token = first + index
-        row = qkv + token * heads * (2 * key_size + value_size)
-        query = tl.load(row + own, is_dim, 0.0)
-        key = tl.load(row + heads * key_size + own, is_dim, 0.0)
-        value = tl.load(row + 2 * heads * key_size + columns, is_lane, 0.0)
-        step = softplus(tl.load(steps + token * stride + own, is_dim, 0.0) + bias)
-        state *= tl.exp(-speed * step)
-        new = sigmoid(tl.load(rates + token * stride + head)) * (value - tl.sum(state * key, 0))
-        state += key * new[None, :]
-        tl.store(out + token * heads * value_size + columns, tl.sum(state * query, 0), is_lane)
     tl.store(place + target * block_size, state, dims < tl.where(target >= 0, key_size, 0))
 
 
