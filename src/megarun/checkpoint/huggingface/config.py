@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from megarun.checkpoint.huggingface.families import FAMILIES
-from megarun.checkpoint.huggingface.family import Family, FamilySettings
+from megarun.checkpoint.huggingface.family import FULL, LINEAR, Family, FamilySettings
 from megarun.checkpoint.huggingface.quantized import refuse_other_methods
 from megarun.checkpoint.huggingface.rope import Rope, read_local_rotary, read_rope
 from megarun.checkpoint.saved_settings import Doubt, SavedSettings
@@ -30,9 +30,9 @@ _NO_LIMIT = (math.inf, 1e308, {"__float__": "Infinity"})  # JSON has no way to s
 _REFUSED = ("compression_config", "quantization")
 # The letter of each kind of layer in Nemotron-H's pattern, by the names in its list.
 _LETTERS = {
-    "linear_attention": "M",
+    LINEAR: "M",
     "mamba": "M",
-    "full_attention": "*",
+    FULL: "*",
     "attention": "*",
     "mlp": "-",
     "moe": "E",
@@ -110,7 +110,7 @@ class Sublayers:
         settings, heads = self._settings, self.attention
         has_window = settings.is_on("use_sliding_window")
         window = settings.get(int, "sliding_window") if has_window else None
-        if layer_type != "full_attention":
+        if layer_type != FULL:
             is_chunked = layer_type == "chunked_attention" and window is not None
             rotary = read_local_rotary(settings, self._rotary_size) or heads.rotary
             heads = replace(heads, window=window, chunked_window=is_chunked, rotary=rotary)
@@ -420,9 +420,7 @@ def _read_layers(settings: FamilySettings, usual: Sublayers, count: int) -> Iter
         own = (
             Sublayers(settings.with_fixed(in_layer(settings, index, kinds))) if in_layer else usual
         )
-        mixer = (
-            own.delta_net if kind == "linear_attention" else own.attention_of(kind, rotates[index])
-        )
+        mixer = own.delta_net if kind == LINEAR else own.attention_of(kind, rotates[index])
         if shared[index] and isinstance(mixer, MlaConfig):
             mixer = mixer.sharing_indexer(True)
         mixers = (mixer, own.mamba) if settings.is_on("parallel_mixers") else (mixer,)
@@ -452,7 +450,7 @@ def _read_rotating(settings: FamilySettings, count: int) -> list[bool]:
 
 def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str]:
     local = settings.family.local_layer_type
-    if types := settings.by_layer("layer_types", len(rotates), ("full_attention", local)):
+    if types := settings.by_layer("layer_types", len(rotates), (FULL, local)):
         return types
     indices = range(len(rotates))
     if local == "chunked_attention":
@@ -464,7 +462,7 @@ def _read_layer_types(settings: FamilySettings, rotates: list[bool]) -> list[str
     else:
         limit = settings.get(int, "max_window_layers") or 0
         is_local = [settings.family.is_windowed(index, limit) for index in indices]
-    return [local if it else "full_attention" for it in is_local]
+    return [local if it else FULL for it in is_local]
 
 
 def _find_experts(settings: FamilySettings, count: int) -> list[bool]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from megarun.checkpoint.huggingface.config import find_family, to_model_config
 from megarun.checkpoint.huggingface.families import FAMILIES
-from megarun.checkpoint.huggingface.family import Family, FamilySettings, Saved
+from megarun.checkpoint.huggingface.family import FULL, SLIDING, Family, FamilySettings, Saved
 from megarun.checkpoint.huggingface.rope import write_rope_scaling
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.checkpoint.types import Checkpoint
@@ -146,8 +146,8 @@ def _write_settings(config: ModelConfig, family: Family, num_mtp_layers: int) ->
         wanted["rotary_dim"] = full.rotary.num_dims
         if family.settings.get("rope_by_layer_type"):
             values["rope_parameters"] = {
-                "full_attention": _rope_parameters(full, family),
-                "sliding_attention": _rope_parameters(windowed, family),
+                FULL: _rope_parameters(full, family),
+                SLIDING: _rope_parameters(windowed, family),
             }
         else:
             values["rope_scaling"] = write_rope_scaling(full.rotary, full, family)
@@ -188,8 +188,7 @@ def _by_layer_settings(config: ModelConfig, family: Family) -> dict[str, Any]:
         "sliding_window": window,
         "max_window_layers": windows.index(window) if window else config.num_layers,
         "layer_types": [
-            "full_attention" if heads and not heads.window else family.local_layer_type
-            for heads in mixers
+            FULL if heads and not heads.window else family.local_layer_type for heads in mixers
         ],
         "no_rope_layers": [int(bool(heads and heads.rotary)) for heads in mixers],
         "indexer_types": [

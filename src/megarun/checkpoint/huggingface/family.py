@@ -11,6 +11,9 @@ from megarun.ops.types import Activation
 
 T = TypeVar("T")
 
+# transformers' names in `layer_types`.
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
 
 class Saved(NamedTuple):
     """A setting that config.json holds."""
@@ -47,7 +50,7 @@ class Family:
     # Settings that would change the maths, with the values that leave it as described here.
     refused: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     required: tuple[str, ...] = ()  # settings that must not be false
-    local_layer_type: str = "sliding_attention"  # what `layer_types` may have besides full ones
+    local_layer_type: str = SLIDING  # what `layer_types` may have besides full ones
     is_exported: bool = True  # false if transformers has no class of its own for it
     activations: Mapping[str, Activation] = field(default_factory=lambda: ACTIVATIONS)
     # Without `layer_types`: is this layer windowed, given `max_window_layers`?

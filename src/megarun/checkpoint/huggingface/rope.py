@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from megarun.checkpoint.huggingface.family import Family, FamilySettings
+from megarun.checkpoint.huggingface.family import FULL, SLIDING, Family, FamilySettings
 from megarun.checkpoint.saved_settings import SavedSettings, SettingsSource
 from megarun.errors import CheckpointError
 from megarun.model.layers.attention import AttentionConfig, HeadsConfig
@@ -82,7 +82,7 @@ def read_local_rotary(settings: FamilySettings, head_size: int) -> Rotary | None
     if "rope_local_base_freq" not in settings.family.settings:
         return None
     saved = settings.saved
-    nested = (saved.get(dict, "rope_parameters") or {}).get("sliding_attention") or {}
+    nested = (saved.get(dict, "rope_parameters") or {}).get(SLIDING) or {}
     if not isinstance(nested, dict):
         raise saved.unsupported("rope_parameters")
     own = SavedSettings([SettingsSource("rope_parameters", nested)])
@@ -106,7 +106,7 @@ def _flatten(settings: FamilySettings) -> SavedSettings:
         )
     name = "rope_scaling" if "rope_scaling" in saved.origins else "rope_parameters"
     if "rope_local_base_freq" in own and name == "rope_parameters":
-        nested = nested.get("full_attention") or {}
+        nested = nested.get(FULL) or {}
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise saved.unsupported(name)
     source = saved.origins.pop(name).source

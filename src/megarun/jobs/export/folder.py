@@ -106,7 +106,7 @@ def _renamed_at_last(folder: Path, num_bytes: int) -> Iterator[Path]:
 def all_in_type(
     tensors: Mapping[str, LazyTensor], chosen: torch.dtype | None, usual: torch.dtype, bias: str
 ) -> dict[str, LazyTensor]:
-    """But for routers' biases, whose names end in `bias`: rounding them would change routes."""
+    """Routers' biases, whose names end in `bias`, keep their type: rounding changes routes."""
     return {
         name: tensor if bias and name.endswith(bias) else in_type(name, tensor, chosen, usual)
         for name, tensor in tensors.items()

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from megarun.checkpoint.huggingface.families.deepseek import EXPERT_COUNT
-from megarun.checkpoint.huggingface.families.varied import SLIDING
 from megarun.checkpoint.huggingface.family import (
     BASE,
+    SLIDING,
     Family,
     FamilySettings,
     Saved,

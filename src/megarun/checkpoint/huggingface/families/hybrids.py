@@ -8,6 +8,8 @@ from megarun.checkpoint.huggingface.families.moe import QWEN_EXPERTS
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
+    FULL,
+    LINEAR,
     Family,
     FamilySettings,
     Saved,
@@ -72,7 +74,7 @@ QWEN3_5 = like(
     ),
     refused={"mtp_use_dedicated_embeddings": ()},
     required=("attn_output_gate",),
-    local_layer_type="linear_attention",
+    local_layer_type=LINEAR,
 )
 QWEN3_5_MOE = like(
     QWEN3_5,
@@ -297,7 +299,7 @@ def _kimi_layer_types(settings: FamilySettings) -> list[str]:
             is_full = [index + 1 in numbers for index in indices]
         case _:
             is_full = [index > 0 and index % 4 == 0 for index in indices]
-    return ["full_attention" if it else "linear_attention" for it in is_full]
+    return [FULL if it else LINEAR for it in is_full]
 
 
 def _write_kimi(config: ModelConfig) -> dict[str, Any]:
@@ -374,6 +376,6 @@ KIMI_LINEAR = like(
     refused={**DEEPSEEK_V3.refused, "moe_router_activation_func": ("sigmoid",)},
     required=("mla_use_nope",),
     copies=("use_grouped_topk",),
-    local_layer_type="linear_attention",
+    local_layer_type=LINEAR,
     written=_write_kimi,
 )

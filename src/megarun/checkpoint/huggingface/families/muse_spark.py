@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from megarun.checkpoint.huggingface.families.varied import FULL, SLIDING
 from megarun.checkpoint.huggingface.family import (
     ATTENTION_BIAS,
     BASE,
+    FULL,
+    SLIDING,
     FamilySettings,
     Saved,
     in_layer,

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from megarun.checkpoint.huggingface.families.hybrids import QWEN3_5_MOE
-from megarun.checkpoint.huggingface.families.varied import FULL
 from megarun.checkpoint.huggingface.family import (
+    FULL,
+    LINEAR,
     FamilySettings,
     Saved,
     in_layer,
@@ -20,7 +21,7 @@ from megarun.model.layers.ngram import NgramConfig, with_ngrams
 from megarun.model.layers.recurrent import DeltaNetConfig
 from megarun.model.streams import GatedStreams
 
-_LINEAR, _INDEXED = "linear_attention", "indexed_attention"
+_INDEXED = "indexed_attention"
 _OF_BLOCKS = ("n_heads", "head_dim", "budget", "compress_ratio")
 _OF_NGRAMS = {
     "longest": "ngram_size",
@@ -73,7 +74,7 @@ def _write_qwen4(config: ModelConfig) -> dict[str, Any]:
     attends = [any(isinstance(it, AttentionConfig) for it in layer) for layer in config.layers]
     delta_net, attention = config.first(DeltaNetConfig), config.first(AttentionConfig)
     values: dict[str, Any] = {
-        "layer_types": [_INDEXED if each else _LINEAR for each in attends],
+        "layer_types": [_INDEXED if each else LINEAR for each in attends],
         "output_gate_type": "sigmoid" if delta_net and delta_net.sigmoid_gate else "silu",
         "hc_count": streams.count,
         "hc_lowrank": streams.gate_rank,

@@ -11,6 +11,8 @@ from megarun.checkpoint.huggingface.families.deepseek import (
 from megarun.checkpoint.huggingface.families.dense import GEMMA2, GEMMA3
 from megarun.checkpoint.huggingface.family import (
     BASE,
+    FULL,
+    SLIDING,
     FamilySettings,
     Saved,
     in_layer,
@@ -24,7 +26,6 @@ from megarun.model.layers.layer_input import LayerInputConfig
 from megarun.model.layers.mlp import MlpConfig
 from megarun.model.layers.moe import MoeConfig
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 _BY_TYPE = {"rope_by_layer_type": True, "rope_local_base_freq": 10000.0}
 
 
